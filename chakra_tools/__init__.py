@@ -1,0 +1,1 @@
+"""Turn PyTorch traces into Chakra graphs; check, replay and predict them."""

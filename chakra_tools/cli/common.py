@@ -1,0 +1,80 @@
+"""What all commands share: errors without tracebacks, and the options for reading traces."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.memory import collector_paused
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+HELP = {"help_option_names": ["-h", "--help"]}
+LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def harmless(text: str) -> str:
+    """Names come from traces; none may steer the terminal."""
+    return _CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+
+
+def say(text: str, err: bool = False) -> None:
+    stream = sys.stderr if err else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    click.echo(harmless(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def say_json(value: object) -> None:
+    import json
+
+    import msgspec
+
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def plain_errors(command: Function) -> Function:
+    @functools.wraps(command)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-ups run
+        try:
+            with collector_paused():
+                return command(*args, **kwargs)
+        except ChakraError as error:
+            raise click.ClickException(harmless(str(error))) from error
+        except MemoryError:
+            raise click.ClickException("Out of memory. Use a larger machine, or trace fewer steps.") from None
+        except BrokenPipeError:  # the reader, such as head, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return None
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    return run  # type: ignore[return-value]
+
+
+class ByteSize(click.ParamType):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?|)b?", str(value).strip().lower())
+        if not found or not float(found.group(1)):
+            self.fail(f"{value!r} is not a size such as 80GB or 512MiB.", param, ctx)
+        return int(float(found.group(1)) * _UNITS[found.group(2)])
+
+
+def reading_options(command: Function) -> Function:
+    strict = click.option("--strict", is_flag=True, help="Refuse damaged input rather than mend it.")
+    size = click.option("--max-size", type=ByteSize(), help="Largest unpacked size of an input.  [default: 32GiB]")
+    return strict(size(command))
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

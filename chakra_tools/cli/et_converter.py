@@ -1,0 +1,54 @@
+"""et_converter"""
+
+from __future__ import annotations
+
+import click
+
+from chakra_tools.cli.common import HELP, json_option, plain_errors, reading_options
+
+POSITIVE = click.IntRange(min=1)
+
+
+@click.command(context_settings=HELP)
+@click.option("--input_type", type=click.Choice(["PyTorch", "Text"], case_sensitive=False), default="PyTorch")
+@click.option("--input_filename", metavar="FILE", required=True, help="Linked JSON, or a text workload.")
+@click.option("--output_filename", metavar="FILE", required=True, help="The .et file; for Text, a prefix.")
+@click.option("--num_dims", type=click.IntRange(1, 64), help="Network dimensions that each collective involves.")
+@click.option("--num_npus", type=POSITIVE, help="For Text: the number of ranks.")
+@click.option("--num_passes", type=POSITIVE, default=1, help="For Text: the number of training passes.")
+@click.option("--log_filename", metavar="FILE", help="Write the account here too.")
+@reading_options
+@json_option
+@plain_errors
+def main(
+    input_type: str, input_filename: str, output_filename: str, num_dims: int | None, num_npus: int | None,
+    num_passes: int, log_filename: str | None, strict: bool, max_size: int | None, as_json: bool,
+) -> None:  # fmt: skip
+    """Turn one rank's linked JSON into a Chakra graph."""
+    convert_linked(input_filename, output_filename, num_dims, log_filename, strict, max_size, as_json)
+
+
+def convert_linked(
+    source: str, output: str, num_dims: int | None, log: str | None, strict: bool, max_size: int | None, as_json: bool
+) -> None:
+    from chakra_tools.cli.account import RankAccount
+    from chakra_tools.convert.converter import convert
+    from chakra_tools.files import refuse_overwrite, write_text
+    from chakra_tools.graph.timing import earliest_ends
+    from chakra_tools.graph.writer import write_graph
+    from chakra_tools.link.reader import read_linked
+    from chakra_tools.traces.source import ReadOptions
+
+    for path in filter(None, (output, log)):
+        refuse_overwrite(path, [source])
+    graph = convert(read_linked(source, ReadOptions(strict, max_size)), num_dims)
+    write_graph(graph, output)
+    info, figures = graph.info, graph.info.account
+    account = RankAccount(
+        output, info.rank, figures.match_method, figures.operators, figures.matched, figures.device_events,
+        (info.profiled or 0) / 1000, figures.notes, len(graph.nodes), max(earliest_ends(graph.nodes).values()) / 1000,
+        figures.costed_share,
+    )  # fmt: skip
+    if log:
+        write_text(log, "\n".join(account.lines()) + "\n")
+    account.show(as_json)

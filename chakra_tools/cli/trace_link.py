@@ -1,0 +1,48 @@
+"""trace_link"""
+
+from __future__ import annotations
+
+import click
+
+from chakra_tools.cli.common import HELP, LOG_LEVELS, json_option, plain_errors, reading_options
+
+
+@click.command(context_settings=HELP)
+@click.option("--pytorch-et-file", metavar="FILE", help="The execution trace. Leave it out if you have none.")
+@click.option("--kineto-file", metavar="FILE", required=True, help="The Kineto trace.")
+@click.option("--output-file", metavar="FILE", required=True, help="The linked JSON to write.")
+@click.option("--step", type=int, help="Link only this ProfilerStep.")
+@click.option("--log-level", type=LOG_LEVELS, default="INFO", help="Above INFO, print the notes alone.")
+@reading_options
+@json_option
+@plain_errors
+def main(
+    pytorch_et_file: str | None, kineto_file: str, output_file: str, step: int | None, log_level: str, strict: bool,
+    max_size: int | None, as_json: bool,
+) -> None:  # fmt: skip
+    """Join one rank's execution trace and Kineto trace. Inputs may be gzipped."""
+    link_to_file(pytorch_et_file, kineto_file, output_file, step, log_level, strict, max_size, as_json)
+
+
+def link_to_file(
+    host: str | None, kineto: str, output: str, step: int | None, log_level: str, strict: bool, max_size: int | None,
+    as_json: bool, rank: int | None = None,
+) -> None:  # fmt: skip
+    from chakra_tools.cli.account import RankAccount
+    from chakra_tools.files import refuse_overwrite
+    from chakra_tools.link.linker import link_files
+    from chakra_tools.link.writer import write_linked
+    from chakra_tools.traces.source import ReadOptions
+
+    refuse_overwrite(output, (host, kineto))
+    trace = link_files(kineto, host, step, ReadOptions(strict, max_size))
+    if trace.placement.rank is None:
+        trace.placement.rank = rank
+    elif rank not in (None, trace.placement.rank):
+        trace.notes.say("warning", f"--rank is {rank}, but the trace is of rank {trace.placement.rank}, which is kept")
+    write_linked(trace, output)
+    matching, profiled = trace.matching, trace.window.end - trace.window.start
+    RankAccount(
+        output, trace.placement.rank, matching.method, matching.operators, matching.matched, len(trace.work),
+        profiled / 1000, list(trace.notes),
+    ).show(as_json, log_level)  # fmt: skip

@@ -1,0 +1,1 @@
+"""Graphs that come from no trace: text workloads and the example generator."""

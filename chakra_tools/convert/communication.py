@@ -1,0 +1,181 @@
+"""Describe each communication call, and say which kernel, span or mark will carry it."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from chakra_tools.convert.comm_arguments import Arguments, read_arguments
+from chakra_tools.convert.comm_calls import Call, Calls, kind_named
+from chakra_tools.convert.groups import GroupBook
+from chakra_tools.graph.model import TRANSFER_KINDS, Comm
+from chakra_tools.link.model import LinkedTrace
+from chakra_tools.traces.events import KERNEL, NONE, DeviceOp, HostEvent
+
+_OWN_RANK_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_SPAN_KINDS = {"reduce_scatter": ("all_reduce", "reduce_scatter")}  # how Gloo runs it
+
+
+@dataclass(eq=False)
+class Described:
+    comm: Comm
+    args: Arguments
+    call: int = NONE  # index of the event that issued it
+
+
+@dataclass
+class WaitRecord:
+    targets: list[Described] | None  # None: the record does not say
+    group: str
+    has_sync_record: bool
+
+
+@dataclass
+class Communication:
+    kernels: dict[int, list[Described]] = field(default_factory=dict)  # by id() of the device op
+    spans: dict[int, Described] = field(default_factory=dict)  # by event index, as is `waits`
+    marks: list[Described] = field(default_factory=list)  # calls that left no device event
+    waits: dict[int, WaitRecord] = field(default_factory=dict)
+
+
+def describe_communication(trace: LinkedTrace, calls: Calls, book: GroupBook) -> Communication:
+    result = Communication()
+    _give_spans(trace.events, calls, book, result)
+    described = []
+    for call in calls.data:
+        if call.spans:
+            continue
+        kernels = [op for op in call.work if op.kind is KERNEL]
+        carrier = max(kernels, key=lambda op: op.end - op.start) if kernels else None
+        one = _describe(call, read_arguments(call, carrier.comm if carrier else None), book, carrier)
+        if carrier is None and call.work and book.groups[one.comm.group].size != 1:
+            carrier = call.work[-1]  # the copy engines did the transfer
+        described.append(one)
+        if carrier is None:
+            result.marks.append(one)
+        else:
+            result.kernels.update({id(op): [Described(Comm("unknown"), Arguments())] for op in kernels})
+            result.kernels[id(carrier)] = [one]
+    _give_batches(trace.events, calls, book, result)
+    _match_waits(calls, described, result)
+    return result
+
+
+def _describe(call: Call, args: Arguments, book: GroupBook, kernel: DeviceOp | None = None) -> Described:
+    group = book.group_of(args, call.noted_group, kernel.stream if kernel else None)
+    kind = call.kind or "unknown"
+    comm = Comm(kind, 0 if kind == "barrier" else args.bytes, group.name, args.sequence, channel=args.channel)
+    if kind in _OWN_RANK_KINDS:
+        if not group.ranks and group.position < 0:
+            group.position = args.local_rank
+    else:
+        comm.local_peer = args.local_rank
+        comm.peer = book.global_peer(group, args) if kind in TRANSFER_KINDS else NONE
+    if len({*args.in_splits, *args.out_splits}) > 1 and args.bytes >= 0:
+        # Splits count rows or elements; either way they share out the same bytes.
+        unit = args.bytes // sum(args.in_splits) if sum(args.in_splits) else args.item_size
+        comm.in_splits, comm.out_splits = (tuple(n * unit for n in side) for side in (args.in_splits, args.out_splits))
+    return Described(comm, args, call.index)
+
+
+def _give_batches(events: list[HostEvent], calls: Calls, book: GroupBook, result: Communication) -> None:
+    """A kernel launched after a run of calls that launched nothing is their shared kernel."""
+    breaks = sorted([call.index for call in calls.data if call.work] + [call.index for call in calls.waits])
+    waiting, marks = deque(result.marks), []
+    for op in sorted(calls.loose_kernels, key=lambda op: op.launch):
+        batch = []
+        latest_break = breaks[place - 1] if (place := bisect_right(breaks, op.launch)) else NONE
+        while waiting and waiting[0].call < op.launch:
+            one = waiting.popleft()
+            moves_data = one.comm.kind in TRANSFER_KINDS or (
+                one.comm.bytes != 0 and book.groups[one.comm.group].size != 1
+            )
+            same_run = one.call > latest_break and events[one.call].thread == events[op.launch].thread
+            (batch if moves_data and same_run else marks).append(one)
+        if not batch and op.comm:
+            call = Call(op.operator, kind=kind_named(str(op.comm.get("Collective name"))))
+            if call.kind not in ("", "coalesced"):
+                batch = [_describe(call, read_arguments(call, op.comm), book, op)]
+        result.kernels[id(op)] = _coalesced(batch) or [Described(Comm("unknown"), Arguments())]
+    result.marks = marks + list(waiting)
+
+
+def _coalesced(batch: list[Described]) -> list[Described]:
+    """Like collectives that share a kernel are one collective. Transfers stay apart."""
+    merged: dict[object, Described] = {}
+    for one in batch:
+        comm = one.comm
+        first = merged.setdefault(id(one) if comm.kind in TRANSFER_KINDS else (comm.kind, comm.group), one)
+        if first is not one:
+            first.comm.bytes = NONE if NONE in (first.comm.bytes, comm.bytes) else first.comm.bytes + comm.bytes
+            one.comm = first.comm
+    return list(merged.values())
+
+
+def _match_waits(calls: Calls, described: list[Described], result: Communication) -> None:
+    by_sequence = defaultdict(list)
+    for one in described:
+        by_sequence[one.args.sequence].append(one)
+    first_sequence = min((number for number in by_sequence if number >= 0), default=NONE)
+    for wait in calls.waits:
+        args = read_arguments(wait)
+        fitting = [
+            one
+            for one in by_sequence.get(args.sequence, ())
+            if args.sequence >= 0
+            and one.call < wait.index
+            and args.group_name in ("", one.comm.group)
+            and args.is_transfer in (None, one.comm.kind in TRANSFER_KINDS)
+        ]
+        targets = [one for one in fitting if one.comm.group == fitting[-1].comm.group]
+        from_before_the_window = 0 <= args.sequence < first_sequence
+        known = targets if targets or from_before_the_window else None
+        result.waits[wait.index] = WaitRecord(known, args.group_name, wait.has_sync_record)
+
+
+def _give_spans(events: list[HostEvent], calls: Calls, book: GroupBook, result: Communication) -> None:
+    """A CPU backend's span belongs to a call on another thread."""
+    if not calls.spans:
+        return
+    owners = _span_owners(events, calls)
+    for index, owner in owners.items():
+        owner.spans.append(index)
+    for index in calls.spans:
+        span = events[index]
+        call = owners.get(index) or Call(NONE, kind=kind_named(span.name))
+        args = read_arguments(call)
+        if len(call.spans) > 1 or args.bytes < 0:  # each of several spans moves a part
+            own = read_arguments(Call(NONE), span=span)
+            if own.bytes >= 0:
+                args.exact_bytes = own.bytes
+        result.spans[index] = _describe(call, args, book)
+
+
+def _span_owners(events: list[HostEvent], calls: Calls) -> dict[int, Call]:
+    candidates = [call for call in calls.data if call.operator is not None and call.record is None]
+    numbered = sorted((call for call in candidates if events[call.index].rf_id), key=lambda c: events[c.index].rf_id)
+    unserved: dict[tuple[str, int], deque[Call]] = defaultdict(deque)
+    latest: dict[str, Call] = {}
+    upcoming = deque(candidates)
+    owners = {}
+    for index in calls.spans:
+        span, kind = events[index], kind_named(events[index].name)
+        owner = calls.owners.get(span.parent)
+        if owner is None and span.rf_id and numbered:
+            # A span takes its id while its call runs, though it starts later.
+            place = bisect_right(numbered, span.rf_id, key=lambda call: events[call.index].rf_id)
+            owner = numbered[place - 1] if place else None
+            owner = owner if owner and kind in _SPAN_KINDS.get(owner.kind, (owner.kind,)) else None
+        if owner is None:
+            while upcoming and events[upcoming[0].index].start <= span.start:
+                call = upcoming.popleft()
+                runs_as = _SPAN_KINDS.get(call.kind, (call.kind,))[0]
+                unserved[runs_as, read_arguments(call).elements].append(call)
+                latest[runs_as] = call
+            elements = read_arguments(Call(NONE), span=span).elements
+            queue = unserved[kind, elements] or unserved[kind, NONE]
+            owner = queue.popleft() if queue else latest.get(kind)
+        if owner is not None:
+            owners[index] = owner
+    return owners

@@ -1,0 +1,59 @@
+"""Convert one rank."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from chakra_tools.convert.builder import Builder
+from chakra_tools.convert.comm_calls import find_calls
+from chakra_tools.convert.communication import describe_communication
+from chakra_tools.convert.cost import LEAST, assign_costs
+from chakra_tools.convert.groups import GroupBook, lower_rank
+from chakra_tools.convert.program import Program
+from chakra_tools.graph.lowering import note_stand_ins
+from chakra_tools.graph.model import COLLECTIVE, COMPUTE, MARK, STALL, Account, Graph, Info, Node
+from chakra_tools.link.model import LinkedTrace
+from chakra_tools.notes import Notes
+
+
+def convert(trace: LinkedTrace, num_dims: int | None = None) -> Graph:
+    notes = Notes(trace.notes)
+    builder, book = Builder(trace, notes), GroupBook(trace.placement, notes)
+    calls = find_calls(trace)
+    program = Program(trace, builder, calls, describe_communication(trace, calls, book))
+    program.run()
+    off_host = [node for node in builder.nodes if not node.on_host]
+    lower_rank(off_host, book)
+    costed_share = assign_costs(program.streams.computing, trace.events)
+    for node in off_host:
+        if node.type == COMPUTE and node.num_ops is None:
+            node.num_ops = node.tensor_size = LEAST
+        elif node.type == COLLECTIVE and node.comm is not None and num_dims:
+            node.comm.involved_dim = (True,) * num_dims
+    _account_for(builder, off_host, notes)
+
+    matching, placement, window = trace.matching, trace.placement, trace.window
+    account = Account(matching.method, matching.operators, matching.matched, len(trace.work), costed_share)
+    account.notes = note_stand_ins(notes, (node.comm for node in off_host if node.comm))
+    info = Info(
+        trace.origin + window.start, window.end - window.start, placement.rank, placement.world_size,
+        placement.host_name, list(book.groups.values()), account, trace.host_header,
+    )  # fmt: skip
+    return Graph(info, builder.nodes)
+
+
+def _account_for(builder: Builder, off_host: list[Node], notes: Notes) -> None:
+    inferred = Counter(edge.kind for node in builder.nodes if node.edges for edge in node.edges if edge.inferred)
+    for kind, count in inferred.items():
+        notes.count("inferred", f"{kind.replace('_', ' ')} edges", count)
+    stalls = sum(node.role == STALL for node in off_host)
+    notes.count(
+        "guessed",
+        f"delays that no edge explains, kept as [stall] nodes of {builder.stalled / 1e6:.3f} ms in all",
+        stalls,
+    )
+    unseen = sum(
+        node.role == MARK and not node.inclusive and bool(node.comm and node.comm.pg_name and node.comm.bytes)
+        for node in off_host
+    )
+    notes.count("warning", "communication calls with no device event, given no time", unseen)

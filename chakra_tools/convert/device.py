@@ -1,0 +1,93 @@
+"""The device as the host's program leaves it: what each stream holds so far."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+
+import msgspec
+
+from chakra_tools.convert.builder import MICROSECOND, Ref
+from chakra_tools.convert.communication import Communication, Described
+from chakra_tools.traces.events import KERNEL, DeviceOp
+
+DEVICE_SLACK = 2 * MICROSECOND  # rounding between two device times
+CLOCK_SLACK = 20 * MICROSECOND  # between a device time and a host time
+_STREAMS_IN_VIEW = 8
+
+
+class Work(msgspec.Struct, eq=False, gc=False):
+    op: DeviceOp
+    stream: tuple[int, int]
+    comms: list[Described] | None
+    ids: Ref = ()  # its nodes, once it is placed
+    end: int = 0  # in the replay
+    serial: int = 0  # its place in the order of placing
+
+
+class Stream:
+    def __init__(self, key: tuple[int, int]) -> None:
+        self.key = key
+        self.tail: Work | None = None
+        self.kernels = 0  # other than communication, in the whole window
+        self.awaited: list[Work] = []  # recorded waits since its tail
+        self.seen: dict[tuple[int, int], int] = {}  # for other streams, the serial up to which it has waited
+        self._correlations: list[int] = []
+        self._contents: list[list[Work]] = []
+
+    @property
+    def content(self) -> list[Work]:
+        """What an event recorded now would wait for."""
+        return [self.tail, *self.awaited] if self.tail else list(self.awaited)
+
+    def remember(self, correlation: int) -> None:
+        self._correlations.append(max(correlation, self._correlations[-1]) if self._correlations else correlation)
+        self._contents.append(self.content)
+
+    def content_before(self, correlation: int) -> list[Work]:
+        place = bisect_left(self._correlations, correlation)
+        return self._contents[place - 1] if place else []
+
+
+class Device:
+    def __init__(self, ops: list[DeviceOp], communication: Communication) -> None:
+        keys: dict[tuple[int, int], tuple[int, int]] = {}
+        self.work = [
+            Work(op, keys.setdefault(key := (op.device, op.stream), key), communication.kernels.get(id(op)))
+            for op in ops
+        ]
+        self.streams = {key: Stream(key) for key in keys}  # the most recently used last
+        for key, count in Counter(w.stream for w in self.work if w.op.kind is KERNEL and not w.comms).items():
+            self.streams[key].kernels = count
+        self.busiest = max(self.streams.values(), key=lambda stream: stream.kernels, default=None)
+        self.current: Stream | None = None  # the best guess at the caller's stream
+        self.placed = 0
+        self._by_end = sorted(self.work, key=lambda work: work.op.end)
+        self.ends = [work.op.end for work in self._by_end]
+
+    def stream(self, key: tuple[int, int]) -> Stream:
+        return self.streams.get(key) or self.streams.setdefault(key, Stream(key))
+
+    def append(self, work: Work, stream: Stream) -> None:
+        self.placed += 1
+        work.serial, stream.tail, stream.awaited = self.placed, work, []
+        if stream is not self.current:
+            self.streams[stream.key] = self.streams.pop(stream.key)
+            if stream.kernels and not work.op.inherited:
+                self.current = stream
+
+    def recent_tails(self) -> list[Work]:
+        """The last work of each stream, the newest first."""
+        tails = [stream.tail for stream in self.streams.values() if stream.tail]
+        return sorted(tails, key=lambda work: -work.serial)[:_STREAMS_IN_VIEW]
+
+    def last_to_end(self, after: int, until: int, skip: tuple[int, int] | None = None) -> Work | None:
+        """The placed work that ended last in (after, until]."""
+        last = bisect_right(self.ends, until)
+        for place in range(last - 1, max(last - 65, -1), -1):
+            work = self._by_end[place]
+            if work.op.end <= after:
+                break
+            if work.ids and work.stream != skip:
+                return work
+        return None

@@ -1,0 +1,89 @@
+"""What a runtime call waited for: a synchronisation, a copy that blocks, or room in the launch queue."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from functools import cached_property
+
+from chakra_tools.convert.builder import MAX_DISPATCH, MICROSECOND
+from chakra_tools.convert.device import CLOCK_SLACK, Device, Work
+from chakra_tools.convert.stream_waits import StreamWaits
+from chakra_tools.graph.model import HOST_WAIT, QUEUE_WAIT
+from chakra_tools.traces.events import COPY, LAUNCH, NONE, HostEvent
+
+_LONG_CALL = 50 * MICROSECOND
+_SURELY_FULL = 512  # launches in flight; CUDA blocks at about a thousand
+_LEAST_FULL = 16
+Awaited = tuple[Work, str, bool]  # the work, the kind of edge, and whether it is inferred
+
+
+class HostWaits:
+    def __init__(self, device: Device, waits: StreamWaits, events: list[HostEvent]) -> None:
+        self.device, self.waits, self.events = device, waits, events
+        lengths = sorted(event.end - event.start for event in events if event.kind is LAUNCH)
+        self.usual_launch = lengths[len(lengths) // 4] if lengths else 0
+        self._at_last_record: list[list[Work]] = []
+
+    def note_event_record(self) -> None:
+        current = self.device.current
+        self._at_last_record = [*self._at_last_record[-7:], current.content if current else []]
+
+    def of_sync(self, call: HostEvent) -> list[Awaited]:
+        sources, inferred = self._named_by(call)
+        found = [(work, HOST_WAIT, inferred) for work in sources if work.op.end <= call.end + CLOCK_SLACK]
+        if inferred or len(found) < len(sources):
+            explained = max([call.start, *(work.op.end + MAX_DISPATCH for work, _, _ in found)])
+            if last := self.device.last_to_end(explained, call.end):
+                found.append((last, HOST_WAIT, True))
+        return found
+
+    def _named_by(self, call: HostEvent) -> tuple[list[Work], bool]:
+        device, record = self.device, call.sync
+        if record is not None and record.on_stream != NONE:
+            stream = device.stream((record.device, record.on_stream))
+            return stream.content_before(call.order if record.on_record == NONE else record.on_record), False
+        if record is not None and record.stream != NONE:
+            return device.stream((record.device, record.stream)).content, False
+        if "Stream" in call.name or "Queue" in call.name:
+            tails = [tail for tail in device.recent_tails() if not tail.comms or device.stream(tail.stream).kernels]
+            return [t for t in tails if t.op.end <= call.end + CLOCK_SLACK][:1] + self.waits.named_sources(), True
+        if "Event" in call.name:
+            done = [works for works in self._at_last_record if all(w.op.end <= call.end + CLOCK_SLACK for w in works)]
+            return done[-1] if done else [], True
+        return [stream.tail for stream in device.streams.values() if stream.tail], "Free" in call.name
+
+    def before_launch(self, call: HostEvent, work: list[Work]) -> Awaited | None:
+        """What the call had to wait for before it could queue its work."""
+        if call.end - call.start <= max(2 * self.usual_launch, MAX_DISPATCH):
+            return None
+        freed = self.device.last_to_end(call.start, call.end)
+        if freed is None:
+            return None
+        if self._backlog(call.start) >= self._full_backlog:
+            return freed, QUEUE_WAIT, True
+        if work and work[0].op.kind is COPY and freed.op.end - call.start > _LONG_CALL:
+            return freed, HOST_WAIT, True
+        return None
+
+    def on_own_copy(self, call: HostEvent, work: list[Work]) -> Awaited | None:
+        if not work or work[-1].op.kind is not COPY or work[-1].op.end > call.end + CLOCK_SLACK or "Graph" in call.name:
+            return None
+        copy = work[-1].op
+        must_block = "-> Pageable" in copy.name or not ("Async" in call.name or "DtoD" in copy.name or "[" in call.name)
+        if must_block or (copy.end <= call.end and copy.end - call.start > _LONG_CALL):
+            return work[-1], HOST_WAIT, not must_block
+        return None
+
+    @cached_property
+    def _launch_times(self) -> list[int]:
+        events = self.events
+        return sorted(-(1 << 62) if w.op.launch == NONE else events[w.op.launch].end for w in self.device.work)
+
+    def _backlog(self, time: int) -> int:
+        return bisect_right(self._launch_times, time) - bisect_right(self.device.ends, time)
+
+    @cached_property
+    def _full_backlog(self) -> float:
+        """Queues differ in depth; a full one is as deep as it ever got."""
+        deepest = max(map(self._backlog, self._launch_times), default=0)
+        return min(_SURELY_FULL, max(_LEAST_FULL, 0.9 * deepest))

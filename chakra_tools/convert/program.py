@@ -1,0 +1,226 @@
+"""Walk the host's program in order of time, and add each node after all that it depends on."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from functools import partial
+
+from chakra_tools.convert.builder import MAX_DISPATCH, MIN_GAP, Builder, Thread
+from chakra_tools.convert.comm_calls import Calls
+from chakra_tools.convert.communication import Communication, Described
+from chakra_tools.convert.device import Device, Work
+from chakra_tools.convert.handover import Burst, survey_threads
+from chakra_tools.convert.host_waits import Awaited, HostWaits
+from chakra_tools.convert.spans import Spans, plan_spans
+from chakra_tools.convert.stream_waits import StreamWaits
+from chakra_tools.convert.streams import BEFORE_ALL, Streams, issue_places
+from chakra_tools.graph.model import LAUNCH, MARK, Edge, Node
+from chakra_tools.link.model import LinkedTrace
+from chakra_tools.link.nesting import thread_numbers
+from chakra_tools.records import NO_OPERATOR, Operator
+from chakra_tools.traces import events as ev
+from chakra_tools.traces.events import HostEvent
+
+_MARK_LANE = -1
+
+
+class Program:
+    def __init__(self, trace: LinkedTrace, builder: Builder, calls: Calls, communication: Communication) -> None:
+        events = self.events = trace.events
+        self.builder, self.calls, self.communication, self.window = builder, calls, communication, trace.window
+        survey = survey_threads(events)
+        lanes = thread_numbers(events) or {survey.main: 1}
+        self.threads = {thread: Thread(builder, lane) for thread, lane in lanes.items()}
+        self.main, self.passive = self.threads[survey.main], survey.passive
+        self.device = Device(trace.work, communication)
+        self.waits = StreamWaits(self.device, communication, any(event.sync for event in events))
+        self.host_waits = HostWaits(self.device, self.waits, events)
+        self.streams = Streams(builder, self.device, self.waits)
+        self.issued = issue_places(self.device.work, events)
+        self.launches: dict[int, tuple[tuple[Edge, ...], int]] = {}
+
+        # What happens between events: the index of the event that it precedes, its time, and the deed.
+        self.agenda: list[tuple[int, int, Callable[[], object]]] = []
+        for burst in survey.bursts:
+            self._plan_burst(burst)
+        spans = Spans(builder, lanes)
+        for span in plan_spans(events, communication.spans, survey.main, (self.window.start, self.window.host_end)):
+            caller = self.threads[span.caller]
+            self.agenda.append(
+                (min(span.index, self._after(span.issued)), span.issued, partial(spans.place, span, caller))
+            )
+            if span.awaited_from is not None:
+                self._plan(span.awaited_from, partial(spans.wait, span, caller))
+        for one in communication.marks:
+            self._plan(events[one.call].end, partial(self._mark, one))
+        for index in communication.waits:
+            self.agenda.append((index + 1, events[index].start, partial(self._wait_record, index)))
+        for index in self.issued:
+            if index == BEFORE_ALL or events[index].kind is not ev.LAUNCH or events[index].thread in self.passive:
+                time = self.window.start if index == BEFORE_ALL else events[index].start
+                self.agenda.append((index + 1, time, partial(self._place_work, index)))
+        self.agenda.sort(key=lambda item: item[:2])
+
+    def _after(self, time: int) -> int:
+        return bisect_right(self.events, time, key=_start)
+
+    def _plan(self, time: int, deed: Callable[[], object]) -> None:
+        self.agenda.append((self._after(time), time, deed))
+
+    def _plan_burst(self, burst: Burst) -> None:
+        def index_at(time: int) -> int:
+            if time == burst.start:
+                return burst.first
+            return max(burst.last + 1 if time == burst.end else 0, bisect_left(self.events, time, key=_start))
+
+        worker = self.threads[burst.thread]
+        self.agenda.append((burst.first, burst.start, partial(_hand_over, self.main, worker, burst.start)))
+        for start, end in burst.awaited:
+            self.agenda.append((index_at(start), start, partial(self._park, start)))
+            self.agenda.append((index_at(end), end, partial(self._resume, worker, min(end, self.window.host_end))))
+        rest = max(burst.last + 1, index_at(burst.end))
+        self.agenda.append((rest, burst.end, partial(worker.advance, min(burst.end, self.window.host_end))))
+
+    def run(self) -> None:
+        done = 0
+        for index, _, deed in self.agenda:
+            if index > done:
+                self._add_events(done, index)
+                done = index
+            deed()
+        self._add_events(done, len(self.events))
+        for thread in self.threads.values():
+            if thread.open is not None or thread is self.main:
+                thread.advance(
+                    self.window.host_end if thread is self.main else min(thread.open_end, self.window.host_end)
+                )
+        self.builder.close(self.main.lane, self.window.end)
+        self.streams.report()
+
+    def _add_events(self, first: int, stop: int) -> None:
+        events, threads, passive = self.events, self.threads, self.passive
+        nodes, refs, zero = self.builder.nodes, self.builder.refs, self.builder.zero
+        for index in range(first, stop):
+            event = events[index]
+            kind, start, thread = event.kind, event.start, threads[event.thread]
+            if kind is ev.SPAN:
+                continue
+            if passive and event.thread in passive:
+                self._add_event(index, event, thread)
+                thread.open = None
+            elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
+                # Thread.advance and Thread.begin, written out: this is most of a conversion's time.
+                before = thread.open
+                if before is not None and start - thread.open_end <= MIN_GAP and start >= thread.clock:
+                    before.duration, thread.clock = start - thread.clock, start
+                else:
+                    thread.advance(start)
+                operator = event.operator
+                if operator is None or not operator.id:
+                    operator = _kineto_operator(event)
+                node = Node(
+                    len(nodes) + 1, event.name, kind, True, thread.lane, start - zero, 0, event.end - start,
+                    event.exclusive, refs[event.parent], thread.last, thread.edges, operator,
+                )  # fmt: skip
+                nodes.append(node)
+                refs[index] = thread.last = (node.id,)
+                thread.open, thread.open_end, thread.edges = node, event.end, ()
+            else:
+                self._add_call(index, event, thread)
+
+    def _add_event(self, index: int, event: HostEvent, thread: Thread) -> Node:
+        node = self.builder.add(event.name, event.kind, True, thread.lane, event.start, event.end - event.start)
+        node.parents, node.exclusive = self.builder.refs[event.parent], event.exclusive
+        if event.kind not in ev.CALL_KINDS:
+            node.payload = event.operator if event.operator and event.operator.id else _kineto_operator(event)
+        thread.begin(node, event.end)
+        self.builder.refs[index] = thread.last
+        return node
+
+    def _add_call(self, index: int, call: HostEvent, thread: Thread) -> None:
+        thread.advance(call.start)
+        if call.kind is ev.LAUNCH:
+            self._add_launch(index, call, thread)
+            return
+        if call.kind is ev.SYNC:
+            self._block(thread, self.host_waits.of_sync(call))
+        elif call.kind is ev.STREAM_WAIT:
+            self.waits.note_wait_call(call, call.parent in self.calls.owners)
+        elif call.parent not in self.calls.owners:
+            self.waits.note_event_record()
+            self.host_waits.note_event_record()
+        self._add_event(index, call, thread)
+
+    def _block(self, thread: Thread, awaited: list[Awaited]) -> None:
+        thread.unblocked = thread.last, thread.clock
+        for work, kind, inferred in awaited:
+            for node in work.ids:
+                thread.follow(Edge(node, kind, inferred), work.end)
+
+    def _add_launch(self, index: int, call: HostEvent, thread: Thread) -> None:
+        own = [work for work in self.issued.get(index, ()) if work.op.launch == index]
+        queued = min(call.end, own[0].op.start) if own else call.end
+        copy = self.host_waits.on_own_copy(call, own)
+        if copy is None:
+            awaited = self.host_waits.before_launch(call, own)
+            self._block(thread, [awaited] if awaited else [])
+            self._add_event(index, call, thread)
+        else:
+            # The call both launches the copy and waits for it, and one node cannot do both.
+            queued = min(queued, call.start + min(self.host_waits.usual_launch, MAX_DISPATCH))
+            node = self.builder.add("[launch]", ev.LAUNCH, True, thread.lane, call.start, max(0, queued - call.start))
+            node.parents = self.builder.refs[call.parent]
+            thread.begin(node, queued)
+        thread.close(queued)
+        self.launches[index] = (Edge(thread.last[0], LAUNCH, call.name == "[launch]"),), thread.clock
+        self._place_work(index)
+        if copy is not None:
+            self._block(thread, [copy])
+            self._add_event(index, call, thread).role = ev.SYNC
+
+    def _place_work(self, index: int) -> None:
+        for work in self.issued.get(index, ()):
+            self.streams.place(work, *(self.launches.get(work.op.launch) or self._unrecorded_launch(work, index)))
+
+    def _unrecorded_launch(self, work: Work, index: int) -> tuple[tuple[Edge, ...], int]:
+        """Work on an idle stream was launched by someone, about then. A stall from time 0 would block ASTRA-sim."""
+        tail = self.device.streams[work.stream].tail
+        if work.op.inherited or not self.events or (tail and work.op.start - tail.op.end <= MAX_DISPATCH):
+            return (), self.window.start
+        next_event = self.events[index + 1].start if index + 1 < len(self.events) else self.window.host_end
+        return self.main.anchor(min(work.op.start, next_event), LAUNCH)
+
+    def _wait_record(self, index: int) -> None:
+        self.waits.note_wait_record(self.communication.waits[index], self.builder.refs[index][0])
+
+    def _mark(self, one: Described) -> None:
+        call = self.events[one.call]
+        edges, ready = self.threads[call.thread].anchor(call.end, LAUNCH, False)
+        node = self.builder.add(f"[{one.comm.kind}]", MARK, False, _MARK_LANE, ready)
+        node.edges, node.parents, node.comm = edges, self.builder.refs[one.call], one.comm
+        one.comm.call = node.parents[0]
+
+    def _park(self, time: int) -> None:
+        self.main.advance(time)
+        self.main.parked += 1
+
+    def _resume(self, worker: Thread, time: int) -> None:
+        _hand_over(worker, self.main, time)
+        self.main.parked -= 1
+
+
+def _hand_over(giver: Thread, taker: Thread, time: int) -> None:
+    edges, ready = giver.anchor(time)
+    taker.close(taker.clock)
+    for edge in edges:
+        taker.follow(edge, ready)
+
+
+def _start(event: HostEvent) -> int:
+    return event.start
+
+
+def _kineto_operator(event: HostEvent) -> Operator:
+    shapes = event.operator or NO_OPERATOR
+    return Operator(0, "", 0, event.rf_id, 0, event.sequence, shapes.inputs, shapes.outputs, shapes.signature)

@@ -1,0 +1,110 @@
+"""Communication of a CPU backend such as Gloo, which has no device events and no wait records."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from dataclasses import dataclass
+
+from chakra_tools.convert.builder import MICROSECOND, Builder, Thread
+from chakra_tools.convert.communication import Described
+from chakra_tools.convert.handover import thread_marks
+from chakra_tools.graph.model import COMM_WAIT, CPU_DEVICE, LAUNCH, TRANSFER_KINDS, Edge
+from chakra_tools.traces.events import NONE, SPAN, HostEvent
+
+_EARLY_WAKE = 50 * MICROSECOND  # a caller can resume just before the span's end is recorded
+_LATE_WAKE = 300 * MICROSECOND
+_USES_RESULTS = re.compile(r"wait_tensor|copy_bucket_to_grad|all_gather_copy_out|^Optimizer\.step")
+
+
+@dataclass
+class Span:
+    index: int
+    described: Described
+    caller: int  # thread
+    issued: int
+    awaited_from: int | None = None
+    certain: bool = False
+    node: int = 0
+    end: int = 0  # in the replay
+
+
+class _Caller:
+    def __init__(self, events: list[HostEvent], thread: int, window: tuple[int, int]) -> None:
+        self.all_events = events
+        self.events = [event for event in events if event.thread == thread and event.kind is not SPAN]
+        self.marks = [window[0], *thread_marks(self.events), window[1]]
+        names = {name for name in {event.name for event in self.events} if _USES_RESULTS.search(name)}
+        self.uses = [event.start for event in self.events if event.name in names]
+
+    def gap_ending_near(self, time: int) -> tuple[int, int] | None:
+        marks = self.marks
+        first, last = max(1, bisect_left(marks, time - _EARLY_WAKE)), min(bisect_left(marks, time), len(marks) - 1)
+        gaps = [(marks[place - 1], marks[place]) for place in range(first, last + 1)]
+        return max(gaps, key=lambda gap: min(gap[1], time) - gap[0], default=None)
+
+    def innermost(self, time: int) -> str:
+        place = bisect_right(self.events, time, key=lambda event: event.start)
+        event = self.events[place - 1] if place else None
+        while event is not None and event.end <= time:
+            event = None if event.parent == NONE else self.all_events[event.parent]
+        return event.name if event else ""
+
+
+def plan_spans(
+    events: list[HostEvent], described: dict[int, Described], main: int, window: tuple[int, int]
+) -> list[Span]:
+    callers: dict[int, _Caller] = {}
+    spans = []
+    for index, one in described.items():
+        event, call = events[index], None if one.call == NONE else events[one.call]
+        span = Span(index, one, call.thread if call else main, min(call.end, event.start) if call else event.start)
+        if span.caller not in callers:
+            callers[span.caller] = _Caller(events, span.caller, window)
+        _find_wait(span, event, call, callers[span.caller])
+        spans.append(span)
+    return spans
+
+
+def _find_wait(span: Span, event: HostEvent, call: HostEvent | None, caller: _Caller) -> None:
+    gap = caller.gap_ending_near(event.end)
+    if gap is None:
+        return
+    since, blocking = max(gap[0], span.issued), span.described.args.blocking
+    around = caller.innermost(since)
+    # A transfer's span is closed by the wait for it.
+    span.certain = bool(blocking) or span.described.comm.kind in TRANSFER_KINDS or "wait_tensor" in around
+    prompt = gap[1] - event.end <= max(_LATE_WAKE, (event.end - since) // 4) and not around.startswith("aten::")
+    if span.certain or prompt or (blocking is None and call is not None and gap[0] == call.end):
+        span.awaited_from = since
+    elif (place := bisect_left(caller.uses, event.end)) < len(caller.uses):
+        span.awaited_from = caller.uses[place]  # it delayed nothing here, but would on a slower network
+
+
+class Spans:
+    def __init__(self, builder: Builder, lanes: dict[int, int]) -> None:
+        self.builder, self.lanes = builder, lanes
+        self.tails: dict[int, list[Span]] = defaultdict(list)
+
+    def place(self, span: Span, caller: Thread) -> None:
+        builder, one = self.builder, span.described
+        event = builder.events[span.index]
+        edges, ready = caller.anchor(span.issued, LAUNCH, one.call == NONE)
+        after: tuple[int, ...] = ()
+        if one.comm.kind not in TRANSFER_KINDS:  # those do not queue for a worker
+            for before in self.tails[event.thread][-1:]:
+                if builder.events[before.index].end <= event.start:
+                    after, ready = (before.node,), max(ready, before.end)
+            self.tails[event.thread].append(span)
+        place = CPU_DEVICE, self.lanes[event.thread]
+        node, span.end = builder.add_device(event.name, SPAN, place, (event.start, event.end), ready, after, edges)
+        node.parents, node.payload, node.comm = builder.refs[one.call], event.operator, one.comm
+        one.comm.call = next(iter(node.parents), 0)
+        span.node = node.id
+        builder.refs[span.index] = (node.id,)
+
+    def wait(self, span: Span, caller: Thread) -> None:
+        assert span.awaited_from is not None
+        node = caller.wait(Edge(span.node, COMM_WAIT, not span.certain), span.awaited_from, span.end)
+        span.described.comm.wait = node.id

@@ -1,0 +1,162 @@
+"""Which stream waited for which: from `cuda_sync` records, else from the calls around a wait.
+
+Without records a wait names neither stream. It is held until the next launch, and kept only if the
+measured times allow it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from chakra_tools.convert.communication import Communication, WaitRecord
+from chakra_tools.convert.device import DEVICE_SLACK, Device, Stream, Work
+from chakra_tools.graph.model import Comm
+from chakra_tools.traces.events import NONE, HostEvent
+
+_PATIENCE = 16  # launches after which a wait that fitted no stream is given up
+_OUTSTANDING = 512
+
+
+@dataclass
+class _Wait:
+    serial: int  # only work placed up to here can be its source
+    sources: list[Work] | None = None  # where its record names them
+    record: WaitRecord | None = None
+    node: int = 0
+    tails: list[Work] = field(default_factory=list)
+    on_fresh_event: bool = False  # as in wait_stream: the event was recorded just before
+    refused: set[tuple[int, int]] = field(default_factory=set)
+
+
+class StreamWaits:
+    def __init__(self, device: Device, communication: Communication, has_records: bool) -> None:
+        self.device, self.has_records = device, has_records
+        self.held: list[_Wait] = []
+        self.unawaited: deque[Work] = deque(maxlen=_OUTSTANDING)  # communication that nothing has waited for
+        self._work_of: dict[int, Work] = {}  # by id() of a Comm
+        self._promised = {id(one.comm) for wait in communication.waits.values() for one in wait.targets or ()}
+        self._fresh_event = False
+        self._settled: set[tuple[int, int]] = set()  # streams whose next work has a recorded wait
+
+    def note_event_record(self) -> None:
+        self._fresh_event = True
+
+    def note_wait_call(self, call: HostEvent, in_comm_call: bool) -> None:
+        record, device = call.sync, self.device
+        if record is not None and NONE not in (record.stream, record.on_stream):
+            source, target = (device.stream((record.device, number)) for number in (record.on_stream, record.stream))
+            content = source.content_before(call.order if record.on_record == NONE else record.on_record)
+            target.awaited += [work for work in content if work not in target.awaited]
+            target.remember(call.order)
+            if content or source.tail or source.kernels:
+                self._settled.add(target.key)
+                self._forget(content)
+                return
+        if not in_comm_call:
+            # Where waits are recorded, only those by way of a stream that runs nothing are missing.
+            tails = [] if self.has_records and (record is None or record.on_stream != NONE) else device.recent_tails()
+            self.held.append(_Wait(device.placed, tails=tails, on_fresh_event=self._fresh_event))
+
+    def note_wait_record(self, record: WaitRecord, node: int) -> None:
+        sources = None
+        if record.targets is not None:
+            sources = [self._work_of[id(one.comm)] for one in record.targets if id(one.comm) in self._work_of]
+            for one in record.targets:
+                one.comm.wait = one.comm.wait or node
+                self._promised.discard(id(one.comm))
+        if not record.has_sync_record and sources != []:
+            self.held.append(_Wait(self.device.placed, sources, record, node))
+
+    def note_work(self, work: Work) -> None:
+        self._fresh_event = False
+        if work.comms and not work.op.inherited:
+            self.unawaited.append(work)
+            self._work_of.update({id(one.comm): work for one in work.comms})
+
+    def named_sources(self) -> list[Work]:
+        return [work for wait in self.held for work in wait.sources or ()]
+
+    def inferred_sources(self, work: Work, stream: Stream) -> list[Work]:
+        """What `work` waited for on other streams, beside the recorded waits."""
+        settled = stream.key in self._settled
+        self._settled.discard(stream.key)
+        if work.op.inherited or work.op.launch == NONE:
+            return []
+        found = []
+        if work.comms and not settled and stream is not self.device.current:
+            found += self._callers_work(work, stream)
+        if self.held:
+            found += self._held_sources(work, stream)
+        return found
+
+    def _callers_work(self, work: Work, stream: Stream) -> list[Work]:
+        """A collective waits for what its caller's stream held at the call."""
+        device = self.device
+        callers = [device.current.tail] if device.current and device.current.tail else []
+        callers += [tail for tail in device.recent_tails() if not tail.comms and tail.stream != stream.key]
+        return [tail for tail in callers if _fits(tail, work)][:1]
+
+    def _held_sources(self, work: Work, stream: Stream) -> list[Work]:
+        # NCCL's own stream inherits its caller's waits, which still hold for the caller afterwards.
+        passing = bool(work.comms) and not stream.kernels
+        found, kept = [], []
+        for wait in self.held:
+            if passing and wait.record is None and wait.on_fresh_event:
+                continue  # its caller is a side stream that waited for the current one
+            sources = [] if stream.key in wait.refused else self._resolve(wait, work, stream, passing)
+            found += sources
+            if sources and not passing:
+                self._forget(sources)
+                for source in sources:
+                    stream.seen[source.stream] = max(source.serial, stream.seen.get(source.stream, 0))
+                    _note_waiter(source, wait.node)
+                if stream.kernels or wait.record is None:
+                    continue
+            if not passing:
+                wait.refused.add(stream.key)
+            if self.device.placed - wait.serial < _PATIENCE:
+                kept.append(wait)
+        self.held = kept
+        return found
+
+    def _resolve(self, wait: _Wait, work: Work, stream: Stream, passing: bool) -> list[Work]:
+        if wait.sources is not None:
+            return [source for source in wait.sources if _fits(source, work)]
+        collectives = [
+            other
+            for other in self.unawaited
+            if other.serial <= wait.serial and _fits(other, work) and id(_comm(other)) not in self._promised
+        ]
+        if wait.record is not None:
+            collectives = [other for other in collectives if wait.record.group in ("", _comm(other).group)]
+            just_issued = [other for other in collectives if other.serial == wait.serial]
+            return just_issued or collectives[:1]
+        if passing:
+            return []
+        # Gathered weights are needed at once; gradients are waited for in order, at the end.
+        collective = ([other for other in collectives if _comm(other).kind == "all_gather"] or collectives)[:1]
+        if collective and not wait.on_fresh_event:
+            return collective
+        unseen = [tail for tail in wait.tails if _fits(tail, work) and tail.serial > stream.seen.get(tail.stream, 0)]
+        computing = [tail for tail in unseen if not tail.comms]
+        return computing + collective if stream is self.device.busiest else computing or collective
+
+    def _forget(self, sources: list[Work]) -> None:
+        for source in sources:
+            if source.comms and source in self.unawaited:
+                self.unawaited.remove(source)
+
+
+def _fits(source: Work, work: Work) -> bool:
+    return source.stream != work.stream and source.op.end <= work.op.start + DEVICE_SLACK
+
+
+def _comm(work: Work) -> Comm:
+    assert work.comms
+    return work.comms[0].comm
+
+
+def _note_waiter(source: Work, node: int) -> None:
+    for one in source.comms or ():
+        one.comm.wait = one.comm.wait or node

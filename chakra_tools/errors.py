@@ -1,0 +1,15 @@
+"""The one error that users see."""
+
+from __future__ import annotations
+
+
+class ChakraError(Exception):
+    """Bad input or a failed write. The message names the file and the cause, then what to do."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause, advice)
+        self.cause = cause
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.advice}" if self.advice else self.cause

@@ -1,0 +1,1 @@
+"""The graph model, the .et codec, and what ASTRA-sim demands of a graph."""

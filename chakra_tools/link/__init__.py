@@ -1,0 +1,1 @@
+"""Join a host trace and a Kineto trace into one linked trace."""

@@ -1,0 +1,115 @@
+"""Align two sequences that mostly agree, in near-linear time.
+
+Runs that occur once in each sequence are anchors. Matches grow outward from them, skipping short
+stretches that only one side has.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+Pair = tuple[int, int]
+_RUN = 8  # length of an anchor where no single item is unique
+_REACH = 48  # the most items skipped at one disagreement
+_CONFIRM = 3  # items that must agree after a skip
+_SEED_TRIES = 16
+
+
+@dataclass
+class Alignment:
+    pairs: list[Pair]
+    ambiguous: bool = False  # the shorter sequence repeats in the longer, and nothing tells the copies apart
+
+
+def align(left: Sequence[Hashable], right: Sequence[Hashable]) -> Alignment:
+    if left == right:
+        return Alignment([(place, place) for place in range(len(left))])
+    codes: dict[Hashable, int] = {}
+    a, b = ([codes.setdefault(item, len(codes)) for item in side] for side in (left, right))
+    anchors = _increasing(_unique_pairs(a, b)) or _increasing(_unique_pairs(_runs(a), _runs(b)))
+    ambiguous = False
+    if not anchors:
+        anchors = _seed(a, b)
+        ambiguous = bool(anchors) and max(len(a), len(b)) >= 1.5 * min(len(a), len(b))
+    if not anchors:
+        return Alignment([])
+    pairs = [*reversed(list(_grow(a, b, anchors[0], (-1, -1), -1)))]
+    for anchor, following in zip(anchors, [*anchors[1:], (len(a), len(b))], strict=True):
+        pairs.append(anchor)
+        pairs += _grow(a, b, anchor, following, 1)
+        if following[0] < len(a):
+            pairs += reversed(list(_grow(a, b, following, pairs[-1], -1)))
+    return Alignment(pairs, ambiguous)
+
+
+def _runs(items: list[int]) -> list[int]:
+    return list(map(hash, zip(*(items[skip:] for skip in range(_RUN)), strict=False)))
+
+
+def _unique_pairs(a: list[int], b: list[int]) -> list[Pair]:
+    in_a, in_b = _sole_places(a), _sole_places(b)
+    return [(i, in_b[item]) for item, i in in_a.items() if i >= 0 and in_b.get(item, -1) >= 0]
+
+
+def _sole_places(items: list[int]) -> dict[int, int]:
+    places: dict[int, int] = {}
+    for place, item in enumerate(items):
+        places[item] = -1 if item in places else place
+    return places
+
+
+def _increasing(pairs: list[Pair]) -> list[Pair]:
+    """The longest run of pairs that rises on both sides."""
+    tails: list[int] = []
+    last_of_length: list[int] = []
+    previous: list[int] = []
+    for place, (_, j) in enumerate(pairs):
+        length = bisect_left(tails, j)
+        tails[length : length + 1], last_of_length[length : length + 1] = [j], [place]
+        previous.append(last_of_length[length - 1] if length else -1)
+    chain, place = [], last_of_length[-1] if pairs else -1
+    while place >= 0:
+        chain.append(pairs[place])
+        place = previous[place]
+    return chain[::-1]
+
+
+def _seed(a: list[int], b: list[int]) -> list[Pair]:
+    """With nothing unique: the first place where the start of the shorter occurs in the longer."""
+    short, long = (a, b) if len(a) <= len(b) else (b, a)
+    width = min(_RUN, len(short))
+    for skip in range(min(_SEED_TRIES, len(short) - width + 1) if width else 0):
+        wanted = short[skip : skip + width]
+        for place, item in enumerate(long):
+            if item == wanted[0] and long[place : place + width] == wanted:
+                return [(skip, place) if short is a else (place, skip)]
+    return []
+
+
+def _grow(a: list[int], b: list[int], origin: Pair, limit: Pair, step: int) -> Iterator[Pair]:
+    """Matches strictly between `origin` and `limit`, walking in the direction of `step`."""
+    i, j = origin[0] + step, origin[1] + step
+    while i != limit[0] and j != limit[1]:
+        if a[i] != b[j]:
+            room = abs(limit[0] - i), abs(limit[1] - j)
+            skip = _resume(a, b, (i, j), room, step)
+            if skip is None:
+                return
+            i, j = i + skip[0] * step, j + skip[1] * step
+        yield i, j
+        i, j = i + step, j + step
+
+
+def _resume(a: list[int], b: list[int], at: Pair, room: Pair, step: int) -> Pair | None:
+    """The shortest skip after which the two agree again."""
+    for total in range(1, min(_REACH, room[0] + room[1] - 2) + 1):
+        for di in range(max(0, total - room[1] + 1), min(total, room[0] - 1) + 1):
+            dj = total - di
+            i, j = at[0] + di * step, at[1] + dj * step
+            if a[i] == b[j]:
+                width = min(_CONFIRM, room[0] - di, room[1] - dj)
+                if all(a[i + k * step] == b[j + k * step] for k in range(1, width)):
+                    return di, dj
+    return None

@@ -1,0 +1,113 @@
+"""Read linked JSON as MLCommons Chakra writes it, in any of its three layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.link.model import LinkedTrace, Matching, Window
+from chakra_tools.link.nesting import merge_calls, nest, sort_operators
+from chakra_tools.link.twins import BOOKKEEPING
+from chakra_tools.notes import Notes
+from chakra_tools.records import Operator
+from chakra_tools.traces import events as ev
+from chakra_tools.traces.distributed import GROUPS_NODE, read_placement
+from chakra_tools.traces.document import Document
+from chakra_tools.traces.events import NONE, DeviceOp, HostEvent
+from chakra_tools.traces.host import HEADER_KEYS, FlatNode, NestedNode, OperatorReader, integer, is_flat
+from chakra_tools.traces.kineto import nanoseconds
+
+_ANNOTATION_SCOPE = 7
+_LAUNCH_DELAY = 5_000  # nanoseconds; a usual time from a launch to its kernel on an idle device
+
+
+class _Flat(FlatNode, gc=False):
+    ts: int | float | None = None
+    dur: int | float | None = None
+    inclusive_dur: int | float | None = None
+    cat: str | None = None
+    stream: Any = None
+    args: dict[str, Any] | None = None
+
+
+_Nested: Any = msgspec.defstruct(
+    "_Nested",
+    [(field.name, field.type, None) for field in msgspec.structs.fields(_Flat)[len(FlatNode.__struct_fields__) :]],
+    bases=(NestedNode,),
+)
+
+
+def _nodes(document: Document) -> Iterator[tuple[Any, Operator]]:
+    reader = OperatorReader()
+    if is_flat(document):
+        for flat in document.batches(_Flat):
+            yield from zip(flat, reader.from_flat(flat), strict=True)
+    else:
+        for nested in document.batches(_Nested):
+            yield from zip(nested, reader.from_nested(nested), strict=True)
+
+
+def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
+    operators: dict[int, HostEvent] = {}
+    work: list[tuple[DeviceOp, int]] = []
+    untimed: list[Operator] = []
+    for node, op in _nodes(document):
+        start = nanoseconds(str(node.ts).encode())
+        length = nanoseconds(str(node.dur if node.inclusive_dur is None else node.inclusive_dur).encode())
+        if not start or length is None or length < 0 or op.name.startswith(BOOKKEEPING):
+            untimed.append(op)
+        elif node.cat and node.cat not in ("cpu_op", "user_annotation"):
+            kind = {"gpu_memcpy": ev.COPY, "gpu_memset": ev.MEMSET}.get(node.cat, ev.KERNEL)
+            stream = integer((node.args or {}).get("stream", node.stream), op.signature.tid)
+            work.append((DeviceOp(op.name, kind, 0, stream, start, start + length), op.parent))
+        else:
+            kind = ev.ANNOTATION if op.signature.scope == _ANNOTATION_SCOPE else ev.OPERATOR
+            kind = ev.SPAN if op.name.startswith("gloo:") else kind
+            operators[op.id] = HostEvent(
+                op.name, kind, op.signature.tid, start, start + length, op.id, 0, op.rf_id, op.seq_id, op
+            )
+    if not operators:
+        raise ChakraError(
+            f"{document.path} is an execution trace with no times, not a linked trace.",
+            "Run trace_link on it and its Kineto trace first.",
+        )
+    notes.say(
+        "warning",
+        "linked by Chakra, so it has no launch calls, waits or rank: launch times are guessed, the host's waits for "
+        "the device count as host work, and device events that Chakra dropped are gone; link the two traces again "
+        "with trace_link if you have them",
+    )
+    lost = sum(not op.name.startswith(BOOKKEEPING) and op.name != GROUPS_NODE for op in untimed)
+    notes.count("left out", "nodes that Chakra gave no time", lost)
+    events, device = _with_launches(operators, work, notes)
+    host_end = max(event.end for event in events)
+    window = Window(events[0].start, host_end, max([host_end, *(op.end for op in device)]))
+    header = {key: document.header[key] for key in HEADER_KEYS if key in document.header}
+    matching = Matching("Chakra", len(operators) + lost, len(operators))
+    return LinkedTrace(0, window, read_placement({}, untimed), matching, events, device, header, untimed, notes)
+
+
+def _with_launches(
+    operators: dict[int, HostEvent], work: list[tuple[DeviceOp, int]], notes: Notes
+) -> tuple[list[HostEvent], list[DeviceOp]]:
+    """Stand a launch of no length in each device event's operator, as late as it can have been."""
+    work.sort(key=lambda pair: attrgetter("start", "end")(pair[0]))
+    launches = []
+    for number, (op, parent) in enumerate(work):
+        op.correlation = number
+        if owner := operators.get(parent):
+            at = max(owner.start, min(owner.end - 1, op.start - _LAUNCH_DELAY))
+            launches.append(HostEvent("[launch]", ev.LAUNCH, owner.thread, at, at + 1, number))
+    ordered = list(operators.values())
+    sort_operators(ordered)
+    events = merge_calls(ordered, launches, notes)
+    nest(events)
+    launch_places = {event.order: place for place, event in enumerate(events) if event.kind is ev.LAUNCH}
+    places = {event.order: place for place, event in enumerate(events) if event.kind is not ev.LAUNCH}
+    for op, parent in work:
+        op.launch, op.operator = launch_places.get(op.correlation, NONE), places.get(parent, NONE)
+    return events, [op for op, _ in work]

@@ -1,0 +1,53 @@
+"""The linked JSON format: Chakra's layout, with our additions under "link" keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from chakra_tools.link.model import Matching, Window
+from chakra_tools.notes import Note
+from chakra_tools.traces.distributed import Placement
+from chakra_tools.traces.events import NONE, SyncRecord
+from chakra_tools.traces.host import NestedNode
+
+FORMAT_VERSION = 1
+LAYOUT_SCHEMA = "1.1.1-chakra.0.0.4"  # nodes are written in this layout, whichever the host trace had
+
+
+class FileLink(msgspec.Struct):
+    format_version: int
+    origin_ns: int
+    window_ns: Window
+    placement: Placement
+    matching: Matching
+    host_header: dict[str, Any]
+    notes: list[Note]
+    node_count: int
+
+
+class NodeLink(msgspec.Struct, gc=False, omit_defaults=True):
+    kind: str
+    start_ns: int
+    end_ns: int
+    thread: int = 0
+    twin: bool = False
+    correlation: int = NONE
+    sequence: int = NONE
+    device: int = 0
+    launch: int | None = None  # id of the launch call's node
+    inherited: bool = False
+    bytes: int = 0
+    comm: dict[str, Any] | None = None
+    sync: SyncRecord | None = None
+
+
+class LinkedNode(NestedNode, gc=False, omit_defaults=True):
+    ts: int | float | None = None
+    inclusive_dur: int | float | None = None
+    exclusive_dur: int | float | None = None
+    cat: str | None = None
+    ph: str | None = None
+    stream: int | None = None
+    link: NodeLink | None = None

@@ -1,0 +1,84 @@
+"""Link one rank."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike
+from chakra_tools.link.model import LinkedTrace, Matching
+from chakra_tools.link.nesting import attach_work, merge_calls, nest, sort_operators
+from chakra_tools.link.twins import BOOKKEEPING, find_twins
+from chakra_tools.link.window import host_span, operators_within, work_within
+from chakra_tools.notes import Notes
+from chakra_tools.records import Operator
+from chakra_tools.traces.distributed import GROUPS_NODE, read_placement
+from chakra_tools.traces.events import SPAN, HostEvent
+from chakra_tools.traces.host import HostTrace, read_host_trace
+from chakra_tools.traces.kineto import KinetoTrace, read_kineto_trace
+from chakra_tools.traces.source import ReadOptions
+
+
+def link_files(
+    kineto_path: PathLike, host_path: PathLike | None, step: int | None = None, options: ReadOptions | None = None
+) -> LinkedTrace:
+    notes, options = Notes(), options or ReadOptions()
+    host = None if host_path is None else read_host_trace(host_path, options, notes)
+    return link(read_kineto_trace(kineto_path, options, notes), host, step, notes)
+
+
+def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: Notes) -> LinkedTrace:
+    sort_operators(kineto.operators)
+    kineto.work.sort(key=attrgetter("start", "correlation", "end"))
+    method, twins = "", None
+    if host is not None:
+        pairs, method = find_twins(host, kineto, notes)
+        for operator, event in pairs:
+            event.operator = operator
+        twins = [event for _, event in pairs]
+        del pairs
+    start, host_end = host_span(kineto, twins, step)
+    operators = operators_within(kineto, start, host_end, notes)
+    work, window = work_within(kineto, start, host_end, notes)
+    window.end = max([window.end, *(event.end for event in operators if event.kind is SPAN)])
+    events = merge_calls(operators, [call for call in kineto.calls if start <= call.start <= host_end], notes)
+    nest(events)
+    attach_work(work, events, notes)
+
+    matched, untimed = 0, []
+    if host is not None:
+        matched, untimed = _host_nodes_within(host, operators, twins or [], notes)
+        if not matched:
+            raise ChakraError(
+                f"{host.path} does not cover step {step} of {kineto.path}.",
+                "Choose a step that both files cover, or leave the execution trace out.",
+            )
+    placement = read_placement(kineto.header, host.operators if host else ())
+    matching = Matching(method, len(operators), matched)
+    return LinkedTrace(
+        kineto.origin, window, placement, matching, events, work, host.header if host else {}, untimed, notes
+    )
+
+
+def _host_nodes_within(
+    host: HostTrace, operators: list[HostEvent], twins: list[HostEvent], notes: Notes
+) -> tuple[int, list[Operator]]:
+    """The number of twins in the window, and the host trace's other nodes that belong there."""
+    matched = {event.operator.id for event in operators if event.operator and event.operator.id}
+    if not matched:
+        return 0, []
+    elsewhere = {event.operator.id for event in twins if event.operator} if len(twins) > len(matched) else matched
+    first, last = min(matched), max(matched)
+    untimed, outside = [], 0
+    for op in host.operators:
+        if op.id in matched:
+            continue
+        if op.name.startswith(BOOKKEEPING) or op.name == GROUPS_NODE:
+            untimed.append(op)
+        elif first < op.id < last and op.id not in elsewhere:
+            untimed.append(op)
+            notes.count("left out", "host trace operators with no twin, so no time (in the linked JSON, not the graph)")
+        else:
+            outside += 1
+    notes.count("left out", "host trace operators outside the window", outside)
+    return len(matched), untimed

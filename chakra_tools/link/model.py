@@ -1,0 +1,40 @@
+"""The linked trace: one rank's window, with each event in its place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from chakra_tools.notes import Notes
+from chakra_tools.records import Operator
+from chakra_tools.traces.distributed import Placement
+from chakra_tools.traces.events import DeviceOp, HostEvent
+
+
+class Window(msgspec.Struct):
+    """Nanoseconds from the trace's origin."""
+
+    start: int
+    host_end: int
+    end: int  # of the last device work
+
+
+class Matching(msgspec.Struct):
+    method: str  # how twins were found; "" without a host trace
+    operators: int  # in the window
+    matched: int
+
+
+@dataclass
+class LinkedTrace:
+    origin: int  # nanoseconds since the epoch
+    window: Window
+    placement: Placement
+    matching: Matching
+    events: list[HostEvent]  # in order of start; a parent stands before its children
+    work: list[DeviceOp]  # in order of start
+    host_header: dict[str, Any] = field(default_factory=dict)
+    untimed: list[Operator] = field(default_factory=list)  # host trace nodes of the window that have no twin
+    notes: Notes = field(default_factory=Notes)

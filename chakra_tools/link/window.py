@@ -1,0 +1,71 @@
+"""Choose the window, and keep what Kineto recorded in it."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.link.model import Window
+from chakra_tools.notes import Notes
+from chakra_tools.traces.events import LAUNCH, NONE, SPAN, DeviceOp, HostEvent
+from chakra_tools.traces.kineto import KinetoTrace
+
+STEP_PREFIX = "ProfilerStep#"
+
+
+def host_span(kineto: KinetoTrace, twins: list[HostEvent] | None, step: int | None) -> tuple[int, int]:
+    steps = [event for event in kineto.operators if event.name.startswith(STEP_PREFIX)]
+    if step is not None:
+        return _one_step(kineto, steps, step)
+    events = twins or kineto.operators or kineto.calls
+    if not events:
+        return kineto.work[0].start, kineto.work[0].start
+    start = min(event.start for event in events)
+    end = max(event.start if event.kind is SPAN else event.end for event in events)
+    if twins:
+        starts = sorted(event.start for event in twins)
+        for around in steps:
+            first = bisect_left(starts, around.start)
+            if first < len(starts) and starts[first] < around.end:
+                start, end = min(start, around.start), max(end, around.end)
+    return start, end
+
+
+def _one_step(kineto: KinetoTrace, steps: list[HostEvent], step: int) -> tuple[int, int]:
+    for event in steps:
+        if event.name == f"{STEP_PREFIX}{step}":
+            return event.start, event.end
+    present = ", ".join(event.name.removeprefix(STEP_PREFIX) for event in steps)
+    raise ChakraError(
+        f"{kineto.path} has no {STEP_PREFIX}{step}.",
+        f"Its steps are {present}." if steps else "It has no ProfilerStep at all; leave --step out.",
+    )
+
+
+def operators_within(kineto: KinetoTrace, start: int, end: int, notes: Notes) -> list[HostEvent]:
+    """One that starts at the very end belongs to the next step, unless it takes no time."""
+    kept = [
+        e for e in kineto.operators if start <= e.start < end or (e.start == end and (e.end == end or e.kind is SPAN))
+    ]
+    notes.count("left out", "Kineto operators outside the window", len(kineto.operators) - len(kept))
+    return kept
+
+
+def work_within(kineto: KinetoTrace, start: int, host_end: int, notes: Notes) -> tuple[list[DeviceOp], Window]:
+    """Work launched in the window, and work that held the device during it."""
+    launched_at = {call.order: call.start for call in kineto.calls if call.kind is LAUNCH}
+    first_call = min((call.order for call in kineto.calls if call.order != NONE), default=NONE)
+    running = [op for op in kineto.work if op.end > start or launched_at.get(op.correlation, start - 1) >= start]
+    end = max([host_end, *(op.end for op in running if launched_at.get(op.correlation, host_end + 1) <= host_end)])
+    kept = []
+    for op in running:
+        launch = launched_at.get(op.correlation)
+        if launch is None:
+            wanted = op.start < end or not launched_at
+            op.inherited = op.start < start or NONE < op.correlation < first_call  # correlation ids only grow
+        else:
+            wanted, op.inherited = launch <= host_end, launch < start
+        if wanted:
+            kept.append(op)
+    notes.count("left out", "device events outside the window", len(kineto.work) - len(kept))
+    return kept, Window(start, host_end, max([end, *(op.end for op in kept)]))

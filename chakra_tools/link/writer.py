@@ -1,0 +1,128 @@
+"""Write a linked trace as JSON, one node a line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from chakra_tools.files import PathLike, whole_file
+from chakra_tools.link.layout import FORMAT_VERSION, LAYOUT_SCHEMA, FileLink, LinkedNode, NodeLink
+from chakra_tools.link.model import LinkedTrace
+from chakra_tools.link.nesting import thread_numbers
+from chakra_tools.link.twins import BOOKKEEPING
+from chakra_tools.records import EMPTY_LIST, NO_OPERATOR, Operator, Signature
+from chakra_tools.traces.events import CALL_KINDS, NONE, HostEvent
+from chakra_tools.traces.host import Attr
+
+
+class _Writer:
+    def __init__(self, trace: LinkedTrace) -> None:
+        self.trace = trace
+        twins = [event.operator for event in trace.events if event.operator and event.operator.id]
+        self.next_id = max((op.id for op in (*twins, *trace.untimed)), default=0) + 1
+        self.untimed = list(trace.untimed)
+        self.root = self.bookkeeping_node("process", 0, 0)
+        self.tids = thread_numbers(trace.events)
+        self.roots = {thread: self.bookkeeping_node("thread", tid, self.root) for thread, tid in self.tids.items()}
+        self.ids = [(event.operator and event.operator.id) or self.new_id() for event in trace.events]
+
+    def new_id(self) -> int:
+        self.next_id += 1
+        return self.next_id - 1
+
+    def bookkeeping_node(self, what: str, tid: int, parent: int) -> int:
+        for op in self.untimed:
+            if op.name.startswith(BOOKKEEPING) and op.name.endswith(f"{what}]") and tid in (0, op.signature.tid):
+                return op.id
+        made = self.new_id()
+        name = f"{BOOKKEEPING}execution_trace|{what}]"
+        self.untimed.append(
+            Operator(made, name, parent or made, 0, 0, NONE, EMPTY_LIST, EMPTY_LIST, Signature(tid=tid))
+        )
+        return made
+
+    def nodes(self) -> Iterator[LinkedNode]:
+        trace, ids = self.trace, self.ids
+        present = {*ids, *(op.id for op in self.untimed)}
+        for op in self.untimed:
+            yield _node(op.id, op.name, op.parent if op.parent in present else self.root, op, op.signature.tid)
+        for event, node_id in zip(trace.events, ids, strict=True):
+            parent = self.roots[event.thread] if event.parent == NONE else ids[event.parent]
+            node = self.copy_of(event, node_id, event.name, parent)
+            self.set_times(node, event.start, event.end, event.exclusive)
+            node.link = NodeLink(
+                event.kind, event.start, event.end, event.thread, bool(event.operator and event.operator.id),
+                event.order if event.kind in CALL_KINDS else NONE, event.sequence, comm=event.comm, sync=event.sync,
+            )  # fmt: skip
+            yield node
+        for work in trace.work:
+            if work.operator == NONE:
+                node = _node(self.new_id(), work.name, self.root, NO_OPERATOR, 0)
+            else:
+                node = self.copy_of(trace.events[work.operator], self.new_id(), work.name, ids[work.operator])
+            self.set_times(node, work.start, work.end, work.end - work.start)
+            node.cat, node.ph, node.stream = work.kind, "X", work.stream
+            node.link = NodeLink(
+                work.kind, work.start, work.end, correlation=work.correlation, device=work.device,
+                launch=None if work.launch == NONE else ids[work.launch], inherited=work.inherited,
+                bytes=work.bytes, comm=work.comm,
+            )  # fmt: skip
+            yield node
+
+    def copy_of(self, event: HostEvent, node_id: int, name: str, parent: int) -> LinkedNode:
+        op = event.operator or NO_OPERATOR
+        if not op.id:
+            op = msgspec.structs.replace(op, rf_id=event.rf_id, seq_id=event.sequence)
+        return _node(node_id, name, parent, op, op.signature.tid if op.id else self.tids[event.thread])
+
+    def set_times(self, node: LinkedNode, start: int, end: int, exclusive: int) -> None:
+        node.ts = _microseconds(self.trace.origin + start)
+        node.inclusive_dur, node.exclusive_dur = _microseconds(end - start), _microseconds(exclusive)
+
+
+def _microseconds(nanoseconds: int) -> int | float:
+    return nanoseconds / 1000 if nanoseconds % 1000 else nanoseconds // 1000
+
+
+class _Tensors(msgspec.Struct, gc=False):
+    values: Raw
+    shapes: Raw
+    types: Raw
+    strides: Raw
+
+
+def _node(node_id: int, name: str, parent: int, op: Operator, tid: int) -> LinkedNode:
+    s = op.signature
+    attrs = [
+        Attr("rf_id", "uint64", op.rf_id), Attr("fw_parent", "uint64", op.fw_parent),
+        Attr("seq_id", "int64", op.seq_id), Attr("scope", "uint64", s.scope), Attr("tid", "uint64", tid),
+        Attr("fw_tid", "uint64", s.fw_tid), Attr("op_schema", "string", s.schema),
+    ]  # fmt: skip
+    attrs += [Attr(*attr) for attr in s.extra]
+    inputs: Any = _Tensors(Raw(op.inputs), Raw(s.input_shapes), Raw(s.input_types), Raw(s.input_strides or EMPTY_LIST))
+    outputs: Any = _Tensors(
+        Raw(op.outputs), Raw(s.output_shapes), Raw(s.output_types), Raw(s.output_strides or EMPTY_LIST)
+    )
+    return LinkedNode(node_id, name, parent, inputs, outputs, attrs)
+
+
+def write_linked(trace: LinkedTrace, path: PathLike) -> None:
+    writer = _Writer(trace)
+    count = len(writer.untimed) + len(trace.events) + len(trace.work)
+    link = FileLink(
+        FORMAT_VERSION, trace.origin, trace.window, trace.placement, trace.matching, trace.host_header,
+        list(trace.notes), count,
+    )  # fmt: skip
+    header = {"pid": 0, "time": "", "start_ts": 0, "finish_ts": 0} | trace.host_header
+    encoder, nodes = msgspec.json.Encoder(), writer.nodes()
+    with whole_file(path) as stream:
+        stream.write(encoder.encode({"link": link, **header, "schema": LAYOUT_SCHEMA})[:-1] + b',"nodes":[\n')
+        separator = b""
+        while batch := list(islice(nodes, 1024)):
+            stream.write(separator + b",\n".join(map(encoder.encode, batch)))
+            separator = b",\n"
+        stream.write(b"\n]}\n")

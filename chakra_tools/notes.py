@@ -1,0 +1,36 @@
+"""The account of what was repaired, guessed or left out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import msgspec
+
+NoteKind = Literal["repaired", "guessed", "inferred", "left out", "replaced", "warning"]
+
+
+class Note(msgspec.Struct, frozen=True):
+    kind: NoteKind
+    text: str
+    count: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.text}" + ("" if self.count is None else f": {self.count:,}")
+
+
+class Notes:
+    """Notes in the order of their first mention; counts of the same note add up."""
+
+    def __init__(self, notes: Iterable[Note] = ()) -> None:
+        self._counts: dict[tuple[NoteKind, str], int | None] = {(n.kind, n.text): n.count for n in notes}
+
+    def say(self, kind: NoteKind, text: str) -> None:
+        self._counts.setdefault((kind, text))
+
+    def count(self, kind: NoteKind, text: str, count: int = 1) -> None:
+        if count:
+            self._counts[kind, text] = (self._counts.get((kind, text)) or 0) + count
+
+    def __iter__(self) -> Iterator[Note]:
+        return (Note(kind, text, count) for (kind, text), count in self._counts.items())

@@ -1,0 +1,71 @@
+"""Records that pass unchanged from a trace to a graph."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import msgspec
+
+EMPTY_LIST = b"[]"
+_decode = msgspec.json.Decoder().decode
+
+
+class Signature(msgspec.Struct, gc=False, eq=False):
+    """What calls of one operator on like tensors share. One object serves them all; lists are JSON text."""
+
+    schema: str = ""
+    scope: int = 0
+    tid: int = 0
+    fw_tid: int = 0
+    input_shapes: bytes = EMPTY_LIST
+    input_types: bytes = EMPTY_LIST
+    output_shapes: bytes = EMPTY_LIST
+    output_types: bytes = EMPTY_LIST
+    input_strides: bytes = b""
+    output_strides: bytes = b""
+    extra: tuple[tuple[str, str, Any], ...] = ()  # further host attributes: name, type, value
+
+
+class Operator(msgspec.Struct, gc=False):
+    """One node of a host trace. With id 0 it holds only what Kineto recorded of an operator."""
+
+    id: int
+    name: str
+    parent: int
+    rf_id: int
+    fw_parent: int
+    seq_id: int
+    inputs: bytes
+    outputs: bytes
+    signature: Signature
+
+
+NO_OPERATOR = Operator(0, "", 0, 0, 0, -1, EMPTY_LIST, EMPTY_LIST, Signature())
+
+
+class Group(msgspec.Struct, omit_defaults=True):
+    """A process group, as far as one rank's trace tells."""
+
+    name: str  # PyTorch's name; "@..." stands for a pointer or a stream, which mean nothing to other ranks
+    size: int = 0  # 0: unknown
+    ranks: tuple[int, ...] = ()  # global ranks in the group's own order; empty: unknown
+    description: str = ""
+    position: int = -1  # this rank's place in the group, where only that is known
+    pointer: int = 0
+
+
+def parse_json(text: bytes | str) -> Any:
+    """Parse JSON that was only skimmed when it was read; None if it does not parse."""
+    try:
+        return _decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        try:
+            return json.loads(text)  # also takes lone surrogates and numbers out of range
+        except ValueError:
+            return None
+
+
+def parse_list(text: bytes | str) -> list[Any]:
+    value = parse_json(text)
+    return value if isinstance(value, list) else []

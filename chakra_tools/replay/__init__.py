@@ -1,0 +1,1 @@
+"""Replay all ranks of a job together."""

@@ -1,0 +1,1 @@
+"""Where the step goes, as text, JSON, HTML, a Perfetto timeline or a drawing."""

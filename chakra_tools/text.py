@@ -1,0 +1,52 @@
+"""Small helpers for plain text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+_NUMBER = re.compile(r"[-+]?[\d,.]+ ?(%|[kMGT]?B(/s)?|ms)?|-|")
+
+
+def ms(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1e6:,.3f} ms"
+
+
+def percent(share: float | None, signed: bool = True) -> str:
+    return "-" if share is None else f"{round(share, 4) + 0.0:{'+' if signed else ''}.2%}"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def short(name: str, width: int = 60) -> str:
+    name = name.replace("\n", "\\n")
+    return name if len(name) <= width else name[: width - 3] + "..."
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """Such as 0-3,7."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Columns of numbers are aligned right."""
+    cells = [[short(str(cell), 200) for cell in row] for row in rows]
+    columns = list(zip(header, *cells, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    aligners = [str.rjust if all(map(_NUMBER.fullmatch, column[1:])) else str.ljust for column in columns]
+    return "\n".join(
+        "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
+        for row in (header, *cells)
+    )

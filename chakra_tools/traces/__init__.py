@@ -1,0 +1,1 @@
+"""Read what PyTorch wrote. Every version quirk and every repair ends here."""

@@ -1,0 +1,77 @@
+"""What a rank's two traces say of the job around it."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from chakra_tools.records import Group, Operator, parse_list
+from chakra_tools.traces.host import integer
+
+GROUPS_NODE = "## process_group:init ##"
+MAX_WORLD = 1 << 22
+
+
+class Placement(msgspec.Struct, omit_defaults=True):
+    rank: int | None = None
+    world_size: int | None = None
+    backend: str = ""
+    host_name: str = ""
+    groups: list[Group] = []
+
+
+def rank_number(value: Any) -> int | None:
+    number = integer(value, -1)
+    return number if 0 <= number <= MAX_WORLD else None
+
+
+def whole_list(value: Any) -> tuple[int, ...]:
+    """A list of integers, perhaps inside a string. One that Kineto abbreviated does not parse, and gives ()."""
+    items = parse_list(value) if isinstance(value, str) else value
+    if isinstance(items, list) and all(type(item) is int and 0 <= item < 1 << 62 for item in items):
+        return tuple(items)
+    return ()
+
+
+def read_placement(kineto_header: dict[str, Any], operators: Iterable[Operator]) -> Placement:
+    info = kineto_header.get("distributedInfo")
+    info = info if isinstance(info, dict) else {}
+    placement = Placement(
+        rank_number(info.get("rank")),
+        rank_number(info.get("world_size")) or None,
+        plain_text(info.get("backend")),
+        plain_text(kineto_header.get("host_name")),
+    )
+    entries = list(info["pg_config"]) if isinstance(info.get("pg_config"), list) else []
+    for operator in operators:
+        if operator.name == GROUPS_NODE:
+            entries += [
+                entry for text in parse_list(operator.inputs) if isinstance(text, str) for entry in parse_list(text)
+            ]
+    groups: dict[str, Group] = {}
+    for entry in entries:
+        if isinstance(entry, dict):
+            group = _group(entry)
+            known = groups.setdefault(group.name, group)
+            known.ranks, known.pointer = known.ranks or group.ranks, known.pointer or group.pointer
+            if entry.get("ranks") == [] and group.size and not known.ranks:  # how the whole world is written
+                known.ranks = tuple(range(group.size))
+                placement.world_size = placement.world_size or group.size
+    placement.groups = [g for g in groups.values() if not g.ranks or placement.rank in (None, *g.ranks)]
+    return placement
+
+
+def _group(entry: dict[str, Any]) -> Group:
+    ranks = whole_list(entry.get("ranks"))
+    size = rank_number(entry.get("pg_size", entry.get("group_size"))) or len(ranks)
+    pointer = integer(entry.get("backend_id", entry.get("uid"))) % (1 << 63)
+    # Torch 2.1 gives no name; the members are then all that ranks have in common.
+    name = plain_text(entry.get("pg_name")) or f"ranks-{zlib.crc32(repr(ranks).encode()):08x}"
+    return Group(name, size, ranks if len(ranks) == size else (), plain_text(entry.get("pg_desc")), pointer=pointer)
+
+
+def plain_text(value: Any) -> str:
+    return "" if value is None else str(value).encode(errors="replace").decode()

@@ -1,0 +1,69 @@
+"""What Kineto measured, as small records. Times are nanoseconds from the trace's origin."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from chakra_tools.records import Operator
+
+# What a host event is.
+OPERATOR = "operator"
+ANNOTATION = "annotation"
+SPAN = "span"  # a CPU backend's communication, which outlasts the call that began it
+LAUNCH = "launch"
+SYNC = "sync"  # the host waits for the device
+STREAM_WAIT = "stream_wait"
+EVENT_RECORD = "event_record"
+CALL_KINDS = frozenset({LAUNCH, SYNC, STREAM_WAIT, EVENT_RECORD})
+
+# What device work is.
+KERNEL = "kernel"
+COPY = "gpu_memcpy"
+MEMSET = "gpu_memset"
+
+NONE = -1
+BACKWARD_PREFIX = "autograd::engine::evaluate_function"
+
+
+class SyncRecord(msgspec.Struct, gc=False):
+    """A `cuda_sync` record: what one runtime call waited for. NONE stands where it does not say."""
+
+    device: int = 0
+    stream: int = NONE
+    on_stream: int = NONE
+    on_record: int = NONE  # correlation id of the call that recorded the event
+
+
+class HostEvent(msgspec.Struct, gc=False):
+    name: str
+    kind: str
+    thread: int
+    start: int
+    end: int
+    order: int = 0  # an operator's place in its thread; a runtime call's correlation id
+    external_id: int = 0
+    rf_id: int = 0
+    sequence: int = NONE
+    operator: Operator | None = None  # its twin, or the shapes that Kineto recorded
+    comm: dict[str, Any] | None = None  # Kineto's named communication arguments
+    sync: SyncRecord | None = None
+    parent: int = NONE  # index of the innermost operator around it
+    exclusive: int = 0
+
+
+class DeviceOp(msgspec.Struct, gc=False):
+    name: str
+    kind: str
+    device: int
+    stream: int
+    start: int
+    end: int
+    correlation: int = NONE
+    external_id: int = 0
+    bytes: int = 0
+    comm: dict[str, Any] | None = None
+    launch: int = NONE  # index of its launch call
+    operator: int = NONE  # index of the operator that it belongs to
+    inherited: bool = False  # launched before the window

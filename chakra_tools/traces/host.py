@@ -1,0 +1,176 @@
+"""Read an execution trace. The two layouts are told apart by their fields, never by the version."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike
+from chakra_tools.notes import Notes
+from chakra_tools.records import EMPTY_LIST, Operator, Signature
+from chakra_tools.traces.document import Document, file_name
+from chakra_tools.traces.source import ReadOptions
+
+_KNOWN_SCHEMA = re.compile(r"1\.0\.1|1\.(0\.[234]|1\.[01])-chakra\.0\.0\.4")
+_NO_LIST = Raw(EMPTY_LIST)
+_ABSENT = Raw(b"")
+HEADER_KEYS = ("schema", "pid", "time", "start_ts", "finish_ts")
+
+
+class Attr(msgspec.Struct, gc=False):
+    name: str
+    type: str = ""
+    value: Any = None
+
+
+class Tensors(msgspec.Struct, gc=False, omit_defaults=True):
+    values: Raw = _NO_LIST
+    shapes: Raw = _NO_LIST
+    types: Raw = _NO_LIST
+    strides: Raw = _ABSENT
+
+
+class NestedNode(msgspec.Struct, gc=False):
+    """Schema 1.0.2 and later."""
+
+    id: int
+    name: str = ""
+    ctrl_deps: int | list[int] | None = None
+    inputs: Tensors | None = None
+    outputs: Tensors | None = None
+    attrs: list[Attr] | None = None
+
+
+class FlatNode(msgspec.Struct, gc=False):
+    """Schema 1.0.1."""
+
+    name: str
+    id: int
+    rf_id: int | None = 0
+    parent: int | None = 0
+    fw_parent: int | None = 0
+    seq_id: int | None = -1
+    scope: int | None = 0
+    tid: int | str | None = 0
+    fw_tid: int | None = 0
+    op_schema: str | None = ""
+    inputs: Raw = _NO_LIST
+    input_shapes: Raw = _NO_LIST
+    input_types: Raw = _NO_LIST
+    outputs: Raw = _NO_LIST
+    output_shapes: Raw = _NO_LIST
+    output_types: Raw = _NO_LIST
+
+
+@dataclass
+class HostTrace:
+    path: PathLike
+    header: dict[str, Any]
+    operators: list[Operator]  # in order of entry
+
+
+@dataclass
+class OperatorReader:
+    """Turns nodes into operators, sharing what repeats: a trace is mostly the same few calls."""
+
+    signatures: dict[tuple[Any, ...], Signature] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+
+    def from_flat(self, nodes: Iterable[FlatNode]) -> list[Operator]:
+        signatures, names, operators = self.signatures, self.names, []
+        for n in nodes:
+            key = (
+                n.op_schema, n.scope, n.tid, n.fw_tid,
+                bytes(n.input_shapes), bytes(n.input_types), bytes(n.output_shapes), bytes(n.output_types),
+            )  # fmt: skip
+            signature = signatures.get(key) or self._add(key, ())
+            seq_id = -1 if n.seq_id is None else n.seq_id
+            operators.append(
+                Operator(
+                    n.id, names.setdefault(n.name, n.name), n.parent or 0, n.rf_id or 0, n.fw_parent or 0,
+                    seq_id, bytes(n.inputs), bytes(n.outputs), signature,
+                )
+            )  # fmt: skip
+        return operators
+
+    def from_nested(self, nodes: Iterable[NestedNode]) -> list[Operator]:
+        signatures, names, operators, nothing = self.signatures, self.names, [], Tensors()
+        for n in nodes:
+            attrs = {a.name: a.value for a in n.attrs or ()}
+            take, inputs, outputs = attrs.pop, n.inputs or nothing, n.outputs or nothing
+            rf_id, fw_parent, seq_id = take("rf_id", 0), take("fw_parent", 0), take("seq_id", -1)
+            if not (type(rf_id) is type(fw_parent) is type(seq_id) is int):
+                rf_id, fw_parent, seq_id = integer(rf_id), integer(fw_parent), integer(seq_id, -1)
+            key = (
+                take("op_schema", ""), take("scope", 0), take("tid", 0), take("fw_tid", 0),
+                bytes(inputs.shapes), bytes(inputs.types), bytes(outputs.shapes), bytes(outputs.types),
+                bytes(inputs.strides), bytes(outputs.strides), *attrs.values(),
+            )  # fmt: skip
+            try:
+                signature = signatures.get(key)
+            except TypeError:  # an attribute that holds a list
+                key = (*map(str, key[:4]), *key[4:10], repr(attrs))
+                signature = signatures.get(key)
+            if signature is None:
+                signature = self._add(key, tuple((a.name, a.type, a.value) for a in n.attrs or () if a.name in attrs))
+            parent = n.ctrl_deps
+            if isinstance(parent, list):
+                parent = parent[0] if parent else 0
+            operators.append(
+                Operator(
+                    n.id, names.setdefault(n.name, n.name), parent or 0, rf_id, fw_parent, seq_id,
+                    bytes(inputs.values), bytes(outputs.values), signature,
+                )
+            )  # fmt: skip
+        return operators
+
+    def _add(self, key: tuple[Any, ...], extra: tuple[tuple[str, str, Any], ...]) -> Signature:
+        schema, scope, tid, fw_tid = key[:4]
+        schema = self.names.setdefault(schema, schema) if isinstance(schema, str) else ""
+        signature = Signature(schema, integer(scope), integer(tid), integer(fw_tid), *key[4:10])
+        signature.extra = extra
+        self.signatures[key] = signature
+        return signature
+
+
+def integer(value: Any, default: int = 0) -> int:
+    if isinstance(value, int):
+        return value
+    try:
+        return int(value)
+    except (TypeError, ValueError, OverflowError):
+        return default
+
+
+def is_flat(document: Document) -> bool:
+    return re.search(rb'"ctrl_deps"\s*:', document.head) is None
+
+
+def read_host_trace(path: PathLike, options: ReadOptions, notes: Notes) -> HostTrace:
+    document = Document(path, options, notes)
+    if document.key != "nodes":
+        document.close()
+        raise ChakraError(
+            f'{path} is a Kineto trace (it has "traceEvents"), not an execution trace.',
+            "Swap the two files if they are mixed up. Otherwise record one with "
+            "torch.profiler.ExecutionTraceObserver, or leave the execution trace out.",
+        )
+    reader, operators = OperatorReader(), []
+    if is_flat(document):
+        for flat in document.batches(FlatNode):
+            operators += reader.from_flat(flat)
+    else:
+        for nested in document.batches(NestedNode):
+            operators += reader.from_nested(nested)
+    schema = document.header.get("schema")
+    if not _KNOWN_SCHEMA.fullmatch(str(schema)):
+        notes.say("warning", f"{file_name(path)}: unknown schema version {schema!r}; read by the shape of its nodes")
+    operators.sort(key=lambda operator: operator.id)
+    header = {key: document.header[key] for key in HEADER_KEYS if key in document.header}
+    return HostTrace(path, header, operators)

@@ -1,0 +1,286 @@
+"""Read a Kineto trace. Things are recognised by their fields and ids, not by lists of names."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike
+from chakra_tools.notes import Notes
+from chakra_tools.records import EMPTY_LIST, Operator, Signature, parse_list
+from chakra_tools.traces import events as ev
+from chakra_tools.traces.document import Document, file_name
+from chakra_tools.traces.events import NONE, DeviceOp, HostEvent, SyncRecord
+from chakra_tools.traces.host import integer
+from chakra_tools.traces.source import ReadOptions
+
+_CALL, _SYNC_RECORD, _NOT_WORK = "call", "sync record", "not work"
+_CATEGORIES = {
+    "cpu_op": ev.OPERATOR, "operator": ev.OPERATOR, "user_annotation": ev.ANNOTATION, "runtime": _CALL,
+    "kernel": ev.KERNEL, "gpu_memcpy": ev.COPY, "memcpy": ev.COPY, "gpu_memset": ev.MEMSET, "memset": ev.MEMSET,
+    "cuda_sync": _SYNC_RECORD, "xpu_sync": _SYNC_RECORD,
+    **dict.fromkeys(("gpu_user_annotation", "cuda_event", "python_function", "trace", "overhead"), _NOT_WORK),
+}  # fmt: skip
+_DEVICE_KINDS = (ev.KERNEL, ev.COPY, ev.MEMSET)
+_CALL_KINDS = (
+    (ev.STREAM_WAIT, re.compile(r"StreamWaitEvent")),
+    (ev.EVENT_RECORD, re.compile(r"EventRecord")),
+    (ev.SYNC, re.compile(r"Synchronize|^(cuda|hip)Free$|QueueFinish|EventWait$|WaitForEvents")),
+)
+_LAUNCHES_KERNEL = re.compile(r"Launch(Cooperative)?Kernel")
+_SPAN_PREFIXES = ("gloo:", "mpi:")
+_LATEST = 1 << 62  # nanoseconds; beyond it a time is garbage
+_EXACT_FLOATS = 9e12  # microseconds; beyond it a float no longer holds three decimals
+_ABSENT = Raw(b"")
+COMM_ARGS = {
+    "collective": "Collective name", "dtype": "dtype", "in_elements": "In msg nelems",
+    "in_splits": "In split size", "out_splits": "Out split size", "group_size": "Group size",
+    "group_name": "Process Group Name", "group_id": "Process Group ID",
+    "group_description": "Process Group Description", "group_ranks": "Process Group Ranks",
+    "rank_start": "Global rank start", "rank_stride": "Global rank stride",
+    "source": "Src Rank", "destination": "Dst Rank", "local_rank": "Rank", "comm_sequence": "Seq",
+}  # fmt: skip
+_OTHER_ARGS = {
+    "external_id": "External id", "old_external_id": "external id", "rf_id": "Record function id", "index": "Ev Idx",
+    "old_index": "Profiler Event Index", "sequence": "Sequence number", "fw_tid": "Fwd thread id",
+    "dims": "Input Dims", "old_dims": "Input dims", "types": "Input type", "concrete": "Concrete Inputs",
+    "on_stream": "wait_on_stream", "on_record": "wait_on_cuda_event_record_corr_id", "size": "bytes",
+}  # fmt: skip
+
+
+class _Args(msgspec.Struct, gc=False, rename=COMM_ARGS | _OTHER_ARGS):
+    external_id: int | None = None
+    rf_id: int | None = None
+    correlation: int | None = None
+    sequence: int | None = None
+    fw_tid: int | None = None
+    concrete: Raw = _ABSENT
+    types: Raw = _ABSENT
+    dims: Raw = _ABSENT
+    index: int | None = None
+    device: Any = None
+    stream: Any = None
+    size: Any = None
+    old_external_id: int | None = None
+    old_index: int | None = None
+    old_dims: Raw = _ABSENT
+    on_stream: Any = None
+    on_record: Any = None
+    collective: Any = None
+    dtype: Any = None
+    in_elements: Any = None
+    in_splits: Any = None
+    out_splits: Any = None
+    group_size: Any = None
+    group_name: Any = None
+    group_id: Any = None
+    group_description: Any = None
+    group_ranks: Any = None
+    rank_start: Any = None
+    rank_stride: Any = None
+    source: Any = None
+    destination: Any = None
+    local_rank: Any = None
+    comm_sequence: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    ph: str | None = None
+    cat: str | None = None
+    name: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: Raw = _ABSENT  # as text, since a float would round fractional epoch times
+    dur: int | float | None = None
+    args: _Args | None = None
+
+
+@dataclass
+class KinetoTrace:
+    path: PathLike
+    header: dict[str, Any] = field(default_factory=dict)
+    origin: int = 0  # nanoseconds since the epoch at time 0
+    pids: set[int | str | None] = field(default_factory=set)
+    operators: list[HostEvent] = field(default_factory=list)
+    calls: list[HostEvent] = field(default_factory=list)  # those that launch, record or wait
+    work: list[DeviceOp] = field(default_factory=list)
+
+
+def nanoseconds(microseconds: bytes) -> int | None:
+    """A JSON number of microseconds, exactly; None if it is no usable time."""
+    try:
+        whole, _, fraction = microseconds.partition(b".")
+        if len(fraction) <= 3:
+            value = int(whole + fraction.ljust(3, b"0"))
+            return value if -_LATEST < value < _LATEST else None
+    except ValueError:
+        pass
+    from decimal import Decimal
+
+    try:
+        exact = Decimal(microseconds.decode().strip('"')) * 1000
+        return round(exact) if abs(exact) < _LATEST else None
+    except (ArithmeticError, ValueError):
+        return None
+
+
+class _Reader:
+    def __init__(self, path: PathLike) -> None:
+        self.trace = KinetoTrace(path)
+        self.origin: int | None = None
+        self.kinds: dict[str | None, str] = {}
+        self.names: dict[str, str] = {}
+        self.threads: dict[int | str | None, int] = {}
+        self.shapes: dict[tuple[bytes, bytes, bytes, int | None], Operator] = {}
+        self.calls: list[tuple[str, int, int, int, int | None, int]] = []
+        self.syncs: dict[int | None, SyncRecord] = {}
+        self.skipped: Counter[str] = Counter()
+
+    def read(self, batch: list[_Event]) -> None:
+        kinds, names, threads, no_args = self.kinds, self.names, self.threads, _Args()
+        operators, pids = self.trace.operators, self.trace.pids
+        for e in batch:
+            if e.ph != "X":
+                continue
+            args = e.args or no_args
+            kind = kinds.get(e.cat) or self.classify(e.cat, args)
+            if kind is _NOT_WORK:
+                continue
+            text, duration = bytes(e.ts), e.dur
+            start = int(text) * 1000 if len(text) < 17 and text.isdigit() else nanoseconds(text)
+            if start is None or duration is None or not 0 <= duration < _EXACT_FLOATS or start >= _LATEST:
+                self.skip_bad(kind)
+                continue
+            if not start and kind in _DEVICE_KINDS:
+                self.skip_bad(kind)
+                continue
+            if self.origin is None:
+                self.origin = start
+            start -= self.origin
+            end = start + round(duration * 1000)
+            name = e.name or ""
+            name = names.setdefault(name, name)
+            thread = threads.get(e.tid) or self.thread(e.tid)
+            external_id = args.external_id or args.old_external_id or 0
+            if kind is _CALL:
+                self.calls.append((name, thread, start, end, args.correlation, external_id))
+            elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
+                pids.add(e.pid)
+                operators.append(
+                    HostEvent(
+                        name, ev.SPAN if name.startswith(_SPAN_PREFIXES) else kind, thread, start, end,
+                        args.index or args.old_index or 0, external_id, args.rf_id or 0,
+                        NONE if args.sequence is None else args.sequence,
+                        self.recorded_shapes(args) if args.types else None,
+                        None if args.collective is None else _comm_args(args),
+                    )
+                )  # fmt: skip
+            else:
+                self.device_record(e, args, DeviceOp(name, kind, 0, 0, start, end, NONE, external_id))
+
+    def classify(self, category: str | None, args: _Args) -> str:
+        lower = (category or "").lower()
+        kind = _CATEGORIES.get(lower) or (_CALL if lower.endswith(("_runtime", "_driver")) else None)
+        if kind is not None:
+            self.kinds[category] = kind
+            return kind
+        if args.correlation is not None and args.stream is not None:
+            return ev.KERNEL  # another vendor's device work
+        self.skipped[f"events of the unknown category {category!r}"] += 1
+        return _NOT_WORK
+
+    def skip_bad(self, kind: str) -> None:
+        side = "device records with time 0," if kind in _DEVICE_KINDS else "host records with"
+        self.skipped[f"{side} no time or a negative duration"] += 1
+
+    def thread(self, tid: int | str | None) -> int:
+        digits = re.fullmatch(r"(?:\D* )?(-?\d{1,18})", str(tid))  # old traces say "stream 7"
+        number = int(digits.group(1)) if digits else (1 << 40) + sum(str(tid).encode(errors="replace"))
+        self.threads[tid] = number
+        return number
+
+    def recorded_shapes(self, args: _Args) -> Operator:
+        key = bytes(args.dims or args.old_dims), bytes(args.types), bytes(args.concrete), args.fw_tid
+        found = self.shapes.get(key)
+        if found is None:
+            signature = Signature(fw_tid=key[3] or 0, input_shapes=key[0] or EMPTY_LIST, input_types=key[1])
+            found = self.shapes[key] = Operator(0, "", 0, 0, 0, NONE, key[2] or EMPTY_LIST, EMPTY_LIST, signature)
+        return found
+
+    def device_record(self, event: _Event, args: _Args, op: DeviceOp) -> None:
+        op.device = _small(args.device, _small(event.pid, 0))
+        op.stream = _small(args.stream, self.threads[event.tid])
+        if op.kind is _SYNC_RECORD:
+            record = SyncRecord(op.device, op.stream, _small(args.on_stream, NONE), _small(args.on_record, NONE))
+            self.syncs[args.correlation] = record
+            return
+        op.correlation = NONE if args.correlation is None else args.correlation
+        op.bytes = max(0, _small(args.size, 0))
+        op.comm = None if args.collective is None else _comm_args(args)
+        self.trace.work.append(op)
+
+    def keep_calls(self) -> None:
+        launched = {op.correlation for op in self.trace.work}
+        kinds: dict[str, str] = {}
+        for name, thread, start, end, correlation, external_id in self.calls:
+            kind = ev.LAUNCH if correlation in launched else kinds.get(name)
+            if kind is None:
+                kind = kinds[name] = next((kind for kind, pattern in _CALL_KINDS if pattern.search(name)), "")
+            if kind:
+                order = NONE if correlation is None else correlation
+                call = HostEvent(name, kind, thread, start, end, order, external_id)
+                call.sync = self.syncs.get(correlation) if kind is not ev.LAUNCH else None
+                self.trace.calls.append(call)
+            elif "Launch" in name and _LAUNCHES_KERNEL.search(name):
+                self.skipped["launch calls with no recorded kernel (their host time is kept)"] += 1
+
+
+def _small(value: Any, default: int) -> int:
+    number = integer(value, default)
+    return NONE if number == 0xFFFFFFFF else number if abs(number) < _LATEST else default
+
+
+def _comm_args(args: _Args) -> dict[str, Any]:
+    return {key: value for name, key in COMM_ARGS.items() if (value := getattr(args, name)) is not None}
+
+
+def recorded_values(operator: Operator) -> list[Any]:
+    """Kineto's `Concrete Inputs` are strings; this gives them as a host trace would."""
+    values = []
+    for text in parse_list(operator.inputs):
+        parsed = parse_list(f"[{text.lower()}]") if isinstance(text, str) else [text]
+        values.append(parsed[0] if parsed else None)
+    return values
+
+
+def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> KinetoTrace:
+    document = Document(path, options, notes)
+    if document.key != "traceEvents":
+        document.close()
+        raise ChakraError(
+            f'{path} is an execution trace (it has "nodes"), not a Kineto trace.',
+            "Swap the two files if they are mixed up. A Kineto trace comes from torch.profiler's export_chrome_trace.",
+        )
+    reader = _Reader(path)
+    for batch in document.batches(_Event):
+        reader.read(batch)
+    reader.keep_calls()
+    trace = reader.trace
+    if not trace.operators and not trace.work:
+        raise ChakraError(
+            f"{path} holds no operators and no device work; most likely the profiler never left its warm-up.",
+            "Call step() at least wait + warmup + active times, or drop the schedule, and record it again.",
+        )
+    for what, count in sorted(reader.skipped.items()):
+        if options.strict and "negative duration" in what:
+            raise ChakraError(f"{path} is damaged: it has {count} {what}.", "Leave --strict out to go on without them.")
+        notes.count("left out", f"{file_name(path)}: {what}", count)
+    trace.header = document.header
+    trace.origin = _small(document.header.get("baseTimeNanoseconds"), 0) + (reader.origin or 0)
+    return trace
