@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 import msgspec
+
+from chakra_tools.text import rank_list
 
 NoteKind = Literal["repaired", "guessed", "inferred", "left out", "replaced", "warning"]
 
@@ -34,3 +37,18 @@ class Notes:
 
     def __iter__(self) -> Iterator[Note]:
         return (Note(kind, text, count) for (kind, text), count in self._counts.items())
+
+
+def merge_notes(by_rank: Mapping[int, Iterable[Note]]) -> list[str]:
+    """One line for what several ranks have to say alike, with their counts added up."""
+    merged, ranks = Notes(), defaultdict(list)
+    for rank, notes in by_rank.items():
+        for note in notes:
+            if note.count is None:
+                merged.say(note.kind, note.text)
+            else:
+                merged.count(note.kind, note.text, note.count)
+            ranks[note.kind, note.text].append(rank)
+    if len(by_rank) == 1:
+        return list(map(str, merged))
+    return [f"{note} (rank {rank_list(ranks[note.kind, note.text])})" for note in merged]

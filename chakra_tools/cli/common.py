@@ -78,3 +78,18 @@ def reading_options(command: Function) -> Function:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+groups_option = click.option("--groups", metavar="FILE", help="The groups file.  [default: PREFIX.groups.json]")
+POSITIVE = click.IntRange(min=1)
+
+
+class RankList(click.ParamType):
+    name = "list"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> set[int]:
+        ranks: set[int] = set()
+        for part in str(value).split(","):
+            found = re.fullmatch(r"\s*(\d{1,7})(?:-(\d{1,7}))?\s*", part)
+            if not found or int(found.group(1)) > int(found.group(2) or found.group(1)):
+                self.fail(f"{value!r} is not a list of ranks such as 0,2-5.", param, ctx)
+            ranks.update(range(int(found.group(1)), int(found.group(2) or found.group(1)) + 1))
+        return ranks

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import click
 
-from chakra_tools.cli.common import HELP, json_option, plain_errors, reading_options
-
-POSITIVE = click.IntRange(min=1)
+from chakra_tools.cli.common import HELP, POSITIVE, json_option, plain_errors, reading_options
 
 
 @click.command(context_settings=HELP)

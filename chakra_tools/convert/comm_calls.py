@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from chakra_tools.capture import GROUP_NOTE
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, SPAN, STREAM_WAIT, DeviceOp, HostEvent
 from chakra_tools.traces.tensors import inputs_of
 
-GROUP_NOTE = "chakra_tools.group:"  # an annotation left by chakra_tools.capture, followed by the group's name
 RECORD = "record_param_comms"
 _C10D, _BACKEND = "c10d", "backend"
 _BACKEND_NAME = re.compile(r"(\w*ccl|ucc):(?!:)")

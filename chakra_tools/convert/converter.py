@@ -46,12 +46,10 @@ def _account_for(builder: Builder, off_host: list[Node], notes: Notes) -> None:
     inferred = Counter(edge.kind for node in builder.nodes if node.edges for edge in node.edges if edge.inferred)
     for kind, count in inferred.items():
         notes.count("inferred", f"{kind.replace('_', ' ')} edges", count)
-    stalls = sum(node.role == STALL for node in off_host)
     notes.count(
-        "guessed",
-        f"delays that no edge explains, kept as [stall] nodes of {builder.stalled / 1e6:.3f} ms in all",
-        stalls,
+        "guessed", "delays that no edge explains, kept as [stall] nodes", sum(n.role == STALL for n in off_host)
     )
+    notes.count("guessed", "microseconds in those stalls", -(-builder.stalled // 1000))
     unseen = sum(
         node.role == MARK and not node.inclusive and bool(node.comm and node.comm.pg_name and node.comm.bytes)
         for node in off_host

@@ -7,8 +7,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from chakra_tools.link.window import STEP_PREFIX
-from chakra_tools.traces.events import ANNOTATION, BACKWARD_PREFIX, CALL_KINDS, NONE, OPERATOR, SPAN, HostEvent
+from chakra_tools.traces.events import (
+    ANNOTATION,
+    BACKWARD_PREFIX,
+    CALL_KINDS,
+    NONE,
+    OPERATOR,
+    SPAN,
+    STEP_PREFIX,
+    HostEvent,
+)
 
 
 @dataclass

@@ -59,6 +59,7 @@ class Comm(msgspec.Struct, gc=False):
     call: int = 0  # id of the host node that issued it
     wait: int = 0  # id of the host node that waited for it
     stand_in: str = ""  # why the simulator is told something else
+    transfer: int | None = None  # its duration without dispatch or waiting; set for a replay, and never written
     # What the simulator is told.
     comm_type: int | None = None
     comm_size: int | None = None

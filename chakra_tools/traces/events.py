@@ -24,6 +24,7 @@ COPY = "gpu_memcpy"
 MEMSET = "gpu_memset"
 
 NONE = -1
+STEP_PREFIX = "ProfilerStep#"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 
 

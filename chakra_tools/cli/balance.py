@@ -1,0 +1,38 @@
+"""chakra balance"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from chakra_tools.cli.common import POSITIVE, ByteSize, RankList, json_option, plain_errors, say, say_json
+from chakra_tools.text import ms, short, size, table
+
+
+@click.command("balance")
+@click.argument("prefix")
+@click.option("--units", metavar="REGEX", required=True, help="The operators or annotated regions to place.")
+@click.option("--ranks", type=POSITIVE, required=True, help="The number of ranks to place them on.")
+@click.option("--memory", type=ByteSize(), help="Room for weights on a rank, as in 80GB.")
+@click.option("--tolerance", type=click.FloatRange(min=0), default=2.0, show_default=True,
+              help="Percent of time that lower memory may cost.")  # fmt: skip
+@click.option("--from-ranks", type=RankList(), help="Take the units of these traced ranks.  [default: one replica]")
+@json_option
+@plain_errors
+def command(tolerance: float, as_json: bool, **options: Any) -> None:
+    """Plan which rank should hold which part of the model."""
+    from chakra_tools.whatif.balance import balance_job
+
+    result = balance_job(tolerance=tolerance / 100, **options)
+    if as_json:
+        say_json(result)
+        return
+    lines = [*map(str, result.notes), f"{len(result.units):,} units, {result.greedy_runs} greedy runs"]
+    for title, plan in (("Greedy plan", result.greedy), (f"Lowest peak within {tolerance:g}%", result.balanced)):
+        rows = [
+            (p.rank, ms(p.time_us * 1000), size(p.bytes), len(p.units), short(", ".join(p.units))) for p in plan.ranks
+        ]
+        lines.append(f"\n{title}: busiest rank {ms(plan.busiest_us * 1000)}, peak {size(plan.peak_bytes)}")
+        lines.append(table(("rank", "time", "weights", "units", ""), rows))
+    say("\n".join(lines))

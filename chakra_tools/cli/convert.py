@@ -1,0 +1,91 @@
+"""chakra convert"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from chakra_tools.cli.common import POSITIVE, json_option, plain_errors, reading_options, say, say_json
+from chakra_tools.text import ms, percent, rank_list, table
+
+if TYPE_CHECKING:
+    from chakra_tools.job.conversion import ConvertResult
+
+_BANDWIDTH = click.FloatRange(min=0, min_open=True)
+_MOST_LINES = 20
+
+
+@click.command("convert")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("-o", "--output", "prefix", metavar="PREFIX", required=True, help="Write PREFIX.<rank>.et.")
+@click.option("-j", "--jobs", type=POSITIVE, help="Ranks at a time; 1 runs in-process.  [default: as many as fit]")
+@click.option("--scheduler", metavar="ADDRESS", help="Convert on this Dask cluster.")
+@click.option("--step", type=int, help="Convert only this ProfilerStep.")
+@click.option("--groups", metavar="FILE", help='Groups that the traces do not name, as {"1": [0, 1]}.')
+@click.option("--all-to-all", type=click.Choice(["collective", "transfers"]), default="collective", show_default=True,
+              help="Keep it a collective of one size, or lower it to sends and receives.")  # fmt: skip
+@click.option("--gpus-per-node", type=POSITIVE, default=8, show_default=True, help="For the network file.")
+@click.option("--intra-node-bandwidth", type=_BANDWIDTH, default=300.0, show_default=True, help="GB/s within a node.")
+@click.option("--inter-node-bandwidth", type=_BANDWIDTH, default=50.0, show_default=True, help="GB/s between nodes.")
+@reading_options
+@json_option
+@plain_errors
+def command(
+    gpus_per_node: int, intra_node_bandwidth: float, inter_node_bandwidth: float, as_json: bool, **options: Any
+) -> None:
+    """Turn a job's traces into graphs. Folders are searched."""
+    from chakra_tools.job.astra import Cluster
+    from chakra_tools.job.conversion import convert_job
+
+    cluster = Cluster(gpus_per_node, intra_node_bandwidth, inter_node_bandwidth)
+    with _progress_bar() as progress:
+        result = convert_job(cluster=cluster, progress=progress, **options)
+    if as_json:
+        say_json(result)
+    else:
+        say("\n".join(_lines(result)))
+    failed = defaultdict(list)
+    for failure in result.failures:
+        failed[failure.message] += [] if failure.rank is None else [failure.rank]
+    for message, ranks in failed.items():
+        say(f"Error: rank {rank_list(ranks)}: {message}" if ranks else f"Error: {message}", err=True)
+    sys.exit(0 if result.ok else 1)
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    with contextlib.ExitStack() as stack:
+        bars: list[Any] = []
+
+        def advance(done: int, total: int) -> None:
+            if not bars:
+                bar: Any = click.progressbar(length=total, label="Converting", show_pos=True, file=sys.stderr)
+                bars.append(stack.enter_context(bar))
+            bars[0].update(done - bars[0].pos)
+
+        yield advance if sys.stderr.isatty() else None
+
+
+def _lines(result: ConvertResult) -> Iterator[str]:
+    from chakra_tools.notes import merge_notes
+
+    yield from (f"passed over: {reason.splitlines()[0]}" for reason in result.passed_over[:_MOST_LINES])
+    yield from map(str, result.notes)
+    yield from merge_notes({rank.rank: rank.notes for rank in result.ranks})
+    if result.astra_sim_command:
+        yield f"\nRun it in ASTRA-sim with:\n  {result.astra_sim_command}"
+    if result.ranks:
+        header = ("rank", "operators", "matched", "device events", "costed", "profiled", "own replay", "error", "")
+        rows = [
+            (
+                r.rank, f"{r.operators:,}", f"{r.matched:,}", f"{r.device_events:,}", percent(r.costed_share, False),
+                ms(r.profiled_us * 1000), ms(r.simulated_us * 1000), percent(r.error), "unchanged" if r.reused else "",
+            )
+            for r in result.ranks
+        ]  # fmt: skip
+        yield "\n" + table(header, rows)

@@ -1,0 +1,18 @@
+"""chakra"""
+
+from __future__ import annotations
+
+import click
+
+from chakra_tools.cli import balance, check, convert, repair, replay, scale
+from chakra_tools.cli.common import HELP
+
+
+@click.group(context_settings=HELP)
+@click.version_option(package_name="chakra-tools")
+def main() -> None:
+    """From PyTorch traces to Chakra graphs, replays and predictions. PREFIX stands for PREFIX.<rank>.et."""
+
+
+for module in (convert, check, repair, replay, scale, balance):
+    main.add_command(module.command)

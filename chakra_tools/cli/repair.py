@@ -1,0 +1,29 @@
+"""chakra repair"""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from chakra_tools.cli.check import finding_lines
+from chakra_tools.cli.common import groups_option, json_option, plain_errors, say, say_json
+
+
+@click.command("repair")
+@click.argument("prefix")
+@click.option("-o", "--output", metavar="PREFIX", required=True, help="Where to write the mended graphs.")
+@groups_option
+@json_option
+@plain_errors
+def command(prefix: str, output: str, groups: str | None, as_json: bool) -> None:
+    """Write mended copies of a job's graphs. Exits 1 if a fault is left."""
+    from chakra_tools.job.repair import repair_job
+
+    result = repair_job(prefix, output, groups=groups)
+    if as_json:
+        say_json(result)
+    else:
+        lines = [*(f"changed: {change}" for change in result.changes), *finding_lines("fault", result.faults)]
+        say("\n".join([*lines, f"{output}: {len(result.changes):,} changes, {len(result.faults) or 'no'} faults left"]))
+    sys.exit(0 if result.ok else 1)

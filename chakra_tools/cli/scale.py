@@ -1,0 +1,22 @@
+"""chakra scale"""
+
+from __future__ import annotations
+
+import click
+
+from chakra_tools.cli.common import json_option, plain_errors
+from chakra_tools.cli.replay import show
+
+
+@click.command("scale")
+@click.argument("prefix")
+@click.option("--ranks", type=click.IntRange(1, 1 << 20), required=True, help="The number of ranks in all.")
+@click.option("-o", "--output", metavar="PREFIX", required=True, help="Where to write the wider job.")
+@click.option("--data-parallel-group", metavar="NAME", help="PyTorch's name for one such group.")
+@json_option
+@plain_errors
+def command(prefix: str, ranks: int, output: str, data_parallel_group: str | None, as_json: bool) -> None:
+    """Add data-parallel replicas."""
+    from chakra_tools.whatif.prediction import scale_job
+
+    show(scale_job(prefix, ranks, output, data_parallel_group=data_parallel_group), as_json)

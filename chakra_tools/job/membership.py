@@ -1,0 +1,202 @@
+"""Decide the members of every group that a job uses, and give each one name on all ranks."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+from chakra_tools.graph.model import TRANSFER_KINDS, Comm, Groups, Node
+from chakra_tools.job.view import JobView, world_size
+from chakra_tools.notes import Notes
+from chakra_tools.records import Group
+from chakra_tools.text import rank_list
+
+Members = dict[str, tuple[int, ...]]
+_CLEAR_MARGIN = 3  # how much closer a group's ends must be to each other than to another group's
+
+
+@dataclass(eq=False)
+class _Use:
+    """One rank's use of one group."""
+
+    rank: int
+    group: Group
+    origin: int
+    calls: list[tuple[Node, Comm]] = field(default_factory=list)
+
+    def collectives(self) -> list[tuple[Node, Comm]]:
+        return [(node, comm) for node, comm in self.calls if comm.kind not in TRANSFER_KINDS]
+
+    def signature(self) -> tuple[tuple[str, int], ...]:
+        return tuple((c.kind, c.bytes if c.kind == "all_reduce" else 0) for _, c in self.collectives())
+
+    def ends(self) -> list[int]:
+        return [self.origin + node.end for node, _ in self.collectives()]
+
+
+def resolve_groups(view: JobView, given: Groups, notes: Notes) -> Members:
+    """Renames groups on the nodes and in the metadata. Groups that cannot be decided are missing from the result."""
+    world = tuple(range(world_size(view)))
+    uses = _uses(view)
+    for use in uses:
+        if use.group.size == 1 or len(world) == 1:
+            use.group.ranks = (use.rank,)
+        elif not use.group.ranks:
+            use.group.ranks = _from_file(use, given)
+    _by_name([use for use in uses if not use.group.name.startswith("@")], world, notes)
+    _by_behaviour([use for use in uses if use.group.name.startswith("@")], world, view, notes)
+
+    members: Members = {}
+    undecided = defaultdict(set)
+    for use in uses:
+        group = use.group
+        if not group.ranks:
+            undecided[group.size].add(use.rank)
+            continue
+        if members.setdefault(group.name, group.ranks) != group.ranks:  # parts of a split can share a name
+            group.name = f"{group.name}/{group.ranks[0]}"
+            members[group.name] = group.ranks
+        group.size = len(group.ranks)
+        for _, comm in use.calls:
+            comm.group = group.name
+            if comm.kind in TRANSFER_KINDS and comm.peer < 0 <= comm.local_peer < group.size:
+                comm.peer = group.ranks[comm.local_peer]
+    for size, ranks in undecided.items():
+        notes.say(
+            "warning",
+            f"cannot decide the members of groups of {f'{size} ranks' if size else 'unknown size'} used by ranks "
+            f"{rank_list(ranks)}, so their calls keep their measured time; list the groups with --groups FILE",
+        )
+    return members
+
+
+def _uses(view: JobView) -> list[_Use]:
+    uses = []
+    for rank, one in view.items():
+        groups = {group.name: group for group in one.info.groups}
+        found: dict[str, _Use] = {}
+        for node, comm in one.calls():
+            if comm.group in groups:
+                if comm.group not in found:
+                    found[comm.group] = _Use(rank, groups[comm.group], one.info.origin or 0)
+                found[comm.group].calls.append((node, comm))
+        uses += found.values()
+    return uses
+
+
+def _from_file(use: _Use, given: Groups) -> tuple[int, ...]:
+    group = use.group
+    fitting = {
+        name: tuple(ranks)
+        for name, ranks in given.items()
+        if use.rank in ranks and group.size in (0, len(ranks)) and group.position in (-1, sorted(ranks).index(use.rank))
+    }
+    distinct = set(fitting.values())
+    if named := fitting.get(group.name.removeprefix("@")):
+        return named
+    return distinct.pop() if len(distinct) == 1 and (group.size or group.name.startswith("@")) else ()
+
+
+def _by_name(uses: list[_Use], world: tuple[int, ...], notes: Notes) -> None:
+    """Long rank lists are abbreviated, and other tools' graphs have none; the users of a name are its members."""
+    by_name = defaultdict(list)
+    for use in uses:
+        by_name[use.group.name].append(use)
+    for name, users in by_name.items():
+        unknown = [use for use in users if not use.group.ranks]
+        if not unknown:
+            continue
+        ranks = tuple(use.rank for use in users)
+        ranks = next((use.group.ranks for use in users if unknown[0].rank in use.group.ranks), ranks)
+        if not unknown[0].group.size:
+            ranks = ranks if len(ranks) > 1 else world
+            notes.say("guessed", f"group {name} is not defined; taken to be ranks {rank_list(ranks)}")
+        for use in unknown:
+            if use.group.size in (0, len(ranks)) and use.rank in ranks:
+                use.group.ranks = ranks
+
+
+def _by_behaviour(uses: list[_Use], world: tuple[int, ...], view: JobView, notes: Notes) -> None:
+    """Old traces know a group by a pointer, which differs from rank to rank. Members make the same calls."""
+    groups_of_rank: dict[int, int] = defaultdict(int)
+    for use in uses:
+        groups_of_rank[use.rank] += len(use.group.ranks) != 1
+    sole = all(count <= 1 for count in groups_of_rank.values())
+    clusters = defaultdict(list)
+    for use in uses:
+        if not use.group.ranks and (use.group.size == len(world) or (sole and not use.group.size)):
+            use.group.ranks = world
+        if not use.group.ranks:
+            clusters[use.group.size, use.signature()].append(use)
+    for (size, signature), cluster in clusters.items():
+        if not size and signature:
+            size = len(world)
+            notes.say("guessed", "groups of unknown size that every rank uses alike, taken to be the world")
+        for team in _partition(cluster, size, whole=len(view) == len(world)) if signature else ():
+            ranks = world if size == len(world) else tuple(sorted(use.rank for use in team))
+            for use in team:
+                use.group.ranks = ranks
+    _name_alike([use for use in uses if use.group.ranks])
+
+
+def _partition(cluster: list[_Use], size: int, whole: bool) -> list[list[_Use]]:
+    if len(cluster) == size:
+        return [cluster] if _plausible(cluster) else []
+    if not whole or len(cluster) % size:
+        return []
+    return _by_position(cluster, size) or _by_timing(cluster, size)
+
+
+def _plausible(team: list[_Use]) -> bool:
+    ordered = sorted(team, key=lambda use: use.rank)
+    distinct = len({use.rank for use in team}) == len(team)
+    return distinct and all(use.group.position in (-1, place) for place, use in enumerate(ordered))
+
+
+def _by_position(cluster: list[_Use], size: int) -> list[list[_Use]]:
+    """Each rank knows its own place in its group, and places rise with rank. Often only one split fits that."""
+    teams: list[list[_Use]] = []
+    waiting_for: dict[int, list[list[_Use]]] = defaultdict(list)
+    for use in sorted(cluster, key=lambda use: use.rank):
+        place = use.group.position
+        if place == 0:
+            teams.append([])
+            waiting_for[0].append(teams[-1])
+        if len(waiting_for[place]) != 1:
+            return []
+        team = waiting_for[place].pop()
+        team.append(use)
+        waiting_for[place + 1].append(team)
+    return teams if all(len(team) == size and _plausible(team) for team in teams) else []
+
+
+def _by_timing(cluster: list[_Use], size: int) -> list[list[_Use]]:
+    """Members finish each collective together."""
+    ends = {use: use.ends() for use in cluster}
+    zero = ends[cluster[0]][0]
+    ordered = sorted(cluster, key=lambda use: fmean(end - zero for end in ends[use]))
+    teams = [ordered[first : first + size] for first in range(0, len(ordered), size)]
+
+    def distance(a: _Use, b: _Use) -> float:
+        return median(abs(x - y) for x, y in zip(ends[a], ends[b], strict=True))
+
+    within = max(distance(team[0], use) for team in teams for use in team)
+    between = min(distance(teams[place - 1][-1], teams[place][0]) for place in range(1, len(teams)))
+    return teams if between > _CLEAR_MARGIN * within + 2000 and all(map(_plausible, teams)) else []
+
+
+def _name_alike(uses: list[_Use]) -> None:
+    """Groups with the same members are told apart by their calls, or else by the order of their first use."""
+    by_members: dict[tuple[int, ...], dict[int, list[_Use]]] = defaultdict(lambda: defaultdict(list))
+    for use in uses:
+        by_members[use.group.ranks][use.rank].append(use)
+    for ranks, users in by_members.items():
+        alike = len({tuple(sorted(use.signature() for use in own)) for own in users.values()}) == 1
+        same_count = len({len(own) for own in users.values()}) == 1
+        stem = rank_list(ranks)
+        stem = f"ranks {stem}" if len(stem) < 40 else f"ranks-{zlib.crc32(stem.encode()):08x}"
+        for own in users.values():
+            for place, use in enumerate(sorted(own, key=_Use.signature) if alike else own):
+                use.group.name = f"{stem} #{place + 1}" if place and same_count else stem

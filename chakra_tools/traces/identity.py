@@ -1,0 +1,76 @@
+"""Tell what a file is and whose, from as little of it as will do."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike
+from chakra_tools.notes import Notes
+from chakra_tools.traces.distributed import rank_number
+from chakra_tools.traces.document import Document
+from chakra_tools.traces.source import ReadOptions, Source
+
+_OPERATOR = re.compile(rb'"cat"\s*:\s*"(?:cpu_op|user_annotation|Operator)"')
+_PID = re.compile(rb'"pid"\s*:\s*"?(\d{1,18})')
+_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{.{0,1000000}?"rank"\s*:\s*(\d{1,9})', re.DOTALL)
+_TIMED_NODE = re.compile(rb'"(?:inclusive_dur|dur)"\s*:')
+_OVERLAP = 1 << 16
+_PID_SAMPLE = 9
+
+
+@dataclass(frozen=True)
+class Identity:
+    is_host: bool
+    pid: int | None
+    rank: int | None = None
+
+
+def identify(path: PathLike, options: ReadOptions) -> Identity:
+    """Raises ChakraError for a file that is neither kind of trace."""
+    options = ReadOptions(False, options.max_size)  # damage is judged when the file is read for real
+    document = Document(path, options, Notes())
+    document.close()
+    header, head = document.header, document.head
+    if document.key == "nodes":
+        if "link" in header or _TIMED_NODE.search(head):
+            raise ChakraError(f"{path} is a linked trace, not one that PyTorch wrote.")
+        pid = header["pid"] if isinstance(header.get("pid"), int) else _search(path, options, _PID, b'"pid"')
+        return Identity(True, pid)
+    if "chakra_tools" in header:
+        raise ChakraError(f"{path} is a timeline written by chakra-tools, not a trace.")
+    info = header.get("distributedInfo")
+    rank = (
+        rank_number(info.get("rank")) if isinstance(info, dict) else _search(path, options, _RANK, b'"distributedInfo"')
+    )
+    return Identity(False, _operator_pid(head) or _first_operator_pid(path, options), rank)
+
+
+def _operator_pid(text: bytes) -> int | None:
+    """The pid nearest to an operator's category is its own, in any key order; a vote makes sure."""
+    votes: Counter[int] = Counter()
+    for _, operator in zip(range(_PID_SAMPLE), _OPERATOR.finditer(text), strict=False):
+        end = text.find(b"}", operator.end())
+        found = _PID.search(text, operator.end(), end if end > 0 else len(text))
+        found = found or _PID.search(text, text.rfind(b"{", 0, operator.start()) + 1, operator.end() + 4096)
+        if found:
+            votes[int(found.group(1))] += 1
+    return votes.most_common(1)[0][0] if votes else None
+
+
+def _first_operator_pid(path: PathLike, options: ReadOptions) -> int | None:
+    return next(filter(None, map(_operator_pid, Source(path, options).text())), None)
+
+
+def _search(path: PathLike, options: ReadOptions, pattern: re.Pattern[bytes], key: bytes) -> int | None:
+    """For keys that stand after the records."""
+    text = b""
+    for block in Source(path, options).text():
+        text += block
+        at = text.find(key)
+        if at >= 0 and (found := pattern.search(text, at)) and found.end() < len(text):
+            return int(found.group(1))
+        text = text[at:] if at >= 0 and len(text) - at < 1 << 21 else text[-_OVERLAP:]
+    return None

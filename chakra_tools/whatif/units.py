@@ -1,0 +1,137 @@
+"""The parts of a model that a plan can place: their device time, backward included, and their weights."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from chakra_tools.graph.model import CPU_DEVICE, Graph, Node, Stored
+from chakra_tools.graph.reader import stored_attributes, stored_lists
+from chakra_tools.graph.structure import Structure
+from chakra_tools.traces.events import ANNOTATION, BACKWARD_PREFIX, OPERATOR
+from chakra_tools.traces.tensors import Argument, Tensor, arguments
+
+_WEIGHT_ARGUMENT = re.compile(r"(\w+_)?(weights?|bias)")
+_NOT_A_PARAMETER = re.compile(r"(per_sample|indice|pos)_weights?|attn_bias|\w*grad\w*")
+_WEIGHT_PLACES = (  # where a trace has no schemas
+    (re.compile(r"aten::(linear|_?convolution|conv(_transpose)?\dd|(native_)?batch_norm)"), (1, 2)),
+    (re.compile(r"aten::_?embedding(_bag)?"), (0,)),
+    (re.compile(r"aten::(native_)?(layer|group|rms)_norm"), (2, 3)),
+)
+_OPERAND_PLACES = {"aten::addmm": (0, 2), "aten::mm": (1,), "aten::matmul": (1,), "aten::bmm": (1,)}
+
+
+@dataclass
+class Unit:
+    name: str
+    time_us: float
+    bytes: int
+
+
+@dataclass
+class _Found:
+    node: Node
+    time: int = 0
+    weights: dict[object, int] = field(default_factory=dict)
+
+
+class _Tensors:
+    def __init__(self, nodes: list[Node]) -> None:
+        self.nodes = nodes
+
+    @staticmethod
+    def of(node: Node, outputs: bool = False) -> list[Argument]:
+        stored = node.payload
+        return (
+            arguments(*stored_lists(stored.outputs if outputs else stored.inputs)) if isinstance(stored, Stored) else []
+        )
+
+    @cached_property
+    def made_in_the_window(self) -> set[int]:
+        """Storages that some operator created. A weight is older than the window."""
+        made = set()
+        for node in self.nodes:
+            if node.role == OPERATOR and (written := {t.storage for arg in self.of(node, True) for t in arg.tensors}):
+                made |= written - {t.storage for arg in self.of(node) for t in arg.tensors}
+        return made
+
+    def weights(self, node: Node) -> list[Tensor]:
+        schema = str(stored_attributes(node).get("op_schema", ""))
+        if node.name in _OPERAND_PLACES:
+            operands = self._at(node, _OPERAND_PLACES[node.name])
+            return [
+                t for t in operands if (t.storage not in self.made_in_the_window if t.storage else len(t.shape) <= 2)
+            ]
+        if "loss" in node.name:
+            return []
+        names = re.findall(
+            r"(\w+)(?:=[^,]*)?(?:, |$)", re.sub(r"\[[^]]*\]|\*, ", "", schema.partition("(")[2].rpartition(") ->")[0])
+        )
+        places = [
+            at
+            for at, name in enumerate(names)
+            if _WEIGHT_ARGUMENT.fullmatch(name) and not _NOT_A_PARAMETER.fullmatch(name)
+        ]
+        return self._at(
+            node, tuple(places) or next((at for name, at in _WEIGHT_PLACES if name.fullmatch(node.name)), ())
+        )
+
+    def _at(self, node: Node, places: tuple[int, ...]) -> list[Tensor]:
+        args = self.of(node) if places else []
+        return [tensor for place in places if place < len(args) for tensor in args[place].tensors]
+
+
+def find_units(graph: Graph, wanted: re.Pattern[str]) -> list[Unit]:
+    """Outermost matches outside backward. Calls that read the same weights, as in microbatches, are one unit."""
+    structure, tensors = Structure(graph), _Tensors(graph.nodes)
+    found: list[_Found] = []
+    unit_of: dict[int, _Found | None] = {}
+    by_sequence: dict[int, _Found | None] = {}
+    wrapper_of: dict[int, int] = {}  # the backward function's node around each node
+    weighed: set[int] = set()
+    for node in (node for node in graph.nodes if node.role in (OPERATOR, ANNOTATION)):
+        parent = next(iter(node.parents), 0)
+        sequence = stored_attributes(node).get("seq_id", -1)
+        if parent in wrapper_of or node.name.startswith(BACKWARD_PREFIX):
+            wrapper = wrapper_of[node.id] = wrapper_of.get(parent, node.id)
+            if sequence >= 0 and wrapper in (node.id, parent):
+                unit_of.setdefault(wrapper, by_sequence.get(sequence))
+            continue
+        unit = unit_of[node.id] = unit_of.get(parent)
+        if unit is None and wanted.search(node.name):
+            found.append(_Found(node))
+            unit = unit_of[node.id] = found[-1]
+        if sequence >= 0:
+            by_sequence[sequence] = unit  # the last operator to show a number is the one that used it
+        if parent in weighed:
+            weighed.add(node.id)
+        elif unit is not None and node.role == OPERATOR:
+            for place, tensor in enumerate(tensors.weights(node)):
+                unit.weights[(tensor.storage, tensor.offset) if tensor.storage else (node.id, place, None)] = (
+                    tensor.bytes
+                )
+                weighed.add(node.id)
+
+    work = [n for n in graph.nodes if not (n.on_host or n.is_filler or n.comm or n.device == CPU_DEVICE)]
+    for node in work or [node for node in graph.nodes if node.role == OPERATOR]:  # a CPU job computes on the host
+        owner = structure.parent(node) if work else node
+        if owner and (unit := unit_of.get(wrapper_of.get(owner.id, owner.id))):
+            unit.time += node.inclusive if work else node.exclusive
+    return _merged(found)
+
+
+def _merged(found: list[_Found]) -> list[Unit]:
+    units: dict[object, Unit] = {}
+    for one in found:
+        size = sum(one.weights.values())
+        identified = bool(one.weights) and all(isinstance(key, tuple) and len(key) == 2 for key in one.weights)
+        same = frozenset(one.weights) if identified else size if one.node.role == ANNOTATION else -one.node.id
+        units.setdefault((one.node.name, same), Unit(one.node.name, 0, size)).time_us += one.time / 1000
+    counts, seen = Counter(unit.name for unit in units.values()), Counter[str]()
+    for unit in units.values():
+        seen[unit.name] += 1
+        if counts[unit.name] > 1:
+            unit.name += f" #{seen[unit.name]}"
+    return list(units.values())
