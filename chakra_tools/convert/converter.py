@@ -7,7 +7,7 @@ from collections import Counter
 from chakra_tools.convert.builder import Builder
 from chakra_tools.convert.comm_calls import find_calls
 from chakra_tools.convert.communication import describe_communication
-from chakra_tools.convert.cost import LEAST, assign_costs
+from chakra_tools.convert.cost import assign_costs, give_least_cost
 from chakra_tools.convert.groups import GroupBook, lower_rank
 from chakra_tools.convert.program import Program
 from chakra_tools.graph.lowering import note_stand_ins
@@ -26,8 +26,8 @@ def convert(trace: LinkedTrace, num_dims: int | None = None) -> Graph:
     lower_rank(off_host, book)
     costed_share = assign_costs(program.streams.computing, trace.events)
     for node in off_host:
-        if node.type == COMPUTE and node.num_ops is None:
-            node.num_ops = node.tensor_size = LEAST
+        if node.type == COMPUTE:
+            give_least_cost(node)
         elif node.type == COLLECTIVE and node.comm is not None and num_dims:
             node.comm.involved_dim = (True,) * num_dims
     _account_for(builder, off_host, notes)

@@ -15,6 +15,7 @@ from chakra_tools.traces.tensors import inputs_of, outputs_of
 
 Cost = tuple[int, int]  # operations, bytes
 LEAST = 1  # ASTRA-sim divides by both figures
+_LEAST_AT_TIME_ZERO = 1 << 16  # bytes; ASTRA-sim aborts if a node that starts at time 0 takes under a nanosecond
 _LARGEST = 1 << 62
 _ONLY_WRITES_ITS_FIRST = re.compile(r"aten::(copy_|fill_|zero_|uniform_|normal_|_foreach_copy_|_foreach_zero_)$")
 _READS_WHAT_IT_WRITES = re.compile(r"aten::(embedding|index_select|gather|index|take)$")
@@ -80,6 +81,11 @@ def assign_costs(computing: list[tuple[Work, Node]], events: list[HostEvent]) ->
             costed += sum(node.inclusive for node in nodes)
     total = sum(node.inclusive for _, node in computing)
     return costed / total if total else None
+
+
+def give_least_cost(node: Node) -> None:
+    least = LEAST if node.after or node.edges or node.parents else _LEAST_AT_TIME_ZERO
+    node.num_ops, node.tensor_size = node.num_ops or LEAST, max(node.tensor_size or 0, least)
 
 
 def _share(cost: Cost, nodes: list[Node]) -> None:

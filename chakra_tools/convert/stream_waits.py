@@ -100,11 +100,12 @@ class StreamWaits:
     def _held_sources(self, work: Work, stream: Stream) -> list[Work]:
         # NCCL's own stream inherits its caller's waits, which still hold for the caller afterwards.
         passing = bool(work.comms) and not stream.kernels
-        found, kept = [], []
+        found: list[Work] = []
+        kept = []
         for wait in self.held:
             if passing and wait.record is None and wait.on_fresh_event:
                 continue  # its caller is a side stream that waited for the current one
-            sources = [] if stream.key in wait.refused else self._resolve(wait, work, stream, passing)
+            sources = [] if stream.key in wait.refused else self._resolve(wait, work, stream, passing, found)
             found += sources
             if sources and not passing:
                 self._forget(sources)
@@ -120,23 +121,23 @@ class StreamWaits:
         self.held = kept
         return found
 
-    def _resolve(self, wait: _Wait, work: Work, stream: Stream, passing: bool) -> list[Work]:
+    def _resolve(self, wait: _Wait, work: Work, stream: Stream, passing: bool, taken: list[Work]) -> list[Work]:
         if wait.sources is not None:
             return [source for source in wait.sources if _fits(source, work)]
+        spoken_for = set(taken)
         collectives = [
             other
             for other in self.unawaited
-            if other.serial <= wait.serial and _fits(other, work) and id(_comm(other)) not in self._promised
+            if other.serial <= wait.serial and other not in spoken_for and _fits(other, work)
+            if id(_comm(other)) not in self._promised
         ]
         if wait.record is not None:
             collectives = [other for other in collectives if wait.record.group in ("", _comm(other).group)]
             just_issued = [other for other in collectives if other.serial == wait.serial]
             return just_issued or collectives[:1]
-        if passing:
-            return []
         # Gathered weights are needed at once; gradients are waited for in order, at the end.
         collective = ([other for other in collectives if _comm(other).kind == "all_gather"] or collectives)[:1]
-        if collective and not wait.on_fresh_event:
+        if passing or (collective and not wait.on_fresh_event):
             return collective
         unseen = [tail for tail in wait.tails if _fits(tail, work) and tail.serial > stream.seen.get(tail.stream, 0)]
         computing = [tail for tail in unseen if not tail.comms]

@@ -39,11 +39,22 @@ def _dimensions(ranks: int, cluster: Cluster, notes: Notes) -> list[tuple[int, f
     ]
 
 
+def _split(ranks: int, bandwidth: float, latency: float, notes: Notes) -> list[tuple[int, float, float]]:
+    """With subgroups on one dimension ASTRA-sim crashes as it exits. Two alike give any two ranks the same link."""
+    factor = next((factor for factor in range(2, ranks) if ranks % factor == 0), None)
+    if factor is None:
+        notes.say("warning", "with subgroups on a flat network ASTRA-sim can crash as it exits, after its results")
+        return [(ranks, bandwidth, latency)]
+    return [(ranks // factor, bandwidth, latency), (factor, bandwidth, latency)]
+
+
 def add_starter_files(
     batch: Batch, prefix: PathLike, ranks: int, has_groups: bool, cluster: Cluster, notes: Notes
 ) -> str:
     """Returns the command."""
     dimensions = _dimensions(ranks, cluster, notes)
+    if has_groups and len(dimensions) == 1:
+        dimensions = _split(*dimensions[0], notes)
     counts, bandwidths, latencies = ([*map(str, column)] for column in zip(*dimensions, strict=True))
     network = (
         f"topology: [ {', '.join(['Switch'] * len(dimensions))} ]\n"

@@ -46,7 +46,10 @@ def resolve_groups(view: JobView, given: Groups, notes: Notes) -> Members:
         elif not use.group.ranks:
             use.group.ranks = _from_file(use, given)
     _by_name([use for use in uses if not use.group.name.startswith("@")], world, notes)
-    _by_behaviour([use for use in uses if use.group.name.startswith("@")], world, view, notes)
+    nameless = [use for use in uses if use.group.name.startswith("@")]
+    _by_behaviour(nameless, world, view, notes)
+    _by_elimination(nameless, given)
+    _name_alike([use for use in nameless if use.group.ranks])
 
     members: Members = {}
     undecided = defaultdict(set)
@@ -86,13 +89,36 @@ def _uses(view: JobView) -> list[_Use]:
     return uses
 
 
-def _from_file(use: _Use, given: Groups) -> tuple[int, ...]:
+def _fitting(use: _Use, given: Groups) -> Members:
     group = use.group
-    fitting = {
-        name: tuple(ranks)
-        for name, ranks in given.items()
-        if use.rank in ranks and group.size in (0, len(ranks)) and group.position in (-1, sorted(ranks).index(use.rank))
+    peers = {comm.local_peer for _, comm in use.calls if comm.kind in TRANSFER_KINDS}
+    places = {name: sorted(ranks).index(use.rank) for name, ranks in given.items() if use.rank in ranks}
+    return {
+        name: tuple(given[name])
+        for name, place in places.items()
+        if group.size in (0, len(given[name])) and group.position in (-1, place) and place not in peers
     }
+
+
+def _by_elimination(uses: list[_Use], given: Groups) -> None:
+    """Of the listed groups that fit, a pointer is the one that none of the rank's other pointers is."""
+    by_rank = defaultdict(list)
+    for use in uses if given else ():
+        by_rank[use.rank].append(use)
+    for own in by_rank.values():
+        for use in own * len(own):
+            if not use.group.ranks:
+                spare = set(_fitting(use, given).values()) - {other.group.ranks for other in own}
+                alike = [
+                    ranks
+                    for ranks in spare
+                    if all(any(u.signature() == use.signature() for u in by_rank.get(rank, [use])) for rank in ranks)
+                ]
+                use.group.ranks = alike[0] if len(alike) == 1 else ()
+
+
+def _from_file(use: _Use, given: Groups) -> tuple[int, ...]:
+    group, fitting = use.group, _fitting(use, given)
     distinct = set(fitting.values())
     if named := fitting.get(group.name.removeprefix("@")):
         return named
@@ -138,7 +164,6 @@ def _by_behaviour(uses: list[_Use], world: tuple[int, ...], view: JobView, notes
             ranks = world if size == len(world) else tuple(sorted(use.rank for use in team))
             for use in team:
                 use.group.ranks = ranks
-    _name_alike([use for use in uses if use.group.ranks])
 
 
 def _partition(cluster: list[_Use], size: int, whole: bool) -> list[list[_Use]]:

@@ -47,8 +47,8 @@ def graph_launch(run: Run, plan: str, mode: GraphMode = "replay", ranks: Ranks =
         phases = {phase: structure.phase(phase) for joined in graphs for phase in joined}
         unseen -= {phase for phase, spans in phases.items() if spans}
         pieces = _pieces(structure, list(_instances(graphs, phases)), run)
-        (_replay if mode == "replay" else _defer)(graph, structure, pieces)
-        _queue_tightly(graph, structure, pieces, mode)
+        _queue_tightly(graph, structure, pieces)
+        (_replay if mode == "replay" else _defer)(graph, pieces)
     if unseen:
         raise ChakraError(
             f"The graphs have no phase {min(unseen)!r}.",
@@ -109,7 +109,7 @@ def _launches(piece: Piece) -> bool:
     return any(node.role == ev.LAUNCH for node in piece[0])
 
 
-def _replay(graph: Graph, structure: Structure, pieces: list[Piece]) -> None:
+def _replay(graph: Graph, pieces: list[Piece]) -> None:
     cost = _launch_cost(graph)
     for nodes, end in filter(_launches, pieces):
         for node in nodes:
@@ -117,8 +117,8 @@ def _replay(graph: Graph, structure: Structure, pieces: list[Piece]) -> None:
         nodes[0].duration += cost
 
 
-def _defer(graph: Graph, structure: Structure, pieces: list[Piece]) -> None:
-    cost, spare = _launch_cost(graph), itertools.count(max(structure.by_id) + 1)
+def _defer(graph: Graph, pieces: list[Piece]) -> None:
+    cost, spare = _launch_cost(graph), itertools.count(max(node.id for node in graph.nodes) + 1)
     launched_by, resumes_at, added = {}, {}, {}
     for nodes, end in filter(_launches, pieces):
         for node in nodes:
@@ -146,21 +146,14 @@ def _moved(edge: Edge, kind: str, sources: dict[int, int]) -> Edge:
     return Edge(sources[edge.source], kind, edge.inferred) if edge.kind == kind and edge.source in sources else edge
 
 
-def _queue_tightly(graph: Graph, structure: Structure, pieces: list[Piece], mode: GraphMode) -> None:
+def _queue_tightly(graph: Graph, structure: Structure, pieces: list[Piece]) -> None:
     """Within a graph only the first kernel pays the way from the host to the device."""
     piece_of = {node.id: number for number, (nodes, _) in enumerate(pieces) for node in nodes}
     started = set()
     for node in graph.nodes:
         if node.on_host or node.is_filler or node.device == CPU_DEVICE:
             continue
-        launches = [edge.source for edge in node.edges if edge.kind == LAUNCH]
-        piece = next(
-            (
-                source if mode == "lazy" and source not in structure.by_id else piece_of.get(source)
-                for source in launches
-            ),
-            None,
-        )
+        piece = next((piece_of.get(edge.source) for edge in node.edges if edge.kind == LAUNCH), None)
         crosses_streams = any(edge.kind != LAUNCH for edge in node.edges)
         if piece in started and not crosses_streams:
             shorten_dispatch(node, structure)

@@ -67,6 +67,7 @@ class Work:
 class Machine:
     def __init__(self, rank: int, hardware: Hardware) -> None:
         self.rank, self.hardware = rank, hardware
+        self.gpu = hardware.gpu / (2 if rank == hardware.slow_rank else 1)  # its latencies scale with it
         self.random = random.Random(hardware.seed * 100_003 + rank)
         self.began = self.now = self.random.randrange(200_000)
         self.thread = MAIN
@@ -126,8 +127,7 @@ class Machine:
         return work
 
     def kernel(self, name: str, length: float, call: str = "cudaLaunchKernel") -> Work:
-        speed = self.hardware.gpu / (2 if self.rank == self.hardware.slow_rank else 1)
-        return self.launch(name, self.jittered(length) / speed, call=call)
+        return self.launch(name, self.jittered(length) / self.gpu, call=call)
 
     @contextmanager
     def graph(self, mode: str | None) -> Iterator[None]:
@@ -170,11 +170,10 @@ class Machine:
                 if work.start is None:
                     if work.call is None or any(other.end is None for other in work.waits):
                         break
-                    gpu = self.hardware.gpu
                     work.start = max(
-                        work.call.end + round(LAUNCH_LATENCY / gpu),
-                        self._free_at[stream] + round(QUEUED_GAP / gpu),
-                        *(other.end + round(STREAM_HANDOVER / gpu) for other in work.waits),
+                        work.call.end + round(LAUNCH_LATENCY / self.gpu),
+                        self._free_at[stream] + round(QUEUED_GAP / self.gpu),
+                        *(other.end + round(STREAM_HANDOVER / self.gpu) for other in work.waits),
                     )
                     moved = True
                     for present, _ in work.meetings:
