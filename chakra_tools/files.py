@@ -30,7 +30,7 @@ def whole_file(path: PathLike) -> Iterator[BinaryIO]:
 
 def write_text(path: PathLike, text: str) -> None:
     with whole_file(path) as stream:
-        stream.write(text.encode())
+        stream.write(text.encode(errors="backslashreplace"))
 
 
 class Batch:

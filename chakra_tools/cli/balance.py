@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from chakra_tools.cli.common import POSITIVE, ByteSize, RankList, json_option, plain_errors, say, say_json
+from chakra_tools.cli.common import POSITIVE, byte_size, json_option, plain_errors, rank_set, say, say_json
 from chakra_tools.text import ms, short, size, table
 
 
@@ -14,10 +14,12 @@ from chakra_tools.text import ms, short, size, table
 @click.argument("prefix")
 @click.option("--units", metavar="REGEX", required=True, help="The operators or annotated regions to place.")
 @click.option("--ranks", type=POSITIVE, required=True, help="The number of ranks to place them on.")
-@click.option("--memory", type=ByteSize(), help="Room for weights on a rank, as in 80GB.")
+@click.option("--memory", type=byte_size, metavar="SIZE", help="Room for weights on a rank, as in 80GB.")
 @click.option("--tolerance", type=click.FloatRange(min=0), default=2.0, show_default=True,
               help="Percent of time that lower memory may cost.")  # fmt: skip
-@click.option("--from-ranks", type=RankList(), help="Take the units of these traced ranks.  [default: one replica]")
+@click.option(
+    "--from-ranks", type=rank_set, metavar="LIST", help="Take the units of these traced ranks.  [default: one replica]"
+)
 @json_option
 @plain_errors
 def command(tolerance: float, as_json: bool, **options: Any) -> None:

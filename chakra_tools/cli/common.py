@@ -61,35 +61,31 @@ def plain_errors(command: Function) -> Function:
     return run  # type: ignore[return-value]
 
 
-class ByteSize(click.ParamType):
-    name = "size"
+def byte_size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?|)b?", text.strip().lower())
+    if not found or not float(found.group(1)):
+        raise click.BadParameter(f"{text!r} is not a size such as 80GB or 512MiB.")
+    return int(float(found.group(1)) * _UNITS[found.group(2)])
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?|)b?", str(value).strip().lower())
-        if not found or not float(found.group(1)):
-            self.fail(f"{value!r} is not a size such as 80GB or 512MiB.", param, ctx)
-        return int(float(found.group(1)) * _UNITS[found.group(2)])
+
+def rank_set(text: str) -> set[int]:
+    ranks: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,7})(?:-(\d{1,7}))?\s*", part)
+        if not found or int(found.group(1)) > int(found.group(2) or found.group(1)):
+            raise click.BadParameter(f"{text!r} is not a list of ranks such as 0,2-5.")
+        ranks.update(range(int(found.group(1)), int(found.group(2) or found.group(1)) + 1))
+    return ranks
 
 
 def reading_options(command: Function) -> Function:
     strict = click.option("--strict", is_flag=True, help="Refuse damaged input rather than mend it.")
-    size = click.option("--max-size", type=ByteSize(), help="Largest unpacked size of an input.  [default: 32GiB]")
+    size = click.option(
+        "--max-size", type=byte_size, metavar="SIZE", help="Limit on an unpacked input.  [default: 32GiB]"
+    )
     return strict(size(command))
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 groups_option = click.option("--groups", metavar="FILE", help="The groups file.  [default: PREFIX.groups.json]")
 POSITIVE = click.IntRange(min=1)
-
-
-class RankList(click.ParamType):
-    name = "list"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> set[int]:
-        ranks: set[int] = set()
-        for part in str(value).split(","):
-            found = re.fullmatch(r"\s*(\d{1,7})(?:-(\d{1,7}))?\s*", part)
-            if not found or int(found.group(1)) > int(found.group(2) or found.group(1)):
-                self.fail(f"{value!r} is not a list of ranks such as 0,2-5.", param, ctx)
-            ranks.update(range(int(found.group(1)), int(found.group(2) or found.group(1)) + 1))
-        return ranks

@@ -49,7 +49,7 @@ def command(
         say_json(result)
     else:
         say("\n".join(_lines(result)))
-    failed = defaultdict(list)
+    failed: dict[str, list[int]] = defaultdict(list)
     for failure in result.failures:
         failed[failure.message] += [] if failure.rank is None else [failure.rank]
     for message, ranks in failed.items():

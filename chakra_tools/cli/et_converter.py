@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import click
 
-from chakra_tools.cli.common import HELP, POSITIVE, json_option, plain_errors, reading_options
+from chakra_tools.cli.common import HELP, POSITIVE, json_option, plain_errors, reading_options, say, say_json
+
+if TYPE_CHECKING:
+    from chakra_tools.graph.model import Graph
 
 
 @click.command(context_settings=HELP)
@@ -22,13 +27,37 @@ def main(
     input_type: str, input_filename: str, output_filename: str, num_dims: int | None, num_npus: int | None,
     num_passes: int, log_filename: str | None, strict: bool, max_size: int | None, as_json: bool,
 ) -> None:  # fmt: skip
-    """Turn one rank's linked JSON into a Chakra graph."""
-    convert_linked(input_filename, output_filename, num_dims, log_filename, strict, max_size, as_json)
+    """Turn one rank's linked JSON, or a text workload, into Chakra graphs."""
+    if input_type.lower() == "pytorch":
+        convert_linked(input_filename, output_filename, num_dims, log_filename, strict, max_size, as_json)
+    elif num_npus is None:
+        raise click.UsageError("--input_type Text needs --num_npus.")
+    else:
+        convert_workload(input_filename, output_filename, num_npus, num_passes, num_dims, log_filename, as_json)
+
+
+def convert_workload(
+    source: str, prefix: str, ranks: int, passes: int, dims: int | None, log: str | None, as_json: bool
+) -> None:
+    from chakra_tools.compat.text_graph import convert_text
+    from chakra_tools.files import refuse_overwrite, write_text
+
+    if log:
+        refuse_overwrite(log, [source])
+    result = convert_text(source, prefix, ranks, passes, dims)
+    account = "\n  ".join([f"{prefix}: {result.ranks:,} ranks of {result.nodes:,} nodes", *map(str, result.notes)])
+    if log:
+        write_text(log, account + "\n")
+    if as_json:
+        say_json(result)
+    else:
+        say(account)
 
 
 def convert_linked(
-    source: str, output: str, num_dims: int | None, log: str | None, strict: bool, max_size: int | None, as_json: bool
-) -> None:
+    source: str, output: str, num_dims: int | None, log: str | None, strict: bool, max_size: int | None, as_json: bool,
+    simulate: bool = False,
+) -> None:  # fmt: skip
     from chakra_tools.cli.account import RankAccount
     from chakra_tools.convert.converter import convert
     from chakra_tools.files import refuse_overwrite, write_text
@@ -47,6 +76,22 @@ def convert_linked(
         (info.profiled or 0) / 1000, figures.notes, len(graph.nodes), max(earliest_ends(graph.nodes).values()) / 1000,
         figures.costed_share,
     )  # fmt: skip
+    simulation = _simulation(graph) if simulate else []
     if log:
-        write_text(log, "\n".join(account.lines()) + "\n")
+        write_text(log, "\n".join([*account.lines(), *simulation]) + "\n")
     account.show(as_json)
+    if simulation and not as_json:
+        say("\n".join(simulation[-1:] if log else simulation))
+
+
+def _simulation(graph: Graph) -> list[str]:
+    from chakra_tools.graph.simulation import simulate
+    from chakra_tools.text import ms, short
+
+    schedule = simulate({0: graph}, [], slots=True)
+    starts, ends = schedule.start[0], schedule.end[0]
+    nodes = sorted(graph.nodes, key=lambda node: starts[node.id])
+    lines = [
+        f"node {n.id} runs from {starts[n.id] / 1000:.3f} to {ends[n.id] / 1000:.3f} us: {short(n.name)}" for n in nodes
+    ]
+    return [*lines, f"simulated by ASTRA-sim's slots: all {len(ends):,} nodes run, in {ms(max(ends.values()))}"]

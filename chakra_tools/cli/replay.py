@@ -6,24 +6,25 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from chakra_tools.cli.common import RankList, groups_option, json_option, plain_errors, say, say_json
+from chakra_tools.cli.common import groups_option, json_option, plain_errors, rank_set, say, say_json
 from chakra_tools.text import ms, percent, table
 
 if TYPE_CHECKING:
     from chakra_tools.whatif.prediction import ReplayResult
 
 
-class NamedSpeed(click.ParamType):
-    name = "speed"
+def group_speed(text: str) -> tuple[str, float]:
+    name, _, number = text.rpartition("=")
+    try:
+        return name, float(number)
+    except ValueError:
+        raise click.BadParameter(f"{number!r} is not a number.") from None
 
-    def __init__(self, name_needed: bool) -> None:
-        self.name_needed = name_needed
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, float]:
-        name, _, number = str(value).rpartition("=")
-        if self.name_needed and not name:
-            self.fail(f"{value!r} is not of the form REGEX=X.", param, ctx)
-        return name, click.FLOAT.convert(number, param, ctx)
+def operator_speed(text: str) -> tuple[str, float]:
+    if not text.rpartition("=")[0]:
+        raise click.BadParameter(f"{text!r} is not of the form REGEX=X.")
+    return group_speed(text)
 
 
 @click.command("replay")
@@ -31,13 +32,29 @@ class NamedSpeed(click.ParamType):
 @click.option("--slots", is_flag=True, help="As ASTRA-sim: one host, compute and communication node at a time.")
 @click.option("--gpu-speed", type=float, default=1.0, metavar="X", help="Device work is X times as fast.")
 @click.option("--host-speed", type=float, default=1.0, metavar="X", help="Host work is X times as fast.")
-@click.option("--network-speed", type=NamedSpeed(False), multiple=True, metavar="[GROUP=]X", help="Transfers are.")
-@click.option("--op-speed", type=NamedSpeed(True), multiple=True, metavar="REGEX=X", help="Operators and kernels are.")
+@click.option(
+    "--network-speed", type=group_speed, multiple=True, metavar="[GROUP=]X", help="Transfers are X times as fast."
+)
+@click.option(
+    "--op-speed",
+    type=operator_speed,
+    multiple=True,
+    metavar="REGEX=X",
+    help="Matching operators and kernels are X times as fast.",
+)
 @click.option("--no-host-syncs", is_flag=False, flag_value=".", metavar="[REGEX]", help="The host does not block.")
-@click.option("--collectives-on-compute-stream", is_flag=True, help="Those that are waited for at once run there.")
+@click.option(
+    "--collectives-on-compute-stream", is_flag=True, help="Run collectives that are waited for at once there."
+)
 @click.option("--graph-launch", metavar="PHASES", help="Run phases as graphs, as in forward+backward,optimizer.")
-@click.option("--graph-mode", type=click.Choice(["replay", "lazy"]), default="replay", show_default=True)
-@click.option("--ranks", type=RankList(), help="Change only these ranks, as in 0,2-5.")
+@click.option(
+    "--graph-mode",
+    type=click.Choice(["replay", "lazy"]),
+    default="replay",
+    show_default=True,
+    help="As CUDA graphs, or recorded lazily.",
+)
+@click.option("--ranks", type=rank_set, metavar="LIST", help="Change only these ranks, as in 0,2-5.")
 @click.option("-o", "--output", metavar="PREFIX", help="Write the replayed run as graphs.")
 @groups_option
 @json_option

@@ -1,1 +1,1 @@
-"""Graphs that come from no trace: text workloads and the example generator."""
+"""What only Chakra's commands need: text workloads, example graphs, and a timeline from a bare log."""

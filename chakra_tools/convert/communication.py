@@ -82,9 +82,10 @@ def _describe(call: Call, args: Arguments, book: GroupBook, kernel: DeviceOp | N
 def _give_batches(events: list[HostEvent], calls: Calls, book: GroupBook, result: Communication) -> None:
     """A kernel launched after a run of calls that launched nothing is their shared kernel."""
     breaks = sorted([call.index for call in calls.data if call.work] + [call.index for call in calls.waits])
-    waiting, marks = deque(result.marks), []
+    waiting = deque(result.marks)
+    marks: list[Described] = []
     for op in sorted(calls.loose_kernels, key=lambda op: op.launch):
-        batch = []
+        batch: list[Described] = []
         latest_break = breaks[place - 1] if (place := bisect_right(breaks, op.launch)) else NONE
         while waiting and waiting[0].call < op.launch:
             one = waiting.popleft()

@@ -51,7 +51,7 @@ class GroupBook:
         if fitting:
             self.notes.count(
                 "guessed",
-                "calls whose group is not recorded, taken to use the largest that fits (chakra_tools.capture records it)",
+                "calls with no recorded group, given the largest that fits (chakra_tools.capture records it)",
             )
             return max(fitting, key=lambda group: group.size).name
         return UNRECORDED
@@ -74,7 +74,7 @@ def number_groups(used: list[Group], world_size: int | None) -> dict[str, str]:
         (sole,) = used
         if sole.size in (0, world_size) or (world_size is None and sole.ranks in ((), tuple(range(sole.size)))):
             return {sole.name: DEFAULT_GROUP}
-    numbers = {}
+    numbers: dict[str, str] = {}
     for place, group in enumerate(used):
         if group.name == DEFAULT_GROUP:
             number = MAX_GROUP_NUMBER  # ASTRA-sim hangs if "0" is mixed with listed groups

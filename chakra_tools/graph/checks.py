@@ -46,7 +46,7 @@ def valid_group_name(name: str | None) -> bool:
 
 
 def collective_name(comm_type: int | None) -> str:
-    return model.COLLECTIVE_NAMES[comm_type] if comm_type in range(len(model.COLLECTIVE_NAMES)) else f"type {comm_type}"
+    return dict(enumerate(model.COLLECTIVE_NAMES)).get(-1 if comm_type is None else comm_type, f"type {comm_type}")
 
 
 def rank_faults(rank: int, graph: Graph) -> Iterator[Finding]:

@@ -105,7 +105,7 @@ class Structure:
         return passes
 
     def _forward(self) -> list[Span]:
-        """From the first operator after a boundary to the backward pass that follows."""
+        """From the first operator after a boundary to the backward pass that follows it."""
         backward, main = self.phase("backward"), self.nodes[-1].lane
         boundaries = [end for _, end in backward + self.phase("optimizer")]
         boundaries += [node.start for node in self.nodes if node.name.startswith(STEP_PREFIX)]
@@ -113,7 +113,8 @@ class Structure:
         boundaries.sort()
         starts = sorted(node.start for node in self.nodes if node.role == OPERATOR and node.lane == main)
         passes = []
-        for end, _ in backward:
+        steps = [node.end for node in self.nodes if node.name.startswith(STEP_PREFIX)] or [self.nodes[-1].end]
+        for end in [start for start, _ in backward] or [end - 1 for end in steps]:  # inference has only steps
             place = bisect_right(boundaries, end)
             first = bisect_right(starts, boundaries[place - 1] - 1) if place else 0
             if first < len(starts) and starts[first] < end:

@@ -89,9 +89,7 @@ def convert_job(
     found = discover([paths] if isinstance(paths, str | os.PathLike) else list(paths), options, notes)
     with _staging(prefix) as stage:
         tasks = [
-            Task(
-                rank, os.path.abspath(kineto), host and os.path.abspath(host), step, options, str(stage / f"{rank}.et")
-            )
+            Task(rank, os.path.abspath(kineto), _absolute(host), step, options, str(stage / f"{rank}.et"))
             for rank, (kineto, host) in found.pairs.items()
         ]
         done, fresh = _convert_ranks(tasks, prefix, found, jobs, scheduler, progress)
@@ -100,8 +98,8 @@ def convert_job(
             view = {rank: _view(one.summary) for rank, one in done.items()}
             world = max([world_size(view), *(rank + 1 for rank in found.failures)])
             result.missing_ranks = [rank for rank in range(world) if rank not in done and rank not in found.failures]
-            for one in view.values():
-                one.info.world_size = world
+            for own in view.values():
+                own.info.world_size = world
             job_groups, expansions = _make_agree(view, done, given, all_to_all, notes)
             with whole_files() as batch:
                 for rank, one in done.items():
@@ -117,6 +115,10 @@ def convert_job(
             _note_coverage(result, found, prefix, strict, notes)
     result.ok, result.notes = not result.failures, list(notes)
     return result
+
+
+def _absolute(path: Path | None) -> str | None:
+    return None if path is None else os.path.abspath(path)
 
 
 @contextlib.contextmanager

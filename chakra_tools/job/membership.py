@@ -76,7 +76,7 @@ def resolve_groups(view: JobView, given: Groups, notes: Notes) -> Members:
 
 
 def _uses(view: JobView) -> list[_Use]:
-    uses = []
+    uses: list[_Use] = []
     for rank, one in view.items():
         groups = {group.name: group for group in one.info.groups}
         found: dict[str, _Use] = {}

@@ -56,7 +56,8 @@ def run_in_processes(tasks: list[Task], jobs: int) -> Results:
     from multiprocessing.connection import wait
 
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    queued, running = tasks[::-1], {}
+    queued = tasks[::-1]
+    running: dict[Any, tuple[Task, Any]] = {}
     try:
         while queued or running:
             while queued and len(running) < jobs:

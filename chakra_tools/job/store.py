@@ -47,6 +47,10 @@ def find_graphs(prefix: PathLike) -> dict[int, Path]:
     return paths
 
 
+def job_files(prefix: PathLike, groups: PathLike | None) -> list[PathLike | None]:
+    return [*graphs_at(prefix).values(), groups_path(prefix), groups]
+
+
 def read_job(prefix: PathLike, details: bool = True) -> Job:
     from chakra_tools.graph.reader import read_graph
 

@@ -51,6 +51,7 @@ def adopt_foreign(view: JobView, groups: Groups) -> None:
                 comm.kind, comm.group = name if name in COLLECTIVE_NAMES else "unknown", comm.pg_name or DEFAULT_GROUP
             else:
                 comm.kind, peer = ("send", comm.comm_dst) if node.type == SEND else ("recv", comm.comm_src)
-                comm.peer, comm.channel = peer if peer in range(len(world)) else -1, comm.comm_tag or 0
+                comm.peer = peer if peer is not None and 0 <= peer < len(world) else -1
+                comm.channel = comm.comm_tag or 0
         names = dict.fromkeys(comm.group for _, comm in rank.calls())
         rank.info.groups = [Group(name, len(listed.get(name, ())), listed.get(name, ())) for name in names]

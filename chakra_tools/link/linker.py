@@ -45,7 +45,8 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     nest(events)
     attach_work(work, events, notes)
 
-    matched, untimed = 0, []
+    matched = 0
+    untimed: list[Operator] = []
     if host is not None:
         matched, untimed = _host_nodes_within(host, operators, twins or [], notes)
         if not matched:

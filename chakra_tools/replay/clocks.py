@@ -54,4 +54,4 @@ def _offset(samples: list[tuple[int, int, int]], together: bool) -> int:
     steady = together and len(lags) > 2 and abs(lag) > _NOISE + 5 * median(abs(one - lag) for one in lags)
     if not (impossible or steady):
         return 0
-    return min(max(lag, *least), *most) if max(least) <= min(most) else lag
+    return int(min(max(lag, *least), *most)) if max(least) <= min(most) else lag

@@ -70,7 +70,7 @@ def settle(job: Job, groups: Groups) -> Run:
     run = Run(job, [], members, dict.fromkeys(job, 0), dict.fromkeys(job, 0), notes)
     if timed:
         run.clock_offsets = clock_offsets(
-            view, [p for p in parties if _kind(p) in _ALL_WAIT + ("all_to_all",)], matches.transfers
+            view, [p for p in parties if _kind(p) in (*_ALL_WAIT, "all_to_all")], matches.transfers
         )
         starts = {rank: (graph.info.origin or 0) - run.clock_offsets[rank] for rank, graph in job.items()}
         first = min(starts.values())

@@ -171,7 +171,7 @@ class Document:
         if buffer[:start].strip() != (b"," if self._records else b""):
             return []
         try:
-            batch: list[Any] = decode(b"[%b]" % memoryview(buffer)[start:cut])
+            batch: list[Any] = decode(b"".join((b"[", memoryview(buffer)[start:cut], b"]")))
         except _ERRORS:
             return []
         self._consume(cut)

@@ -89,9 +89,13 @@ def apply(run: Run, what_if: WhatIf) -> Run:
 
 
 def replay_job(
-    prefix: PathLike, what_if: WhatIf | None = None, *, slots: bool = False, groups: PathLike | None = None,
+    prefix: PathLike,
+    what_if: WhatIf | None = None,
+    *,
+    slots: bool = False,
+    groups: PathLike | None = None,
     output: PathLike | None = None,
-) -> ReplayResult:  # fmt: skip
+) -> ReplayResult:
     """Replay all ranks of PREFIX.<rank>.et together. With `output`, write the replayed run as graphs there."""
     what_if = what_if or WhatIf()
     with collector_paused():
@@ -144,9 +148,14 @@ def _result(run: Run, schedule: Schedule, baselines: dict[int, int], templates: 
         profiled, baseline = run.job[rank].info.profiled, baselines[templates[rank]]
         ranks.append(
             ReplayedRank(
-                rank, None if profiled is None else profiled / 1000, simulated / 1000, baseline / 1000,
-                baseline / profiled - 1 if profiled else None, simulated / baseline - 1 if baseline else 0.0,
-                run.offsets[rank] / 1000, run.clock_offsets[rank] / 1000,
+                rank,
+                None if profiled is None else profiled / 1000,
+                simulated / 1000,
+                baseline / 1000,
+                baseline / profiled - 1 if profiled else None,
+                simulated / baseline - 1 if baseline else 0.0,
+                run.offsets[rank] / 1000,
+                run.clock_offsets[rank] / 1000,
             )
-        )  # fmt: skip
+        )
     return ReplayResult(ranks, list(next(iter(run.job.values())).info.account.changes), list(run.notes))

@@ -162,7 +162,9 @@ class Trainer:
     def exchange(self, *wanted: tuple[str, int]) -> None:
         """Transfers with the stage before (-1) or after (+1), where there is one."""
         stride, stages = self.job.tensor * self.job.data, range(len(self.job.stages))
-        transfers = [(kind, self.m.rank + way * stride, self.activation()) for kind, way in wanted if self.stage + way in stages]
+        transfers = [
+            (kind, self.m.rank + way * stride, self.activation()) for kind, way in wanted if self.stage + way in stages
+        ]
         if transfers:
             self.nccl.exchange(self.groups["pipeline"], transfers)
 

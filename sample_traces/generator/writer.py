@@ -83,7 +83,11 @@ class _Rank:
             "op_schema": _SCHEMAS.get(name, ""),
         }
         if self.style.old:
-            lists = zip(("inputs", "input_shapes", "input_types", "outputs", "output_shapes", "output_types"), inputs + outputs, strict=True)
+            lists = zip(
+                ("inputs", "input_shapes", "input_types", "outputs", "output_shapes", "output_types"),
+                inputs + outputs,
+                strict=True,
+            )
             return {"name": name, "id": number, "parent": parent, **fields, **dict(lists)}
         types = {"op_schema": "string", "seq_id": "int64"}
         attrs = [{"name": key, "type": types.get(key, "uint64"), "value": value} for key, value in fields.items()]
@@ -116,7 +120,10 @@ class _Rank:
             args |= {"Sequence number": event.sequence, "Fwd thread id": event.thread - 1}
         if inputs := self.inputs(event):
             described = [_as_kineto(value) for value in inputs]
-            args |= {key: [one[part] for one in described] for part, key in enumerate(("Concrete Inputs", "Input type", "Input Dims"))}
+            args |= {
+                key: [one[part] for one in described]
+                for part, key in enumerate(("Concrete Inputs", "Input type", "Input Dims"))
+            }
         if event.comm and not self.style.old:
             group, tensor = event.comm["group"], event.comm["tensor"]
             args |= {

@@ -1,0 +1,34 @@
+"""A simulator's log as a Chrome trace, with a track for each kind of node."""
+
+from __future__ import annotations
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike, refuse_overwrite
+from chakra_tools.graph import model
+from chakra_tools.notes import Notes
+from chakra_tools.report.astra_log import LoggedNode, read_log
+from chakra_tools.report.timeline import write_chrome_trace
+
+_LOCAL_MEMORY, _REMOTE_MEMORY, _COMPUTE, _COMMUNICATION = range(1, 5)
+
+
+def _track(node: LoggedNode) -> int:
+    """Old logs have no types, only telling names."""
+    if node.type in (model.MEM_LOAD, model.MEM_STORE) or node.name.startswith(("MEM_LOAD_NODE", "MEM_STORE_NODE")):
+        return _LOCAL_MEMORY if "LOCAL_MEMORY" in node.name else _REMOTE_MEMORY
+    return _COMMUNICATION if node.type in model.COMM_TYPES or (node.type is None and "COMM_" in node.name) else _COMPUTE
+
+
+def convert_log(log: PathLike, output: PathLike, ranks: int, megahertz: float, notes: Notes) -> int:
+    refuse_overwrite(output, [log])
+    nodes = read_log(log, notes)
+    if (highest := max(node.rank for node in nodes)) >= ranks:
+        raise ChakraError(f"{log} has rank {highest}, and --num_npus is {ranks}.", f"Give at least {highest + 1}.")
+    events = (
+        {
+            "pid": node.rank, "tid": _track(node), "ts": node.start / megahertz, "dur": (node.end - node.start) / megahertz,
+            "ph": "X", "name": node.name, "args": {"ms": (node.end - node.start) / megahertz / 1000},
+        }
+        for node in nodes
+    )  # fmt: skip
+    return write_chrome_trace(events, output, {"chakra_tools": "timeline", "meta_cpu_count": ranks})

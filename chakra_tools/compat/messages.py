@@ -1,0 +1,36 @@
+"""Write small graphs message by message, the same for every rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from chakra_tools.files import Batch, PathLike
+from chakra_tools.graph.attributes import encode_attribute
+from chakra_tools.graph.schema import message
+from chakra_tools.graph.writer import varint
+from chakra_tools.job.store import graph_path
+
+Attr = tuple[str, str, Any]  # name, type, value
+
+
+def with_attrs(kind: str, attrs: list[Attr], **fields: Any) -> Any:
+    made = message(kind)(**fields)
+    for attr in attrs:
+        made.attr.add().MergeFromString(encode_attribute.__wrapped__(*attr))
+    return made
+
+
+def add_ranks(batch: Batch, prefix: PathLike, ranks: int, metadata: Any, nodes: list[Any], first_id: int = 0) -> int:
+    """`nodes` count from 0. As in Chakra's files, ids run on from rank to rank. Returns the next id."""
+    for rank in range(ranks):
+        with batch.open(graph_path(prefix, rank)) as stream:
+            encoded = [metadata.SerializeToString()]
+            for node in nodes:
+                copy = type(node)()
+                copy.CopyFrom(node)
+                copy.id += first_id
+                copy.data_deps[:] = [source + first_id for source in node.data_deps]
+                encoded.append(copy.SerializeToString())
+            stream.writelines(varint(len(data)) + data for data in encoded)
+        first_id += len(nodes)
+    return first_id

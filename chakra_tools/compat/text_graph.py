@@ -1,0 +1,124 @@
+"""Build the graph of a text workload."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from chakra_tools.compat.messages import Attr, add_ranks, with_attrs
+from chakra_tools.compat.workload import COLLECTIVES, FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Workload, read_workload
+from chakra_tools.files import PathLike, refuse_overwrite, whole_files
+from chakra_tools.graph.lowering import MIN_BYTES
+from chakra_tools.graph.model import COLLECTIVE, COMPUTE
+from chakra_tools.job.store import check_prefix, graph_path
+from chakra_tools.notes import Note, Notes
+
+
+@dataclass
+class TextResult:
+    prefix: str
+    ranks: int
+    nodes: int  # on each rank
+    notes: list[Note]
+
+
+class _Passes:
+    """Adds training passes. Methods return the id of their node; None among sources stands for nothing."""
+
+    def __init__(self, workload: Workload, dims: int | None, notes: Notes) -> None:
+        self.workload, self.dims, self.notes = workload, dims, notes
+        self.layers = range(len(workload.layers))
+        self.nodes: list[Any] = []
+        self.updated: dict[int, int] = {}  # what a layer's next forward must wait for
+
+    def _add(self, name: str, kind: int, time: int, attrs: list[Attr], sources: tuple[int | None, ...]) -> int:
+        after = [source for source in sources if source is not None]
+        fields = {"id": len(self.nodes), "name": name, "type": kind, "duration_micros": time, "data_deps": after}
+        self.nodes.append(with_attrs("Node", attrs, **fields))
+        return len(self.nodes) - 1
+
+    def compute(self, layer: int, part: str, *sources: int | None) -> int:
+        own = self.workload.layers[layer]
+        return self._add(f"COMP_NODE_{own.name}_{part}", COMPUTE, own.parts[part].time, [], sources)
+
+    def collective(self, layer: int, part: str, *sources: int | None) -> int:
+        own, parallelism = self.workload.layers[layer], self.workload.parallelism
+        call = own.parts[part]
+        infix = "_IG_COMM_" if (parallelism, part) == ("HYBRID_DATA_MODEL", INPUT_GRADIENT) else ""
+        name = f"COMM_COLL_NODE_{own.name}{infix}_{call.collective}"
+        attrs: list[Attr] = [
+            ("comm_type", "int64", COLLECTIVES[call.collective]),
+            ("comm_size", "int64", max(call.bytes, MIN_BYTES)),
+        ]
+        involved = [True] * (self.dims or 0)
+        if len(involved) > 1 and parallelism in ("HYBRID_DATA_MODEL", "HYBRID_MODEL_DATA"):
+            # One kind of parallelism has the first dimension, and the other kind has the rest.
+            on_first = (part == WEIGHT_GRADIENT) == (parallelism == "HYBRID_MODEL_DATA")
+            involved = [on_first, *[not on_first] * (len(involved) - 1)]
+        attrs += [("involved_dim", "bool_list", involved)] if involved else []
+        if call.collective == "NONE" or not call.bytes:
+            self.notes.count("replaced", "NONE or empty collectives, on which ASTRA-sim hangs, by nodes of no length")
+            return self._add(name, COMPUTE, 0, [], sources)
+        self.notes.count("replaced", f"collectives of under {MIN_BYTES} bytes, padded", call.bytes < MIN_BYTES)
+        return self._add(name, COLLECTIVE, 0, attrs, sources)
+
+    def micro(self) -> None:
+        for layer in self.layers:
+            self.collective(layer, WEIGHT_GRADIENT)
+
+    def data_parallel(self) -> None:
+        """Weight gradients go first, so that their collectives overlap the rest. DLRM adds two all-to-alls."""
+        layers, dlrm = self.workload.layers, "DLRM" in self.workload.parallelism
+        top = self.workload.last_bottom_layer if dlrm else None
+        last = embeddings = embedding_gradients = None
+        for layer in self.layers:
+            sources = (self.updated.get(layer), last) if dlrm else (last, self.updated.get(layer))
+            last = self.compute(layer, FORWARD, *sources, embeddings if layer == top else None)
+            if dlrm and layers[layer].parts[FORWARD].collective == "ALLTOALL":
+                exchanged = self.collective(layer, FORWARD, last)
+                embeddings = embeddings if layer else exchanged
+        for layer in reversed(self.layers):
+            weights = self.updated[layer] = self.compute(
+                layer, WEIGHT_GRADIENT, last, None if layer else embedding_gradients
+            )
+            if not dlrm or layers[layer].parts[WEIGHT_GRADIENT].collective != "NONE":
+                self.updated[layer] = self.collective(layer, WEIGHT_GRADIENT, weights)
+            if layer:
+                last = self.compute(layer, INPUT_GRADIENT, weights)
+            if layer - 1 == top:
+                embedding_gradients = self.collective(0, INPUT_GRADIENT, last)
+
+    def model_parallel(self) -> None:
+        """Activations and input gradients cross ranks at every layer. A hybrid also reduces weight gradients."""
+        hybrid = self.workload.parallelism != "MODEL"
+        activations = None
+        for layer in self.layers:
+            sources = (self.updated.get(layer), activations) if hybrid else (activations, self.updated.get(layer))
+            activations = self.collective(layer, FORWARD, self.compute(layer, FORWARD, *sources))
+        needed: tuple[int | None, ...] = (activations,)
+        for layer in reversed(self.layers):
+            inputs = self.compute(layer, INPUT_GRADIENT, *needed)
+            exchanged = self.collective(layer, INPUT_GRADIENT, inputs) if layer else None
+            weights = self.compute(layer, WEIGHT_GRADIENT, inputs)
+            self.updated[layer] = self.collective(layer, WEIGHT_GRADIENT, weights) if hybrid else weights
+            needed = weights, exchanged
+
+
+def convert_text(path: PathLike, prefix: PathLike, ranks: int, passes: int, dims: int | None) -> TextResult:
+    check_prefix(prefix)
+    for rank in range(ranks):
+        refuse_overwrite(graph_path(prefix, rank), [path])
+    notes = Notes()
+    workload = read_workload(path, notes)
+    builder, kind = _Passes(workload, dims, notes), workload.parallelism
+    add_pass = (
+        builder.micro if kind == "MICRO" else builder.model_parallel if "MODEL" in kind else builder.data_parallel
+    )
+    for _ in range(passes):
+        add_pass()
+    metadata = with_attrs(
+        "GlobalMetadata", [("schema", "string", "1.0.2-chakra.1.0.0"), ("input_file", "string", workload.text)]
+    )
+    with whole_files() as batch:
+        add_ranks(batch, prefix, ranks, metadata, builder.nodes)
+    return TextResult(str(prefix), ranks, len(builder.nodes), list(notes))
