@@ -26,9 +26,14 @@ def convert_log(log: PathLike, output: PathLike, ranks: int, megahertz: float, n
         raise ChakraError(f"{log} has rank {highest}, and --num_npus is {ranks}.", f"Give at least {highest + 1}.")
     events = (
         {
-            "pid": node.rank, "tid": _track(node), "ts": node.start / megahertz, "dur": (node.end - node.start) / megahertz,
-            "ph": "X", "name": node.name, "args": {"ms": (node.end - node.start) / megahertz / 1000},
+            "pid": node.rank,
+            "tid": _track(node),
+            "ts": node.start / megahertz,
+            "dur": (node.end - node.start) / megahertz,
+            "ph": "X",
+            "name": node.name,
+            "args": {"ms": (node.end - node.start) / megahertz / 1000},
         }
         for node in nodes
-    )  # fmt: skip
+    )
     return write_chrome_trace(events, output, {"chakra_tools": "timeline", "meta_cpu_count": ranks})

@@ -160,12 +160,13 @@ def _collective_faults(
         own = calls.get(rank, [])
         for turn, (node, other) in enumerate(zip(own, calls[longest], strict=False), 1):
             if _call(node) != _call(other):
-                text = f"is collective {turn} of group {name}: {_call(node)} here, but {_call(other)} on rank {longest} (node {other.id})"
+                theirs = f"{_call(other)} on rank {longest} (node {other.id})"
+                text = f"is collective {turn} of group {name}: {_call(node)} here, but {theirs}"
                 yield about(rank, node, "collectives_disagree", f"{text}; ASTRA-sim deadlocks")
                 break
         else:
             if len(own) < len(calls[longest]):
-                text = f"is collective {len(own) + 1} of group {name}, and waits forever for rank {rank}, which has only {len(own)}"
+                text = f"is collective {len(own) + 1} of group {name}; it waits forever, as rank {rank} has {len(own)}"
                 yield about(longest, calls[longest][len(own)], "unmatched_collective", text)
 
 
@@ -212,8 +213,8 @@ def _who_waits(job: Job, meetings: list[Meeting], schedule: Schedule) -> tuple[K
         absent = next(other for other in meeting_of[key].members if other[1] not in schedule.start[other[0]])
         following, why = blocker(absent)
         lines[key] = (
-            f"  rank {key[0]} node {key[1]} ({short(nodes[key].name, 30)!r}) waits for rank {absent[0]} node {absent[1]}, "
-            f"which cannot start: {why} node {following[1]}"
+            f"  rank {key[0]} node {key[1]} ({short(nodes[key].name, 30)!r}) waits for "
+            f"rank {absent[0]} node {absent[1]}, which cannot start: {why} node {following[1]}"
         )
         key = following
     return key, "\n".join(list(lines.values())[list(lines).index(key) :])

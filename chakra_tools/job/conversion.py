@@ -230,10 +230,19 @@ def _add_rank(
 def _converted(rank: int, prefix: PathLike, summary: Summary, info: Info, reused: bool) -> ConvertedRank:
     account, profiled = info.account, info.profiled or 0
     return ConvertedRank(
-        rank, str(graph_path(prefix, rank)), reused, account.operators, account.matched, account.device_events,
-        summary.nodes, profiled / 1000, summary.simulated / 1000, summary.simulated / profiled - 1 if profiled else None,
-        account.costed_share, account.notes,
-    )  # fmt: skip
+        rank,
+        str(graph_path(prefix, rank)),
+        reused,
+        account.operators,
+        account.matched,
+        account.device_events,
+        summary.nodes,
+        profiled / 1000,
+        summary.simulated / 1000,
+        summary.simulated / profiled - 1 if profiled else None,
+        account.costed_share,
+        account.notes,
+    )
 
 
 def _failures(found: Discovery, prefix: PathLike) -> list[Failure]:

@@ -13,7 +13,8 @@ from chakra_tools.traces.source import ReadOptions, Source
 
 # Names contain commas, so the type is taken from the end of the line.
 _LINE = re.compile(
-    r"\b(issue|callback), ?sys->id=(\d{1,9}), ?tick=(\d{1,20}), ?node->id=(\d{1,20}), ?node->name=(.*?)(?:, ?node->type=(\d))?\s*$"
+    r"\b(issue|callback), ?sys->id=(\d{1,9}), ?tick=(\d{1,20}), ?node->id=(\d{1,20}),"
+    r" ?node->name=(.*?)(?:, ?node->type=(\d))?\s*$"
 )
 
 

@@ -101,7 +101,8 @@ def as_graphml(nodes: list[Node]) -> Iterator[str]:
     yield '<?xml version="1.0" encoding="utf-8"?>\n<graphml xmlns="http://graphml.graphdrawing.org/xmlns">'
     keys = {"label": "node", "kind": "node", "duration_us": "node", "dependency": "edge", "edge_kind": "edge"}
     for key, owner in keys.items():
-        yield f'  <key id="{key}" for="{owner}" attr.name="{key}" attr.type="{"double" if "_us" in key else "string"}"/>'
+        kind = "double" if key.endswith("_us") else "string"
+        yield f'  <key id="{key}" for="{owner}" attr.name="{key}" attr.type="{kind}"/>'
     yield '  <graph edgedefault="directed">'
 
     def data(**values: object) -> str:
@@ -110,7 +111,8 @@ def as_graphml(nodes: list[Node]) -> Iterator[str]:
         )
 
     for node in nodes:
-        yield f'    <node id="{node.id}">{data(label=node.name, kind=kind_of(node), duration_us=node.duration / 1000)}</node>'
+        values = data(label=node.name, kind=kind_of(node), duration_us=node.duration / 1000)
+        yield f'    <node id="{node.id}">{values}</node>'
     # One edge for each pair, as in Chakra's files; where both hold, control wins.
     for (source, target), kind in {(source, target): kind for source, target, kind, _ in _edges(nodes)}.items():
         values = data(dependency="control") if kind == "control" else data(dependency="data", edge_kind=kind)

@@ -50,7 +50,8 @@ def _candidates(
     if culprits := [one for one in late if one.others_lose_us > _STRAGGLING * usual_loss]:
         ranks = {one.rank for one in culprits}
         count = sum(one.times_last for one in culprits)
-        text = f"Stragglers keep the others waiting: rank{'s' * (len(ranks) > 1)} {rank_list(ranks)} came last {count:,} times."
+        who = f"rank{'s' * (len(ranks) > 1)} {rank_list(ranks)}"
+        text = f"Stragglers keep the others waiting: {who} came last {count:,} times."
         yield [
             (f"{text} Doubling the {name} speed there alone", what_if, [flag, "2", "--ranks", rank_list(ranks)])
             for name, flag, what_if in (

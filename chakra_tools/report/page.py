@@ -27,9 +27,10 @@ def as_html(report: Report, timeline: dict[str, Any]) -> str:
     )
     limits += [f"{timeline['leftOut']:,} short or deeply nested events are left out."] if timeline["leftOut"] else []
     error = "a prediction" if report.trust.changes else f"replay error {percent(report.trust.worst_replay_error)}"
+    slowest = ms(max(time.step_us for time in report.ranks) * 1000)
     return Template(assets.joinpath("page.html").read_text(encoding="utf-8")).substitute(
         title=escape(report.prefix),
-        summary=f"{count:,} rank{'s' * (count > 1)} · slowest step {ms(max(t.step_us for t in report.ranks) * 1000)} · {error}",
+        summary=f"{count:,} rank{'s' * (count > 1)} · slowest step {slowest} · {error}",
         findings=_findings(report),
         ranks=_section(tables[0], _legend() + _chart(report.ranks)),
         limits=" ".join([*limits, "<code>chakra timeline</code> writes them all."] if limits else []),
@@ -62,7 +63,8 @@ def _chart(times: list[RankTime]) -> str:
         rows = []
         for time in times:
             parts = (
-                f'<i class="part{place}" style="width:{part / longest:.3%}" title="{PARTS[place]}: {ms(part * 1000)}"></i>'
+                f'<i class="part{place}" style="width:{part / longest:.3%}" '
+                f'title="{PARTS[place]}: {ms(part * 1000)}"></i>'
                 for place, part in enumerate(parts_of(time))
             )
             rows.append(f"<span>rank {time.rank}</span><div>{''.join(parts)}</div>")

@@ -56,15 +56,15 @@ def timeline_data(report: Report, run: Run, schedule: Schedule, path: list[Step]
         kept = [pair for pair in pairs if depths[pair[0].id] < _HOST_ROWS]
         kept = sorted(kept, key=lambda pair: -pair[0].inclusive)[: _MOST_SPANS // len(ranks)]
         left_out += len(pairs) - len(kept)
-        lanes: dict[tuple[bool, str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        lanes: dict[tuple[bool, int, str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for a, b in sorted(kept, key=lambda pair: pair[0].start):
             start, length = (run.offsets[rank] + a.start - first) // _TICK, a.inclusive // _TICK
-            lanes[not a.on_host, _lane(a)][depths[a.id]] += [
-                names.setdefault(a.name, len(names)), _colour(a) * 2 + ((rank, a.id) in critical), start, length,
+            lanes[not a.on_host, a.lane, _lane(a)][depths[a.id]] += [
+                names.setdefault(f"{a.comm.kind}: {a.name}" if a.comm else a.name, len(names)), _colour(a) * 2 + ((rank, a.id) in critical), start, length,
                 (run.offsets[rank] + b.start) // _TICK - start, b.inclusive // _TICK - length,
             ]  # fmt: skip
         rows = [
-            {"label": key[1], "host": not key[0], "rows": [by_depth[d] for d in sorted(by_depth)]}
+            {"label": key[2], "host": not key[0], "rows": [by_depth[d] for d in sorted(by_depth)]}
             for key, by_depth in sorted(lanes.items())
         ]
         result.append({"rank": rank, "lanes": rows})

@@ -11,10 +11,12 @@ from chakra_tools.records import Operator, parse_list
 from chakra_tools.traces.kineto import recorded_values
 
 _ITEM_SIZES = {
-    1: "bool|byte|char|signed char|unsigned char|float8_.*|float4_.*|q?u?int8|quint[24]x[24]|bits(8|[124]x[248])|u?int[1-7]",
+    1: "bool|byte|char|signed char|unsigned char|float8_.*|float4_.*|q?u?int8|"
+    "quint[24]x[24]|bits(8|[124]x[248])|u?int[1-7]",
     2: "half|b?float16|short|short int|short unsigned int|unsigned short|u?int16|bits16",
     4: "float|float32|int|unsigned int|q?u?int32|complex<half>|complexhalf",
-    8: "double|float64|long|long int|long long|long unsigned int|unsigned long( long)?|_*u?int64|complex<float>|complexfloat",
+    8: "double|float64|long|long int|long long|long unsigned int|unsigned long( long)?|_*u?int64|"
+    "complex<float>|complexfloat",
     16: "complex<double>|complexdouble",
 }
 _sizes_found: dict[str, int] = {}

@@ -58,7 +58,7 @@ def place_greedily(units: list[Unit], ranks: int, cap: int | None) -> Plan | Non
 def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float) -> BalanceResult:
     largest, total = max(units, key=lambda unit: unit.bytes), sum(unit.bytes for unit in units)
     if memory is not None and largest.bytes > memory:
-        cause = f"The unit {largest.name!r} fits nowhere: it has {size(largest.bytes)} of weights, and a rank has {size(memory)}."
+        cause = f"The unit {largest.name!r} fits nowhere: it needs {size(largest.bytes)}; a rank has {size(memory)}."
         raise ChakraError(cause, "Raise --memory, or choose smaller units.")
     if memory is not None and total > memory * ranks:
         cause = (
@@ -67,7 +67,7 @@ def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float)
         raise ChakraError(cause, "Raise --memory or --ranks.")
     greedy = best = place_greedily(units, ranks, memory)
     if greedy is None or best is None:
-        cause = f"Greedy placement found no way to fit the units in {size(memory or 0)} a rank; greedy may miss one that exists."
+        cause = f"Found no way to fit the units in {size(memory or 0)} a rank; greedy may miss one that exists."
         raise ChakraError(cause, "Raise --memory or --ranks.")
     runs, low, high = 1, max(-(-total // ranks), largest.bytes), greedy.peak_bytes
     while high - low > high // _PRECISION:

@@ -117,7 +117,7 @@ def replay_job(
 def scale_job(
     prefix: PathLike, ranks: int, output: PathLike, *, data_parallel_group: str | None = None
 ) -> ReplayResult:
-    """Write the job with more data-parallel replicas, `ranks` ranks in all. Each baseline is that of the rank copied."""
+    """Write the job with more replicas, `ranks` ranks in all. Each baseline is that of the rank copied."""
     with collector_paused():
         before = load_run(prefix, details=True)
         after, templates = add_replicas(before, ranks, data_parallel_group)

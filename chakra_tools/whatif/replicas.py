@@ -85,7 +85,9 @@ def data_parallel_peers(run: Run, name: str | None = None) -> dict[int, tuple[in
         ranks = tuple(sorted(run.members[group]))
         for rank in ranks:
             if peers.setdefault(rank, ranks) != ranks:
-                why = f"rank {rank} reduces gradients with ranks {rank_list(ranks)} (group {group}) and with {rank_list(peers[rank])}"
+                why = (
+                    f"group {group} (ranks {rank_list(ranks)}) and ranks {rank_list(peers[rank])} both reduce gradients"
+                )
                 raise ChakraError(f"Cannot tell which group is data parallel: {why}.", _NAME_IT)
     if peers.keys() != run.job.keys() or len({len(ranks) for ranks in peers.values()}) > 1:
         why = f"groups {', '.join(sorted(found)[:12])} do not share out all the ranks evenly"
