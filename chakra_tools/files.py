@@ -12,6 +12,7 @@ from chakra_tools.errors import ChakraError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+_BUFFER = 1 << 18
 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
@@ -52,7 +53,7 @@ class Batch:
             target.parent.mkdir(parents=True, exist_ok=True)
             partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
             self.moves.append((partial, target))
-            with partial.open("wb") as stream:
+            with partial.open("wb", buffering=_BUFFER) as stream:
                 yield stream
         except BrokenPipeError:
             raise

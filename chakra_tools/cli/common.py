@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
 import os
 import re
 import signal
@@ -13,7 +15,6 @@ from typing import Any, TypeVar
 import click
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.memory import collector_paused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 HELP = {"help_option_names": ["-h", "--help"]}
@@ -45,9 +46,10 @@ def plain_errors(command: Function) -> Function:
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> Any:
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-ups run
+        gc.disable()  # our records hold no cycles, and each collection would walk all of them
+        atexit.register(gc.freeze)
         try:
-            with collector_paused():
-                return command(*args, **kwargs)
+            return command(*args, **kwargs)
         except ChakraError as error:
             raise click.ClickException(harmless(str(error))) from error
         except MemoryError:

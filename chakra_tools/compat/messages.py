@@ -6,8 +6,8 @@ from typing import Any
 
 from chakra_tools.files import Batch, PathLike
 from chakra_tools.graph.attributes import encode_attribute
+from chakra_tools.graph.node_bytes import varint
 from chakra_tools.graph.schema import message
-from chakra_tools.graph.writer import varint
 from chakra_tools.job.store import graph_path
 
 Attr = tuple[str, str, Any]  # name, type, value

@@ -65,12 +65,32 @@ class Thread:
 
     def advance(self, time: int) -> None:
         """Book the thread's time up to `time` as work."""
-        if self.open is not None:
-            until = self.open_end if time - max(self.open_end, self.clock) > MIN_GAP else time
-            self.close(until)
-        if time > self.clock and not self.parked:
-            self.begin(self.builder.add("[host gap]", GAP, True, self.lane, self.clock, time - self.clock), time)
-            self.close(time)
+        node, clock = self.open, self.clock
+        if node is not None:
+            until = time if time - self.open_end <= MIN_GAP or time - clock <= MIN_GAP else self.open_end
+            if until > clock:
+                node.duration, self.clock, clock = until - clock, until, until
+            self.open = None
+        if time > clock and not self.parked:
+            nodes, length = self.builder.nodes, time - clock
+            start = clock - self.builder.zero
+            nodes.append(
+                Node(
+                    len(nodes) + 1,
+                    "[host gap]",
+                    GAP,
+                    True,
+                    self.lane,
+                    start,
+                    length,
+                    length,
+                    length,
+                    (),
+                    self.last,
+                    self.edges,
+                )
+            )
+            self.last, self.edges, self.clock = (len(nodes),), (), time
 
     def begin(self, node: Node, event_end: int) -> None:
         node.after, node.edges = self.last, self.edges

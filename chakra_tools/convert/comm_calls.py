@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from chakra_tools.capture import GROUP_NOTE
 from chakra_tools.link.model import LinkedTrace
+from chakra_tools.records import parse_list
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, SPAN, STREAM_WAIT, DeviceOp, HostEvent
 from chakra_tools.traces.tensors import inputs_of
 
@@ -54,8 +55,8 @@ def kind_named(name: str) -> str:
 def recorded_name(record: HostEvent) -> str:
     if record.comm:
         return str(record.comm.get("Collective name"))
-    twin = record.operator if record.operator and record.operator.id else None
-    return next((arg.value for arg in inputs_of(twin) if arg.type == "String" and isinstance(arg.value, str)), "")
+    values = parse_list(record.operator.inputs) if record.operator and record.operator.id else []
+    return next((value for value in values if isinstance(value, str) and not value.startswith("<")), "")
 
 
 def _layer(name: str) -> str:

@@ -130,12 +130,16 @@ class Program:
                 self._add_call(index, event, thread)
 
     def _add_event(self, index: int, event: HostEvent, thread: Thread) -> Node:
-        node = self.builder.add(event.name, event.kind, True, thread.lane, event.start, event.end - event.start)
-        node.parents, node.exclusive = self.builder.refs[event.parent], event.exclusive
+        nodes, refs = self.builder.nodes, self.builder.refs
+        node = Node(
+            len(nodes) + 1, event.name, event.kind, True, thread.lane, event.start - self.builder.zero, 0,
+            event.end - event.start, event.exclusive, refs[event.parent], thread.last, thread.edges,
+        )  # fmt: skip
         if event.kind not in ev.CALL_KINDS:
             node.payload = event.operator if event.operator and event.operator.id else _kineto_operator(event)
-        thread.begin(node, event.end)
-        self.builder.refs[index] = thread.last
+        nodes.append(node)
+        refs[index] = thread.last = (node.id,)
+        thread.open, thread.open_end, thread.edges = node, event.end, ()
         return node
 
     def _add_call(self, index: int, call: HostEvent, thread: Thread) -> None:

@@ -66,13 +66,3 @@ def messages(path: PathLike) -> Iterator[Any]:
             yield message("Node" if count else "GlobalMetadata").FromString(frame)
         except PARSE_ERRORS as error:
             raise damaged(path, f"message {count:,} does not parse") from error
-
-
-def split_frames(data: bytes) -> list[bytes]:
-    """For bytes that are known to be whole messages."""
-    found, at = [], 0
-    while at < len(data):
-        size, start = _length(data, at, "a graph")
-        at = start + (size or len(data))
-        found.append(data[start:at])
-    return found

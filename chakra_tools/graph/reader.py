@@ -12,7 +12,7 @@ from chakra_tools.graph.attributes import COMM_ATTRS, FORMAT_VERSION, HOST_HEADE
 from chakra_tools.graph.framing import PARSE_ERRORS, damaged, frames
 from chakra_tools.graph.model import COMM_TYPES, Account, Comm, Edge, Graph, Info, Node, Stored
 from chakra_tools.graph.schema import message, shallow_node
-from chakra_tools.records import Group, Operator
+from chakra_tools.records import Group
 
 _SHARED_ATTRS = {"is_cpu_op", "num_ops", "tensor_size"}
 _OUR_ATTRS = {"role", "tid", "stream", "device", "edge_sources", "edge_kinds", "edge_inferred"}
@@ -164,7 +164,3 @@ def stored_lists(encoded_io: bytes) -> tuple[list[Any], list[Any], list[Any]]:
     except PARSE_ERRORS:
         return [], [], []
     return as_list(io.values), as_list(io.shapes), as_list(io.types)
-
-
-def payload_of(frame: bytes, origin: int | None) -> Operator | Stored | None:
-    return _NodeDecoder(origin, details=True).decode(frame).payload

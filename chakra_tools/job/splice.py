@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import BinaryIO
 
 import msgspec
 
 from chakra_tools.graph.model import Info, Node
-from chakra_tools.graph.writer import NodeEncoder, encode_metadata
-from chakra_tools.job.worker import Entry, Summary
+from chakra_tools.graph.node_bytes import encode_nodes
+from chakra_tools.graph.writer import encode_metadata
+from chakra_tools.job.worker import Summary
 
 _BLOCK = 1 << 20
+_CHUNK = 512  # nodes
 
 
 def splice(
     source: BinaryIO, target: BinaryIO, summary: Summary, info: Info, nodes: list[Node], inserted: dict[int, list[Node]]
 ) -> None:
     """`nodes` are the summary's entries as the ranks agreed on them. The summary then describes the new file."""
-    encoder = NodeEncoder(info.origin)
     source.seek(summary.body)
     summary.body = position = target.write(encode_metadata(info))
-    for entry, node in zip(summary.entries, nodes, strict=True):
-        position += _copy(source, target, entry.offset - source.tell())
-        data = source.read(entry.length)
-        patched = node != entry.node()
-        if patched or entry.patched:
-            data = _replacement(data, entry, node, inserted.get(node.id, []), encoder, info)
-        entry.offset, entry.length, entry.patched = position, len(data), patched
-        position += target.write(data)
+    for first in range(0, len(nodes), _CHUNK):
+        chunk = list(zip(summary.entries[first : first + _CHUNK], nodes[first : first + _CHUNK], strict=True))
+        resume, payloads = source.tell(), []
+        for entry, _ in chunk:
+            source.seek(entry.offset + entry.payload[0])
+            payloads.append(source.read(entry.payload[1]))
+        source.seek(resume)
+        new, micros = [], []
+        for (entry, node), payload in zip(chunk, payloads, strict=True):
+            new += [*inserted.get(node.id, ()), msgspec.structs.replace(node, payload=payload)]
+            micros += [entry.micros, *[0] * len(inserted.get(node.id, ()))]  # the first carries the time
+        frames = iter(encode_nodes(new, micros, info.origin))
+        for (entry, node), payload in zip(chunk, payloads, strict=True):
+            position += _copy(source, target, entry.offset - source.tell())
+            source.seek(entry.offset + entry.length)
+            data = b"".join(islice(frames, 1 + len(inserted.get(node.id, ()))))
+            entry.offset, entry.length, entry.payload = position, len(data), (data.rindex(payload), len(payload))
+            position += target.write(data)
     _copy(source, target, 1 << 62)
-
-
-def _replacement(
-    data: bytes, entry: Entry, node: Node, inserted: list[Node], encoder: NodeEncoder, info: Info
-) -> bytes:
-    from chakra_tools.graph.framing import split_frames
-    from chakra_tools.graph.reader import payload_of
-
-    whole = msgspec.structs.replace(node, payload=payload_of(split_frames(data)[-1], info.origin))
-    micros = [entry.micros, *[0] * len(inserted)]  # the first carries the time
-    return b"".join(map(encoder.encode, [*inserted, whole], micros))
 
 
 def _copy(source: BinaryIO, target: BinaryIO, size: int) -> int:

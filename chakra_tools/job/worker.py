@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import msgspec
 
@@ -10,8 +11,9 @@ from chakra_tools.convert.converter import convert
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import whole_file
 from chakra_tools.graph.model import Comm, Edge, Info, Node
+from chakra_tools.graph.node_bytes import encode_payloads
 from chakra_tools.graph.timing import earliest_ends
-from chakra_tools.graph.writer import NodeEncoder, encode_metadata, whole_microseconds
+from chakra_tools.graph.writer import encode_metadata, encoded_chunks
 from chakra_tools.link.linker import link_files
 from chakra_tools.memory import collector_paused
 from chakra_tools.traces.source import ReadOptions
@@ -32,6 +34,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
 
     offset: int
     length: int
+    payload: tuple[int, int]  # the place and length, within those bytes, of what the step across ranks never reads
     micros: int
     replayed: tuple[int, int]  # its start and end in the rank's own replay
     fields: tuple[int, str, str, bool, int, int, int, int, int, tuple[int, ...], tuple[int, ...], tuple[Edge, ...]]
@@ -39,7 +42,6 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     device: int
     comm: Comm
     cost: int | None
-    patched: bool = False  # the file holds something else there
 
     def node(self) -> Node:
         comm = msgspec.structs.replace(self.comm)
@@ -71,18 +73,21 @@ def _convert(task: Task) -> Summary:
     graph = convert(trace)
     del trace
     ends = earliest_ends(graph.nodes)
-    metadata, encode = encode_metadata(graph.info), NodeEncoder(graph.info.origin).encode
+    metadata = encode_metadata(graph.info)
     summary = Summary(graph.info, len(graph.nodes), max(ends.values()), len(metadata), [])
     with whole_file(task.output) as stream:
-        write, offset = stream.write, stream.write(metadata)
-        for node, micros in zip(graph.nodes, whole_microseconds(graph, ends), strict=True):
-            length = write(encode(node, micros))
-            if node.comm is not None:
-                timed = graph.nodes[node.comm.batch - 1] if node.comm.batch else node
-                replayed = ends[timed.id] - timed.duration, ends[timed.id]
-                fields = msgspec.structs.astuple(node)[:12]
+        offset = stream.write(metadata)
+        for nodes, micros, frames in encoded_chunks(graph, ends):
+            calls = [(place, node, node.comm) for place, node in enumerate(nodes) if node.comm]
+            offsets = list(accumulate(map(len, frames), initial=offset)) if calls else []
+            for (place, node, comm), payload in zip(calls, encode_payloads(c[1].payload for c in calls), strict=True):
+                timed, frame = graph.nodes[comm.batch - 1] if comm.batch else node, frames[place]
                 summary.entries.append(
-                    Entry(offset, length, micros, replayed, fields, node.type, node.device, node.comm, node.num_ops)
-                )
-            offset += length
+                    Entry(
+                        offsets[place], len(frame), (frame.rindex(payload), len(payload)), micros[place],
+                        (ends[timed.id] - timed.duration, ends[timed.id]), msgspec.structs.astuple(node)[:12],
+                        node.type, node.device, comm, node.num_ops,
+                    )
+                )  # fmt: skip
+            offset += stream.write(b"".join(frames))
     return summary

@@ -26,6 +26,8 @@ class Alignment:
 def align(left: Sequence[Hashable], right: Sequence[Hashable]) -> Alignment:
     if left == right:
         return Alignment([(place, place) for place in range(len(left))])
+    if pairs := _contained(left, right):
+        return Alignment(pairs)
     codes: dict[Hashable, int] = {}
     a, b = ([codes.setdefault(item, len(codes)) for item in side] for side in (left, right))
     anchors = _increasing(_unique_pairs(a, b)) or _increasing(_unique_pairs(_runs(a), _runs(b)))
@@ -42,6 +44,16 @@ def align(left: Sequence[Hashable], right: Sequence[Hashable]) -> Alignment:
         if following[0] < len(a):
             pairs += reversed(list(_grow(a, b, following, pairs[-1], -1)))
     return Alignment(pairs, ambiguous)
+
+
+def _contained(left: Sequence[Hashable], right: Sequence[Hashable]) -> list[Pair]:
+    """The usual case: the right has the same items, and a few more at its edges."""
+    spare = len(right) - len(left)
+    if 0 < spare < min(_REACH, len(left) // 4):
+        for shift in range(spare + 1):
+            if right[shift] == left[0] and right[shift : shift + len(left)] == left:
+                return list(zip(range(len(left)), range(shift, len(right)), strict=False))
+    return []
 
 
 def _runs(items: list[int]) -> list[int]:

@@ -59,8 +59,9 @@ def timeline_data(report: Report, run: Run, schedule: Schedule, path: list[Step]
         lanes: dict[tuple[bool, int, str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for a, b in sorted(kept, key=lambda pair: pair[0].start):
             start, length = (run.offsets[rank] + a.start - first) // _TICK, a.inclusive // _TICK
+            name = f"{a.comm.kind}: {a.name}" if a.comm else a.name
             lanes[not a.on_host, a.lane, _lane(a)][depths[a.id]] += [
-                names.setdefault(f"{a.comm.kind}: {a.name}" if a.comm else a.name, len(names)), _colour(a) * 2 + ((rank, a.id) in critical), start, length,
+                names.setdefault(name, len(names)), _colour(a) * 2 + ((rank, a.id) in critical), start, length,
                 (run.offsets[rank] + b.start) // _TICK - start, b.inclusive // _TICK - length,
             ]  # fmt: skip
         rows = [

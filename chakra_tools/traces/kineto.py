@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,7 +37,8 @@ _CALL_KINDS = (
 _LAUNCHES_KERNEL = re.compile(r"Launch(Cooperative)?Kernel")
 _SPAN_PREFIXES = ("gloo:", "mpi:")
 _LATEST = 1 << 62  # nanoseconds; beyond it a time is garbage
-_EXACT_FLOATS = 9e12  # microseconds; beyond it a float no longer holds three decimals
+_LONGEST = 1 << 43  # microseconds; beyond it a float no longer holds three decimals
+_EPOCH_FRACTION = re.compile(rb'"ts"\s*:\s*(\d{14,}\.|\d\.\d+[eE]\+?1[3-9])')
 _ABSENT = Raw(b"")
 COMM_ARGS = {
     "collective": "Collective name", "dtype": "dtype", "in_elements": "In msg nelems",
@@ -96,9 +98,15 @@ class _Event(msgspec.Struct, gc=False):
     name: str | None = None
     pid: int | str | None = None
     tid: int | str | None = None
-    ts: Raw = _ABSENT  # as text, since a float would round fractional epoch times
+    ts: Any = None
     dur: int | float | None = None
     args: _Args | None = None
+
+
+class _EpochEvent(_Event, gc=False):
+    """For fractional times counted from the epoch, which a float would round."""
+
+    ts: Raw = _ABSENT
 
 
 @dataclass
@@ -135,16 +143,16 @@ class _Reader:
         self.trace = KinetoTrace(path)
         self.origin: int | None = None
         self.kinds: dict[str | None, str] = {}
-        self.names: dict[str, str] = {}
+        self.names: dict[str | None, tuple[str, bool]] = {}  # one copy of each, and whether it names a span
         self.threads: dict[int | str | None, int] = {}
         self.shapes: dict[tuple[bytes, bytes, bytes, int | None], Operator] = {}
         self.calls: list[tuple[str, int, int, int, int | None, int]] = []
         self.syncs: dict[int | None, SyncRecord] = {}
         self.skipped: Counter[str] = Counter()
 
-    def read(self, batch: list[_Event]) -> None:
-        kinds, names, threads, no_args = self.kinds, self.names, self.threads, _Args()
-        operators, pids = self.trace.operators, self.trace.pids
+    def read(self, batch: list[Any], exact: bool) -> None:
+        kinds, names, threads, shapes, no_args = self.kinds, self.names, self.threads, self.shapes, _Args()
+        operators, calls, pids, origin = self.trace.operators, self.calls, self.trace.pids, self.origin
         for e in batch:
             if e.ph != "X":
                 continue
@@ -152,37 +160,47 @@ class _Reader:
             kind = kinds.get(e.cat) or self.classify(e.cat, args)
             if kind is _NOT_WORK:
                 continue
-            text, duration = bytes(e.ts), e.dur
-            start = int(text) * 1000 if len(text) < 17 and text.isdigit() else nanoseconds(text)
-            if start is None or duration is None or not 0 <= duration < _EXACT_FLOATS or start >= _LATEST:
+            ts, duration = e.ts, e.dur
+            if type(ts) is int:
+                start: int | None = ts * 1000
+            elif type(ts) is float and 0 <= ts < _LONGEST:
+                start = int(ts) * 1000 + round(ts % 1 * 1000)
+            else:
+                start = nanoseconds(bytes(ts) if exact else ascii(ts).strip("'").encode())
+            if start is None or duration is None or not (0 <= duration < _LONGEST and -_LATEST < start < _LATEST):
                 self.skip_bad(kind)
                 continue
             if not start and kind in _DEVICE_KINDS:
                 self.skip_bad(kind)
                 continue
-            if self.origin is None:
-                self.origin = start
-            start -= self.origin
-            end = start + round(duration * 1000)
-            name = e.name or ""
-            name = names.setdefault(name, name)
+            if origin is None:
+                origin = self.origin = start
+            start -= origin
+            end = start + (duration * 1000 if type(duration) is int else round(duration * 1000))
+            name, is_span = names.get(e.name) or self.name(e.name)
             thread = threads.get(e.tid) or self.thread(e.tid)
             external_id = args.external_id or args.old_external_id or 0
             if kind is _CALL:
-                self.calls.append((name, thread, start, end, args.correlation, external_id))
+                calls.append((name, thread, start, end, args.correlation, external_id))
             elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
                 pids.add(e.pid)
+                recorded = None
+                if args.types:
+                    key = bytes(args.dims or args.old_dims), bytes(args.types), bytes(args.concrete), args.fw_tid
+                    recorded = shapes.get(key) or self.recorded_shapes(key)
                 operators.append(
                     HostEvent(
-                        name, ev.SPAN if name.startswith(_SPAN_PREFIXES) else kind, thread, start, end,
-                        args.index or args.old_index or 0, external_id, args.rf_id or 0,
-                        NONE if args.sequence is None else args.sequence,
-                        self.recorded_shapes(args) if args.types else None,
+                        name, ev.SPAN if is_span else kind, thread, start, end, args.index or args.old_index or 0,
+                        external_id, args.rf_id or 0, NONE if args.sequence is None else args.sequence, recorded,
                         None if args.collective is None else _comm_args(args),
                     )
                 )  # fmt: skip
             else:
                 self.device_record(e, args, DeviceOp(name, kind, 0, 0, start, end, NONE, external_id))
+
+    def name(self, name: str | None) -> tuple[str, bool]:
+        self.names[name] = name or "", (name or "").startswith(_SPAN_PREFIXES)
+        return self.names[name]
 
     def classify(self, category: str | None, args: _Args) -> str:
         lower = (category or "").lower()
@@ -200,18 +218,16 @@ class _Reader:
         self.skipped[f"{side} no time or a negative duration"] += 1
 
     def thread(self, tid: int | str | None) -> int:
-        digits = re.fullmatch(r"(?:\D* )?(-?\d{1,18})", str(tid))  # old traces say "stream 7"
-        number = int(digits.group(1)) if digits else (1 << 40) + sum(str(tid).encode(errors="replace"))
-        self.threads[tid] = number
-        return number
+        if tid not in self.threads:
+            digits = re.fullmatch(r"(?:\D* )?(-?\d{1,18})", ascii(tid).strip("'"))  # old traces say "stream 7"
+            self.threads[tid] = int(digits.group(1)) if digits else (1 << 40) + zlib.crc32(ascii(tid).encode())
+        return self.threads[tid]
 
-    def recorded_shapes(self, args: _Args) -> Operator:
-        key = bytes(args.dims or args.old_dims), bytes(args.types), bytes(args.concrete), args.fw_tid
-        found = self.shapes.get(key)
-        if found is None:
-            signature = Signature(fw_tid=key[3] or 0, input_shapes=key[0] or EMPTY_LIST, input_types=key[1])
-            found = self.shapes[key] = Operator(0, "", 0, 0, 0, NONE, key[2] or EMPTY_LIST, EMPTY_LIST, signature)
-        return found
+    def recorded_shapes(self, key: tuple[bytes, bytes, bytes, int | None]) -> Operator:
+        dims, types, concrete, fw_tid = key
+        signature = Signature(fw_tid=fw_tid or 0, input_shapes=dims or EMPTY_LIST, input_types=types)
+        self.shapes[key] = Operator(0, "", 0, 0, 0, NONE, concrete or EMPTY_LIST, EMPTY_LIST, signature)
+        return self.shapes[key]
 
     def device_record(self, event: _Event, args: _Args, op: DeviceOp) -> None:
         op.device = _small(args.device, _small(event.pid, 0))
@@ -268,8 +284,9 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
             "Swap the two files if they are mixed up. A Kineto trace comes from torch.profiler's export_chrome_trace.",
         )
     reader = _Reader(path)
-    for batch in document.batches(_Event):
-        reader.read(batch)
+    exact = bool(_EPOCH_FRACTION.search(document.head))
+    for batch in document.batches(_EpochEvent if exact else _Event):
+        reader.read(batch, exact)
     reader.keep_calls()
     trace = reader.trace
     if not trace.operators and not trace.work:

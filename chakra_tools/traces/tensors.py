@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from chakra_tools.records import Operator, parse_list
@@ -19,7 +20,7 @@ _ITEM_SIZES = {
     "complex<float>|complexfloat",
     16: "complex<double>|complexdouble",
 }
-_sizes_found: dict[str, int] = {}
+_shared_list = lru_cache(maxsize=1024)(parse_list)  # for lists that nobody changes
 
 
 class Tensor(NamedTuple):
@@ -40,19 +41,18 @@ class Argument(NamedTuple):
     tensors: list[Tensor]  # one for a tensor, any number for a list of them
 
 
+@lru_cache(maxsize=1024)
 def item_size(dtype: str) -> int:
     """Bytes an element, for C++ and scalar-type spellings alike; 0 if unknown."""
-    if dtype not in _sizes_found:
-        name = re.sub(r"c10::|torch\.|struct |class ", "", dtype).lower()
-        _sizes_found[dtype] = next((size for size, names in _ITEM_SIZES.items() if re.fullmatch(names, name)), 0)
-    return _sizes_found[dtype]
+    name = re.sub(r"c10::|torch\.|struct |class ", "", dtype).lower()
+    return next((size for size, names in _ITEM_SIZES.items() if re.fullmatch(names, name)), 0)
 
 
 def inputs_of(operator: Operator | None) -> list[Argument]:
     if operator is None:
         return []
     signature = operator.signature
-    shapes, types = parse_list(signature.input_shapes), parse_list(signature.input_types)
+    shapes, types = _shared_list(signature.input_shapes), _shared_list(signature.input_types)
     return arguments(parse_list(operator.inputs) if operator.id else recorded_values(operator), shapes, types)
 
 
@@ -70,6 +70,8 @@ def arguments(values: list[Any], shapes: list[Any], types: list[Any]) -> list[Ar
         shape = shapes[place] if place < len(shapes) else None
         if "Tensor(" in kind:
             tensors = list(_host_tensors(value, shape, kind))
+        elif not shape and value not in (None, ""):
+            tensors = []
         elif kind == "TensorList":
             tensors = [_by_shape(item, 0) for item in shape or () if _is_shape(item)] if isinstance(shape, list) else []
         elif _is_shape(shape) and (shape or (value in (None, "") and item_size(kind))):
