@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import chain, filterfalse
+from operator import attrgetter
+
 from chakra_tools.graph.model import END, GAP, HANDOVER, STALL, WAIT, Edge, Node
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.notes import Notes
@@ -43,9 +46,9 @@ class Builder:
         return node, ready + node.duration
 
     def close(self, lane: int, at: int) -> None:
-        followed = {source for node in self.nodes for source in node.after}
+        followed = set(chain.from_iterable(map(attrgetter("after"), self.nodes)))
         followed.update(edge.source for node in self.nodes if node.edges for edge in node.edges)
-        last = tuple(node.id for node in self.nodes if node.id not in followed)
+        last = tuple(filterfalse(followed.__contains__, range(1, len(self.nodes) + 1)))
         self.add("[end]", END, True, lane, at).after = last
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from chakra_tools.convert.comm_calls import Call
 from chakra_tools.graph.model import TRANSFER_KINDS
@@ -22,8 +23,7 @@ _HOST_ATTRS = {
 }  # fmt: skip
 
 
-@dataclass
-class Arguments:
+class Arguments(Struct):
     """Each field is filled by the first source that knows it."""
 
     elements: int = NONE

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
 from functools import lru_cache
+
+from msgspec import Struct
 
 from chakra_tools.capture import GROUP_NOTE
 from chakra_tools.link.model import LinkedTrace
@@ -23,26 +24,24 @@ _KINDS = (
 _NO_DATA = ("wait", "init", "split")
 
 
-@dataclass(eq=False)
-class Call:
+class Call(Struct, eq=False):
     index: int  # of its outermost event
     operator: HostEvent | None = None
     record: HostEvent | None = None
     annotation: HostEvent | None = None
     kind: str = ""
     noted_group: str = ""
-    work: list[DeviceOp] = field(default_factory=list)  # launched by the call itself, not by operators in it
-    spans: list[int] = field(default_factory=list)  # indexes of events
+    work: list[DeviceOp] = []  # launched by the call itself, not by operators in it
+    spans: list[int] = []  # indexes of events
     has_sync_record: bool = False
 
 
-@dataclass
-class Calls:
-    data: list[Call] = field(default_factory=list)  # in order of start, as are the others
-    waits: list[Call] = field(default_factory=list)
-    loose_kernels: list[DeviceOp] = field(default_factory=list)  # communication that no single call launched
-    spans: list[int] = field(default_factory=list)
-    owners: dict[int, Call] = field(default_factory=dict)  # by event index
+class Calls(Struct):
+    data: list[Call] = []  # in order of start, as are the others
+    waits: list[Call] = []
+    loose_kernels: list[DeviceOp] = []  # communication that no single call launched
+    spans: list[int] = []
+    owners: dict[int, Call] = {}  # by event index
 
 
 @lru_cache(maxsize=1024)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from chakra_tools.convert.comm_arguments import Arguments, read_arguments
 from chakra_tools.convert.comm_calls import Call, Calls, kind_named
@@ -17,26 +18,23 @@ _OWN_RANK_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _SPAN_KINDS = {"reduce_scatter": ("all_reduce", "reduce_scatter")}  # how Gloo runs it
 
 
-@dataclass(eq=False)
-class Described:
+class Described(Struct, eq=False):
     comm: Comm
     args: Arguments
     call: int = NONE  # index of the event that issued it
 
 
-@dataclass
-class WaitRecord:
+class WaitRecord(Struct):
     targets: list[Described] | None  # None: the record does not say
     group: str
     has_sync_record: bool
 
 
-@dataclass
-class Communication:
-    kernels: dict[int, list[Described]] = field(default_factory=dict)  # by id() of the device op
-    spans: dict[int, Described] = field(default_factory=dict)  # by event index, as is `waits`
-    marks: list[Described] = field(default_factory=list)  # calls that left no device event
-    waits: dict[int, WaitRecord] = field(default_factory=dict)
+class Communication(Struct):
+    kernels: dict[int, list[Described]] = {}  # by id() of the device op
+    spans: dict[int, Described] = {}  # by event index, as is `waits`
+    marks: list[Described] = []  # calls that left no device event
+    waits: dict[int, WaitRecord] = {}
 
 
 def describe_communication(trace: LinkedTrace, calls: Calls, book: GroupBook) -> Communication:

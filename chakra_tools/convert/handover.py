@@ -5,7 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from chakra_tools.traces.events import (
     ANNOTATION,
@@ -19,8 +20,7 @@ from chakra_tools.traces.events import (
 )
 
 
-@dataclass
-class Burst:
+class Burst(Struct):
     """A stretch in which a thread other than the main one was busy."""
 
     thread: int
@@ -28,22 +28,21 @@ class Burst:
     last: int
     start: int
     end: int
-    awaited: list[tuple[int, int]] = field(default_factory=list)  # the stretches in which the main thread only waited
+    awaited: list[tuple[int, int]] = []  # the stretches in which the main thread only waited
 
 
-@dataclass
-class Threads:
+class Threads(Struct):
     main: int
     passive: set[int]  # threads whose events are no host work: a CPU backend's workers, or bare annotations
     bursts: list[Burst]
 
 
 def survey_threads(events: list[HostEvent]) -> Threads:
+    if len(threads := {event.thread for event in events}) < 2:
+        return Threads(next(iter(threads), 0), set(), [])
     by_thread: dict[int, list[int]] = defaultdict(list)
     for index, event in enumerate(events):
         by_thread[event.thread].append(index)
-    if len(by_thread) < 2:
-        return Threads(next(iter(by_thread), 0), set(), [])
     passive = {thread for thread, indexes in by_thread.items() if _is_passive([events[i] for i in indexes])}
     candidates = [thread for thread in by_thread if thread not in passive] or list(by_thread)
     main = max(candidates, key=lambda thread: _claim_to_be_main([events[i] for i in by_thread[thread]]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 from chakra_tools.convert.builder import MAX_DISPATCH, MIN_GAP, Builder, Thread
 from chakra_tools.convert.comm_calls import Calls
@@ -34,7 +35,7 @@ class Program:
         self.threads = {thread: Thread(builder, lane) for thread, lane in lanes.items()}
         self.main, self.passive = self.threads[survey.main], survey.passive
         self.device = Device(trace.work, communication)
-        self.waits = StreamWaits(self.device, communication, any(event.sync for event in events))
+        self.waits = StreamWaits(self.device, communication, any(map(attrgetter("sync"), events)))
         self.host_waits = HostWaits(self.device, self.waits, events)
         self.streams = Streams(builder, self.device, self.waits)
         self.issued = issue_places(self.device.work, events)
@@ -89,6 +90,7 @@ class Program:
                 self._add_events(done, index)
                 done = index
             deed()
+        self.agenda.clear()  # it refers back to this object, and the cycle collector is off
         self._add_events(done, len(self.events))
         for thread in self.threads.values():
             if thread.open is not None or thread is self.main:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chakra_tools.convert.builder import MICROSECOND, Builder, Thread
 from chakra_tools.convert.communication import Described
@@ -18,8 +19,7 @@ _LATE_WAKE = 300 * MICROSECOND
 _USES_RESULTS = re.compile(r"wait_tensor|copy_bucket_to_grad|all_gather_copy_out|^Optimizer\.step")
 
 
-@dataclass
-class Span:
+class Span(Struct):
     index: int
     described: Described
     caller: int  # thread

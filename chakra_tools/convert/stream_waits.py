@@ -7,7 +7,8 @@ measured times allow it.
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from chakra_tools.convert.communication import Communication, WaitRecord
 from chakra_tools.convert.device import DEVICE_SLACK, Device, Stream, Work
@@ -18,15 +19,14 @@ _PATIENCE = 16  # launches after which a wait that fitted no stream is given up
 _OUTSTANDING = 512
 
 
-@dataclass
-class _Wait:
+class _Wait(Struct):
     serial: int  # only work placed up to here can be its source
     sources: list[Work] | None = None  # where its record names them
     record: WaitRecord | None = None
     node: int = 0
-    tails: list[Work] = field(default_factory=list)
+    tails: list[Work] = []
     on_fresh_event: bool = False  # as in wait_stream: the event was recorded just before
-    refused: set[tuple[int, int]] = field(default_factory=set)
+    refused: set[tuple[int, int]] = set()
 
 
 class StreamWaits:

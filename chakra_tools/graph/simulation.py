@@ -5,26 +5,25 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from chakra_tools.graph.model import COMPUTE, RECV, Job, Node
 
 Key = tuple[int, int]  # rank, node id
 
 
-@dataclass(eq=False)
-class Meeting:
+class Meeting(Struct, eq=False):
     """Nodes that communicate with each other. Each ends once the first `needs` members have arrived."""
 
     members: list[Key]
     needs: list[int]
 
 
-@dataclass
-class Schedule:
+class Schedule(Struct):
     start: dict[int, dict[int, int]]  # by rank and node id; nodes that never start or end are missing
     end: dict[int, dict[int, int]]
-    last_to_arrive: dict[Key, Key] = field(default_factory=dict)  # for nodes that waited for another rank
+    last_to_arrive: dict[Key, Key] = {}  # for nodes that waited for another rank
 
 
 def slot_of(node: Node) -> str | None:

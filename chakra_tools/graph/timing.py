@@ -13,9 +13,12 @@ def earliest_ends(nodes: list[Node]) -> dict[int, int]:
     ends: dict[int, int] = {}
     for node in nodes:
         ready = 0
-        for source in node.after + node.parents:
-            if ends[source] > ready:
-                ready = ends[source]
+        for source in node.after:
+            if (end := ends[source]) > ready:
+                ready = end
+        for source in node.parents:
+            if (end := ends[source]) > ready:
+                ready = end
         for edge in node.edges:
             if edge.kind != ORDER and ends[edge.source] > ready:
                 ready = ends[edge.source]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chakra_tools.graph import lowering
 from chakra_tools.graph.lowering import DEFAULT_GROUP, MAX_GROUP_NUMBER, MIN_BYTES, MODELLED, TAG_LIMIT, lower
@@ -16,8 +17,7 @@ from chakra_tools.job.view import JobView, comm_of, world_size
 from chakra_tools.notes import Notes
 
 
-@dataclass
-class Agreement:
+class Agreement(Struct):
     groups: Groups  # for the groups file
     members: Members
     matches: Matches  # only those that ASTRA-sim models

@@ -6,8 +6,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PARTIAL_SUFFIX, PathLike
@@ -19,12 +20,11 @@ _RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,7})(?!\d)", re.IGNORECASE)
 _LOOKS_LIKE_A_TRACE = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
 
 
-@dataclass
-class Discovery:
-    pairs: dict[int, tuple[Path, Path | None]] = field(default_factory=dict)  # the Kineto trace, then the host trace
-    failures: dict[int, str] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)  # of no known rank
-    passed_over: list[str] = field(default_factory=list)  # files named like traces, each with the reason
+class Discovery(Struct):
+    pairs: dict[int, tuple[Path, Path | None]] = {}  # the Kineto trace, then the host trace
+    failures: dict[int, str] = {}
+    problems: list[str] = []  # of no known rank
+    passed_over: list[str] = []  # files named like traces, each with the reason
 
 
 def _files(paths: Iterable[PathLike]) -> Iterator[Path]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 from statistics import median
+
+from msgspec import Struct
 
 from chakra_tools.graph.model import TRANSFER_KINDS, Node
 from chakra_tools.job.membership import Members
@@ -17,16 +18,14 @@ _OVERLAP_SLACK = 50_000  # nanoseconds
 _SAME_SIZE_KINDS = ("all_reduce", "reduce_scatter", "broadcast", "reduce", *TRANSFER_KINDS)
 
 
-@dataclass
-class Matches:
-    collectives: list[Party] = field(default_factory=list)
-    transfers: list[Party] = field(default_factory=list)
-    unmatched: list[tuple[int, Node]] = field(default_factory=list)  # a traced rank lacks its part
-    untraced: list[tuple[int, Node]] = field(default_factory=list)  # a peer has no graph
+class Matches(Struct):
+    collectives: list[Party] = []
+    transfers: list[Party] = []
+    unmatched: list[tuple[int, Node]] = []  # a traced rank lacks its part
+    untraced: list[tuple[int, Node]] = []  # a peer has no graph
 
 
-@dataclass
-class _Side:
+class _Side(Struct):
     rank: int
     origin: int | None
     nodes: list[Node]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass, field
 from statistics import fmean, median
+
+from msgspec import Struct
 
 from chakra_tools.graph.model import TRANSFER_KINDS, Comm, Groups, Node
 from chakra_tools.job.view import JobView, world_size
@@ -17,14 +18,13 @@ Members = dict[str, tuple[int, ...]]
 _CLEAR_MARGIN = 3  # how much closer a group's ends must be to each other than to another group's
 
 
-@dataclass(eq=False)
-class _Use:
+class _Use(Struct, eq=False):
     """One rank's use of one group."""
 
     rank: int
     group: Group
     origin: int
-    calls: list[tuple[Node, Comm]] = field(default_factory=list)
+    calls: list[tuple[Node, Comm]] = []
 
     def collectives(self) -> list[tuple[Node, Comm]]:
         return [(node, comm) for node, comm in self.calls if comm.kind not in TRANSFER_KINDS]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chakra_tools.graph.checks import collective_name
 from chakra_tools.graph.lowering import DEFAULT_GROUP
@@ -11,8 +12,7 @@ from chakra_tools.graph.model import COLLECTIVE, COLLECTIVE_NAMES, SEND, Comm, G
 from chakra_tools.records import Group
 
 
-@dataclass
-class RankView:
+class RankView(Struct):
     info: Info
     nodes: list[Node]  # those that communicate, in the order of their calls
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 Pair = tuple[int, int]
 _RUN = 8  # length of an anchor where no single item is unique
@@ -17,8 +18,7 @@ _CONFIRM = 3  # items that must agree after a skip
 _SEED_TRIES = 16
 
 
-@dataclass
-class Alignment:
+class Alignment(Struct):
     pairs: list[Pair]
     ambiguous: bool = False  # the shorter sequence repeats in the longer, and nothing tells the copies apart
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec import Struct, field
 
 from chakra_tools.notes import Notes
 from chakra_tools.records import Operator
@@ -27,14 +27,13 @@ class Matching(msgspec.Struct):
     matched: int
 
 
-@dataclass
-class LinkedTrace:
+class LinkedTrace(Struct):
     origin: int  # nanoseconds since the epoch
     window: Window
     placement: Placement
     matching: Matching
     events: list[HostEvent]  # in order of start; a parent stands before its children
     work: list[DeviceOp]  # in order of start
-    host_header: dict[str, Any] = field(default_factory=dict)
-    untimed: list[Operator] = field(default_factory=list)  # host trace nodes of the window that have no twin
+    host_header: dict[str, Any] = {}
+    untimed: list[Operator] = []  # host trace nodes of the window that have no twin
     notes: Notes = field(default_factory=Notes)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from operator import attrgetter
 
 from chakra_tools.notes import Notes
-from chakra_tools.traces.events import CALL_KINDS, LAUNCH, NONE, SPAN, DeviceOp, HostEvent
+from chakra_tools.traces.events import ANNOTATION, CALL_KINDS, LAUNCH, NONE, OPERATOR, SPAN, DeviceOp, HostEvent
 
 
 def sort_operators(operators: list[HostEvent]) -> None:
@@ -49,24 +49,24 @@ def nest(events: list[HostEvent]) -> None:
     """Set `parent` and `exclusive`."""
     stacks: dict[int, list[int]] = defaultdict(list)
     for index, event in enumerate(events):
-        stack, start, is_call = stacks[event.thread], event.start, event.kind in CALL_KINDS
-        event.exclusive = event.end - start
+        stack, start, kind = stacks[event.thread], event.start, event.kind
+        event.exclusive = length = event.end - start
         while stack:
             around = events[stack[-1]]
             if start < around.end or event.end <= around.end:
                 event.parent = stack[-1]
-                if not is_call and event.kind is not SPAN:
-                    around.exclusive = max(0, around.exclusive - event.exclusive)
+                if kind is OPERATOR or kind is ANNOTATION:
+                    around.exclusive = around.exclusive - length if around.exclusive > length else 0
                 break
             stack.pop()
         # A span on its caller's thread outlasts the call, and holds nothing of what runs meanwhile.
-        if not is_call and (event.kind is not SPAN or not stack):
+        if kind is OPERATOR or kind is ANNOTATION or (kind is SPAN and not stack):
             stack.append(index)
 
 
 def attach_work(work: list[DeviceOp], events: list[HostEvent], notes: Notes) -> None:
     """Set `launch` and `operator`."""
-    launches = {e.order: index for index, e in reversed(list(enumerate(events))) if e.kind is LAUNCH}
+    launches = {e.order: index for index, e in enumerate(events) if e.kind is LAUNCH}
     orphans = []
     for op in work:
         op.launch = NONE if op.inherited else launches.get(op.correlation, NONE)
@@ -88,7 +88,7 @@ def attach_work(work: list[DeviceOp], events: list[HostEvent], notes: Notes) -> 
 def thread_numbers(events: list[HostEvent]) -> dict[int, int]:
     """Number threads 1, 2, ... as the host trace does, where it tells."""
     numbers: dict[int, int] = {}
-    threads = dict.fromkeys(event.thread for event in events)
+    threads = dict.fromkeys(map(attrgetter("thread"), events))
     for event in events:
         if event.thread not in numbers and event.operator and event.operator.id:
             tid = event.operator.signature.tid

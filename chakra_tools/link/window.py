@@ -18,14 +18,12 @@ def host_span(kineto: KinetoTrace, twins: list[HostEvent] | None, step: int | No
     events = twins or kineto.operators or kineto.calls
     if not events:
         return kineto.work[0].start, kineto.work[0].start
-    start = min(event.start for event in events)
-    end = max(event.start if event.kind is SPAN else event.end for event in events)
-    if twins:
-        starts = sorted(event.start for event in twins)
-        for around in steps:
-            first = bisect_left(starts, around.start)
-            if first < len(starts) and starts[first] < around.end:
-                start, end = min(start, around.start), max(end, around.end)
+    starts = sorted([event.start for event in events])
+    start, end = starts[0], max([event.start if event.kind is SPAN else event.end for event in events])
+    for around in steps if twins else ():
+        first = bisect_left(starts, around.start)
+        if first < len(starts) and starts[first] < around.end:
+            start, end = min(start, around.start), max(end, around.end)
     return start, end
 
 

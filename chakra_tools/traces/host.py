@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -20,6 +19,7 @@ from chakra_tools.traces.source import ReadOptions
 _KNOWN_SCHEMA = re.compile(r"1\.0\.1|1\.(0\.[234]|1\.[01])-chakra\.0\.0\.4")
 _NO_LIST = Raw(EMPTY_LIST)
 _ABSENT = Raw(b"")
+_join = b"\0".join  # one copy for several pieces of JSON, which never holds this byte
 HEADER_KEYS = ("schema", "pid", "time", "start_ts", "finish_ts")
 
 
@@ -68,39 +68,34 @@ class FlatNode(msgspec.Struct, gc=False):
     output_types: Raw = _NO_LIST
 
 
-@dataclass
-class HostTrace:
+class HostTrace(Struct):
     path: PathLike
     header: dict[str, Any]
     operators: list[Operator]  # in order of entry
 
 
-@dataclass
-class OperatorReader:
+class OperatorReader(Struct):
     """Turns nodes into operators, sharing what repeats: a trace is mostly the same few calls."""
 
-    signatures: dict[tuple[Any, ...], Signature] = field(default_factory=dict)
-    names: dict[str, str] = field(default_factory=dict)
+    signatures: dict[tuple[Any, ...], Signature] = {}
+    names: dict[str, str] = {}
 
     def from_flat(self, nodes: Iterable[FlatNode]) -> list[Operator]:
-        signatures, names, operators = self.signatures, self.names, []
+        signatures, share, operators = self.signatures, self.names.setdefault, []
         for n in nodes:
-            key = (
-                n.op_schema, n.scope, n.tid, n.fw_tid,
-                bytes(n.input_shapes), bytes(n.input_types), bytes(n.output_shapes), bytes(n.output_types),
-            )  # fmt: skip
-            signature = signatures.get(key) or self._add(key, ())
-            seq_id = -1 if n.seq_id is None else n.seq_id
+            lists = _join((n.input_shapes, n.input_types, n.output_shapes, n.output_types))
+            key = lists, n.op_schema, n.scope, n.tid, n.fw_tid
             operators.append(
                 Operator(
-                    n.id, names.setdefault(n.name, n.name), n.parent or 0, n.rf_id or 0, n.fw_parent or 0,
-                    seq_id, bytes(n.inputs), bytes(n.outputs), signature,
+                    n.id, share(n.name, n.name), n.parent or 0, n.rf_id or 0, n.fw_parent or 0,
+                    -1 if n.seq_id is None else n.seq_id, b"" + n.inputs, b"" + n.outputs,
+                    signatures.get(key) or self._add(key, ()),
                 )
             )  # fmt: skip
         return operators
 
     def from_nested(self, nodes: Iterable[NestedNode]) -> list[Operator]:
-        signatures, names, operators, nothing = self.signatures, self.names, [], Tensors()
+        signatures, share, operators, nothing = self.signatures, self.names.setdefault, [], Tensors()
         for n in nodes:
             attrs = {a.name: a.value for a in n.attrs or ()}
             take, inputs, outputs = attrs.pop, n.inputs or nothing, n.outputs or nothing
@@ -108,14 +103,13 @@ class OperatorReader:
             if not (type(rf_id) is type(fw_parent) is type(seq_id) is int):
                 rf_id, fw_parent, seq_id = integer(rf_id), integer(fw_parent), integer(seq_id, -1)
             key = (
-                take("op_schema", ""), take("scope", 0), take("tid", 0), take("fw_tid", 0),
-                bytes(inputs.shapes), bytes(inputs.types), bytes(outputs.shapes), bytes(outputs.types),
-                bytes(inputs.strides), bytes(outputs.strides), *attrs.values(),
+                _join((inputs.shapes, inputs.types, outputs.shapes, outputs.types, inputs.strides, outputs.strides)),
+                take("op_schema", ""), take("scope", 0), take("tid", 0), take("fw_tid", 0), *attrs.values(),
             )  # fmt: skip
             try:
                 signature = signatures.get(key)
             except TypeError:  # an attribute that holds a list
-                key = (*map(str, key[:4]), *key[4:10], repr(attrs))
+                key = (key[0], *map(str, key[1:]))
                 signature = signatures.get(key)
             if signature is None:
                 signature = self._add(key, tuple((a.name, a.type, a.value) for a in n.attrs or () if a.name in attrs))
@@ -124,16 +118,16 @@ class OperatorReader:
                 parent = parent[0] if parent else 0
             operators.append(
                 Operator(
-                    n.id, names.setdefault(n.name, n.name), parent or 0, rf_id, fw_parent, seq_id,
-                    bytes(inputs.values), bytes(outputs.values), signature,
+                    n.id, share(n.name, n.name), parent or 0, rf_id, fw_parent, seq_id, b"" + inputs.values,
+                    b"" + outputs.values, signature,
                 )
             )  # fmt: skip
         return operators
 
     def _add(self, key: tuple[Any, ...], extra: tuple[tuple[str, str, Any], ...]) -> Signature:
-        schema, scope, tid, fw_tid = key[:4]
+        lists, schema, scope, tid, fw_tid = key[:5]
         schema = self.names.setdefault(schema, schema) if isinstance(schema, str) else ""
-        signature = Signature(schema, integer(scope), integer(tid), integer(fw_tid), *key[4:10])
+        signature = Signature(schema, integer(scope), integer(tid), integer(fw_tid), *lists.split(b"\0"))
         signature.extra = extra
         self.signatures[key] = signature
         return signature

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -21,8 +22,7 @@ _OVERLAP = 1 << 16
 _PID_SAMPLE = 9
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Struct, frozen=True):
     is_host: bool
     pid: int | None
     rank: int | None = None

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 import zlib
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -38,6 +37,7 @@ _LAUNCHES_KERNEL = re.compile(r"Launch(Cooperative)?Kernel")
 _SPAN_PREFIXES = ("gloo:", "mpi:")
 _LATEST = 1 << 62  # nanoseconds; beyond it a time is garbage
 _LONGEST = 1 << 43  # microseconds; beyond it a float no longer holds three decimals
+_LONGEST_FLOAT = float(_LONGEST)
 _EPOCH_FRACTION = re.compile(rb'"ts"\s*:\s*(\d{14,}\.|\d\.\d+[eE]\+?1[3-9])')
 _ABSENT = Raw(b"")
 COMM_ARGS = {
@@ -109,15 +109,14 @@ class _EpochEvent(_Event, gc=False):
     ts: Raw = _ABSENT
 
 
-@dataclass
-class KinetoTrace:
+class KinetoTrace(Struct):
     path: PathLike
-    header: dict[str, Any] = field(default_factory=dict)
+    header: dict[str, Any] = {}
     origin: int = 0  # nanoseconds since the epoch at time 0
-    pids: set[int | str | None] = field(default_factory=set)
-    operators: list[HostEvent] = field(default_factory=list)
-    calls: list[HostEvent] = field(default_factory=list)  # those that launch, record or wait
-    work: list[DeviceOp] = field(default_factory=list)
+    pids: set[int | str | None] = set()
+    operators: list[HostEvent] = []
+    calls: list[HostEvent] = []  # those that launch, record or wait
+    work: list[DeviceOp] = []
 
 
 def nanoseconds(microseconds: bytes) -> int | None:
@@ -145,7 +144,7 @@ class _Reader:
         self.kinds: dict[str | None, str] = {}
         self.names: dict[str | None, tuple[str, bool]] = {}  # one copy of each, and whether it names a span
         self.threads: dict[int | str | None, int] = {}
-        self.shapes: dict[tuple[bytes, bytes, bytes, int | None], Operator] = {}
+        self.shapes: dict[tuple[bytes, int | None], Operator] = {}
         self.calls: list[tuple[str, int, int, int, int | None, int]] = []
         self.syncs: dict[int | None, SyncRecord] = {}
         self.skipped: Counter[str] = Counter()
@@ -163,14 +162,14 @@ class _Reader:
             ts, duration = e.ts, e.dur
             if type(ts) is int:
                 start: int | None = ts * 1000
-            elif type(ts) is float and 0 <= ts < _LONGEST:
+            elif type(ts) is float and 0.0 <= ts < _LONGEST_FLOAT:
                 start = int(ts) * 1000 + round(ts % 1 * 1000)
             else:
                 start = nanoseconds(bytes(ts) if exact else ascii(ts).strip("'").encode())
-            if start is None or duration is None or not (0 <= duration < _LONGEST and -_LATEST < start < _LATEST):
+            if start is None or duration is None or not 0 <= duration < _LONGEST:
                 self.skip_bad(kind)
                 continue
-            if not start and kind in _DEVICE_KINDS:
+            if not 0 < start < _LATEST and (kind in _DEVICE_KINDS or abs(start) >= _LATEST):
                 self.skip_bad(kind)
                 continue
             if origin is None:
@@ -186,7 +185,7 @@ class _Reader:
                 pids.add(e.pid)
                 recorded = None
                 if args.types:
-                    key = bytes(args.dims or args.old_dims), bytes(args.types), bytes(args.concrete), args.fw_tid
+                    key = b"\0".join((args.dims or args.old_dims, args.types, args.concrete)), args.fw_tid
                     recorded = shapes.get(key) or self.recorded_shapes(key)
                 operators.append(
                     HostEvent(
@@ -223,21 +222,21 @@ class _Reader:
             self.threads[tid] = int(digits.group(1)) if digits else (1 << 40) + zlib.crc32(ascii(tid).encode())
         return self.threads[tid]
 
-    def recorded_shapes(self, key: tuple[bytes, bytes, bytes, int | None]) -> Operator:
-        dims, types, concrete, fw_tid = key
+    def recorded_shapes(self, key: tuple[bytes, int | None]) -> Operator:
+        (dims, types, concrete), fw_tid = key[0].split(b"\0"), key[1]
         signature = Signature(fw_tid=fw_tid or 0, input_shapes=dims or EMPTY_LIST, input_types=types)
         self.shapes[key] = Operator(0, "", 0, 0, 0, NONE, concrete or EMPTY_LIST, EMPTY_LIST, signature)
         return self.shapes[key]
 
     def device_record(self, event: _Event, args: _Args, op: DeviceOp) -> None:
-        op.device = _small(args.device, _small(event.pid, 0))
+        op.device = _small(event.pid if args.device is None else args.device, 0)
         op.stream = _small(args.stream, self.threads[event.tid])
         if op.kind is _SYNC_RECORD:
             record = SyncRecord(op.device, op.stream, _small(args.on_stream, NONE), _small(args.on_record, NONE))
             self.syncs[args.correlation] = record
             return
         op.correlation = NONE if args.correlation is None else args.correlation
-        op.bytes = max(0, _small(args.size, 0))
+        op.bytes = max(0, _small(args.size, 0)) if args.size else 0
         op.comm = None if args.collective is None else _comm_args(args)
         self.trace.work.append(op)
 

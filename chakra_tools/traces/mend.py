@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 MAX_DEPTH = 200
 _LOOKAHEAD = 16_384  # how far the true end of a string with raw quotes is sought
@@ -33,15 +34,13 @@ class TooDeep(Exception):
     pass
 
 
-@dataclass
-class Mended:
+class Mended(Struct):
     text: str
     end: int
     faults: dict[str, int]  # what was wrong, and the first place of it
 
 
-@dataclass
-class _Container:
+class _Container(Struct):
     closer: str
     items: int = 0
     commas: int = 0  # since the last item
@@ -49,13 +48,12 @@ class _Container:
     key: str = ""
 
 
-@dataclass
-class _Mender:
+class _Mender(Struct):
     text: str
     at: int
-    out: list[str] = field(default_factory=list)
-    stack: list[_Container] = field(default_factory=list)
-    faults: dict[str, int] = field(default_factory=dict)
+    out: list[str] = []
+    stack: list[_Container] = []
+    faults: dict[str, int] = {}
 
     def run(self) -> Mended:
         self.value()

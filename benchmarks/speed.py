@@ -1,0 +1,149 @@
+"""Time and memory of the commands, as ratios. Each figure is the least of several runs, in fresh processes."""
+
+import argparse
+import gzip
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+JSON_LOAD = """
+import json, sys, time
+start = time.process_time()
+for path in sys.argv[1:]:
+    with open(path, "rb") as stream:
+        json.load(stream)
+print(time.process_time() - start)
+"""
+# The parent's own peak: a worker's is not in it.
+PARENT_PEAK = """
+import resource, sys, chakra_tools
+assert chakra_tools.convert_job(sys.argv[1], sys.argv[2], jobs=2).ok
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+GIGABYTE_STEPS = 760
+GROWTH = {  # the kind of input, and its smaller size
+    "events": ("steps", 8),
+    "events, twins without ids": ("steps-without-ids", 8),
+    "depth of nesting": ("depth", 10_000),
+    "host steps beside one device step": ("long-host", 20),
+    "ranks": ("ranks", 100),
+}
+
+
+@dataclass
+class Cost:
+    cpu: float
+    wall: float
+    megabytes: float
+    output: str
+
+
+def measure(command: list, folder: Path) -> Cost:
+    with tempfile.TemporaryFile("w+") as output:
+        start = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, cwd=folder)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall = time.perf_counter() - start
+        output.seek(0)
+        if status:
+            sys.exit(f"{shlex.join(map(str, command))} failed:\n{output.read()[-2000:]}")
+        return Cost(usage.ru_utime + usage.ru_stime, wall, usage.ru_maxrss * RSS_UNIT / 1e6, output.read())
+
+
+class Bench:
+    def __init__(self, scratch: Path, runs: int) -> None:
+        self.scratch, self.runs = scratch, runs
+
+    def generate(self, kind: str, size: int) -> Path:
+        folder = self.scratch / "input"
+        shutil.rmtree(folder, ignore_errors=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.inputs", kind, str(size), folder], check=True)
+        return folder
+
+    def fresh_prefix(self) -> Path:
+        shutil.rmtree(self.scratch / "out", ignore_errors=True)
+        return self.scratch / "out" / "job"
+
+    def convert(self, folder: Path) -> Cost:
+        return measure([BIN / "chakra", "convert", folder, "-o", self.fresh_prefix(), "--jobs", "1"], self.scratch)
+
+    def against_json(self, name: str, folder: Path, runs: int) -> None:
+        files = sorted(folder.glob("*.json"))
+        rounds = [
+            (float(measure([sys.executable, "-c", JSON_LOAD, *files], self.scratch).output), self.convert(folder))
+            for _ in range(runs)
+        ]
+        base, cpu = min(load for load, _ in rounds), min(cost.cpu for _, cost in rounds)
+        peak, rank = max(cost.megabytes for _, cost in rounds), sum(f.stat().st_size for f in folder.glob("*.0.json")) / 1e6
+        print(f"{name}: {cpu:.2f} s of CPU, {cpu / base:.2f} x json.load's {base:.2f} s (target 2 x)")
+        print(f"{name}: peak {peak:.0f} MB for a rank of {rank:.1f} MB (target {2 * rank + 60:.0f} MB)")
+
+    def two_commands(self, folder: Path, peer: str | None) -> None:
+        host, device, out = folder / "host.0.json", folder / "device.0.json", self.scratch / "rank"
+        link = [BIN / "trace_link", "--pytorch-et-file", host, "--kineto-file", device, "--output-file", f"{out}.json"]
+        convert = [BIN / "et_converter", "--input_filename", f"{out}.json", "--output_filename", f"{out}.et"]
+        ours = min(measure(link, self.scratch).cpu + measure(convert, self.scratch).cpu for _ in range(self.runs))
+        print(f"trace_link + et_converter, one rank: {ours:.2f} s of CPU")
+        if peer:
+            line = peer.replace("{host}", str(host)).replace("{device}", str(device)).replace("{out}", str(out))
+            theirs = min((measure(["sh", "-c", line], self.scratch) for _ in range(self.runs)), key=lambda cost: cost.cpu)
+            print(f"the peer: {theirs.cpu:.2f} s, {theirs.megabytes:.0f} MB; {theirs.cpu / ours:.1f} x ours (target 5 x)")
+
+    def growth(self) -> None:
+        for name, (kind, size) in GROWTH.items():
+            costs = []
+            for count in (size, 10 * size):
+                folder = self.generate(kind, count)
+                costs.append(min(self.convert(folder).cpu for _ in range(3)))
+            print(f"10 x the {name}: {costs[0]:.2f} s to {costs[1]:.2f} s, {costs[1] / costs[0]:.1f} x (target 12 x)")
+
+    def parent_memory(self, ranks: int) -> None:
+        folder, prefix = self.generate("ranks", ranks), self.fresh_prefix()
+        peak = int(measure([sys.executable, "-c", PARENT_PEAK, folder, prefix], self.scratch).output) * RSS_UNIT
+        graphs = sum(path.stat().st_size for path in prefix.parent.glob("*.et"))
+        print(f"{ranks} ranks: the parent peaks at {peak / 1e6:.0f} MB, for {graphs / 1e6:.0f} MB of graphs")
+
+    def help(self) -> None:
+        for command in ("chakra", "trace_link", "et_converter"):
+            wall = min(measure([BIN / command, "--help"], self.scratch).wall for _ in range(self.runs))
+            print(f"{command} --help: {wall:.3f} s (target 0.15 s)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", help="a shell line that converts one rank, with {host}, {device} and {out}")
+    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--quick", action="store_true", help="leave out the 1 GB pair and the growth")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch), options.runs)
+        bench.help()
+        megatron = Path(os.environ.get("CHAKRA_PUBLIC_TRACES") or "/nonexistent", "megatron-tp8")
+        if megatron.is_dir():
+            name, folder = "megatron-tp8", Path(scratch, "megatron")
+            folder.mkdir()
+            for path in megatron.glob("*.json.gz"):
+                (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
+        else:
+            print("CHAKRA_PUBLIC_TRACES names no folder with megatron-tp8; a generated pair stands in")
+            name, folder = "generated pair", bench.generate("steps-without-ids", 40)
+        bench.against_json(name, folder, options.runs)
+        bench.two_commands(folder, options.peer)
+        if not options.quick:
+            bench.against_json("1 GB pair", bench.generate("steps", GIGABYTE_STEPS), 2)
+            bench.growth()
+            for ranks in (128, 1024):
+                bench.parent_memory(ranks)
+
+
+if __name__ == "__main__":
+    main()
