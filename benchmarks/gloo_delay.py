@@ -21,7 +21,9 @@ def capture(folder: Path, *load_ms: float) -> Path:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     training = [TRAIN, folder / "traces", "--mode=ddp", f"--steps={STEPS}", "--load-ms", *map(str, load_ms)]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run([*launcher, f"--master-port={port}", *training], check=True, capture_output=True, env=os.environ | loopback)
+    subprocess.run(
+        [*launcher, f"--master-port={port}", *training], check=True, capture_output=True, env=os.environ | loopback
+    )
     convert_job(folder / "traces", folder / "job")
     return folder / "job"
 

@@ -28,10 +28,10 @@ assert chakra_tools.convert_job(sys.argv[1], sys.argv[2], jobs=2).ok
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-GIGABYTE_STEPS = 760
+GIGABYTE_STEPS = 590
 GROWTH = {  # the kind of input, and its smaller size
-    "events": ("steps", 8),
-    "events, twins without ids": ("steps-without-ids", 8),
+    "events": ("steps", 20),
+    "events, twins without ids": ("steps-without-ids", 20),
     "depth of nesting": ("depth", 10_000),
     "host steps beside one device step": ("long-host", 20),
     "ranks": ("ranks", 100),
@@ -82,7 +82,10 @@ class Bench:
             for _ in range(runs)
         ]
         base, cpu = min(load for load, _ in rounds), min(cost.cpu for _, cost in rounds)
-        peak, rank = max(cost.megabytes for _, cost in rounds), sum(f.stat().st_size for f in folder.glob("*.0.json")) / 1e6
+        peak, rank = (
+            max(cost.megabytes for _, cost in rounds),
+            sum(f.stat().st_size for f in folder.glob("*.0.json")) / 1e6,
+        )
         print(f"{name}: {cpu:.2f} s of CPU, {cpu / base:.2f} x json.load's {base:.2f} s (target 2 x)")
         print(f"{name}: peak {peak:.0f} MB for a rank of {rank:.1f} MB (target {2 * rank + 60:.0f} MB)")
 
@@ -94,8 +97,12 @@ class Bench:
         print(f"trace_link + et_converter, one rank: {ours:.2f} s of CPU")
         if peer:
             line = peer.replace("{host}", str(host)).replace("{device}", str(device)).replace("{out}", str(out))
-            theirs = min((measure(["sh", "-c", line], self.scratch) for _ in range(self.runs)), key=lambda cost: cost.cpu)
-            print(f"the peer: {theirs.cpu:.2f} s, {theirs.megabytes:.0f} MB; {theirs.cpu / ours:.1f} x ours (target 5 x)")
+            theirs = min(
+                (measure(["sh", "-c", line], self.scratch) for _ in range(self.runs)), key=lambda cost: cost.cpu
+            )
+            print(
+                f"the peer: {theirs.cpu:.2f} s, {theirs.megabytes:.0f} MB; {theirs.cpu / ours:.1f} x ours (target 5 x)"
+            )
 
     def growth(self) -> None:
         for name, (kind, size) in GROWTH.items():

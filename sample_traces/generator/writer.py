@@ -15,7 +15,7 @@ from sample_traces.generator.nccl import ITEM_SIZES
 from sample_traces.generator.training import Job
 
 BASE_TIME = 1_790_000_000_000_000_000
-_START = 5_000_000_000
+START = 5_000_000_000
 _SCALAR_NAMES = {"c10::BFloat16": "BFloat16", "float": "Float"}
 _SCHEMAS = {
     "aten::linear": "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
@@ -103,7 +103,7 @@ class _Rank:
         yield json.dumps(self.node(1, "[pytorch|profiler|execution_trace|process]", 1, None, 0))
 
     def span(self, category: str, name: str, place: tuple[int, int], start: int, end: int, args: dict[str, Any]) -> str:
-        shift = _START + self.host * self.style.clock_offset
+        shift = START + self.host * self.style.clock_offset
         start, end = start + shift, end + shift
         if self.style.old:
             times = f'"ts": {(BASE_TIME + start) // 1000}, "dur": {end // 1000 - start // 1000}'
@@ -152,7 +152,7 @@ class _Rank:
             args = {"device": 0, "stream": work.stream, "correlation": work.call.correlation}
             yield self.span(work.category, work.name, (0, work.stream), work.start, work.end, args)
             flow = {"ph": "f", "id": work.call.correlation, "pid": 0, "tid": work.stream, "cat": "ac2g", "name": "ac2g"}
-            yield json.dumps(flow | {"ts": (_START + work.start) // 1000, "bp": "e"})
+            yield json.dumps(flow | {"ts": (START + work.start) // 1000, "bp": "e"})
 
     def kineto_header(self) -> dict[str, Any]:
         info: dict[str, Any] = {"backend": "nccl", "rank": self.machine.rank, "world_size": self.job.world}

@@ -1,0 +1,42 @@
+import gc
+import os
+from pathlib import Path
+
+import pytest
+from helpers import SAMPLES, Trace
+from hypothesis import HealthCheck, settings
+
+from chakra_tools import convert_job
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _collector_back_on():
+    """Commands turn it off for good."""
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return Trace(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    """The synthetic sample's graphs. Read only."""
+    prefix = tmp_path_factory.mktemp("sample") / "job"
+    assert convert_job(SAMPLES / "synthetic-gpu", prefix, jobs=1).ok
+    return prefix
+
+
+@pytest.fixture(scope="session")
+def public():
+    folder = os.environ.get("CHAKRA_PUBLIC_TRACES")
+    if not folder:
+        pytest.skip("CHAKRA_PUBLIC_TRACES is not set")
+    return Path(folder)

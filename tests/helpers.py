@@ -1,0 +1,186 @@
+"""Build a trace of a few events, and look at what comes of it. Times are microseconds."""
+
+import json
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from chakra_tools import convert_job
+from chakra_tools.cli.main import main
+from chakra_tools.convert.converter import convert
+from chakra_tools.graph.model import COLLECTIVE, Comm, Graph, Info, Node
+from chakra_tools.graph.timing import earliest_ends
+from chakra_tools.job.store import write_job
+from chakra_tools.link.linker import link_files
+from sample_traces.generator import run, write_traces
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "sample_traces"
+EPOCH = 1_700_000_000_000_000
+PID = 77
+
+
+def tensor(*shape, dtype="float", size=4, storage=9):
+    """An argument: its value, shape and type."""
+    count = 1
+    for side in shape:
+        count *= side
+    return [storage + 1, storage, 0, count, size, "cuda:0"], list(shape), f"Tensor({dtype})"
+
+
+def tensors(*items):
+    return [i[0] for i in items], [i[1] for i in items], f"GenericList[{','.join(i[2] for i in items)}]"
+
+
+def plain(value):
+    return value, [], {int: "Int", str: "String", bool: "Bool", list: "GenericList[]", float: "Double"}[type(value)]
+
+
+class Trace:
+    def __init__(self, folder, rank=0, world=2, groups=(), ids=True):
+        self.folder, self.rank, self.ids = Path(folder), rank, ids
+        self.info = {"backend": "nccl", "rank": rank, "world_size": world}
+        self.info["pg_config"] = [{"pg_name": n, "pg_size": len(r), "ranks": list(r)} for n, r in dict(groups).items()]
+        self.events, self.nodes, self.correlation = [], [], 1000
+        self.pid = PID + rank
+
+    def span(self, cat, name, start, dur, tid, **args):
+        pid = 0 if cat in ("kernel", "gpu_memcpy", "gpu_memset", "cuda_sync") else self.pid
+        event = {"ph": "X", "cat": cat, "name": name, "pid": pid, "tid": tid, "ts": EPOCH + start, "dur": dur}
+        self.events.append(event | {"args": args})
+        return self.events[-1]
+
+    def op(self, name, start, dur, *inputs, tid=1, seq=-1, twin=True, kineto=True, named=None):
+        number = len(self.nodes) + len(self.events) + 10
+        if kineto:
+            args = {"Ev Idx": number, "Record function id": number * self.ids, **(named or {})}
+            args |= {"Sequence number": seq} if seq >= 0 else {}
+            self.span("cpu_op" if "::" in name or "param" in name else "user_annotation", name, start, dur, tid, **args)
+        if twin:
+            io = {key: [one[at] for one in inputs] for at, key in enumerate(("values", "shapes", "types"))}
+            fields = {"rf_id": number, "seq_id": seq, "tid": tid, "op_schema": f"{name}()"}
+            attrs = [{"name": key, "type": "int64", "value": value} for key, value in fields.items()]
+            self.nodes.append({"id": number, "name": name, "ctrl_deps": 2, "inputs": io, "attrs": attrs})
+        return self
+
+    def call(self, name, start, dur=1, tid=1, sync=None):
+        self.correlation += 1
+        self.span("cuda_runtime", name, start, dur, tid, correlation=self.correlation)
+        if sync:
+            self.span("cuda_sync", "sync", start, dur, 0, correlation=self.correlation, device=0, **sync)
+        return self.correlation
+
+    def work(self, name, start, dur, correlation, stream=7, cat="kernel"):
+        return self.span(cat, name, start, dur, stream, correlation=correlation, stream=stream, device=0)
+
+    def launch(self, name, at, start, dur, stream=7, tid=1):
+        self.work(name, start, dur, self.call("cudaLaunchKernel", at, 2, tid), stream)
+        return self
+
+    def record(self, name, at, data=None, seq=1, group="0", local=0, size=2, splits=((), ()), dur=8):
+        rest = [[seq, name in ("send", "recv")], [group, ""], local, name, *map(list, splits), -1, -1, size]
+        return self.op("record_param_comms", at, dur, *([data] if data else []), *map(plain, rest))
+
+    def collective(self, name, at, start, dur, data=None, stream=20, **more):
+        self.record(name, at, data or tensor(256), **more)
+        return self.launch("ncclKernel_SendRecv", at + 2, start, dur, stream)
+
+    def wait(self, at, seq=1, group="0"):
+        self.record("wait", at, seq=seq, group=group, dur=4).call("cudaStreamWaitEvent", at + 1)
+        return self
+
+    def kineto_text(self):
+        return json.dumps({"distributedInfo": self.info, "traceEvents": self.events})
+
+    def host_text(self, schema="1.1.1-chakra.0.0.4"):
+        return json.dumps({"schema": schema, "pid": self.pid, "nodes": self.nodes})
+
+    def write(self):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        paths = self.folder / f"device.{self.rank}.json", self.folder / f"host.{self.rank}.json"
+        for path, text in zip(paths, (self.kineto_text(), self.host_text()), strict=True):
+            path.write_text(text)
+        return paths
+
+    def link(self, host=True, step=None):
+        device_path, host_path = self.write()
+        return link_files(device_path, host_path if host else None, step)
+
+    def graph(self, host=True):
+        return convert(self.link(host))
+
+
+def named(graph, name):
+    (node,) = [node for node in graph.nodes if node.name == name]
+    return node
+
+
+def comms(graph):
+    return [node for node in graph.nodes if node.comm]
+
+
+def edges_into(graph, node):
+    """The source's name, the kind, and whether it is inferred; a stall in front is looked through."""
+    by_id = {one.id: one for one in graph.nodes}
+    stalls = [by_id[source] for source in node.after if by_id[source].name == "[stall]"]
+    return {(by_id[e.source].name, e.kind, e.inferred) for one in (node, *stalls) for e in one.edges}
+
+
+def replayed_us(graph, keep=lambda node: True):
+    """With nodes that fail `keep` taking no time."""
+    saved = [node.duration for node in graph.nodes]
+    for node in graph.nodes:
+        node.duration *= bool(keep(node))
+    end = max(earliest_ends(graph.nodes).values())
+    for node, duration in zip(graph.nodes, saved, strict=True):
+        node.duration = duration
+    return end / 1000
+
+
+def ancestry(graph):
+    """For each id, a bit for every node that it follows, itself included."""
+    reach = {}
+    for node in graph.nodes:
+        reach[node.id] = 1 << node.id
+        for source in node.sources():
+            reach[node.id] |= reach[source]
+    return reach
+
+
+def said(notes, words):
+    return [note for note in notes if words in str(note)]
+
+
+def generated(folder, job, hardware=None, style=None, **options):
+    write_traces(job, run(job, hardware), folder / "traces", style)
+    result = convert_job(folder / "traces", folder / "job", jobs=1, **options)
+    assert result.ok, result.failures
+    return folder / "job"
+
+
+def invoke(command, *args, status=0):
+    result = CliRunner().invoke(command, list(map(str, args)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def chakra(*args, status=0):
+    return invoke(main, *args, status=status).output
+
+
+def chakra_json(*args, status=0):
+    return json.loads(invoke(main, *args, "--json", status=status).stdout)
+
+
+def foreign_node(node_id, kind=4, after=(), us=10, host=False, name="node", **comm):
+    """A node as another tool writes it."""
+    if kind == COLLECTIVE:
+        comm = {"comm_type": 0, "comm_size": 64} | comm
+    made = Node(node_id, name, on_host=host, duration=us * 1000, after=tuple(after), type=kind)
+    made.comm = Comm(**comm) if kind > 4 else None
+    return made
+
+
+def foreign_job(prefix, *ranks, groups=None):
+    write_job({rank: Graph(Info(), list(nodes)) for rank, nodes in enumerate(ranks)}, groups or {}, prefix)
+    return prefix

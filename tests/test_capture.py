@@ -1,0 +1,74 @@
+"""Real runs under torchrun with Gloo on loopback, from capture to replay."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from helpers import SAMPLES, comms, said
+
+from chakra_tools import WhatIf, capture, check_job, convert_job, replay_job
+from chakra_tools.job.store import read_job
+
+torch = pytest.importorskip("torch")
+
+
+def train(folder, mode, ranks):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    command = [*launcher, f"--master-port={port}", SAMPLES / "train_on_gloo.py", folder, f"--mode={mode}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("mode", "ranks", "calls"),
+    [
+        ("hybrid", 4, {("all_reduce", (0, 1)): 4, ("all_reduce", (0, 1, 2, 3)): 2}),
+        ("fsdp", 2, {("all_gather", (0, 1)): 8, ("reduce_scatter", (0, 1)): 4}),
+        ("experts", 3, {("all_to_all", (0, 1, 2)): 2}),
+        ("all-calls", 3, {("send", (0, 1, 2)): 2, ("recv", (0, 1, 2)): 4, ("barrier", (0, 1, 2)): 2}),
+    ],
+)
+def test_a_real_run_goes_from_capture_to_replay(tmp_path, mode, ranks, calls):
+    train(tmp_path / "t", mode, ranks)
+    for paths, options in [
+        ([tmp_path / "t"], {"all_to_all": "transfers"}),
+        (list(tmp_path.glob("t/device*")), {}),
+        ([tmp_path / "t"], {}),
+    ]:
+        result = convert_job(paths, tmp_path / "job", strict=True, jobs=1, **options)
+        assert result.ok and check_job(tmp_path / "job").faults == []
+        assert all(abs(rank.error) < 0.02 for rank in replay_job(tmp_path / "job").ranks)
+    assert all(
+        rank.matched == rank.operators and not said(rank.notes, "group") + said(rank.notes, "window")
+        for rank in result.ranks
+    )
+    graph = read_job(tmp_path / "job")[0]
+    members = {group.name: group.ranks for group in graph.info.groups}
+    found = Counter((node.comm.kind, members[node.comm.group]) for node in comms(graph))
+    assert {call: found[call] for call in calls} == calls
+    assert all(rank.change > 0 for rank in replay_job(tmp_path / "job", WhatIf(network_speed=0.1)).ranks)
+
+
+def test_both_traces_are_whole_after_an_exception(tmp_path):
+    with pytest.raises(ZeroDivisionError), capture(tmp_path, skip=1, steps=5) as recorder:
+        for step in (2, 1, 0):
+            torch.ones(3).sum()
+            print(1 / step)
+            recorder.step()
+    names = [node["name"] for node in json.loads((tmp_path / "host.0.json").read_text())["nodes"]]
+    assert names.count("aten::sum") == 2
+    assert convert_job(tmp_path, tmp_path / "out" / "job", strict=True).ranks[0].matched >= 8
+
+
+def test_a_block_that_ends_within_the_skipped_steps_warns_and_leaves_no_file(tmp_path):
+    with pytest.warns(UserWarning, match="Nothing was recorded"), capture(tmp_path, skip=3) as recorder:
+        recorder.step()
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,179 @@
+import json
+import random
+
+import pytest
+from helpers import EPOCH, Trace, named, said, tensor
+
+from chakra_tools import ChakraError
+from chakra_tools.convert.converter import convert
+from chakra_tools.link.align import align
+from chakra_tools.link.linker import link_files
+from chakra_tools.link.reader import read_linked
+from chakra_tools.link.writer import write_linked
+
+
+def steps(trace, host, kineto, marked=True, numbered=True):
+    for step in range(6):
+        sides = {"twin": step in host, "kineto": step in kineto}
+        if marked:
+            trace.op(f"ProfilerStep#{step}", 1000 * step, 900, twin=False, kineto=sides["kineto"])
+        for place in range(12):
+            seq = 12 * step + place if numbered and place % 2 else -1
+            trace.op(f"aten::op{place}", 1000 * step + 10 + 50 * place, 40, seq=seq, **sides)
+        if step in kineto:
+            trace.launch(f"kernel{step}", 1000 * step + 15, 1000 * step + 20, 30)
+    return trace
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_files_of_different_steps_are_linked_where_they_overlap(tmp_path, ids):
+    linked = steps(Trace(tmp_path, ids=ids), host={0, 1, 2, 3}, kineto={2, 3, 4, 5}).link()
+    assert [op.name for op in linked.work] == ["kernel2", "kernel3"]
+    assert linked.matching.matched == 24
+    assert linked.window.end - linked.window.start == 1900_000
+
+
+def test_sequence_numbers_pick_the_iteration_without_any_profiler_step(tmp_path):
+    linked = steps(Trace(tmp_path, ids=False), host={4}, kineto=range(6), marked=False).link()
+    assert [op.name for op in linked.work] == ["kernel4"]
+
+
+def test_iterations_that_nothing_tells_apart_are_a_stated_guess(tmp_path):
+    linked = steps(Trace(tmp_path, ids=False), host={4}, kineto=range(6), marked=False, numbered=False).link()
+    assert linked.matching.matched == 12
+    assert said(linked.notes, "iterations repeat")
+
+
+def test_one_step_of_each_file_is_matched_by_name_and_said_so(tmp_path):
+    linked = steps(Trace(tmp_path, ids=False), host={1}, kineto={3}).link()
+    assert linked.matching.matched == 12
+    assert said(linked.notes, "different steps")
+
+
+def test_step_picks_one_profiler_step(trace):
+    steps(trace, range(4), range(6))
+    assert [op.name for op in trace.link(step=2).work] == ["kernel2"]
+    with pytest.raises(ChakraError, match="Its steps are 0, 1, 2"):
+        trace.link(step=9)
+    with pytest.raises(ChakraError, match="does not cover step 5"):
+        trace.link(step=5)
+
+
+def test_another_process_is_refused_with_both_pids(tmp_path):
+    ours, theirs = (steps(Trace(tmp_path, rank), {0}, {0}).write() for rank in (0, 1))
+    with pytest.raises(ChakraError, match=r"unrelated runs.*process 78.*process 77"):
+        link_files(ours[0], theirs[1])
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_another_program_is_refused_with_the_count(tmp_path, ids):
+    trace = steps(Trace(tmp_path, ids=ids), {0}, {0})
+    for node in trace.nodes[2:]:
+        node["name"] = "aten::other"
+    with pytest.raises(ChakraError, match=r"unrelated runs.*only 2 of"):
+        trace.link()
+
+
+def test_the_same_program_on_other_shapes_is_refused(trace):
+    for place in range(8):
+        trace.op("aten::mm", 10 * place, 5, tensor(4, 4), named={"Input Dims": [[8, 4]], "Input type": ["float"]})
+    with pytest.raises(ChakraError, match="other input shapes"):
+        trace.link()
+
+
+def test_a_name_that_kineto_respelled_still_finds_its_twin(tmp_path):
+    trace = steps(Trace(tmp_path, ids=False), {0}, {0})
+    trace.nodes[5]["name"], trace.events[6]["name"] = "größe", "unknown"
+    assert trace.link().matching.matched == 12
+
+
+def test_alignment_survives_scattered_differences():
+    rng = random.Random(1)
+    truth = [(rng.randrange(30), place // 7 if place % 5 == 0 else -1) for place in range(5000)]
+    left, right = ([item for item in truth if rng.random() > 0.01] for _ in range(2))
+    pairs = align(left, right).pairs
+    assert len(pairs) > 0.97 * len(truth)
+    assert all(left[i] == right[j] for i, j in pairs)
+    assert all(a < c and b < d for (a, b), (c, d) in zip(pairs, pairs[1:], strict=False))  # noqa: RUF007
+
+
+@pytest.mark.parametrize("call", ["cuLaunchKernel", "hipExtModuleLaunchKernel", "cudaGraphLaunch", "INVALID"])
+def test_work_goes_to_the_innermost_operator_whatever_its_launch_is_named(trace, call):
+    correlation = trace.op("aten::linear", 0, 50).op("aten::mm", 5, 30).call(call, 10)
+    for place in range(3):
+        trace.work(f"k{place}", 20 + 5 * place, 4, correlation)
+    graph = trace.graph()
+    assert {named(graph, f"k{place}").parents for place in range(3)} == {(named(graph, "aten::mm").id,)}
+
+
+def test_work_with_no_launch_or_no_operator_is_kept(trace):
+    trace.op("aten::a", 0, 10).op("aten::b", 900, 100).launch("no operator", 20, 25, 5)
+    trace.work("from before", -50, 60, 3, stream=8)
+    trace.work("no launch", 500, 5, 5000, stream=9)
+    trace.work("over by then", -50, 10, 2)
+    graph = trace.graph()
+    assert {n.name for n in graph.nodes if n.role == "kernel"} == {"no operator", "from before", "no launch"}
+    assert named(graph, "from before").inclusive == 10_000
+    assert not [node for node in graph.nodes if node.name == "[stall]"]
+
+
+def test_a_missing_parent_loses_no_subtree_and_an_unknown_schema_is_a_warning(trace):
+    trace.op("aten::outer", 0, 50).op("aten::inner", 5, 10)
+    for node in trace.nodes:
+        node["ctrl_deps"] = 99999
+    device, host = trace.write()
+    host.write_text(trace.host_text("9.9.9"))
+    linked = link_files(device, host)
+    assert (linked.matching.matched, linked.events[1].parent) == (2, 0)
+    assert said(linked.notes, "unknown schema version '9.9.9'")
+
+
+def test_fractional_epoch_times_stay_exact(trace):
+    device, _ = trace.op("aten::a", 0, 10).op("aten::b", 20, 10).write()
+    device.write_text(device.read_text().replace(str(EPOCH + 20), f"{EPOCH + 20}.047"))
+    graph = convert(link_files(device, None))
+    assert graph.info.origin + named(graph, "aten::b").start == (EPOCH + 20) * 1000 + 47
+
+
+def test_nesting_deeper_than_pythons_recursion_limit(trace):
+    for depth in range(3000):
+        trace.op("aten::deep", depth, 2 * (3000 - depth))
+    assert trace.graph().nodes[2999].parents == (2999,)
+
+
+def test_linked_json_has_chakras_layout(trace, tmp_path):
+    trace.op("aten::mm", 0, 50, tensor(2, 3)).op("aten::t", 2, 10).launch("gemm", 20, 25, 7)
+    write_linked(trace.link(), tmp_path / "linked.json")
+    document = json.loads((tmp_path / "linked.json").read_text())
+    nodes = {node["name"]: node for node in document["nodes"]}
+    assert document["link"]["format_version"] == 1
+    assert [nodes["aten::mm"][key] for key in ("ts", "inclusive_dur", "exclusive_dur")] == [EPOCH, 50, 40]
+    assert [nodes["gemm"][key] for key in ("ctrl_deps", "cat", "stream")] == [nodes["aten::mm"]["id"], "kernel", 7]
+    assert nodes["gemm"]["inputs"] == nodes["aten::mm"]["inputs"]
+    assert {node["ctrl_deps"] for node in document["nodes"]} <= {node["id"] for node in document["nodes"]}
+
+
+def test_linked_json_that_is_cut_short_or_newer_is_refused(trace, tmp_path):
+    path = tmp_path / "linked.json"
+    write_linked(trace.op("aten::mm", 0, 50).launch("gemm", 20, 25, 7).link(), path)
+    whole = path.read_text()
+    path.write_text(whole[:-100])
+    with pytest.raises(ChakraError, match="4 of its 5 nodes"):
+        read_linked(path)
+    path.write_text(whole.replace('"format_version":1', '"format_version":2'))
+    with pytest.raises(ChakraError, match="format version 2"):
+        read_linked(path)
+
+
+@pytest.mark.parametrize("flat", [True, False])
+def test_chakras_linked_json_is_read_and_its_gaps_named(tmp_path, flat):
+    def node(number, name, parent, start, length, **more):
+        layout = {"parent": parent, "dur": length} if flat else {"ctrl_deps": parent, "inclusive_dur": length}
+        return {"id": number, "name": name, "ts": EPOCH + start, **layout, **more}
+
+    nodes = [node(3, "aten::mm", 2, 0, 30), node(4, "gemm", 3, 20, 100, cat="kernel", stream=7)]
+    (tmp_path / "l.json").write_text(json.dumps({"schema": "1.0.1", "nodes": nodes}))
+    graph = convert(read_linked(tmp_path / "l.json"))
+    assert named(graph, "gemm").parents == (named(graph, "aten::mm").id,)
+    assert graph.info.profiled == 120_000
+    assert said(graph.info.account.notes, "no launch calls, waits or rank")

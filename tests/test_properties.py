@@ -1,0 +1,118 @@
+import gzip
+import json
+
+import fuzz_targets
+import pytest
+from helpers import Trace, generated, replayed_us
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chakra_tools import check_job, replay_job
+from chakra_tools.graph.checks import rank_faults
+from chakra_tools.job.store import read_job
+from chakra_tools.traces.mend import mend_value
+from sample_traces.generator import Hardware, Job, Style, run
+
+SPEEDS = st.sampled_from([0.1, 1, 8])
+JOBS = st.builds(
+    Job, tensor=st.integers(1, 2), data=st.integers(2, 3), stages=st.lists(st.integers(1, 2), min_size=1, max_size=3).map(tuple),
+    microbatches=st.integers(1, 3), tokens=st.sampled_from([64, 4096]), sharded=st.booleans(), experts=st.booleans(),
+    host_syncs=st.booleans(), collectives_on_compute_stream=st.booleans(),
+)  # fmt: skip
+STYLES = st.builds(Style, old=st.booleans(), sync_records=st.booleans(), host_trace=st.booleans())
+
+
+@settings(max_examples=30)
+@given(JOBS, st.builds(Hardware, gpu=SPEEDS, host=SPEEDS, network=SPEEDS, seed=st.integers(0, 99)), STYLES)
+def test_any_generated_job_gives_sound_graphs_that_keep_all_device_time(tmp_path_factory, job, hardware, style):
+    prefix = generated(tmp_path_factory.mktemp("job"), job, hardware, style)
+    assert check_job(prefix).faults == []
+    assert all(abs(rank.error) < 0.01 for rank in replay_job(prefix).ranks)
+    for machine, graph in zip(run(job, hardware), read_job(prefix, details=False).values(), strict=True):
+        kept = sorted((n.name, n.inclusive) for n in graph.nodes if not n.on_host and not n.is_filler)
+        truth = sorted((work.name, work.end - work.start) for work in machine.work)
+        assert [name for name, _ in kept] == [name for name, _ in truth]
+        assert [time for _, time in kept] == pytest.approx([time for _, time in truth], abs=1000 * style.old)
+
+
+NAMES = st.sampled_from(
+    [
+        "aten::mm", "region", "autograd::engine::evaluate_function: X", "c10d::allreduce_", "c10d::send", "gloo:all_reduce",
+        "gloo:send", "record_param_comms", "nccl:all_reduce", "nccl:coalesced", "cudaStreamSynchronize", "cudaEventSynchronize",
+        "cudaStreamWaitEvent", "cudaEventRecord", "launch", "launch", "copy", "orphan", "Optimizer.step",
+    ]
+)  # fmt: skip
+TIMES = st.integers(0, 12).map(lambda n: 40 * n)
+
+
+@settings(max_examples=600)
+@given(st.lists(st.tuples(NAMES, TIMES, TIMES, st.integers(1, 3), TIMES), max_size=14))
+def test_any_jumble_of_events_gives_a_sound_graph_with_every_device_event(tmp_path_factory, events):
+    trace, expected = (
+        Trace(tmp_path_factory.getbasetemp() / "jumble").op("aten::first", 0, 1).op("aten::last", 999, 1),
+        0,
+    )
+    for name, start, length, lane, other in events:
+        if name.startswith("cuda"):
+            trace.call(name, start, length, lane)
+        elif name in ("launch", "copy", "orphan"):
+            correlation = 5000 if name == "orphan" else trace.call("cudaMemcpy", start, length // 4, lane)
+            trace.work(
+                "nccl" if other % 80 else "k",
+                other + 1,
+                length,
+                correlation,
+                1 + lane % 2,
+                "gpu_memcpy" if name == "copy" else "kernel",
+            )
+            expected += 1
+        else:
+            trace.op(name, start, length, tid=lane)
+    graph = trace.graph()
+    assert not list(rank_faults(0, graph))
+    assert sum(node.role in ("kernel", "gpu_memcpy") for node in graph.nodes) == expected
+    assert all(node.duration >= 0 and node.inclusive >= 0 for node in graph.nodes)
+    assert replayed_us(graph) >= 1000
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["new", "old"])
+def seeds(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeds")
+    fuzz_targets.write_seeds(folder, old=request.param)
+    return folder, {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("name", ["device.0.json", "host.0.json", "linked.json", "job.0.et"])
+@settings(max_examples=150)
+@given(rng=st.randoms(use_true_random=True), cut=st.booleans(), packed=st.integers(0, 5))
+def test_any_cut_or_changed_byte_gives_a_result_or_a_clean_error(seeds, name, rng, cut, packed):
+    folder, originals = seeds
+    data = gzip.compress(originals[name], mtime=0) if packed == 5 else originals[name]
+    at, byte = rng.randrange(len(data)), rng.choice([rng.randrange(256), rng.choice(b'"{}[],:-0e.')])
+    (folder / name).write_bytes(data[:at] if cut else data[:at] + bytes([byte]) + data[at + 1 :])
+    try:
+        if name.endswith(".et"):
+            fuzz_targets.graph(folder / "job")
+        elif name == "linked.json":
+            fuzz_targets.linked(folder / name)
+        else:
+            fuzz_targets.traces(folder / "device.0.json", folder / "host.0.json")
+    finally:
+        (folder / name).write_bytes(originals[name])
+
+
+@settings(max_examples=500)
+@given(st.text('{}[]",:\\ \na1-nul'))
+def test_whatever_the_mender_returns_is_json(text):
+    fuzz_targets.mend(text)
+
+
+@given(
+    st.recursive(
+        st.none() | st.integers() | st.text("ab \\\n,{"),
+        lambda one: st.lists(one) | st.dictionaries(st.text("kq", min_size=1), one),
+    )
+)
+def test_the_mender_leaves_valid_json_alone(value):
+    mended = mend_value(json.dumps({"value": value}))
+    assert (json.loads(mended.text), mended.faults) == ({"value": value}, {})

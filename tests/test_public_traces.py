@@ -1,0 +1,103 @@
+"""Real GPU traces, where CHAKRA_PUBLIC_TRACES names their folder. The judge, check_et.py, lies beside that folder."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ancestry, chakra, chakra_json, invoke, replayed_us, said
+
+from chakra_tools import check_job, convert_job, repair_job, replay_job
+from chakra_tools.cli import et_converter, trace_link
+from chakra_tools.convert.converter import convert
+from chakra_tools.link.linker import link_files
+from chakra_tools.link.reader import read_linked
+from chakra_tools.notes import Notes
+from chakra_tools.traces.host import read_host_trace
+from chakra_tools.traces.source import ReadOptions
+
+FOLDER = os.environ.get("CHAKRA_PUBLIC_TRACES")
+CASES = sorted(path.parent.name for path in Path(FOLDER).glob("*/device.0.json.gz")) if FOLDER else ["all"]
+JOBS = ["megatron-tp8", "dlrm-8gpu"]
+
+
+def judge(public, prefix, *flags):
+    done = subprocess.run(
+        [sys.executable, public.parent / "check_et.py", prefix, *flags], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_two_commands_satisfy_the_judge(public, tmp_path, case):
+    for device in (public / case).glob("device.*"):
+        host, rank = device.with_name(device.name.replace("device", "host")), device.name.split(".")[1]
+        inputs = ["--kineto-file", device, *(["--pytorch-et-file", host] if host.exists() else [])]
+        invoke(trace_link.main, *inputs, "--output-file", tmp_path / "linked.json", "--strict")
+        invoke(
+            et_converter.main,
+            "--input_filename",
+            tmp_path / "linked.json",
+            "--output_filename",
+            tmp_path / f"job.{rank}.et",
+        )
+    judge(public, tmp_path / "job", "--traces", public / case, *["--job"] * (case in JOBS))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_convert_satisfies_the_judge_and_replays_within_a_percent(public, tmp_path, case):
+    assert convert_job(public / case, tmp_path / "job", jobs=1).ok
+    judge(public, tmp_path / "job", "--traces", public / case, *["--job"] * (case in JOBS))
+    assert all(abs(rank.error) < 0.01 for rank in replay_job(tmp_path / "job").ranks)
+    assert check_job(tmp_path / "job").ok == (case in JOBS)
+
+
+@pytest.mark.parametrize("case", ["kineto-alexnet-syncs", "kineto-event-sync", "kineto-stream-wait"])
+def test_every_recorded_wait_is_still_found_with_the_records_stripped(public, tmp_path, case):
+    document = json.loads(gzip.decompress((public / case / "device.0.json.gz").read_bytes()))
+    document["traceEvents"] = [event for event in document["traceEvents"] if event.get("cat") != "cuda_sync"]
+    (tmp_path / "stripped.json").write_text(json.dumps(document))
+    recorded, inferred = (
+        convert(link_files(p, None)) for p in (public / case / "device.0.json.gz", tmp_path / "stripped.json")
+    )
+    twin = dict(zip(*([n.id for n in graph.nodes if not n.is_filler] for graph in (recorded, inferred)), strict=True))
+    holders = {source: node.id for node in recorded.nodes for source in node.after}
+    waits = [
+        (e.source, n.id if n.id in twin else holders[n.id])
+        for n in recorded.nodes
+        for e in n.edges
+        if e.kind.endswith("wait")
+    ]
+    found = ancestry(inferred)
+    assert waits and all(found[twin[target]] >> twin[source] & 1 for source, target in waits)
+    assert replayed_us(inferred) == pytest.approx(replayed_us(recorded), rel=1e-4)
+
+
+def test_every_host_schema_is_read_without_a_note(public):
+    paths = list((public / "host-only").iterdir())
+    for path in paths:
+        notes = Notes()
+        operators = read_host_trace(path, ReadOptions(), notes).operators
+        assert (len(operators), list(notes)) == (len(json.loads(gzip.decompress(path.read_bytes()))["nodes"]), [])
+    assert len(paths) >= 3
+
+
+def test_chakras_own_output_converts_and_repairs(public, tmp_path):
+    graph = convert(read_linked(public / "from-chakra" / "dlrm-linked-2023.0.json.gz"))
+    assert (graph.info.account.device_events, sum(bool(node.comm) for node in graph.nodes)) == (261, 8)
+    assert replayed_us(graph) == pytest.approx(graph.info.profiled / 1000, rel=0.01)
+    assert said(graph.info.account.notes, "linked by Chakra")
+    assert not check_job(public / "from-chakra" / "ddp").ok
+    assert repair_job(public / "from-chakra" / "ddp", tmp_path / "ddp").ok
+    judge(public, tmp_path / "ddp", "--job")
+
+
+def test_the_report_on_megatron_shows_the_waiting_in_a_small_page(public, tmp_path):
+    chakra("convert", public / "megatron-tp8", "-o", tmp_path / "job", "-j1")
+    report = chakra_json("report", tmp_path / "job", "-o", tmp_path / "page.html")
+    assert sum(one["in_communication"] > 2 / 3 for one in report["stragglers"]) > 4
+    assert report["collectives"][0]["waiting_us"] > 5 * report["collectives"][0]["transfer_us"]
+    assert (tmp_path / "page.html").stat().st_size < 5_000_000

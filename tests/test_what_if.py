@@ -1,0 +1,184 @@
+"""A graph of one run, with no cuda_sync records, must predict the run in which the change was really made."""
+
+from dataclasses import replace
+
+import pytest
+from helpers import Trace, chakra, chakra_json, foreign_job, foreign_node, generated, said
+
+from chakra_tools import WhatIf, check_job, convert_job, replay_job
+from chakra_tools.graph.model import COLLECTIVE
+from sample_traces.generator import Hardware, Job, Style, run
+
+JOBS = {
+    "pipeline": Job(),
+    "mixed": Job(stages=(4,), tokens=1024, width=1024, microbatches=2, steps=2),
+    "host-bound": Job(tokens=512, width=512),
+    "sharded": Job(tensor=1, data=4, stages=(4,), microbatches=1, steps=2, sharded=True),
+    "experts": Job(stages=(2,), microbatches=2, experts=True),
+    "hidden": Job(tensor=1, data=4, stages=(8,), microbatches=1, steps=2, tokens=4096),
+    "syncing": Job(stages=(1,), microbatches=6, tokens=2048, width=1024, python=60_000),
+    "graphs": Job(stages=(6,), microbatches=1, steps=2, tokens=1024, width=1024, host_syncs=False),
+}
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    return {name: generated(tmp_path_factory.mktemp(name), job) for name, job in JOBS.items()}
+
+
+def assert_predicts(prefix, what_if, job, hardware=None, least_change=0.0):
+    ranks = replay_job(prefix, what_if).ranks
+    truth = [machine.duration / 1000 for machine in run(job, hardware)]
+    assert [rank.simulated_us for rank in ranks] == pytest.approx(truth, rel=0.03)
+    assert max(abs(rank.change) for rank in ranks) >= least_change
+
+
+@pytest.mark.parametrize("name", ["pipeline", "mixed", "host-bound", "sharded", "experts"])
+@pytest.mark.parametrize(
+    "speeds",
+    [
+        {"gpu": 2},
+        {"gpu": 0.5},
+        {"host": 3},
+        {"host": 0.3},
+        {"network": 4},
+        {"network": 0.25},
+        {"gpu": 3, "host": 2, "network": 0.5},
+    ],
+    ids=str,
+)
+def test_other_hardware(traced, name, speeds):
+    what_if = WhatIf(**{f"{part}_speed": speed for part, speed in speeds.items()})
+    assert_predicts(traced[name], what_if, JOBS[name], Hardware(**speeds))
+
+
+def test_communication_that_was_hidden_is_exposed_on_a_slower_network(traced):
+    before = chakra_json("report", traced["hidden"])["ranks"][0]
+    assert before["overlapped_comm_us"] > 5 * before["exposed_comm_us"]
+    assert_predicts(traced["hidden"], WhatIf(network_speed=0.25), JOBS["hidden"], Hardware(network=0.25), 0.3)
+
+
+def test_a_straggler_can_be_made_and_removed(traced, tmp_path):
+    job, slow = JOBS["pipeline"], Hardware(slow_rank=1)
+    assert_predicts(traced["pipeline"], WhatIf(gpu_speed=0.5, ranks=[1]), job, slow, 0.3)
+    assert_predicts(generated(tmp_path, job, slow), WhatIf(gpu_speed=2, ranks=[1]), job, None, 0.3)
+
+
+@pytest.mark.parametrize(
+    "style",
+    [Style(host_trace=False), Style(old=True), Style(ranks_per_host=2, clock_offset=-7_000_000)],
+    ids=["kineto", "old", "clocks"],
+)
+def test_poorer_traces_predict_too(tmp_path, style):
+    prefix = generated(tmp_path, JOBS["sharded"], style=style)
+    assert_predicts(prefix, WhatIf(network_speed=0.25), JOBS["sharded"], Hardware(network=0.25), 0.15)
+    assert [round(rank.clock_offset_us) for rank in replay_job(prefix).ranks] == [
+        0,
+        0,
+        *[style.clock_offset / 1000] * 2,
+    ]
+
+
+def test_no_host_syncs(traced):
+    job = replace(JOBS["syncing"], host_syncs=False)
+    assert_predicts(traced["syncing"], WhatIf(no_host_syncs=""), job, least_change=0.06)
+    assert_predicts(traced["syncing"], WhatIf(no_host_syncs="aten::item"), job)
+    assert_predicts(traced["syncing"], WhatIf(no_host_syncs="aten::nonzero"), JOBS["syncing"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("host-bound", 0.05), ("mixed", 0.05), ("pipeline", 0.005), ("sharded", 0)]
+)
+def test_collectives_on_the_compute_stream(traced, name, change):
+    job = replace(JOBS[name], collectives_on_compute_stream=True)
+    assert_predicts(traced[name], WhatIf(collectives_on_compute_stream=True), job, least_change=change)
+
+
+@pytest.mark.parametrize("mode", ["replay", "lazy"])
+@pytest.mark.parametrize(
+    "plan", ["forward+backward,optimizer", "forward+backward+optimizer", "forward,backward,optimizer"]
+)
+def test_graph_launch(traced, plan, mode):
+    job = replace(JOBS["graphs"], graphs=tuple(tuple(g.split("+")) for g in plan.split(",")), graph_mode=mode)
+    assert_predicts(traced["graphs"], WhatIf(graph_launch=plan, graph_mode=mode), job, least_change=0.01)
+
+
+def test_phases_come_from_autograds_records_without_annotations(traced, tmp_path):
+    for path in traced["graphs"].with_name("traces").iterdir():
+        (tmp_path / path.name).write_text(path.read_text().replace('"forward"', '"f"').replace('"backward"', '"b"'))
+    convert_job(tmp_path, tmp_path / "out" / "job")
+    job = replace(JOBS["graphs"], graphs=(("forward", "backward"), ("optimizer",)), graph_mode="lazy")
+    assert_predicts(tmp_path / "out" / "job", WhatIf(graph_launch="forward+backward,optimizer", graph_mode="lazy"), job)
+
+
+def test_two_lazy_graphs_beat_one_and_the_syncs_in_the_way_are_named(traced):
+    plans = replay_job(
+        traced["graphs"], WhatIf(graph_launch="forward+backward+optimizer", graph_mode="lazy")
+    ).graph_plans
+    assert plans["forward+backward,optimizer"] < 0.97 * plans["forward+backward+optimizer"]
+    assert "aten::item" in chakra("replay", traced["syncing"], "--graph-launch", "forward+backward")
+
+
+def test_op_speed_scales_a_region_to_its_end_and_a_kernel_alone(tmp_path):
+    trace = Trace(tmp_path / "t", world=1).op("step", 0, 3000).op("load", 100, 1000).op("aten::mm", 2000, 10)
+    trace.launch("gemm", 2002, 2004, 4000).write()
+    convert_job(tmp_path / "t", tmp_path / "job")
+    times = [
+        chakra_json("replay", tmp_path / "job", "--op-speed", s)["ranks"][0]["simulated_us"]
+        for s in ("load=4", "^gemm=2", "::mm=2")
+    ]
+    assert times == [6004 - 750, 6004 - 2000, 6004 - 2002]
+
+
+def test_one_groups_fabric_by_name_or_description(traced):
+    def change(*speeds):
+        flags = [word for speed in speeds for word in ("--network-speed", speed)]
+        return chakra_json("replay", traced["pipeline"], *flags)["ranks"][0]["change"]
+
+    everything = change("0.5")
+    assert 0 < change("1=0.5") < change("TENSOR_PARALLEL_GROUP=0.5") < everything
+    assert change("0=0.5", *(f"{kind}_parallel_group=0.5" for kind in ("tensor", "data", "pipeline"))) == everything
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--gpu-speed", "3", "--network-speed", "0.2", "--no-host-syncs"],
+        ["--graph-launch", "forward,backward", "--graph-mode", "lazy", "--collectives-on-compute-stream"],
+    ],
+)
+def test_written_graphs_are_sound_and_replay_as_predicted(traced, tmp_path, flags):
+    predicted = chakra_json("replay", traced["pipeline"], "-o", tmp_path / "job", *flags)
+    again = replay_job(tmp_path / "job")
+    assert check_job(tmp_path / "job").ok
+    assert [r.simulated_us for r in again.ranks] == pytest.approx(
+        [r["simulated_us"] for r in predicted["ranks"]], rel=1e-4
+    )
+    assert again.changes == predicted["changes"] != []
+    slotted = chakra_json("replay", traced["pipeline"], "--slots", *flags)
+    assert slotted["ranks"][0]["simulated_us"] > 0.9 * predicted["ranks"][0]["simulated_us"]
+
+
+def test_another_tools_graphs_replay_with_the_quickest_members_time(tmp_path):
+    ranks = [
+        [foreign_node(1, us=work), foreign_node(2, COLLECTIVE, [1], us=wait)] for work, wait in ((100, 450), (500, 50))
+    ]
+    result = replay_job(foreign_job(tmp_path / "job", *ranks), WhatIf(network_speed=2))
+    assert [(r.profiled_us, r.baseline_us, r.simulated_us) for r in result.ranks] == [(None, 550, 525)] * 2
+    assert said(result.notes, "no shared clock")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--gpu-speed", "0"], "out of range"),
+        (["--host-speed", "nan"], "out of range"),
+        (["--op-speed", "(=2"], "not a regular expression"),
+        (["--op-speed", "nothing=2"], "No operator or kernel matches"),
+        (["--network-speed", "99=2"], "The groups are"),
+        (["--gpu-speed", "2", "--ranks", "8"], "no rank 8"),
+        (["--graph-launch", "sideways"], "no phase 'sideways'"),
+    ],
+)
+def test_a_what_if_that_would_do_nothing_is_refused(sample, flags, cause):
+    assert cause in chakra("replay", sample, *flags, status=1)
