@@ -58,7 +58,7 @@ class Trace:
             self.span("cpu_op" if "::" in name or "param" in name else "user_annotation", name, start, dur, tid, **args)
         if twin:
             io = {key: [one[at] for one in inputs] for at, key in enumerate(("values", "shapes", "types"))}
-            fields = {"rf_id": number, "seq_id": seq, "tid": tid, "op_schema": f"{name}()"}
+            fields = {"rf_id": number, "seq_id": seq, "tid": tid, "op_schema": f"{name}()" * ("::" in name)}
             attrs = [{"name": key, "type": "int64", "value": value} for key, value in fields.items()]
             self.nodes.append({"id": number, "name": name, "ctrl_deps": 2, "inputs": io, "attrs": attrs})
         return self

@@ -83,7 +83,7 @@ def test_mended_json_gives_the_same_graph_and_says_where(pair, fault):
     nodes, notes = nodes_of(pair.folder, *damaged)
     assert nodes == nodes_of(pair.folder, *texts)[0]
     assert said(notes, f"k: {fault}, first at byte")
-    with pytest.raises(ChakraError, match="(?s)is damaged: .* at byte.*--strict"):
+    with pytest.raises(ChakraError, match=r"(?s)is damaged: .* at byte.*--strict"):
         nodes_of(pair.folder, *damaged, ReadOptions(strict=True))
 
 

@@ -60,7 +60,7 @@ def test_the_main_thread_waits_during_backward_even_if_it_does_a_part(trace):
     trace.op(prefix + "OnCpu", 1000, 10).op("aten::step", 2200, 100)
     graph = trace.graph()
     assert replayed_us(graph) == 3000
-    assert replayed_us(graph, lambda node: node.lane == 1) == 1000
+    assert replayed_us(graph, lambda node: node.lane == 1) == 1010
     assert sum(node.duration for node in graph.nodes) == 3010_000
 
 

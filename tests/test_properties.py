@@ -15,10 +15,17 @@ from sample_traces.generator import Hardware, Job, Style, run
 
 SPEEDS = st.sampled_from([0.1, 1, 8])
 JOBS = st.builds(
-    Job, tensor=st.integers(1, 2), data=st.integers(2, 3), stages=st.lists(st.integers(1, 2), min_size=1, max_size=3).map(tuple),
-    microbatches=st.integers(1, 3), tokens=st.sampled_from([64, 4096]), sharded=st.booleans(), experts=st.booleans(),
-    host_syncs=st.booleans(), collectives_on_compute_stream=st.booleans(),
-)  # fmt: skip
+    Job,
+    tensor=st.integers(1, 2),
+    data=st.integers(2, 3),
+    stages=st.lists(st.integers(1, 2), min_size=1, max_size=3).map(tuple),
+    microbatches=st.integers(1, 3),
+    tokens=st.sampled_from([64, 4096]),
+    sharded=st.booleans(),
+    experts=st.booleans(),
+    host_syncs=st.booleans(),
+    collectives_on_compute_stream=st.booleans(),
+)
 STYLES = st.builds(Style, old=st.booleans(), sync_records=st.booleans(), host_trace=st.booleans())
 
 
@@ -37,11 +44,27 @@ def test_any_generated_job_gives_sound_graphs_that_keep_all_device_time(tmp_path
 
 NAMES = st.sampled_from(
     [
-        "aten::mm", "region", "autograd::engine::evaluate_function: X", "c10d::allreduce_", "c10d::send", "gloo:all_reduce",
-        "gloo:send", "record_param_comms", "nccl:all_reduce", "nccl:coalesced", "cudaStreamSynchronize", "cudaEventSynchronize",
-        "cudaStreamWaitEvent", "cudaEventRecord", "launch", "launch", "copy", "orphan", "Optimizer.step",
+        "aten::mm",
+        "region",
+        "autograd::engine::evaluate_function: X",
+        "c10d::allreduce_",
+        "c10d::send",
+        "gloo:all_reduce",
+        "gloo:send",
+        "record_param_comms",
+        "nccl:all_reduce",
+        "nccl:coalesced",
+        "cudaStreamSynchronize",
+        "cudaEventSynchronize",
+        "cudaStreamWaitEvent",
+        "cudaEventRecord",
+        "launch",
+        "launch",
+        "copy",
+        "orphan",
+        "Optimizer.step",
     ]
-)  # fmt: skip
+)
 TIMES = st.integers(0, 12).map(lambda n: 40 * n)
 
 

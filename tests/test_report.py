@@ -127,7 +127,7 @@ def test_many_ranks_become_columns_and_a_few_rows(browser, sample, tmp_path):
 
 def test_names_stay_text_in_the_page(browser, nasty, tmp_path):
     page, trouble = open_page(browser, nasty, tmp_path)
-    page.locator("canvas").hover(position={"x": 600, "y": page.evaluate("rows[1].y + 4")})
+    page.locator("canvas").hover(position={"x": 600, "y": page.evaluate("rows.at(-1).y + 4")})
     assert all("<img src=x" in page.inner_text(place) for place in ("#tooltip", "#kernels"))
     assert (page.locator("img").count(), trouble) == (0, [])
 
@@ -154,7 +154,7 @@ def test_draw_picks_a_region_and_says_when_graphviz_is_missing(sample, tmp_path,
         return chakra_json("draw", f"{sample}.0.et", "-o", tmp_path / "g.dot", *region)["nodes"]
 
     assert drawn("--around", 40, "--hops", 0) == 1 < drawn("--around", 40) < drawn("--to-us", 2000) < drawn()
-    assert drawn("--match", "SendRecv", "--hops", 0) == 7
+    assert drawn("--match", "SendRecv", "--hops", 0) == 5
     monkeypatch.setenv("PATH", "")
     assert "Graphviz is not installed" in chakra(
         "draw", f"{sample}.0.et", "-o", tmp_path / "g.svg", "--around", 9, status=1

@@ -82,7 +82,7 @@ def test_a_unit_has_its_forward_and_backward_time_and_its_weights_once(tmp_path,
 
 
 def test_the_search_lowers_the_peak_at_no_cost_in_time():
-    units = [Unit("a", 10, 100), Unit("b", 9.9, 1), Unit("c", 5.1, 1), Unit("d", 5, 100)]
+    units = [Unit("a", 10, 100), Unit("b", 10.1, 1), Unit("c", 5.05, 100), Unit("d", 5, 1)]
     result = balance(units, 2, None, 0.02)
     assert (result.greedy.peak_bytes, result.balanced.peak_bytes) == (200, 101)
     assert 1 < result.greedy_runs <= 8

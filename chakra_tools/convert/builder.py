@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import chain, filterfalse
-from operator import attrgetter
+from itertools import compress
 
 from chakra_tools.graph.model import END, GAP, HANDOVER, STALL, WAIT, Edge, Node
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.notes import Notes
+from chakra_tools.records import NO_OPERATOR, Operator
+from chakra_tools.traces.events import HostEvent
 
 MICROSECOND = 1000
 MAX_DISPATCH = 10 * MICROSECOND  # the most of a delay that goes into a device node's own duration
@@ -15,9 +16,18 @@ MIN_GAP = 50 * MICROSECOND  # less time after an operator stays on its node
 Ref = tuple[int, ...]
 
 
+def payload_of(event: HostEvent) -> Operator:
+    """An operator's twin, or else what Kineto recorded of it."""
+    known = event.operator or NO_OPERATOR
+    return (
+        known
+        if known.id
+        else Operator(0, "", 0, event.rf_id, 0, event.sequence, known.inputs, known.outputs, known.signature)
+    )
+
+
 class Builder:
     def __init__(self, trace: LinkedTrace, notes: Notes) -> None:
-        self.events = trace.events
         self.zero = trace.window.start
         self.notes = notes
         self.nodes: list[Node] = []
@@ -46,9 +56,13 @@ class Builder:
         return node, ready + node.duration
 
     def close(self, lane: int, at: int) -> None:
-        followed = set(chain.from_iterable(map(attrgetter("after"), self.nodes)))
-        followed.update(edge.source for node in self.nodes if node.edges for edge in node.edges)
-        last = tuple(filterfalse(followed.__contains__, range(1, len(self.nodes) + 1)))
+        unfollowed = bytearray(b"\0" + b"\1" * len(self.nodes))
+        for node in self.nodes:
+            for source in node.after:
+                unfollowed[source] = 0
+            for edge in node.edges:
+                unfollowed[edge.source] = 0
+        last = tuple(compress(range(len(unfollowed)), unfollowed))
         self.add("[end]", END, True, lane, at).after = last
 
 

@@ -17,6 +17,7 @@ from chakra_tools.notes import Notes
 
 
 def convert(trace: LinkedTrace, num_dims: int | None = None) -> Graph:
+    """Uses up the trace's events, so that memory never holds both them and their nodes."""
     notes = Notes(trace.notes)
     builder, book = Builder(trace, notes), GroupBook(trace.placement, notes)
     calls = find_calls(trace)
@@ -24,7 +25,7 @@ def convert(trace: LinkedTrace, num_dims: int | None = None) -> Graph:
     program.run()
     off_host = [node for node in builder.nodes if not node.on_host]
     lower_rank(off_host, book)
-    costed_share = assign_costs(program.streams.computing, trace.events)
+    costed_share = assign_costs(program.streams.computing, builder.nodes)
     for node in off_host:
         if node.type == COMPUTE:
             give_least_cost(node)

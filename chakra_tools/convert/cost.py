@@ -6,11 +6,10 @@ import re
 from collections import defaultdict
 from functools import lru_cache
 
-from chakra_tools.convert.device import Work
 from chakra_tools.convert.flops import count_flops, formula_for
 from chakra_tools.graph.model import Node
 from chakra_tools.records import Operator
-from chakra_tools.traces.events import KERNEL, NONE, OPERATOR, HostEvent
+from chakra_tools.traces.events import OPERATOR
 from chakra_tools.traces.tensors import inputs_of, outputs_of
 
 Cost = tuple[int, int]  # operations, bytes
@@ -44,43 +43,32 @@ def _is_backend_of_family(name: str) -> bool:
     return not formula_for(name) and bool(re.search(r"conv(olution|_depthwise|_transpose|\dd)|attention", name))
 
 
-def _costed_operator(events: list[HostEvent], index: int) -> int:
+def _costed_operator(nodes: list[Node], operator: Node) -> Node:
     """Backends such as cudnn_convolution order their arguments freely; the operator above them does not."""
-    place = index
-    while place != NONE and _is_backend_of_family(events[place].name):
-        place = events[place].parent
-    return place if place != NONE and formula_for(events[place].name) else index
+    above = operator
+    while above.parents and _is_backend_of_family(above.name):
+        above = nodes[above.parents[0] - 1]
+    return above if formula_for(above.name) else operator
 
 
-def assign_costs(computing: list[tuple[Work, Node]], events: list[HostEvent]) -> float | None:
-    """Returns the share of device compute time that got a real cost."""
+def assign_costs(computing: list[Node], nodes: list[Node]) -> float | None:
+    """Returns the share of device compute time that got a real cost. Copies that know their size keep it."""
     by_operator = defaultdict(list)
-    costed = 0
-    for work, node in computing:
-        if work.op.kind is not KERNEL and work.op.bytes:
-            node.num_ops, node.tensor_size = LEAST, work.op.bytes
-            costed += node.inclusive
-        elif work.op.operator != NONE:
-            by_operator[_costed_operator(events, work.op.operator)].append(node)
+    for node in computing:
+        if node.tensor_size is None and node.parents:
+            by_operator[_costed_operator(nodes, nodes[node.parents[0] - 1]).id].append(node)
     known: dict[object, Cost | None] = {}
-    for index, nodes in by_operator.items():
-        event = events[index]
-        if event.operator is None or event.kind is not OPERATOR:
-            continue
-        key = (
-            event.name,
-            event.operator.signature,
-            "conv" in event.name and not event.operator.id and event.operator.inputs,
-        )
-        if "convolution_backward" in event.name:
-            key = (*key[:2], event.operator.inputs)  # its mask says which gradients it computes
-        if key not in known:
-            known[key] = operator_cost(event.name, event.operator)
-        if cost := known[key]:
-            _share(cost, nodes)
-            costed += sum(node.inclusive for node in nodes)
-    total = sum(node.inclusive for _, node in computing)
-    return costed / total if total else None
+    for operator_id, kernels in by_operator.items():
+        operator = nodes[operator_id - 1]
+        if operator.role is OPERATOR and isinstance(op := operator.payload, Operator):
+            # Beside its shapes, a convolution's cost depends on its stride, padding and gradient mask.
+            key = operator.name, op.signature, "conv" in operator.name and op.inputs
+            if key not in known:
+                known[key] = operator_cost(operator.name, op)
+            if cost := known[key]:
+                _share(cost, kernels)
+    total = sum(node.inclusive for node in computing)
+    return sum(node.inclusive for node in computing if node.tensor_size) / total if total else None
 
 
 def give_least_cost(node: Node) -> None:
@@ -90,6 +78,9 @@ def give_least_cost(node: Node) -> None:
 
 def _share(cost: Cost, nodes: list[Node]) -> None:
     """By measured time, so that the parts add up."""
+    if len(nodes) == 1 and 0 < min(cost) <= max(cost) < _LARGEST:
+        nodes[0].num_ops, nodes[0].tensor_size = cost
+        return
     total, so_far, given = sum(node.inclusive + 1 for node in nodes), 0, (0, 0)
     for node in nodes:
         so_far += node.inclusive + 1

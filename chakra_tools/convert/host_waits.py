@@ -19,7 +19,8 @@ Awaited = tuple[Work, str, bool]  # the work, the kind of edge, and whether it i
 
 class HostWaits:
     def __init__(self, device: Device, waits: StreamWaits, events: list[HostEvent]) -> None:
-        self.device, self.waits, self.events = device, waits, events
+        self.device, self.waits = device, waits
+        self._launch_times = sorted(-(1 << 62) if w.op.launch == NONE else events[w.op.launch].end for w in device.work)
         lengths = sorted(event.end - event.start for event in events if event.kind is LAUNCH)
         self.usual_launch = lengths[len(lengths) // 4] if lengths else 0
         self._at_last_record: list[list[Work]] = []
@@ -73,11 +74,6 @@ class HostWaits:
         if must_block or (copy.end <= call.end and copy.end - call.start > _LONG_CALL):
             return work[-1], HOST_WAIT, not must_block
         return None
-
-    @cached_property
-    def _launch_times(self) -> list[int]:
-        events = self.events
-        return sorted(-(1 << 62) if w.op.launch == NONE else events[w.op.launch].end for w in self.device.work)
 
     def _backlog(self, time: int) -> int:
         return bisect_right(self._launch_times, time) - bisect_right(self.device.ends, time)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 
-from chakra_tools.convert.builder import MAX_DISPATCH, MIN_GAP, Builder, Thread
+from chakra_tools.convert.builder import MAX_DISPATCH, MIN_GAP, Builder, Thread, payload_of
 from chakra_tools.convert.comm_calls import Calls
 from chakra_tools.convert.communication import Communication, Described
 from chakra_tools.convert.device import Device, Work
@@ -19,11 +19,13 @@ from chakra_tools.convert.streams import BEFORE_ALL, Streams, issue_places
 from chakra_tools.graph.model import LAUNCH, MARK, Edge, Node
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.link.nesting import thread_numbers
-from chakra_tools.records import NO_OPERATOR, Operator
 from chakra_tools.traces import events as ev
 from chakra_tools.traces.events import HostEvent
 
 _MARK_LANE = -1
+_RELEASED_AT_ONCE = 4096
+_SPENT = HostEvent("", "", 0, 0, 0)
+_LAST = 1 << 63
 
 
 class Program:
@@ -39,6 +41,7 @@ class Program:
         self.host_waits = HostWaits(self.device, self.waits, events)
         self.streams = Streams(builder, self.device, self.waits)
         self.issued = issue_places(self.device.work, events)
+        self.overtaken = {w.op.launch for index, own in self.issued.items() for w in own if w.op.launch != index}
         self.launches: dict[int, tuple[tuple[Edge, ...], int]] = {}
 
         # What happens between events: the index of the event that it precedes, its time, and the deed.
@@ -54,14 +57,18 @@ class Program:
             if span.awaited_from is not None:
                 self._plan(span.awaited_from, partial(spans.wait, span, caller))
         for one in communication.marks:
-            self._plan(events[one.call].end, partial(self._mark, one))
+            self._plan(events[one.call].end, partial(self._mark, one, events[one.call]))
         for index in communication.waits:
             self.agenda.append((index + 1, events[index].start, partial(self._wait_record, index)))
         for index in self.issued:
             if index == BEFORE_ALL or events[index].kind is not ev.LAUNCH or events[index].thread in self.passive:
                 time = self.window.start if index == BEFORE_ALL else events[index].start
                 self.agenda.append((index + 1, time, partial(self._place_work, index)))
-        self.agenda.sort(key=lambda item: item[:2])
+
+    def _release(self, stop: int) -> None:
+        """Events that have their nodes give their memory to the nodes to come."""
+        first = max(0, stop - _RELEASED_AT_ONCE)
+        self.events[first:stop] = [_SPENT] * (stop - first)
 
     def _after(self, time: int) -> int:
         return bisect_right(self.events, time, key=_start)
@@ -84,13 +91,17 @@ class Program:
         self.agenda.append((rest, burst.end, partial(worker.advance, min(burst.end, self.window.host_end))))
 
     def run(self) -> None:
+        for index in range(0, len(self.events), _RELEASED_AT_ONCE):
+            self.agenda.append((index, _LAST, partial(self._release, index)))
+        self.agenda.sort(key=lambda item: item[:2])
+        self.agenda.reverse()
         done = 0
-        for index, _, deed in self.agenda:
+        while self.agenda:  # emptied, since it refers back to this object and the cycle collector is off
+            index, _, deed = self.agenda.pop()
             if index > done:
                 self._add_events(done, index)
                 done = index
             deed()
-        self.agenda.clear()  # it refers back to this object, and the cycle collector is off
         self._add_events(done, len(self.events))
         for thread in self.threads.values():
             if thread.open is not None or thread is self.main:
@@ -120,7 +131,7 @@ class Program:
                     thread.advance(start)
                 operator = event.operator
                 if operator is None or not operator.id:
-                    operator = _kineto_operator(event)
+                    operator = payload_of(event)
                 node = Node(
                     len(nodes) + 1, event.name, kind, True, thread.lane, start - zero, 0, event.end - start,
                     event.exclusive, refs[event.parent], thread.last, thread.edges, operator,
@@ -138,7 +149,7 @@ class Program:
             event.end - event.start, event.exclusive, refs[event.parent], thread.last, thread.edges,
         )  # fmt: skip
         if event.kind not in ev.CALL_KINDS:
-            node.payload = event.operator if event.operator and event.operator.id else _kineto_operator(event)
+            node.payload = payload_of(event)
         nodes.append(node)
         refs[index] = thread.last = (node.id,)
         thread.open, thread.open_end, thread.edges = node, event.end, ()
@@ -186,8 +197,10 @@ class Program:
             self._add_event(index, call, thread).role = ev.SYNC
 
     def _place_work(self, index: int) -> None:
-        for work in self.issued.get(index, ()):
+        for work in self.issued.pop(index, ()):
             self.streams.place(work, *(self.launches.get(work.op.launch) or self._unrecorded_launch(work, index)))
+        if index not in self.overtaken:
+            self.launches.pop(index, None)
 
     def _unrecorded_launch(self, work: Work, index: int) -> tuple[tuple[Edge, ...], int]:
         """Work on an idle stream was launched by someone, about then. A stall from time 0 would block ASTRA-sim."""
@@ -200,8 +213,7 @@ class Program:
     def _wait_record(self, index: int) -> None:
         self.waits.note_wait_record(self.communication.waits[index], self.builder.refs[index][0])
 
-    def _mark(self, one: Described) -> None:
-        call = self.events[one.call]
+    def _mark(self, one: Described, call: HostEvent) -> None:
         edges, ready = self.threads[call.thread].anchor(call.end, LAUNCH, False)
         node = self.builder.add(f"[{one.comm.kind}]", MARK, False, _MARK_LANE, ready)
         node.edges, node.parents, node.comm = edges, self.builder.refs[one.call], one.comm
@@ -225,8 +237,3 @@ def _hand_over(giver: Thread, taker: Thread, time: int) -> None:
 
 def _start(event: HostEvent) -> int:
     return event.start
-
-
-def _kineto_operator(event: HostEvent) -> Operator:
-    shapes = event.operator or NO_OPERATOR
-    return Operator(0, "", 0, event.rf_id, 0, event.sequence, shapes.inputs, shapes.outputs, shapes.signature)

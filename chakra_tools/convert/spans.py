@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from chakra_tools.convert.builder import MICROSECOND, Builder, Thread
+from chakra_tools.convert.builder import MICROSECOND, Builder, Thread, payload_of
 from chakra_tools.convert.communication import Described
 from chakra_tools.convert.handover import thread_marks
 from chakra_tools.graph.model import COMM_WAIT, CPU_DEVICE, LAUNCH, TRANSFER_KINDS, Edge
@@ -21,6 +21,7 @@ _USES_RESULTS = re.compile(r"wait_tensor|copy_bucket_to_grad|all_gather_copy_out
 
 class Span(Struct):
     index: int
+    event: HostEvent
     described: Described
     caller: int  # thread
     issued: int
@@ -59,7 +60,9 @@ def plan_spans(
     spans = []
     for index, one in described.items():
         event, call = events[index], None if one.call == NONE else events[one.call]
-        span = Span(index, one, call.thread if call else main, min(call.end, event.start) if call else event.start)
+        span = Span(
+            index, event, one, call.thread if call else main, min(call.end, event.start) if call else event.start
+        )
         if span.caller not in callers:
             callers[span.caller] = _Caller(events, span.caller, window)
         _find_wait(span, event, call, callers[span.caller])
@@ -88,18 +91,17 @@ class Spans:
         self.tails: dict[int, list[Span]] = defaultdict(list)
 
     def place(self, span: Span, caller: Thread) -> None:
-        builder, one = self.builder, span.described
-        event = builder.events[span.index]
+        builder, one, event = self.builder, span.described, span.event
         edges, ready = caller.anchor(span.issued, LAUNCH, one.call == NONE)
         after: tuple[int, ...] = ()
         if one.comm.kind not in TRANSFER_KINDS:  # those do not queue for a worker
             for before in self.tails[event.thread][-1:]:
-                if builder.events[before.index].end <= event.start:
+                if before.event.end <= event.start:
                     after, ready = (before.node,), max(ready, before.end)
             self.tails[event.thread].append(span)
         place = CPU_DEVICE, self.lanes[event.thread]
         node, span.end = builder.add_device(event.name, SPAN, place, (event.start, event.end), ready, after, edges)
-        node.parents, node.payload, node.comm = builder.refs[one.call], event.operator, one.comm
+        node.parents, node.payload, node.comm = builder.refs[one.call], payload_of(event), one.comm
         one.comm.call = next(iter(node.parents), 0)
         span.node = node.id
         builder.refs[span.index] = (node.id,)

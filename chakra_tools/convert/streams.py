@@ -9,7 +9,7 @@ from chakra_tools.convert.builder import MAX_DISPATCH, Builder
 from chakra_tools.convert.device import DEVICE_SLACK, Device, Work
 from chakra_tools.convert.stream_waits import StreamWaits
 from chakra_tools.graph.model import MARK, STREAM_WAIT, Edge, Node
-from chakra_tools.traces.events import CALL_KINDS, NONE, HostEvent
+from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, HostEvent
 
 BEFORE_ALL = -1
 
@@ -22,7 +22,7 @@ def issue_places(work: list[Work], events: list[HostEvent]) -> dict[int, list[Wo
         op, stream = work[at].op, work[at].stream
         if op.launch == NONE and not op.inherited:
             running = bisect_right(events, op.start, key=lambda event: event.start) - 1
-            if running >= 0 and events[running].kind in CALL_KINDS:
+            if running >= 0 and events[running].kind in CALL_KINDS and events[running].end > op.start:
                 running -= 1  # a call that is under way may be waiting for it
             places[at] = min(running, next_launch.get(stream, len(events)) - 1)
         elif op.launch != NONE:
@@ -39,7 +39,7 @@ class Streams:
     def __init__(self, builder: Builder, device: Device, waits: StreamWaits) -> None:
         self.builder, self.device, self.waits = builder, device, waits
         self.counts: Counter[str] = Counter()
-        self.computing: list[tuple[Work, Node]] = []
+        self.computing: list[Node] = []
 
     def place(self, work: Work, launch: tuple[Edge, ...], launched: int) -> None:
         builder, op, stream = self.builder, work.op, self.device.streams[work.stream]
@@ -84,7 +84,8 @@ class Streams:
         if work.comms:
             self._add_communication(work, node)
         else:
-            self.computing.append((work, node))
+            node.tensor_size = op.bytes if op.bytes and op.kind is not KERNEL else None
+            self.computing.append(node)
         self.device.append(work, stream)
         if self.waits.has_records:
             stream.remember(op.correlation)

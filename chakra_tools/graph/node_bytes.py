@@ -28,6 +28,7 @@ _BYTES = [bytes([n]) for n in range(256)]
 _SHORT = _BYTES[:128] + [low + high for high in _BYTES[1:128] for low in _BYTES[128:]]  # varints under 2**14
 _LOW = [low + high for high in _BYTES[128:] for low in _BYTES[128:]]  # the first two bytes of longer ones
 _COMM_PLACES = [(Comm.__struct_fields__.index(name), getattr(Comm(), name), *attr) for name, attr in COMM_ATTRS.items()]
+_SELDOM_REPEATED = frozenset({"comm_sequence", "comm_batch", "comm_call", "comm_wait"})
 _remembered = lru_cache(maxsize=1 << 14)
 
 
@@ -58,8 +59,30 @@ def _count_attr(name: str, kind: str, value: int) -> bytes:
 
 
 @_remembered
-def _id(value: int) -> bytes:
-    return _ID + varint(value) if value else b""
+def _small_numbers(keys: tuple[bytes, ...]) -> list[bytes]:
+    return [*map(keys[1].__add__, _SHORT[:128]), *map(keys[2].__add__, _SHORT[128:]), b""]
+
+
+def _numbers(keys: tuple[bytes, ...], values: Sequence[int]) -> list[bytes]:
+    """Each value as a varint, after the key for a varint of its length; nothing for -1."""
+    small, short, low, three = _small_numbers(keys), _SHORT, _LOW, keys[3]
+    if max(values) < 16384:
+        return list(map(small.__getitem__, values))
+    return [
+        small[n] if n < 16384
+        else three + low[n & 16383] + short[n >> 14] if n < 2097152
+        else keys[len(number := varint(n))] + number
+        for n in values
+    ]  # fmt: skip
+
+
+def _dependencies(key: bytes, lists: Sequence[tuple[int, ...]]) -> list[bytes]:
+    """Most lists hold one id, or none."""
+    keys = tuple(key + size for size in _BYTES[:11])
+    pieces = _numbers(keys, [ids[0] if ids else -1 for ids in lists])
+    for place in [place for place, size in enumerate(map(len, lists)) if size > 1]:
+        pieces[place] = _field(key, b"".join(map(varint, lists[place])))
+    return pieces
 
 
 @_remembered
@@ -73,29 +96,20 @@ def _name(name: str, node_type: int) -> bytes:
 
 
 @_remembered
-def _ctrl_deps(ids: tuple[int, ...]) -> bytes:
-    return _field(_CTRL_DEPS, b"".join(map(varint, ids))) if ids else b""
-
-
-@_remembered
-def _data_deps(after: tuple[int, ...], edges: tuple[Edge, ...]) -> bytes:
-    if len(after) == 1 and not edges:
-        return _DATA_DEPS + _BYTES[len(data := varint(after[0]))] + data
-    ids = dict.fromkeys((*after, *[edge.source for edge in edges]))
-    return _field(_DATA_DEPS, b"".join(map(varint, ids))) if ids else b""
-
-
-@_remembered
 def _edge_attrs(edges: tuple[Edge, ...]) -> bytes:
-    if not edges:
-        return b""
-    sources, kinds, inferred = zip(*map(astuple, edges), strict=True)
-    listed = _field(_FIRST, b"edge_sources") + _field(b"\x72", _field(_FIRST, b"".join(map(varint, sources))))
-    return (
-        _field(_ATTR, listed)
-        + _attr("edge_kinds", "string_list", kinds)
-        + _attr("edge_inferred", "bool_list", inferred)
-    )
+    sources = b"".join([varint(edge.source) for edge in edges])
+    return _edge_sources_key(len(sources)) + sources + _edge_kinds(*[(edge.kind, edge.inferred) for edge in edges])
+
+
+@_remembered
+def _edge_sources_key(size: int) -> bytes:
+    return _attr("edge_sources", "uint64_list", (1,) * size)[:-size]
+
+
+@_remembered
+def _edge_kinds(*edges: tuple[str, bool]) -> bytes:
+    kinds, inferred = zip(*edges, strict=True)
+    return _attr("edge_kinds", "string_list", kinds) + _attr("edge_inferred", "bool_list", inferred)
 
 
 @_remembered
@@ -115,7 +129,11 @@ def _cost(num_ops: int | None, tensor_size: int | None) -> bytes:
 def _comm(comm: Comm) -> bytes:
     values = astuple(comm)
     return b"".join(
-        [_attr(name, kind, values[at]) for at, default, name, kind in _COMM_PLACES if values[at] != default]
+        [
+            (_count_attr if name in _SELDOM_REPEATED else _attr)(name, kind, values[at])
+            for at, default, name, kind in _COMM_PLACES
+            if values[at] != default
+        ]
     )
 
 
@@ -141,9 +159,9 @@ def _io_head(key: bytes, values: int, rest: int) -> bytes:
     return key + varint(len(head) + values + rest) + head
 
 
-@_remembered
-def _rf_id(value: int) -> bytes:
-    return _count_attr("rf_id", "int64", value)
+def _rf_ids(values: Sequence[int]) -> list[bytes]:
+    keys = (b"", *(_attr("rf_id", "int64", 1 << 7 * size)[: -size - 1] for size in range(9)))
+    return _numbers(keys, values if 0 <= min(values) <= max(values) < 1 << 63 else [n % (1 << 63) for n in values])
 
 
 @_remembered
@@ -160,7 +178,7 @@ def _operators(operators: list[Operator]) -> Iterator[bytes]:
     columns = (
         map(_io_head, repeat(_INPUTS), map(len, read), map(len, input_rests)), read, input_rests,
         map(_io_head, repeat(_OUTPUTS), map(len, written), map(len, output_rests)), written, output_rests,
-        map(_rf_id, rf_ids), map(_numbering, fw_parents, seq_ids), attrs,
+        _rf_ids(rf_ids), map(_numbering, fw_parents, seq_ids), attrs,
     )  # fmt: skip
     return map(b"".join, zip(*columns, strict=True))
 
@@ -198,11 +216,15 @@ def _times(*columns: Iterable[int]) -> Iterator[bytes]:
 def encode_nodes(nodes: list[Node], micros: list[int], origin: int | None) -> list[bytes]:
     """Each node with its length in front. Without `origin` the graph is another tool's, and gets none of ours."""
     f: dict[str, Any] = dict(zip(Node.__struct_fields__, zip(*map(astuple, nodes), strict=True), strict=True))
+    sources = [
+        tuple(dict.fromkeys((*after, *[edge.source for edge in edges]))) if edges else after
+        for after, edges in zip(f["after"], f["edges"], strict=True)
+    ]
     columns: list[Iterable[bytes]] = [
-        map(_id, f["id"]),
+        _numbers((_ID,) * 11, [number or -1 for number in f["id"]]),
         map(_name, f["name"], f["type"]),
-        map(_ctrl_deps, f["parents"]),
-        map(_data_deps, f["after"], f["edges"]),
+        _dependencies(_CTRL_DEPS, f["parents"]),
+        _dependencies(_DATA_DEPS, sources),
         _start_micros(f["start"], origin or 0),
         map(_duration, micros),
         encode_payloads(f["payload"]),
@@ -212,7 +234,10 @@ def encode_nodes(nodes: list[Node], micros: list[int], origin: int | None) -> li
     else:
         columns.append(map(_place, f["on_host"], f["role"], f["lane"], f["device"]))
         starts = map(add, f["start"], repeat(origin))
-        columns += [_times(starts, f["duration"], f["inclusive"], f["exclusive"]), map(_edge_attrs, f["edges"])]
+        columns += [
+            _times(starts, f["duration"], f["inclusive"], f["exclusive"]),
+            [_edge_attrs(edges) if edges else b"" for edges in f["edges"]],
+        ]
     columns += [map(_cost, f["num_ops"], f["tensor_size"]), [_comm(comm) if comm else b"" for comm in f["comm"]]]
     bodies = list(map(b"".join, zip(*columns, strict=True)))
     return list(map(add, map(_long_varint, map(len, bodies)), bodies))

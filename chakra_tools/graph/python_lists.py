@@ -27,6 +27,8 @@ def python_lists(texts: Sequence[bytes]) -> list[bytes]:
         spaced.replace(b'"', b"'").replace(b"true", b"True").replace(b"false", b"False").replace(b"null", b"None")
     )
     dot = ord(".")
+    if dot not in joined:
+        return respelled.split(b", {}, ")
     return [
         python_list(text) if dot in text else done for text, done in zip(texts, respelled.split(b", {}, "), strict=True)
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
+from functools import cached_property
 from statistics import fmean, median
 
 from msgspec import Struct
@@ -15,10 +16,11 @@ from chakra_tools.records import Group
 from chakra_tools.text import rank_list
 
 Members = dict[str, tuple[int, ...]]
+_TOGETHER = 20_000  # nanoseconds
 _CLEAR_MARGIN = 3  # how much closer a group's ends must be to each other than to another group's
 
 
-class _Use(Struct, eq=False):
+class _Use(Struct, eq=False, dict=True):
     """One rank's use of one group."""
 
     rank: int
@@ -29,6 +31,7 @@ class _Use(Struct, eq=False):
     def collectives(self) -> list[tuple[Node, Comm]]:
         return [(node, comm) for node, comm in self.calls if comm.kind not in TRANSFER_KINDS]
 
+    @cached_property
     def signature(self) -> tuple[tuple[str, int], ...]:
         return tuple((c.kind, c.bytes if c.kind == "all_reduce" else 0) for _, c in self.collectives())
 
@@ -47,8 +50,9 @@ def resolve_groups(view: JobView, given: Groups, notes: Notes) -> Members:
             use.group.ranks = _from_file(use, given)
     _by_name([use for use in uses if not use.group.name.startswith("@")], world, notes)
     nameless = [use for use in uses if use.group.name.startswith("@")]
+    _by_elimination(uses, given)
     _by_behaviour(nameless, world, view, notes)
-    _by_elimination(nameless, given)
+    _by_elimination(uses, given)
     _name_alike([use for use in nameless if use.group.ranks])
 
     members: Members = {}
@@ -89,40 +93,36 @@ def _uses(view: JobView) -> list[_Use]:
     return uses
 
 
-def _fitting(use: _Use, given: Groups) -> Members:
-    group = use.group
-    peers = {comm.local_peer for _, comm in use.calls if comm.kind in TRANSFER_KINDS}
-    places = {name: sorted(ranks).index(use.rank) for name, ranks in given.items() if use.rank in ranks}
-    return {
-        name: tuple(given[name])
-        for name, place in places.items()
-        if group.size in (0, len(given[name])) and group.position in (-1, place) and place not in peers
-    }
+def _from_file(use: _Use, given: Groups) -> tuple[int, ...]:
+    ranks = given.get(use.group.name.removeprefix("@"), ())
+    return tuple(ranks) if use.rank in ranks and use.group.size in (0, len(ranks)) else ()
+
+
+def _fits(use: _Use, ranks: tuple[int, ...]) -> bool:
+    place = sorted(ranks).index(use.rank)
+    own_peer = any(comm.local_peer == place for _, comm in use.calls if comm.kind in TRANSFER_KINDS)
+    return use.group.size in (0, len(ranks)) and use.group.position in (-1, place) and not own_peer
 
 
 def _by_elimination(uses: list[_Use], given: Groups) -> None:
-    """Of the listed groups that fit, a pointer is the one that none of the rank's other pointers is."""
-    by_rank = defaultdict(list)
-    for use in uses if given else ():
+    """A pointer is the listed group whose members all make such calls, and which the rank's other groups are not."""
+    by_rank, listed = defaultdict(list), defaultdict(set)
+    for use in uses:
         by_rank[use.rank].append(use)
-    for own in by_rank.values():
-        for use in own * len(own):
+    for ranks in map(tuple, given.values()):
+        for rank in ranks:
+            listed[rank].add(ranks)
+
+    def alike(use: _Use, ranks: tuple[int, ...]) -> bool:
+        others = (by_rank[rank] for rank in ranks if rank in by_rank)
+        return all(any(_fits(other, ranks) and other.signature == use.signature for other in own) for own in others)
+
+    for rank, own in by_rank.items():
+        for use in sorted(own, key=lambda use: not use.signature) * 2:
             if not use.group.ranks:
-                spare = set(_fitting(use, given).values()) - {other.group.ranks for other in own}
-                alike = [
-                    ranks
-                    for ranks in spare
-                    if all(any(u.signature() == use.signature() for u in by_rank.get(rank, [use])) for rank in ranks)
-                ]
-                use.group.ranks = alike[0] if len(alike) == 1 else ()
-
-
-def _from_file(use: _Use, given: Groups) -> tuple[int, ...]:
-    group, fitting = use.group, _fitting(use, given)
-    distinct = set(fitting.values())
-    if named := fitting.get(group.name.removeprefix("@")):
-        return named
-    return distinct.pop() if len(distinct) == 1 and (group.size or group.name.startswith("@")) else ()
+                fitting = {ranks for ranks in listed[rank] if _fits(use, ranks) and alike(use, ranks)}
+                spare = fitting - {other.group.ranks for other in own if len(fitting) > 1 or not use.signature}
+                use.group.ranks = spare.pop() if len(spare) == 1 else ()
 
 
 def _by_name(uses: list[_Use], world: tuple[int, ...], notes: Notes) -> None:
@@ -154,9 +154,10 @@ def _by_behaviour(uses: list[_Use], world: tuple[int, ...], view: JobView, notes
     for use in uses:
         if not use.group.ranks and (use.group.size == len(world) or (sole and not use.group.size)):
             use.group.ranks = world
-        if not use.group.ranks:
-            clusters[use.group.size, use.signature()].append(use)
+        clusters[use.group.size, use.signature].append(use)
     for (size, signature), cluster in clusters.items():
+        if any(use.group.ranks for use in cluster):
+            continue  # what is left of it proves nothing
         if not size and signature:
             size = len(world)
             notes.say("guessed", "groups of unknown size that every rank uses alike, taken to be the world")
@@ -168,10 +169,15 @@ def _by_behaviour(uses: list[_Use], world: tuple[int, ...], view: JobView, notes
 
 def _partition(cluster: list[_Use], size: int, whole: bool) -> list[list[_Use]]:
     if len(cluster) == size:
-        return [cluster] if _plausible(cluster) else []
+        return [cluster] if _plausible(cluster) and (whole or _end_together(cluster)) else []
     if not whole or len(cluster) % size:
         return []
     return _by_position(cluster, size) or _by_timing(cluster, size)
+
+
+def _end_together(team: list[_Use]) -> bool:
+    spreads: list[int] = [max(ends) - min(ends) for ends in zip(*(use.ends() for use in team), strict=True)]
+    return median(spreads) < _TOGETHER
 
 
 def _plausible(team: list[_Use]) -> bool:
@@ -218,10 +224,10 @@ def _name_alike(uses: list[_Use]) -> None:
     for use in uses:
         by_members[use.group.ranks][use.rank].append(use)
     for ranks, users in by_members.items():
-        alike = len({tuple(sorted(use.signature() for use in own)) for own in users.values()}) == 1
+        alike = len({tuple(sorted(use.signature for use in own)) for own in users.values()}) == 1
         same_count = len({len(own) for own in users.values()}) == 1
         stem = rank_list(ranks)
         stem = f"ranks {stem}" if len(stem) < 40 else f"ranks-{zlib.crc32(stem.encode()):08x}"
         for own in users.values():
-            for place, use in enumerate(sorted(own, key=_Use.signature) if alike else own):
+            for place, use in enumerate(sorted(own, key=lambda use: use.signature) if alike else own):
                 use.group.name = f"{stem} #{place + 1}" if place and same_count else stem

@@ -201,6 +201,8 @@ class Document:
                 continue
             try:
                 end = skim(text, start)[1]
+                if text.startswith('"', end):
+                    raise ValueError("a brace inside a name only seemed to end the record")
                 batch.append(msgspec.json.decode(self._buffer[start:end], type=record))
             except (ValueError, *_ERRORS):
                 try:

@@ -23,6 +23,7 @@ _ENDS_ITEM = re.compile(r'"(?=\s{0,200}(?:,|\]|\Z)|\s{1,200}["\[{])')
 # Annotations can hold anything, JSON included, so a name ends only where a field of its record begins.
 _SIBLINGS = "id|ctrl_deps|rf_id|parent|inputs|outputs|attrs|op_schema|pid|tid|ts|dur|ph|cat|args"
 _ENDS_NAME = re.compile(rf'"(?=[\s,]{{0,400}}"(?:{_SIBLINGS})"\s{{0,200}}:)')
+_ENDS_PLAIN_NAME = re.compile(rf'"[\s,]{{0,400}}(?:{_KEY}|\}}[\s,]{{0,400}}(?:[{{\]]|\Z))')
 _NEXT_NAME = re.compile(r'"name"\s{0,200}:')
 
 
@@ -175,7 +176,7 @@ class _Mender(Struct):
         ends = _ENDS_ITEM if top.closer == "]" else _ENDS_MEMBER
         if top.key == '"name"' and len(self.stack) == 1:
             found = _ENDS_NAME.search(text, start, start + _LOOKAHEAD)
-            plain_member = clean and _ENDS_MEMBER.match(text, clean.end() - 1) and not _opens_more(clean.group())
+            plain_member = clean and _ENDS_PLAIN_NAME.match(text, clean.end() - 1) and not _opens_more(clean.group())
             if found and not plain_member and not _NEXT_NAME.search(text, start, found.start()):
                 return found.end()
         if clean and ends.match(text, clean.end() - 1):

@@ -17,7 +17,7 @@ _DATA = re.compile(r"data|(?<![a-z])(fs)?d?dp(?![a-z])|replicate", re.IGNORECASE
 _TENSOR = re.compile(r"tensor|(?<![a-z])tp(?![a-z])", re.IGNORECASE)
 _OTHER = re.compile(r"pipe|expert|embed|context|model|(?<![a-z])[pec]p(?![a-z])", re.IGNORECASE)
 _LEAST_TENSOR = 256  # bytes; smaller reductions are losses and norms
-_NAME_IT = "Name it with --data-parallel-group NAME."
+_NAME_IT = "If there is one, name it with --data-parallel-group NAME."
 
 
 @dataclass
@@ -74,9 +74,11 @@ def data_parallel_peers(run: Run, name: str | None = None) -> dict[int, tuple[in
                 f"Group {unfit[0]} {why}.", "Trace a run with two or more replicas, and name their group."
             )
         found |= _counterparts(run, found, usable)
-    if not found and not usable:
-        why = "its groups are tensor parallel, and those are never widened" if roles else "no ranks communicate"
-        raise ChakraError(f"The job has no data-parallel group: {why}.", "Trace a run with two or more replicas.")
+    if not found and not any(role.reduces_gradients or role.exchanges for role in usable.values()):
+        why = "no group reduces gradients" + ", and a tensor-parallel one is never widened" * (usable != roles)
+        raise ChakraError(
+            f"The job has no data-parallel group: {why}.", f"Trace a run with two or more replicas. {_NAME_IT}"
+        )
     if not found:
         why = f"none of {', '.join(sorted(usable)[:12])} only reduces gradients"
         raise ChakraError(f"Cannot tell which group is data parallel: {why}.", _NAME_IT)
