@@ -64,7 +64,7 @@ def test_both_traces_are_whole_after_an_exception(tmp_path):
             print(1 / step)
             recorder.step()
     names = [node["name"] for node in json.loads((tmp_path / "host.0.json").read_text())["nodes"]]
-    assert names.count("aten::sum") == 2
+    assert names.count("aten::ones") == 2
     assert convert_job(tmp_path, tmp_path / "out" / "job", strict=True).ranks[0].matched >= 8
 
 

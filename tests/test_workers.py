@@ -39,6 +39,11 @@ def wait_for(condition):
     raise AssertionError("it never happened")
 
 
+def hear_ctrl_c():
+    """A shell ignores it for all that it starts in the background."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(traces, prefix, *more, before=":"):
     command = [
         "sh",
@@ -54,7 +59,11 @@ def start(traces, prefix, *more, before=":"):
         prefix,
     ]
     return psutil.Popen(
-        [*map(str, command), "-j2", *more], stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
+        [*map(str, command), "-j2", *more],
+        stderr=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        text=True,
+        preexec_fn=hear_ctrl_c,
     )
 
 

@@ -158,13 +158,14 @@ def _by_behaviour(uses: list[_Use], world: tuple[int, ...], view: JobView, notes
     for (size, signature), cluster in clusters.items():
         if any(use.group.ranks for use in cluster):
             continue  # what is left of it proves nothing
-        if not size and signature:
-            size = len(world)
-            notes.say("guessed", "groups of unknown size that every rank uses alike, taken to be the world")
-        for team in _partition(cluster, size, whole=len(view) == len(world)) if signature else ():
-            ranks = world if size == len(world) else tuple(sorted(use.rank for use in team))
-            for use in team:
-                use.group.ranks = ranks
+        if not size and signature and len(cluster) == len({use.rank for use in cluster}) == len(view):
+            notes.say("guessed", "groups of unknown size that every traced rank uses alike, taken to be the world")
+            for use in cluster:
+                use.group.ranks = world
+        elif size and signature:
+            for team in _partition(cluster, size, whole=len(view) == len(world)):
+                for use in team:
+                    use.group.ranks = tuple(sorted(use.rank for use in team))
 
 
 def _partition(cluster: list[_Use], size: int, whole: bool) -> list[list[_Use]]:
