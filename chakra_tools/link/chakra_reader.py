@@ -62,7 +62,7 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
             untimed.append(op)
         elif node.cat and node.cat not in ("cpu_op", "user_annotation"):
             kind = {"gpu_memcpy": ev.COPY, "gpu_memset": ev.MEMSET}.get(node.cat, ev.KERNEL)
-            stream = integer((node.args or {}).get("stream", node.stream), op.signature.tid)
+            stream = integer((node.args or {}).get("stream", node.stream), NONE)
             work.append((DeviceOp(op.name, kind, 0, stream, start, start + length), op.parent))
         else:
             kind = ev.ANNOTATION if op.signature.scope == _ANNOTATION_SCOPE else ev.OPERATOR
@@ -91,17 +91,41 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
     return LinkedTrace(0, window, read_placement({}, untimed), matching, events, device, header, untimed, notes)
 
 
+def _guess_streams(work: list[DeviceOp], notes: Notes) -> None:
+    """Each event takes the first stream that is free; communication has streams of its own."""
+    free_at: dict[int, int] = {}
+    for op in work:
+        op.stream = int("nccl" in op.name)
+        while free_at.get(op.stream, 0) > op.start:
+            op.stream += 2
+        free_at[op.stream] = op.end
+    notes.count("guessed", "streams of device events, which this file does not record", len(work))
+
+
+def _queue_up(work: list[DeviceOp], notes: Notes) -> None:
+    """Some releases give device events the time of their launch. A stream still runs one at a time."""
+    free_at: dict[int, int] = {}
+    for op in work:
+        delay = max(0, free_at.get(op.stream, 0) - op.start)
+        op.start, op.end = op.start + delay, op.end + delay
+        free_at[op.stream] = op.end
+        notes.count("repaired", "device events that start before their stream is free, moved later", delay > 0)
+
+
 def _with_launches(
     operators: dict[int, HostEvent], work: list[tuple[DeviceOp, int]], notes: Notes
 ) -> tuple[list[HostEvent], list[DeviceOp]]:
     """Stand a launch of no length in each device event's operator, as late as it can have been."""
     work.sort(key=lambda pair: attrgetter("start", "end")(pair[0]))
+    _guess_streams([op for op, _ in work if op.stream == NONE], notes)
     launches = []
     for number, (op, parent) in enumerate(work):
         op.correlation = number
         if owner := operators.get(parent):
             at = max(owner.start, min(owner.end - 1, op.start - _LAUNCH_DELAY))
             launches.append(HostEvent("[launch]", ev.LAUNCH, owner.thread, at, at + 1, number))
+    _queue_up([op for op, _ in work], notes)
+    work.sort(key=lambda pair: pair[0].start)
     ordered = list(operators.values())
     sort_operators(ordered)
     events = merge_calls(ordered, launches, notes)

@@ -12,8 +12,9 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.link.align import Pair, align
 from chakra_tools.notes import Notes
 from chakra_tools.records import Operator, parse_list
+from chakra_tools.text import rank_list
 from chakra_tools.traces.events import BACKWARD_PREFIX, NONE, SPAN, HostEvent
-from chakra_tools.traces.host import HostTrace
+from chakra_tools.traces.host import HostTrace, integer
 from chakra_tools.traces.kineto import KinetoTrace
 
 Twins = list[tuple[Operator, HostEvent]]
@@ -26,10 +27,10 @@ _SHAPE_SAMPLE = 50
 
 def find_twins(host: HostTrace, kineto: KinetoTrace, notes: Notes) -> tuple[Twins, str]:
     """The twins, and how they were found. `kineto.operators` must be in order of start."""
-    pid = host.header.get("pid")
-    known = {str(pid) for pid in kineto.pids if pid is not None}
-    if pid is not None and known and str(pid) not in known:
-        _refuse(host, kineto, f"the first is of process {pid}, the second of process {', '.join(sorted(known))}")
+    pid = integer(host.header.get("pid"), NONE)
+    known = {integer(pid, NONE) for pid in kineto.pids} - {NONE}
+    if pid != NONE and known and pid not in known:
+        _refuse(host, kineto, f"the first is of process {pid}, the second of process {rank_list(known)}")
     operators = [op for op in host.operators if not op.name.startswith(BOOKKEEPING)]
     if not operators:
         raise ChakraError(

@@ -31,7 +31,7 @@ class LoggedNode:
 def _lines(path: PathLike) -> Iterator[str]:
     rest = b""
     for block in Source(path, ReadOptions()).text():
-        *lines, rest = (rest + block).split(b"\n")
+        *lines, rest = (rest + block).replace(b"\r", b"\n").split(b"\n")
         yield from (line.decode() for line in lines)
     yield rest.decode(errors="replace")
 

@@ -95,7 +95,7 @@ def balance_job(
     if from_ranks is None and len({tuple((u.name, u.bytes) for u in found) for found in by_rank.values()}) == 1:
         by_rank = dict(list(by_rank.items())[:1])
     if len(run.job) > 1 and from_ranks is None:
-        notes.say("guessed", f"ranks {rank_list(by_rank)} hold one copy of each unit; --from-ranks chooses others")
+        notes.say("guessed", f"the model is what rank {rank_list(by_rank)} ran; --from-ranks chooses other ranks")
     for rank, found in by_rank.items() if len(by_rank) > 1 else ():
         for unit in found:
             unit.name += f" (rank {rank})"

@@ -80,7 +80,7 @@ def data_parallel_peers(run: Run, name: str | None = None) -> dict[int, tuple[in
             f"The job has no data-parallel group: {why}.", f"Trace a run with two or more replicas. {_NAME_IT}"
         )
     if not found:
-        why = f"none of {', '.join(sorted(usable)[:12])} only reduces gradients"
+        why = f"each of {sorted(usable)[:12]} also exchanges data, or is named for another kind of parallelism"
         raise ChakraError(f"Cannot tell which group is data parallel: {why}.", _NAME_IT)
     peers: dict[int, tuple[int, ...]] = {}
     for group in sorted(found):

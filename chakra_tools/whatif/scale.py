@@ -9,7 +9,7 @@ from chakra_tools.graph.model import Graph, Node
 from chakra_tools.graph.simulation import Meeting, transfer_of
 from chakra_tools.job.membership import Members
 from chakra_tools.job.view import comm_of, view_of, world_size
-from chakra_tools.notes import Notes
+from chakra_tools.notes import Note, Notes
 from chakra_tools.records import Group
 from chakra_tools.replay.retiming import copy_graph
 from chakra_tools.replay.settling import Run
@@ -69,7 +69,9 @@ def add_replicas(run: Run, ranks: int, data_parallel_group: str | None = None) -
             templates[rank], wider.offsets[rank] = template, run.offsets[template]
             wider.clock_offsets[rank] = run.clock_offsets[template]
             copy.info.rank, copy.info.world_size = rank, ranks
-            copy.info.account.changes.append(f"scaled from {len(peers)} to {ranks} ranks; a copy of rank {template}")
+            copy.info.account.changes.append(f"scaled from {len(peers)} to {ranks} ranks")
+            if rank != template:
+                copy.info.account.notes = [*graph.info.account.notes, Note("guessed", f"a copy of rank {template}")]
             _regroup(copy, run.members, wider.members, layout, replica, rank == template)
             for node in (node for node in copy.nodes if node.comm):
                 comm = comm_of(node)
