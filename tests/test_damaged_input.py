@@ -168,6 +168,12 @@ def test_a_refusal_names_the_file_the_cause_and_the_next_step(tmp_path, content,
     assert not (tmp_path / "out").exists()
 
 
+def test_an_operator_at_time_0_does_not_stretch_the_window(trace):
+    trace.op("aten::untimed", 0, 5).op("aten::mm", 10, 100).events[0]["ts"] = 0
+    graph = trace.graph(host=False)
+    assert (graph.info.profiled, said(graph.info.account.notes, "operators with time 0")[0].count) == (100_000, 1)
+
+
 def test_the_size_limit_can_be_set(pair):
     args = "--kineto-file", pair.write()[0], "--output-file", pair.folder / "out"
     assert "--max-size" in invoke(trace_link.main, *args, "--max-size", "10kB", status=1).output

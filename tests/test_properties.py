@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import json
 
@@ -7,8 +8,10 @@ from helpers import Trace, generated, replayed_us
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chakra_tools import check_job, replay_job
+from chakra_tools import ChakraError, check_job, convert_job, replay_job
 from chakra_tools.graph.checks import rank_faults
+from chakra_tools.graph.framing import messages
+from chakra_tools.graph.node_bytes import varint
 from chakra_tools.job.store import read_job
 from chakra_tools.traces.mend import mend_value
 from sample_traces.generator import Hardware, Job, Style, run
@@ -139,3 +142,64 @@ def test_whatever_the_mender_returns_is_json(text):
 def test_the_mender_leaves_valid_json_alone(value):
     mended = mend_value(json.dumps({"value": value}))
     assert (json.loads(mended.text), mended.faults) == ({"value": value}, {})
+
+
+ODD_VALUES = [
+    None,
+    -1,
+    0,
+    2**63,
+    2**64 + 5,
+    1e308,
+    1.5,
+    "",
+    "\ud800",
+    "[0, 1]",
+    "send",
+    "gloo:send",
+    [],
+    {},
+    [None],
+    True,
+]
+
+
+def places_in(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+@pytest.mark.parametrize("name", ["device.0.json", "host.0.json", "linked.json"])
+@settings(max_examples=60)
+@given(rng=st.randoms(use_true_random=True), odd=st.sampled_from(ODD_VALUES), in_header=st.booleans())
+def test_any_value_in_any_field_gives_a_result_or_a_clean_error(seeds, name, rng, odd, in_header):
+    folder, originals = seeds
+    document = json.loads(originals[name])
+    holder, key = rng.choice(list(places_in(document))[: 30 if in_header else None])
+    holder[key] = odd
+    (folder / name).write_text(json.dumps(document))
+    try:
+        fuzz_targets.linked(folder / name)
+        fuzz_targets.traces(folder / "device.0.json", folder / "host.0.json")
+        with contextlib.suppress(ChakraError):
+            convert_job(folder.glob("[dh]*.json"), folder / "converted" / "job", jobs=1)
+    finally:
+        (folder / name).write_bytes(originals[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "value"),
+    [
+        ("world_size", "int64", 2**62),
+        ("tid", "double", 0.5),
+        ("edge_inferred", "string", "x"),
+        ("start_ns", "sfixed64", -(2**63)),
+    ],
+)
+def test_an_attribute_of_ours_with_a_wild_value_is_a_damaged_file(seeds, tmp_path, name, kind, value):
+    parsed = list(messages(seeds[0] / "job.0.et"))
+    setattr(next(attr for one in parsed for attr in one.attr if attr.name == name), f"{kind}_val", value)
+    (tmp_path / "job.0.et").write_bytes(b"".join(varint(one.ByteSize()) + one.SerializeToString() for one in parsed))
+    assert "is a damaged .et file" in check_job(tmp_path / "job").faults[0].text

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from operator import index
 from typing import Any
 
 import msgspec
@@ -13,6 +15,7 @@ from chakra_tools.graph.framing import PARSE_ERRORS, damaged, frames
 from chakra_tools.graph.model import COMM_TYPES, Account, Comm, Edge, Graph, Info, Node, Stored
 from chakra_tools.graph.schema import message, shallow_node
 from chakra_tools.records import Group
+from chakra_tools.traces.distributed import MAX_WORLD
 
 _SHARED_ATTRS = {"is_cpu_op", "num_ops", "tensor_size"}
 _OUR_ATTRS = {"role", "tid", "stream", "device", "edge_sources", "edge_kinds", "edge_inferred"}
@@ -50,6 +53,8 @@ def _info(path: PathLike, frame: bytes) -> Info:
         )
     info.origin, info.profiled = _typed(attrs["origin_ns"], int), _typed(attrs.get("profiled_ns"), int | None)
     info.rank, info.world_size = _typed(attrs.get("rank"), int | None), _typed(attrs.get("world_size"), int | None)
+    if not 0 <= (info.world_size or 0) <= MAX_WORLD or max(abs(info.profiled or 0), abs(info.origin)) >= _LATEST:
+        raise damaged(path, "its world size or its times are out of range")
     info.host_name = _typed(attrs.get("host_name", ""), str)
     try:
         info.groups = msgspec.json.decode(attrs["groups"], type=list[Group])
@@ -107,15 +112,16 @@ class _NodeDecoder:
         return node
 
     def set_ours(self, node: Node, attrs: dict[str, Any], origin: int) -> None:
-        node.role = _typed(attrs["role"], str)
-        node.lane, node.device = attrs.get("tid" if node.on_host else "stream", 0) + 0, attrs.get("device", 0) + 0
+        node.role = sys.intern(attrs["role"])
+        node.lane, node.device = index(attrs.get("tid" if node.on_host else "stream", 0)), index(attrs.get("device", 0))
         node.start, node.duration = attrs["start_ns"] - origin, attrs["duration_ns"]
         node.inclusive, node.exclusive = attrs["inclusive_ns"], attrs["exclusive_ns"]
-        if not (0 <= node.duration < _LATEST and 0 <= node.inclusive < _LATEST):
+        if not (0 <= node.duration < _LATEST and 0 <= node.inclusive < _LATEST and abs(node.start) < _LATEST):
             raise ValueError(node.duration)
         if "edge_sources" in attrs:
             sources = attrs["edge_sources"]
-            edges = map(Edge, sources, attrs["edge_kinds"], attrs["edge_inferred"])
+            kinds, inferred = _typed(attrs["edge_kinds"], tuple), _typed(attrs["edge_inferred"], tuple)
+            edges = map(Edge, sources, map(sys.intern, kinds), map(bool, inferred))
             node.edges = tuple(edge for edge in edges if edge.source in node.after)  # data_deps has the last word
             typed = {edge.source for edge in node.edges}
             node.after = tuple(source for source in node.after if source not in typed)

@@ -60,7 +60,7 @@ def check_graphs(job: Job, groups: Groups, known: list[Finding] | None = None) -
         faults += rank_faults(rank, graph)
     present = job.keys() | {fault.rank for fault in faults if fault.rank is not None}
     world = max([2, max(present) + 1, *(graph.info.world_size or 0 for graph in job.values())])
-    if missing := set(range(world)) - present if world < 1 << 23 else {world - 2}:
+    if missing := set(range(world)) - present:
         faults.append(
             Finding("missing_ranks", f"no graph of rank {rank_list(missing)}; ASTRA-sim needs all, and at least two")
         )

@@ -16,7 +16,7 @@ from chakra_tools.notes import Notes
 from chakra_tools.traces.identity import Identity, identify
 from chakra_tools.traces.source import ReadOptions
 
-_RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,7})(?!\d)", re.IGNORECASE)
+_RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _LOOKS_LIKE_A_TRACE = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
 
 

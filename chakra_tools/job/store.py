@@ -30,7 +30,7 @@ def check_prefix(prefix: PathLike) -> None:
 
 def graphs_at(prefix: PathLike) -> dict[int, Path]:
     folder, name = os.path.split(prefix)
-    pattern = re.compile(re.escape(name) + r"\.(0|[1-9][0-9]{0,8})\.et(\.gz)?")
+    pattern = re.compile(re.escape(name) + r"\.(0|[1-9][0-9]{0,6})\.et(\.gz)?")
     try:
         names = sorted(os.listdir(folder or "."), reverse=True)  # a plain file wins over its packed twin
     except OSError:

@@ -18,7 +18,7 @@ from chakra_tools.traces import events as ev
 from chakra_tools.traces.distributed import GROUPS_NODE, read_placement
 from chakra_tools.traces.document import Document
 from chakra_tools.traces.events import NONE, DeviceOp, HostEvent
-from chakra_tools.traces.host import HEADER_KEYS, FlatNode, NestedNode, OperatorReader, integer, is_flat
+from chakra_tools.traces.host import FlatNode, NestedNode, OperatorReader, host_header, integer, is_flat
 from chakra_tools.traces.kineto import nanoseconds
 
 _ANNOTATION_SCOPE = 7
@@ -86,7 +86,7 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
     events, device = _with_launches(operators, work, notes)
     host_end = max(event.end for event in events)
     window = Window(events[0].start, host_end, max([host_end, *(op.end for op in device)]))
-    header = {key: document.header[key] for key in HEADER_KEYS if key in document.header}
+    header = host_header(document)
     matching = Matching("Chakra", len(operators) + lost, len(operators))
     return LinkedTrace(0, window, read_placement({}, untimed), matching, events, device, header, untimed, notes)
 

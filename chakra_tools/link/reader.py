@@ -18,7 +18,7 @@ from chakra_tools.traces.source import ReadOptions
 
 _HOST_KINDS = {kind: kind for kind in (ev.OPERATOR, ev.ANNOTATION, ev.SPAN, *ev.CALL_KINDS)}
 _DEVICE_KINDS = {kind: kind for kind in (ev.KERNEL, ev.COPY, ev.MEMSET)}
-_LATEST = 1 << 62
+_LATEST = 1 << 61
 
 
 def read_linked(path: PathLike, options: ReadOptions | None = None) -> LinkedTrace:
@@ -49,9 +49,14 @@ def _file_link(document: Document) -> FileLink:
             "Upgrade chakra-tools.",
         )
     try:
-        return msgspec.convert(link, FileLink)
-    except msgspec.ValidationError as error:
+        header = msgspec.convert(link, FileLink)
+        msgspec.msgpack.encode(header)  # fails on what no graph could hold: huge numbers and broken text
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
         raise _damaged(document, f'in its "link" key, {error}') from error
+    window = header.window_ns
+    if not (-_LATEST < window.start <= window.host_end <= window.end < _LATEST and abs(header.origin_ns) < 1 << 62):
+        raise _damaged(document, "its window is no span of time")
+    return header
 
 
 def _read_ours(document: Document, mended: Notes) -> LinkedTrace:
@@ -98,7 +103,7 @@ def _event(node: LinkedNode, link: NodeLink, op: Operator, parent: int) -> HostE
     if not link.twin:
         op.id = 0
     kind = _HOST_KINDS[link.kind]
-    exclusive = round(min(node.exclusive_dur or 0, _LATEST) * 1000)
+    exclusive = round(min(max(0, node.exclusive_dur or 0) * 1000, link.end_ns - link.start_ns))
     return HostEvent(
         op.name, kind, link.thread, link.start_ns, link.end_ns, link.correlation, 0, op.rf_id, link.sequence,
         None if kind in ev.CALL_KINDS else op, link.comm, link.sync, parent, exclusive,

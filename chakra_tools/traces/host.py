@@ -20,7 +20,6 @@ _KNOWN_SCHEMA = re.compile(r"1\.0\.1|1\.(0\.[234]|1\.[01])-chakra\.0\.0\.4")
 _NO_LIST = Raw(EMPTY_LIST)
 _ABSENT = Raw(b"")
 _join = b"\0".join  # one copy for several pieces of JSON, which never holds this byte
-HEADER_KEYS = ("schema", "pid", "time", "start_ts", "finish_ts")
 
 
 class Attr(msgspec.Struct, gc=False):
@@ -142,6 +141,14 @@ def integer(value: Any, default: int = 0) -> int:
         return default
 
 
+def host_header(document: Document) -> dict[str, Any]:
+    """The keys that Chakra carries into a graph, where they are of the right kind."""
+    texts = {key: document.header.get(key) for key in ("schema", "time")}
+    numbers = {key: integer(document.header.get(key), -1) for key in ("pid", "start_ts", "finish_ts")}
+    header = {key: text.encode(errors="replace").decode() for key, text in texts.items() if isinstance(text, str)}
+    return header | {key: number for key, number in numbers.items() if 0 <= number < 1 << 63}
+
+
 def is_flat(document: Document) -> bool:
     return re.search(rb'"ctrl_deps"\s*:', document.head) is None
 
@@ -166,5 +173,4 @@ def read_host_trace(path: PathLike, options: ReadOptions, notes: Notes) -> HostT
     if not _KNOWN_SCHEMA.fullmatch(str(schema)):
         notes.say("warning", f"{file_name(path)}: unknown schema version {schema!r}; read by the shape of its nodes")
     operators.sort(key=lambda operator: operator.id)
-    header = {key: document.header[key] for key in HEADER_KEYS if key in document.header}
-    return HostTrace(path, header, operators)
+    return HostTrace(path, host_header(document), operators)

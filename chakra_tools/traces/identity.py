@@ -45,7 +45,7 @@ def identify(path: PathLike, options: ReadOptions) -> Identity:
     rank = (
         rank_number(info.get("rank")) if isinstance(info, dict) else _search(path, options, _RANK, b'"distributedInfo"')
     )
-    return Identity(False, _operator_pid(head) or _first_operator_pid(path, options), rank)
+    return Identity(False, _operator_pid(head) or _first_operator_pid(path, options), rank_number(rank))
 
 
 def _operator_pid(text: bytes) -> int | None:

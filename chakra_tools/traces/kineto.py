@@ -36,6 +36,7 @@ _CALL_KINDS = (
 _LAUNCHES_KERNEL = re.compile(r"Launch(Cooperative)?Kernel")
 _SPAN_PREFIXES = ("gloo:", "mpi:")
 _LATEST = 1 << 62  # nanoseconds; beyond it a time is garbage
+_DAY = 86_400 * 10**9
 _LONGEST = 1 << 43  # microseconds; beyond it a float no longer holds three decimals
 _LONGEST_FLOAT = float(_LONGEST)
 _EPOCH_FRACTION = re.compile(rb'"ts"\s*:\s*(\d{14,}\.|\d\.\d+[eE]\+?1[3-9])')
@@ -240,6 +241,13 @@ class _Reader:
         op.comm = None if args.collective is None else _comm_args(args)
         self.trace.work.append(op)
 
+    def drop_untimed_operators(self) -> None:
+        """Time 0 among times of days later is no time; kept, it would stretch the window over those days."""
+        operators, zero = self.trace.operators, -(self.origin or 0)
+        if operators and max(operators[0].start, operators[-1].start) - zero > _DAY:
+            self.trace.operators = [event for event in operators if event.start > zero]
+            self.skipped["operators with time 0"] += len(operators) - len(self.trace.operators)
+
     def keep_calls(self) -> None:
         launched = {op.correlation for op in self.trace.work}
         kinds: dict[str, str] = {}
@@ -287,6 +295,7 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
     for batch in document.batches(_EpochEvent if exact else _Event):
         reader.read(batch, exact)
     reader.keep_calls()
+    reader.drop_untimed_operators()
     trace = reader.trace
     if not trace.operators and not trace.work:
         raise ChakraError(
@@ -294,7 +303,7 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
             "Call step() at least wait + warmup + active times, or drop the schedule, and record it again.",
         )
     for what, count in sorted(reader.skipped.items()):
-        if options.strict and "negative duration" in what:
+        if options.strict and count and ("negative duration" in what or "time 0" in what):
             raise ChakraError(f"{path} is damaged: it has {count} {what}.", "Leave --strict out to go on without them.")
         notes.count("left out", f"{file_name(path)}: {what}", count)
     trace.header = document.header

@@ -140,6 +140,8 @@ def _defer(graph: Graph, pieces: list[Piece]) -> None:
             node.edges = tuple(dict.fromkeys(_moved(edge, LAUNCH, launched_by) for edge in node.edges))
         rewired += [node, *added.get(node.id, ())]
     graph.nodes = topological(rewired)
+    if len(graph.nodes) < len(rewired):
+        raise ChakraError("The host waits, within a lazy graph, for that graph's own work.", "Add --no-host-syncs.")
 
 
 def _moved(edge: Edge, kind: str, sources: dict[int, int]) -> Edge:
