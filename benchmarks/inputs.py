@@ -32,8 +32,8 @@ def deep(depth: int, folder: Path) -> None:
     write_traces(Job(tensor=1, data=1, stages=(1,)), [machine], folder, Style(old=True))
 
 
-def many_ranks(ranks: int, folder: Path, layers: int = 2) -> None:
-    job = Job(tensor=2, data=ranks // 4, stages=(layers, layers), microbatches=2)
+def many_ranks(ranks: int, folder: Path, norms: int = 1) -> None:
+    job = Job(tensor=2, data=ranks // 4, stages=(2, 2), microbatches=2, norms=norms)
     write_traces(job, run(job), folder)
 
 
@@ -43,6 +43,7 @@ KINDS = {
     "long-host": long_host,
     "depth": deep,
     "ranks": many_ranks,
+    "norms-on-1024-ranks": lambda size, folder: many_ranks(1024, folder, size),
 }
 
 if __name__ == "__main__":

@@ -112,11 +112,11 @@ class Bench:
                 costs.append(min(self.convert(folder).cpu for _ in range(3)))
             print(f"10 x the {name}: {costs[0]:.2f} s to {costs[1]:.2f} s, {costs[1] / costs[0]:.1f} x (target 12 x)")
 
-    def parent_memory(self, ranks: int) -> None:
-        folder, prefix = self.generate("ranks", ranks), self.fresh_prefix()
+    def parent_memory(self, norms: int) -> None:
+        folder, prefix = self.generate("norms-on-1024-ranks", norms), self.fresh_prefix()
         peak = int(measure([sys.executable, "-c", PARENT_PEAK, folder, prefix], self.scratch).output) * RSS_UNIT
         graphs = sum(path.stat().st_size for path in prefix.parent.glob("*.et"))
-        print(f"{ranks} ranks: the parent peaks at {peak / 1e6:.0f} MB, for {graphs / 1e6:.0f} MB of graphs")
+        print(f"1,024 ranks: the parent peaks at {peak / 1e6:.0f} MB, for {graphs / 1e6:.0f} MB of graphs")
 
     def help(self) -> None:
         for command in ("chakra", "trace_link", "et_converter"):
@@ -146,10 +146,10 @@ def main() -> None:
         bench.against_json(name, folder, options.runs)
         bench.two_commands(folder, options.peer)
         if not options.quick:
-            bench.against_json("1 GB pair", bench.generate("steps", GIGABYTE_STEPS), 2)
+            bench.against_json("1 GB pair", bench.generate("steps", GIGABYTE_STEPS), 1)
             bench.growth()
-            for ranks in (128, 1024):
-                bench.parent_memory(ranks)
+            for norms in (1, 80):
+                bench.parent_memory(norms)
 
 
 if __name__ == "__main__":

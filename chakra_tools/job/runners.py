@@ -51,47 +51,50 @@ def run_here(tasks: list[Task]) -> Results:
 
 
 def run_in_processes(tasks: list[Task], jobs: int) -> Results:
-    """A process for each rank rather than a pool: one that is killed then takes no other rank with it."""
+    """Not a standard pool, which fails every waiting task when one worker is killed."""
     import multiprocessing
     from multiprocessing.connection import wait
 
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     queued = tasks[::-1]
-    running: dict[Any, tuple[Task, Any]] = {}
+    workers: dict[Any, Any] = {}  # processes, by our end of their pipe
+    busy: dict[Any, Task] = {}
     try:
-        while queued or running:
-            while queued and len(running) < jobs:
-                receiver, sender = context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(queued[-1], sender), daemon=True)
-                running[receiver] = queued.pop(), process
-                process.start()
-                sender.close()
-            for receiver in wait(list(running)):
-                task, process = running[receiver]
-                result = _result_of(receiver, process)
-                del running[receiver]
-                yield task, result
+        while queued or busy:
+            while queued and len(busy) < jobs:
+                pipe = next((pipe for pipe in workers if pipe not in busy), None)
+                if pipe is None:
+                    pipe, theirs = context.Pipe()
+                    workers[pipe] = context.Process(target=_serve, args=(theirs,), daemon=True)
+                    workers[pipe].start()
+                    theirs.close()
+                busy[pipe] = queued.pop()
+                with contextlib.suppress(OSError):  # if it has died, the read below says so
+                    pipe.send(busy[pipe])
+            for pipe in wait(list(busy)):
+                try:
+                    result = pipe.recv()  # type: ignore[union-attr]
+                except (EOFError, OSError):
+                    result = _death_of(workers.pop(pipe))
+                yield busy.pop(pipe), result
     finally:
-        for _, process in running.values():
+        for process in workers.values():
             if process.pid is not None:
                 process.kill()
                 process.join()
 
 
-def _result_of(receiver: Any, process: Any) -> Summary | str:
-    result: Summary | str | None = None
-    with contextlib.suppress(EOFError, OSError), receiver:
-        result = receiver.recv()
+def _death_of(process: Any) -> str:
     process.join()
     how = (
         f"was killed by signal {-process.exitcode}"
         if process.exitcode < 0
         else f"failed with status {process.exitcode}"
     )
-    return result or f"Its worker {how}.\nIf memory ran out, lower --jobs. Run again to redo this rank alone."
+    return f"Its worker {how}.\nIf memory ran out, lower --jobs. Run again to redo this rank alone."
 
 
-def _child(task: Task, sender: Connection) -> None:
+def _serve(pipe: Connection) -> None:
     import multiprocessing
     import threading
 
@@ -104,7 +107,9 @@ def _child(task: Task, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C for all
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=die_with_parent, daemon=True).start()
-    sender.send(convert_rank(task))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(convert_rank(pipe.recv()))
 
 
 def run_on_cluster(tasks: list[Task], scheduler: str) -> Results:

@@ -38,10 +38,14 @@ def _candidates(
 ) -> Iterator[list[Candidate]]:
     """Of each list only the best is reported."""
     step = fmean(time.step_us for time in times) or 1
-    idle = fmean(time.idle_us["host"] + time.idle_us["after_host_sync"] for time in times) / step
+    idle = max((time.idle_us["host"] + time.idle_us["after_host_sync"]) / (time.step_us or 1) for time in times)
     exposed = fmean(time.exposed_comm_us for time in times) / step
     computing = fmean(time.compute_us + time.overlapped_comm_us for time in times) / step
-    host = f"The device waits for the host {idle:.0%} of the step." if kernels else "This job computes on the host."
+    host = (
+        f"The device waits for the host for up to {idle:.0%} of a rank's step."
+        if kernels
+        else "This job computes on the host."
+    )
     yield [(f"{host} A host twice as fast", WhatIf(host_speed=2), ["--host-speed", "2"])]
     if exposed:
         text = f"Communication is exposed for {exposed:.0%} of the step, waiting included. A network twice as fast"

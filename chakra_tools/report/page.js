@@ -64,12 +64,15 @@ function drawAxis(scale) {
 }
 
 function drawRow(row, scale, width) {
+  let painted = 0;
   for (let at = 0; at < row.events.length; at += FIELDS) {
     const [start, length] = spanOf(row, at);
     if (start > view.to || start + length < view.from) continue;
     const x = Math.max(LEFT, LEFT + (start - view.from) * scale);
     const span = Math.min(width, LEFT + (start + length - view.from) * scale) - x;
-    const drawn = Math.max(span > 4 ? span - 0.7 : span, 0.15), mark = row.events[at + 1];
+    if (x + span < painted) continue; // many events share a pixel
+    const drawn = Math.max(span > 4 ? span - 0.7 : span, 0.6), mark = row.events[at + 1];
+    painted = x + drawn + 0.4;
     context.fillStyle = FILLS[mark >> 1];
     context.fillRect(x, row.y, drawn, row.size - 1);
     if (row.size === STREAM_ROW && span > 50) {

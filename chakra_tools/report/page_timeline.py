@@ -53,13 +53,14 @@ def timeline_data(report: Report, run: Run, schedule: Schedule, path: list[Step]
         pairs = [
             (a, b) for a, b in zip(nodes, replayed[rank].nodes, strict=True) if a.role not in (GAP, END) and a.inclusive
         ]
+        pairs = [(a, b) for a, b in pairs if not (a.comm and a.comm.batch not in (0, a.id))]  # one bar for a batch
         kept = [pair for pair in pairs if depths[pair[0].id] < _HOST_ROWS]
         kept = sorted(kept, key=lambda pair: -pair[0].inclusive)[: _MOST_SPANS // len(ranks)]
         left_out += len(pairs) - len(kept)
         lanes: dict[tuple[bool, int, str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for a, b in sorted(kept, key=lambda pair: pair[0].start):
             start, length = (run.offsets[rank] + a.start - first) // _TICK, a.inclusive // _TICK
-            name = f"{a.comm.kind}: {a.name}" if a.comm else a.name
+            name = f"{'batch of transfers' if a.comm.batch else a.comm.kind}: {a.name}" if a.comm else a.name
             lanes[not a.on_host, a.lane, _lane(a)][depths[a.id]] += [
                 names.setdefault(name, len(names)), _colour(a) * 2 + ((rank, a.id) in critical), start, length,
                 (run.offsets[rank] + b.start) // _TICK - start, b.inclusive // _TICK - length,

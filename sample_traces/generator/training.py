@@ -24,6 +24,7 @@ class Job:
     width: int = 2048
     sharded: bool = False  # weights are gathered a layer ahead, and gradients scattered, as in FSDP
     experts: bool = False  # an uneven all-to-all in each layer
+    norms: int = 1  # in each layer; more make larger graphs with the same communication
     python: int = 20_000  # host time between a layer's operators
     # The changes that what-ifs predict.
     host_syncs: bool = True
@@ -122,7 +123,8 @@ class Trainer:
                             linear.outputs = (x,)
                         x = self.pointwise("aten::gelu", x)
                     self.blocking("all_reduce", "tensor", x)
-                    x = self.pointwise("aten::layer_norm", x)
+                    for _ in range(self.job.norms):
+                        x = self.pointwise("aten::layer_norm", x)
                     if self.job.experts and "data" in self.groups:
                         self.route_tokens()
                         x = self.pointwise("aten::sigmoid", x)
