@@ -84,7 +84,8 @@ def capture(
 @contextlib.contextmanager
 def _groups_noted(torch: Any) -> Iterator[None]:
     """Gloo records no group. A kernel in front of each c10d operator sees every call, also DDP's from C++."""
-    if torch.distributed.get_backend() == "nccl" and torch.distributed.get_pg_count() == 1:
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    if not any("gloo" in torch.distributed.get_backend_config(group) for group in groups):
         yield
         return
     library = torch.library.Library("c10d", "IMPL")

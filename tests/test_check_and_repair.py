@@ -102,6 +102,11 @@ def test_a_lone_a_gzipped_and_a_damaged_file_are_faults(tmp_path):
     assert [(fault.code, fault.rank) for fault in check_job(prefix).faults] == [("gzipped", 0), ("unreadable", 1)]
 
 
+def test_a_groups_file_that_astra_sim_would_ignore_is_a_fault(tmp_path):
+    prefix = foreign_job(tmp_path / "empty", *both(node(1, COLL, pg_name="1")), groups=PAIRS)
+    assert [fault.code for fault in check_job(prefix).faults] == ["groups_ignored"]
+
+
 def test_overlap_that_the_slots_will_serialise_is_a_warning(tmp_path):
     result = check_job(foreign_job(tmp_path / "job", *both(node(1, us=1000), node(2, us=1000))))
     assert result.ok and "1.000 ms of overlap (+100.0%)" in result.warnings[0].text

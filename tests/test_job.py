@@ -82,6 +82,13 @@ def test_two_candidates_a_missing_rank_and_a_bad_rank_are_named_and_lose_no_othe
     assert result["missing_ranks"] == [1, 2]
 
 
+def test_an_unreadable_file_named_like_the_other_traces_is_a_failure(traces, tmp_path):
+    (traces / "host.3.json").write_text("")
+    printed = chakra("convert", traces, "-o", tmp_path / "job", status=1)
+    assert "host.3.json is empty" in printed and "ranks 3 have no execution trace" in printed
+    assert len(read_job(tmp_path / "job")) == 4
+
+
 def test_one_rank_of_a_job_converts_and_keeps_its_measured_times(traces, tmp_path):
     result = convert_job(traces / "device.1.json", tmp_path / "job")
     assert (result.ok, result.missing_ranks, result.astra_sim_command) == (True, [0, 2, 3], None)

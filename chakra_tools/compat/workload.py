@@ -52,7 +52,7 @@ class Workload:
 
 def read_workload(path: PathLike, notes: Notes) -> Workload:
     source = Source(path, ReadOptions())
-    text = b"".join(source.text()).decode()
+    text = b"".join(source.text()).decode().replace("\r\n", "\n").replace("\r", "\n")
     notes.count("repaired", "bytes that are not UTF-8", source.bad_bytes)
     lines = [(number, line.split()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
     if len(lines) < 3 or lines[0][1][0].upper() not in PARALLELISMS:

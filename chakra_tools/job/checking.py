@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -47,9 +48,14 @@ def check_job(prefix: PathLike, *, groups: PathLike | None = None) -> CheckResul
                 if path.suffix == ".gz" or stream.read(2) == b"\x1f\x8b":
                     faults.append(Finding("gzipped", f"{path} is gzipped; ASTRA-sim reads only plain files", rank))
         listed = groups_of(prefix, groups)
-        if listed and "empty" in str(groups or groups_path(prefix)):
-            faults.append(Finding("groups_ignored", 'ASTRA-sim ignores a groups file whose path contains "empty"'))
         result = check_graphs(job, listed, faults)
+    groups_file = Path(groups or groups_path(prefix))
+    if listed and "empty" in str(groups_file):  # a relative path can avoid a folder's name, but not the file's
+        ignored = Finding(
+            "groups_ignored", f'ASTRA-sim ignores a groups file whose path contains "empty": {groups_file}'
+        )
+        (result.faults if "empty" in groups_file.name else result.warnings).append(ignored)
+        result.ok = not result.faults
     result.ranks = len(paths)
     return result
 

@@ -39,18 +39,26 @@ def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
             yield from (file for file in found if file.is_file() and not file.name.startswith("._"))
 
 
+def _name_pattern(path: Path) -> str:
+    return re.sub(r"\d+", "#", path.name)
+
+
 def discover(paths: list[PathLike], options: ReadOptions, notes: Notes) -> Discovery:
     result = Discovery()
     traces: dict[Path, Identity] = {}
-    others = 0
+    others: dict[Path, str] = {}
     for path in {os.path.realpath(path): path for path in _files(paths)}.values():
         try:
             traces[path] = identify(path, options)
         except ChakraError as error:
-            others += 1
-            if _LOOKS_LIKE_A_TRACE.search(path.name) or path in map(Path, paths):
-                result.passed_over.append(str(error))
-    notes.count("left out", "files that are no traces", others)
+            others[path] = str(error)
+    named, patterns = set(map(Path, paths)), {_name_pattern(path) for path in traces}
+    for path, reason in others.items():
+        if _name_pattern(path) in patterns:  # most likely a rank's trace, damaged
+            result.problems.append(reason)
+        elif _LOOKS_LIKE_A_TRACE.search(path.name) or path in named:
+            result.passed_over.append(reason)
+    notes.count("left out", "files that are no traces", len(others))
     devices = [path for path, identity in traces.items() if not identity.is_host]
     hosts = [path for path, identity in traces.items() if identity.is_host]
     if not devices:

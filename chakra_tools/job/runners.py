@@ -71,12 +71,13 @@ def run_in_processes(tasks: list[Task], jobs: int) -> Results:
                 busy[pipe] = queued.pop()
                 with contextlib.suppress(OSError):  # if it has died, the read below says so
                     pipe.send(busy[pipe])
-            for pipe in wait(list(busy)):
+            answered: list[Any] = wait(list(busy))
+            for done in answered:
                 try:
-                    result = pipe.recv()  # type: ignore[union-attr]
+                    result = done.recv()
                 except (EOFError, OSError):
-                    result = _death_of(workers.pop(pipe))
-                yield busy.pop(pipe), result
+                    result = _death_of(workers.pop(done))
+                yield busy.pop(done), result
     finally:
         for process in workers.values():
             if process.pid is not None:
