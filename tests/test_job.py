@@ -170,6 +170,17 @@ def test_pointers_become_groups_where_that_can_be_decided_and_a_file_settles_the
     assert check_job(tmp_path / "job").ok
 
 
+def test_a_part_of_a_job_keeps_the_type_of_calls_whose_group_is_undecided(tmp_path):
+    write_traces(SMALL, run(SMALL), tmp_path / "t", Style(old=True))
+    result = convert_job(sorted((tmp_path / "t").glob("*.0.json")), tmp_path / "job")
+    assert said(result.notes, "--groups FILE")
+    undecided = [node.comm for node in comms(read_job(tmp_path / "job")[0]) if node.comm.group.startswith("@")]
+    assert {(comm.kind, comm.comm_type) for comm in undecided} == {("all_reduce", model.ALL_REDUCE)}
+    listed = json.loads((tmp_path / "job.groups.json").read_text())
+    assert not {comm.pg_name for comm in undecided} & {"0", None, *listed}
+    assert worst_error(tmp_path / "job") < 0.001
+
+
 def uneven_all_to_all(folder):
     rows = [[1, 9, 0], [2, 2, 2], [30, 0, 1]]
     for rank in range(3):

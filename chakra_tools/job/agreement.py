@@ -29,9 +29,13 @@ def agree(view: JobView, given: Groups, notes: Notes) -> Agreement:
     obstacles = {(rank, node.id): lowering.UNMATCHED for rank, node in matches.unmatched}
     for party in matches.collectives + matches.transfers:
         obstacles.update(dict.fromkeys(((rank, node.id) for rank, node in party.items()), _obstacle(party)))
+    undecided: set[str] = set()
+    whole = len(view) == world_size(view)
     for rank, one in view.items():
         for node, comm in one.calls():
-            if comm.kind in (*MODELLED, "broadcast") and comm.group not in members:
+            if comm.kind in MODELLED and comm.group not in members and not whole:
+                undecided.add(comm.group)  # ASTRA-sim cannot run a part of a job, so a stand-in would gain nothing
+            elif comm.kind in (*MODELLED, "broadcast") and comm.group not in members:
                 obstacles[rank, node.id] = lowering.UNKNOWN_GROUP
             elif comm.kind in TRANSFER_KINDS and comm.peer == rank:
                 obstacles[rank, node.id] = lowering.ALONE
@@ -43,6 +47,8 @@ def agree(view: JobView, given: Groups, notes: Notes) -> Agreement:
         if comm.kind in MODELLED and len(members.get(comm.group, ())) > 1 and not obstacles.get((rank, node.id))
     }
     numbers, groups = _number({name: ranks for name, ranks in members.items() if name in used}, world_size(view))
+    undefined = (number for number in map(str, itertools.count(1)) if number not in groups)
+    numbers.update(zip(sorted(undecided), undefined, strict=False))
     for rank, one in view.items():
         for node, comm in one.calls():
             size, tag = len(members.get(comm.group, ())), comm.comm_tag
