@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from itertools import compress
 
-from chakra_tools.graph.model import END, GAP, HANDOVER, STALL, WAIT, Edge, Node
+from chakra_tools.graph.model import END, GAP, HANDOVER, MAX_DISPATCH, STALL, WAIT, Edge, Node
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.notes import Notes
 from chakra_tools.records import NO_OPERATOR, Operator
 from chakra_tools.traces.events import HostEvent
 
 MICROSECOND = 1000
-MAX_DISPATCH = 10 * MICROSECOND  # the most of a delay that goes into a device node's own duration
 MIN_GAP = 50 * MICROSECOND  # less time after an operator stays on its node
 Ref = tuple[int, ...]
 

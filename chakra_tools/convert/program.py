@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 
-from chakra_tools.convert.builder import MAX_DISPATCH, MIN_GAP, Builder, Thread, payload_of
+from chakra_tools.convert.builder import MIN_GAP, Builder, Thread, payload_of
 from chakra_tools.convert.comm_calls import Calls
 from chakra_tools.convert.communication import Communication, Described
 from chakra_tools.convert.device import Device, Work
@@ -16,7 +16,7 @@ from chakra_tools.convert.host_waits import Awaited, HostWaits
 from chakra_tools.convert.spans import Spans, plan_spans
 from chakra_tools.convert.stream_waits import StreamWaits
 from chakra_tools.convert.streams import BEFORE_ALL, Streams, issue_places
-from chakra_tools.graph.model import LAUNCH, MARK, Edge, Node
+from chakra_tools.graph.model import LAUNCH, MARK, MAX_DISPATCH, Edge, Node
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.link.nesting import thread_numbers
 from chakra_tools.traces import events as ev

@@ -5,10 +5,10 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter, defaultdict
 
-from chakra_tools.convert.builder import MAX_DISPATCH, Builder
+from chakra_tools.convert.builder import Builder
 from chakra_tools.convert.device import DEVICE_SLACK, Device, Work
 from chakra_tools.convert.stream_waits import StreamWaits
-from chakra_tools.graph.model import MARK, STREAM_WAIT, Edge, Node
+from chakra_tools.graph.model import MARK, MAX_DISPATCH, STREAM_WAIT, Edge, Node
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, HostEvent
 
 BEFORE_ALL = -1

@@ -36,6 +36,7 @@ COMM_WAIT = "comm_wait"
 ORDER = "order"  # only there to keep ASTRA-sim from deadlock; our replay ignores it
 
 CPU_DEVICE = -1  # the "device" of a CPU backend's communication
+MAX_DISPATCH = 10_000  # the most of a delay that goes into a device node's own duration
 
 
 class Edge(msgspec.Struct, frozen=True, gc=False):

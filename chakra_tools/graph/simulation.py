@@ -5,10 +5,11 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from chakra_tools.graph.model import COMPUTE, RECV, Job, Node
+from chakra_tools.graph.model import COMPUTE, ORDER, RECV, STREAM_WAIT, Job, Node
 
 Key = tuple[int, int]  # rank, node id
 
@@ -18,6 +19,14 @@ class Meeting(Struct, eq=False):
 
     members: list[Key]
     needs: list[int]
+
+
+class Lags(NamedTuple):
+    """How soon device work can start after its launch, the work ahead of it, and work on another stream."""
+
+    launch: int
+    queue: int
+    stream_wait: int
 
 
 class Schedule(Struct):
@@ -35,6 +44,19 @@ def slot_of(node: Node) -> str | None:
 
 def transfer_of(node: Node) -> int:
     return node.duration if node.comm is None or node.comm.transfer is None else node.comm.transfer
+
+
+def last_ends(node: Node, ends: dict[int, int]) -> tuple[int | None, ...]:
+    """When the last source of each cause in `Lags` ended."""
+    launched = [ends[edge.source] for edge in node.edges if edge.kind not in (STREAM_WAIT, ORDER)]
+    awaited = [ends[edge.source] for edge in node.edges if edge.kind == STREAM_WAIT]
+    return tuple(max(times, default=None) for times in (launched, [ends[source] for source in node.after], awaited))
+
+
+def delay_of(node: Node, lags: Lags, ready: int, ends: dict[int, int]) -> int:
+    return max(
+        [0, *(end + lag - ready for end, lag in zip(last_ends(node, ends), lags, strict=True) if end is not None)]
+    )
 
 
 class _Gathering:
@@ -68,6 +90,7 @@ def simulate(
     offsets: dict[int, int] | None = None,
     slots: bool = False,
     duration: Callable[[Node], int] | None = None,
+    lags: dict[int, dict[int, Lags]] | None = None,
 ) -> Schedule:
     """With `slots`, ASTRA-sim's rules hold: one node a slot, lowest id first, and ORDER edges count."""
     nodes: list[Node] = []
@@ -99,6 +122,8 @@ def simulate(
     def begin(index: int, now: int) -> None:
         node, rank = nodes[index], ranks[index]
         schedule.start[rank][node.id] = now
+        if lags and (own := lags[rank].get(node.id)):
+            now += delay_of(node, own, now, schedule.end[rank])
         if index not in seats:
             heapq.heappush(ending, (now + (duration(node) if duration else node.duration), index))
             return

@@ -5,15 +5,12 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from functools import cached_property
-from statistics import median
 
-from chakra_tools.graph.model import CPU_DEVICE, LAUNCH, Graph, Node
+from chakra_tools.graph.model import Graph, Node
 from chakra_tools.traces.events import ANNOTATION, BACKWARD_PREFIX, OPERATOR, STEP_PREFIX
 
 Span = tuple[int, int]
 PHASES = ("forward", "backward", "optimizer")
-_QUEUED_GAP = 1000  # nanoseconds between queued kernels, where the trace shows none
 
 
 class Spans:
@@ -59,18 +56,6 @@ class Structure:
         """Such as aten::item, for the copy deep inside it."""
         names = [around.name for around in self.ancestors(node) if around.name.startswith("aten::")]
         return names[-1] if names else self.operator_name(node)
-
-    @cached_property
-    def queued_gap(self) -> int:
-        """The usual delay before a kernel that was already waiting in its stream."""
-        gaps = []
-        for node in self.nodes:
-            if not node.on_host and not node.is_filler and node.comm is None and node.device != CPU_DEVICE:
-                before = [self.by_id[source] for source in node.after]
-                launches = [self.by_id[edge.source] for edge in node.edges if edge.kind == LAUNCH]
-                if len(before) == 1 and not before[0].is_filler and all(c.end < before[0].start for c in launches):
-                    gaps.append(max(0, node.start - before[0].end))
-        return round(median(gaps)) if gaps else _QUEUED_GAP
 
     def phase(self, name: str) -> list[Span]:
         """When a phase ran: by an annotation of that name, else by autograd's and the optimizer's own records."""

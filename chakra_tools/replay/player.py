@@ -11,7 +11,8 @@ from chakra_tools.text import rank_list
 
 
 def play(run: Run, slots: bool = False) -> Schedule:
-    schedule = simulate(run.job, _astra_meetings(run) if slots else run.meetings, run.offsets, slots)
+    meetings = _astra_meetings(run) if slots else run.meetings
+    schedule = simulate(run.job, meetings, run.offsets, slots, lags=run.lags)
     if stuck := [rank for rank, graph in run.job.items() if len(schedule.end[rank]) < len(graph.nodes)]:
         raise ChakraError(
             f"The replay deadlocks on ranks {rank_list(stuck)}.", "`chakra check` shows who waits for whom."

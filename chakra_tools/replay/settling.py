@@ -11,7 +11,7 @@ from chakra_tools.files import PathLike
 from chakra_tools.graph.checks import rank_faults
 from chakra_tools.graph.lowering import MODELLED
 from chakra_tools.graph.model import MARK, Groups, Job, Node
-from chakra_tools.graph.simulation import Key, Meeting
+from chakra_tools.graph.simulation import Key, Lags, Meeting
 from chakra_tools.graph.timing import topological
 from chakra_tools.job.matching import Party, match_calls
 from chakra_tools.job.membership import Members, resolve_groups
@@ -34,6 +34,7 @@ class Run:
     offsets: dict[int, int]  # when each rank starts, from the first
     clock_offsets: dict[int, int] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
+    lags: dict[int, dict[int, Lags]] = field(default_factory=dict)  # by rank and node, once delays are taken out
 
 
 def load_run(prefix: PathLike, groups: PathLike | None = None, details: bool = False) -> Run:

@@ -9,6 +9,7 @@ from chakra_tools.graph.model import ORDER
 from chakra_tools.graph.simulation import Schedule
 from chakra_tools.graph.structure import Structure
 from chakra_tools.notes import merge_notes
+from chakra_tools.replay.dispatch import without_delays
 from chakra_tools.replay.player import durations
 from chakra_tools.replay.settling import Run
 from chakra_tools.report import hot_spots
@@ -51,7 +52,7 @@ def analyse(prefix: str, run: Run, schedule: Schedule, path: list[Step]) -> Repo
     syncs, kernels = hot_spots.host_syncs(structures, schedule), hot_spots.kernels(structures)
     return Report(
         prefix,
-        find_opportunities(run, prefix, times, late, syncs, kernels),
+        find_opportunities(without_delays(run, schedule), prefix, times, late, syncs, kernels),
         times,
         by_operator(path, structures),
         late,

@@ -7,9 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.graph.model import HANDOVER, STALL, Graph, Node
-from chakra_tools.graph.simulation import transfer_of
-from chakra_tools.graph.structure import Structure
+from chakra_tools.graph.model import HANDOVER, Graph, Node
 from chakra_tools.notes import Notes
 from chakra_tools.replay.retiming import copy_graph
 from chakra_tools.replay.settling import Run
@@ -49,12 +47,3 @@ def share_before(node: Node, time: int) -> int:
     if any(edge.kind != HANDOVER for edge in node.edges):
         return node.duration
     return max(0, min(node.duration, time - node.start))
-
-
-def shorten_dispatch(node: Node, structure: Structure, with_stall: bool = False) -> None:
-    """Let device work start as promptly as work that is already waiting in its stream."""
-    lead = node.duration - (node.inclusive if node.comm is None else transfer_of(node))
-    node.duration -= max(0, lead - structure.queued_gap)
-    for source in node.after if with_stall else ():
-        if (before := structure.by_id[source]).role == STALL:
-            before.duration = before.inclusive = 0

@@ -8,7 +8,7 @@ from chakra_tools.graph.model import CPU_DEVICE, STALL, STREAM_WAIT, TRANSFER_KI
 from chakra_tools.graph.structure import Structure
 from chakra_tools.replay.settling import Run
 from chakra_tools.traces import events as ev
-from chakra_tools.whatif.common import Ranks, changed, chosen, require_our_graphs, share_before, shorten_dispatch
+from chakra_tools.whatif.common import Ranks, changed, chosen, require_our_graphs, share_before
 
 
 def collectives_on_compute_stream(run: Run, ranks: Ranks = None) -> Run:
@@ -29,9 +29,6 @@ def _move_collectives(graph: Graph) -> int:
         for edge in node.edges:
             if edge.kind == STREAM_WAIT:
                 followers[edge.source].append(node)
-        for source in node.after if not node.on_host else ():
-            if structure.by_id[source].role == STALL:
-                followers[source].append(node)
         for parent in node.parents if node.on_host else ():
             children[parent].append(node)
     moved = 0
@@ -47,22 +44,21 @@ def _move_collectives(graph: Graph) -> int:
         if not callers and not followers[node.id]:
             continue
         _drop_host_calls(structure.by_id[comm.call], nodes[wait], children)
-        _drop_hand_over(head, node, structure)
+        _drop_hand_over(head, structure)
         for follower in followers[node.id]:
-            work = followers[follower.id][0] if follower.role == STALL else follower
-            _drop_hand_over(follower, work, structure)
+            _drop_hand_over(follower, structure)
         node.lane = head.lane = (callers or followers[node.id])[0].lane
         comm.wait = 0
         moved += 1
     return moved
 
 
-def _drop_hand_over(head: Node, work: Node, structure: Structure) -> None:
-    """`head` holds the edges of `work`: itself, or the stall before it."""
+def _drop_hand_over(head: Node, structure: Structure) -> None:
+    """`head` is device work, or the stall that holds its edges."""
     awaited = [edge.source for edge in head.edges if edge.kind == STREAM_WAIT]
     latest = max(head.sources(), key=lambda source: _released(structure.by_id[source]), default=None)
-    if latest in awaited:
-        shorten_dispatch(work, structure, with_stall=True)
+    if latest in awaited and head.role == STALL:
+        head.duration = head.inclusive = 0
     head.after += tuple(awaited)
     head.edges = tuple(edge for edge in head.edges if edge.kind != STREAM_WAIT)
 

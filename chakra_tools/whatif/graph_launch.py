@@ -14,7 +14,7 @@ from chakra_tools.graph.structure import Span, Structure
 from chakra_tools.graph.timing import topological
 from chakra_tools.replay.settling import Run
 from chakra_tools.traces import events as ev
-from chakra_tools.whatif.common import Ranks, changed, chosen, require_our_graphs, share_before, shorten_dispatch
+from chakra_tools.whatif.common import Ranks, changed, chosen, require_our_graphs, share_before
 from chakra_tools.whatif.host_syncs import is_host_sync
 
 GraphMode = Literal["replay", "lazy"]
@@ -47,7 +47,6 @@ def graph_launch(run: Run, plan: str, mode: GraphMode = "replay", ranks: Ranks =
         phases = {phase: structure.phase(phase) for joined in graphs for phase in joined}
         unseen -= {phase for phase, spans in phases.items() if spans}
         pieces = _pieces(structure, list(_instances(graphs, phases)), run)
-        _queue_tightly(graph, structure, pieces)
         (_replay if mode == "replay" else _defer)(graph, pieces)
     if unseen:
         raise ChakraError(
@@ -146,18 +145,3 @@ def _defer(graph: Graph, pieces: list[Piece]) -> None:
 
 def _moved(edge: Edge, kind: str, sources: dict[int, int]) -> Edge:
     return Edge(sources[edge.source], kind, edge.inferred) if edge.kind == kind and edge.source in sources else edge
-
-
-def _queue_tightly(graph: Graph, structure: Structure, pieces: list[Piece]) -> None:
-    """Within a graph only the first kernel pays the way from the host to the device."""
-    piece_of = {node.id: number for number, (nodes, _) in enumerate(pieces) for node in nodes}
-    started = set()
-    for node in graph.nodes:
-        if node.on_host or node.is_filler or node.device == CPU_DEVICE:
-            continue
-        piece = next((piece_of.get(edge.source) for edge in node.edges if edge.kind == LAUNCH), None)
-        crosses_streams = any(edge.kind != LAUNCH for edge in node.edges)
-        if piece in started and not crosses_streams:
-            shorten_dispatch(node, structure)
-        elif piece is not None:
-            started.add(piece)

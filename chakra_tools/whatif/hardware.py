@@ -15,7 +15,7 @@ from chakra_tools.whatif.common import Ranks, changed, chosen, pattern, share_be
 
 
 def _speed_work(node: Node, speed: float) -> None:
-    """Of a communication node, only the dispatch is the device's work."""
+    """A transfer is the network's work."""
     transfer = 0 if node.comm is None else transfer_of(node)
     node.duration = transfer + round((node.duration - transfer) / speed)
     if not node.on_host and node.comm is None:

@@ -12,6 +12,7 @@ from chakra_tools.graph.simulation import Schedule
 from chakra_tools.job.store import write_job
 from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Note
+from chakra_tools.replay.dispatch import with_delays, without_delays
 from chakra_tools.replay.player import durations, play
 from chakra_tools.replay.retiming import make_runnable, retime
 from chakra_tools.replay.settling import Run, load_run
@@ -64,7 +65,7 @@ class ReplayResult:
 
 
 def apply(run: Run, what_if: WhatIf) -> Run:
-    """Changes of structure go first, since they read the measured times."""
+    """`run` has its delays taken out. Changes of structure go first, since they read the measured times."""
     speeds = [what_if.gpu_speed, what_if.host_speed, what_if.network_speed]
     for speed in (*speeds, *what_if.group_speeds.values(), *what_if.op_speeds.values()):
         if not SPEED_RANGE[0] <= speed <= SPEED_RANGE[1]:
@@ -101,9 +102,12 @@ def replay_job(
     with collector_paused():
         before = load_run(prefix, groups, details=output is not None)
         baseline = play(before, slots)
-        after = apply(before, what_if)
-        schedule = baseline if after is before else _play_changed(after, slots)
-        result = _result(after, schedule, durations(before, baseline), {rank: rank for rank in before.job})
+        baselines, after, schedule = durations(before, baseline), before, baseline
+        if what_if != WhatIf():
+            before = without_delays(before, play(before) if slots else baseline)
+            after = apply(before, what_if)
+            schedule = _play_changed(after, slots)
+        result = _result(after, schedule, baselines, {rank: rank for rank in before.job})
         if what_if.ranks is not None and result.changes:
             result.changes[-1] += f", on ranks {rank_list(what_if.ranks)}"
         for plan in regroupings(what_if.graph_launch) if what_if.graph_launch else ():
@@ -120,14 +124,16 @@ def scale_job(
     """Write the job with more replicas, `ranks` ranks in all. Each baseline is that of the rank copied."""
     with collector_paused():
         before = load_run(prefix, details=True)
-        after, templates = add_replicas(before, ranks, data_parallel_group)
+        baseline = play(before)
+        after, templates = add_replicas(without_delays(before, baseline), ranks, data_parallel_group)
         schedule = play(after)
         _write(after, schedule, output, prefix)
-        return _result(after, schedule, durations(before, play(before)), templates)
+        return _result(after, schedule, durations(before, baseline), templates)
 
 
 def _play_changed(run: Run, slots: bool) -> Schedule:
     if slots:  # the order that kept the measured run from deadlock may not suit the changed one
+        run = with_delays(run, play(run))
         ordered = retime(run, play(run))
         make_runnable(ordered)
         for rank, graph in run.job.items():
@@ -138,6 +144,9 @@ def _play_changed(run: Run, slots: bool) -> Schedule:
 
 
 def _write(run: Run, schedule: Schedule, output: PathLike, source: PathLike) -> None:
+    if run.lags:
+        run = with_delays(run, schedule)
+        schedule = play(run)
     job = retime(run, schedule)
     write_job(job, make_runnable(job), output, source)
 

@@ -67,7 +67,7 @@ def add_replicas(run: Run, ranks: int, data_parallel_group: str | None = None) -
         for replica, rank in layout.copies[template].items():
             copy = wider.job[rank] = copy_graph(graph)
             templates[rank], wider.offsets[rank] = template, run.offsets[template]
-            wider.clock_offsets[rank] = run.clock_offsets[template]
+            wider.clock_offsets[rank], wider.lags[rank] = run.clock_offsets[template], run.lags[template]
             copy.info.rank, copy.info.world_size = rank, ranks
             copy.info.account.changes.append(f"scaled from {len(peers)} to {ranks} ranks")
             if rank != template:

@@ -11,8 +11,7 @@ from typing import Any
 
 MAIN, AUTOGRAD = 1, 2
 COMPUTE_STREAM = 7
-LAUNCH_LATENCY, QUEUED_GAP, STREAM_HANDOVER, WAKE_UP = 3_000, 1_500, 8_000, 3_000
-LAUNCH_CALL, EVENT_CALL = 5_000, 2_000
+LAUNCH_CALL, EVENT_CALL, WAKE_UP = 5_000, 2_000, 3_000
 Blocked = Iterator[None]  # a host program yields while it waits for the device
 
 
@@ -24,6 +23,10 @@ class Hardware:
     slow_rank: int | None = None  # its device runs at half the speed
     jitter: float = 0.05
     seed: int = 0
+    # Before work starts, on any device: after its launch, the work ahead of it, and work on another stream.
+    launch_latency: int = 3_000
+    queued_gap: int = 1_500
+    stream_handover: int = 8_000
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Work:
 class Machine:
     def __init__(self, rank: int, hardware: Hardware) -> None:
         self.rank, self.hardware = rank, hardware
-        self.gpu = hardware.gpu / (2 if rank == hardware.slow_rank else 1)  # its latencies scale with it
+        self.gpu = hardware.gpu / (2 if rank == hardware.slow_rank else 1)
         self.random = random.Random(hardware.seed * 100_003 + rank)
         self.began = self.now = self.random.randrange(200_000)
         self.thread = MAIN
@@ -171,9 +174,9 @@ class Machine:
                     if work.call is None or any(other.end is None for other in work.waits):
                         break
                     work.start = max(
-                        work.call.end + round(LAUNCH_LATENCY / self.gpu),
-                        self._free_at[stream] + round(QUEUED_GAP / self.gpu),
-                        *(other.end + round(STREAM_HANDOVER / self.gpu) for other in work.waits),
+                        work.call.end + self.hardware.launch_latency,
+                        self._free_at[stream] + self.hardware.queued_gap,
+                        *(other.end + self.hardware.stream_handover for other in work.waits),
                     )
                     moved = True
                     for present, _ in work.meetings:
