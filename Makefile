@@ -32,6 +32,7 @@ bench: $(VENV)/.product
 	$(BIN)/python -m benchmarks.speed $${PEER:+--peer "$$PEER"}
 
 bench-prediction: torch
+	$(BIN)/python -m benchmarks.synthetic_predictions
 	$(BIN)/python -m benchmarks.gloo_delay
 
 FUZZ_SECONDS ?= 120

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ancestry, chakra, chakra_json, invoke, replayed_us, said
 
-from chakra_tools import check_job, convert_job, repair_job, replay_job
+from chakra_tools import WhatIf, check_job, convert_job, repair_job, replay_job
 from chakra_tools.cli import et_converter, trace_link
 from chakra_tools.convert.converter import convert
 from chakra_tools.link.linker import link_files
@@ -53,6 +53,17 @@ def test_one_convert_satisfies_the_judge_and_replays_within_a_percent(public, tm
     judge(public, tmp_path / "job", "--traces", public / case, *["--job"] * (case in JOBS))
     assert all(abs(rank.error) < 0.01 for rank in replay_job(tmp_path / "job").ranks)
     assert check_job(tmp_path / "job").ok == (case in JOBS)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_what_if_that_changes_nothing_keeps_the_times_and_any_writes_sound_graphs(public, tmp_path, case):
+    convert_job(public / case, tmp_path / "job", jobs=1)
+    assert {rank.change for rank in replay_job(tmp_path / "job", WhatIf(op_speeds={".": 1})).ranks} == {0}
+    predicted = replay_job(tmp_path / "job", WhatIf(gpu_speed=0.5, host_speed=4), output=tmp_path / "changed")
+    judge(public, tmp_path / "changed", *["--job"] * (case in JOBS))
+    assert [rank.simulated_us for rank in replay_job(tmp_path / "changed").ranks] == pytest.approx(
+        [rank.simulated_us for rank in predicted.ranks], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("case", ["kineto-alexnet-syncs", "kineto-event-sync", "kineto-stream-wait"])

@@ -7,18 +7,8 @@ from helpers import Trace, chakra, chakra_json, foreign_job, foreign_node, gener
 
 from chakra_tools import WhatIf, check_job, convert_job, replay_job
 from chakra_tools.graph.model import COLLECTIVE
-from sample_traces.generator import Hardware, Job, Style, run
-
-JOBS = {
-    "pipeline": Job(),
-    "mixed": Job(stages=(4,), tokens=1024, width=1024, microbatches=2, steps=2),
-    "host-bound": Job(tokens=512, width=512),
-    "sharded": Job(tensor=1, data=4, stages=(4,), microbatches=1, steps=2, sharded=True),
-    "experts": Job(stages=(2,), microbatches=2, experts=True),
-    "hidden": Job(tensor=1, data=4, stages=(8,), microbatches=1, steps=2, tokens=4096),
-    "syncing": Job(tensor=1, stages=(1,), microbatches=6, tokens=2048, width=1024, python=90_000),
-    "graphs": Job(stages=(6,), microbatches=1, steps=2, tokens=1024, width=1024, host_syncs=False),
-}
+from sample_traces.generator import Hardware, Style, run
+from sample_traces.generator.jobs import JOBS
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +40,26 @@ def assert_predicts(prefix, what_if, job, hardware=None, least_change=0.0):
 def test_other_hardware(traced, name, speeds):
     what_if = WhatIf(**{f"{part}_speed": speed for part, speed in speeds.items()})
     assert_predicts(traced[name], what_if, JOBS[name], Hardware(**speeds))
+
+
+@pytest.mark.parametrize("name", ["host-bound", "syncing"])
+@pytest.mark.parametrize("latencies", [(8000, 1000, 2000), (5000, 0, 0)], ids=str)
+def test_a_kernels_delay_changes_with_what_it_waits_for(tmp_path, name, latencies):
+    hardware = Hardware(**dict(zip(("launch_latency", "queued_gap", "stream_handover"), latencies, strict=True)))
+    prefix = generated(tmp_path, JOBS[name], hardware)
+    for gpu, host in ((1, 3), (0.5, 1), (4, 8), (4, 0.5)):
+        what_if = WhatIf(gpu_speed=gpu, host_speed=host)
+        assert_predicts(prefix, what_if, JOBS[name], replace(hardware, gpu=gpu, host=host))
+
+
+def test_a_delay_that_the_trace_does_not_show_is_called_a_guess(sample, tmp_path):
+    trace = Trace(tmp_path / "t", world=1).op("step", 0, 3000)
+    trace.launch("first", 10, 18, 100).launch("second", 1000, 1008, 100).write()
+    convert_job(tmp_path / "t", tmp_path / "job")
+    result = replay_job(tmp_path / "job", WhatIf(host_speed=1e6))
+    assert result.ranks[0].simulated_us == pytest.approx(6 + 100 + 1 + 100, abs=0.01)
+    assert [note.kind for note in said(result.notes, "after the one ahead of it")] == ["guessed"]
+    assert not said(replay_job(sample, WhatIf(host_speed=2)).notes, "does not show")
 
 
 def test_communication_that_was_hidden_is_exposed_on_a_slower_network(traced):

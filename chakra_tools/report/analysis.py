@@ -50,16 +50,17 @@ def analyse(prefix: str, run: Run, schedule: Schedule, path: list[Step]) -> Repo
         run, schedule, {t.rank: (t.overlapped_comm_us + t.exposed_comm_us) / (t.step_us or 1) for t in times}
     )
     syncs, kernels = hot_spots.host_syncs(structures, schedule), hot_spots.kernels(structures)
+    changeable = without_delays(run, schedule)
     return Report(
         prefix,
-        find_opportunities(without_delays(run, schedule), prefix, times, late, syncs, kernels),
+        find_opportunities(changeable, prefix, times, late, syncs, kernels),
         times,
         by_operator(path, structures),
         late,
         calls_by_group(run, schedule),
         syncs,
         kernels,
-        _trust(run, schedule),
+        _trust(changeable, schedule),
     )
 
 
