@@ -134,3 +134,11 @@ def test_what_cannot_be_mended_is_said_and_exits_1(tmp_path):
     assert "deadlock" in chakra(
         "repair", foreign_job(tmp_path / "job", *ranks, groups=PAIRS), "-o", tmp_path / "o", status=1
     )
+
+
+def test_repair_tells_its_guesses_apart_from_its_changes(tmp_path):
+    prefix = foreign_job(tmp_path / "job", *both(node(1, COLL, pg_name="1")))
+    result = chakra_json("repair", prefix, "-o", tmp_path / "out")
+    assert [note["kind"] for note in result["notes"]] == ["guessed"]
+    assert {change["code"] for change in result["changes"]} == {"communication"}
+    assert "guessed: group 1" in chakra("repair", prefix, "-o", tmp_path / "again")

@@ -24,6 +24,7 @@ def command(prefix: str, output: str, groups: str | None, as_json: bool) -> None
     if as_json:
         say_json(result)
     else:
-        lines = [*(f"changed: {change}" for change in result.changes), *finding_lines("fault", result.faults)]
+        lines = [*map(str, result.notes), *(f"changed: {change}" for change in result.changes)]
+        lines += finding_lines("fault", result.faults)
         say("\n".join([*lines, f"{output}: {len(result.changes):,} changes, {len(result.faults) or 'no'} faults left"]))
     sys.exit(0 if result.ok else 1)

@@ -18,7 +18,7 @@ from chakra_tools.job.repair_rank import close_graph, drop_sources, repair_rank
 from chakra_tools.job.store import groups_of, groups_path, read_job, write_job
 from chakra_tools.job.view import JobView, adopt_foreign, comm_of, view_of, world_size
 from chakra_tools.memory import collector_paused
-from chakra_tools.notes import Notes
+from chakra_tools.notes import Note, Notes
 from chakra_tools.text import rank_list
 
 _MOST_SWAPS = 1000
@@ -29,27 +29,28 @@ class RepairResult:
     ok: bool
     changes: list[Finding]
     faults: list[Finding]  # those that could not be mended
+    notes: list[Note]
 
 
 def repair_job(prefix: PathLike, output: PathLike, *, groups: PathLike | None = None) -> RepairResult:
     """Write mended copies of PREFIX.<rank>.et, and a groups file, at `output`. The input is never touched."""
     with collector_paused():
-        job, listed = read_job(prefix), groups_of(prefix, groups)
+        job, listed, notes = read_job(prefix), groups_of(prefix, groups), Notes()
         refuse_overwrite(groups_path(output), [groups, groups_path(prefix)])
-        changes, listed = repair_graphs(job, listed)
+        changes, listed = repair_graphs(job, listed, notes)
         write_job(job, listed, output, prefix)
         faults = check_graphs(job, listed).faults
-    return RepairResult(not faults, changes, faults)
+    return RepairResult(not faults, changes, faults, list(notes))
 
 
-def repair_graphs(job: Job, groups: Groups) -> tuple[list[Finding], Groups]:
+def repair_graphs(job: Job, groups: Groups, notes: Notes) -> tuple[list[Finding], Groups]:
     defined, world = dict(groups), world_size(view_of(job))
     changes = [change for rank, graph in job.items() for change in repair_rank(rank, graph, defined, world)]
     changes += [change for rank, graph in job.items() for change in close_graph(rank, graph)]
     if check_graphs(job, groups).ok:
         return changes, groups
 
-    view, notes = view_of(job), Notes()
+    view = view_of(job)
     alone = simulate(job, [], slots=True, duration=lambda node: max(1, node.duration))
     for rank, one in view.items():
         if one.info.origin is None:  # the order of its calls is the order in which ASTRA-sim would reach them
@@ -61,7 +62,6 @@ def repair_graphs(job: Job, groups: Groups) -> tuple[list[Finding], Groups]:
     if len(view) == world and (needs_chain(agreement.matches) or not check_graphs(job, agreement.groups).ok):
         changes += _put_in_order(job, view, agreement, ends)
 
-    changes += [Finding("note", str(note)) for note in notes]
     for name, ranks in agreement.groups.items():
         if groups.get(name) != ranks:
             changes.append(Finding("group", f"group {name} is listed in the groups file as ranks {rank_list(ranks)}"))
