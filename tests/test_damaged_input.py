@@ -189,3 +189,10 @@ def test_a_gzip_bomb_is_refused_within_little_memory(tmp_path, filling):
     done = subprocess.run(["sh", "-c", command], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 1
     assert "limit" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_times_stay_exact_after_a_header_that_ends_with_a_block(tmp_path):
+    before, after = '{"padding": "', '", "traceEvents": ['
+    event = '{"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 1, "tid": 1, "ts": 1700000000000000.123, "dur": 5}'
+    (tmp_path / "t.json").write_text(before + "x" * (source.BLOCK - len(before + after)) + after + event + "]}")
+    assert link_files(tmp_path / "t.json", None).origin == 1_700_000_000_000_000_123

@@ -61,6 +61,7 @@ class Document:
             self._find_array()
         except (RecursionError, TooDeep):
             raise self._too_deep() from None
+        self._read(BLOCK // 2 - len(self._buffer))  # after a long header, too few records may be left to judge by
 
     @property
     def head(self) -> bytes:
