@@ -1,4 +1,4 @@
-"""Time and memory of the commands, as ratios. Each figure is the least of several runs, in fresh processes."""
+"""Time and memory of the commands, as ratios. Each figure comes from several runs, in fresh processes."""
 
 import argparse
 import gzip
@@ -11,6 +11,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 BIN = Path(sys.executable).parent
 JSON_LOAD = """
@@ -81,12 +82,14 @@ class Bench:
             (float(measure([sys.executable, "-c", JSON_LOAD, *files], self.scratch).output), self.convert(folder))
             for _ in range(runs)
         ]
-        base, cpu = min(load for load, _ in rounds), min(cost.cpu for _, cost in rounds)
+        base, cpu = median(load for load, _ in rounds), median(cost.cpu for _, cost in rounds)
+        ratios = [cost.cpu / load for load, cost in rounds]  # in pairs, since a shared machine's pace drifts
         peak, rank = (
             max(cost.megabytes for _, cost in rounds),
             sum(f.stat().st_size for f in folder.glob("*.0.json")) / 1e6,
         )
-        print(f"{name}: {cpu:.2f} s of CPU, {cpu / base:.2f} x json.load's {base:.2f} s (target 2 x)")
+        print(f"{name}: {cpu:.2f} s of CPU, json.load {base:.2f} s")
+        print(f"{name}: {median(ratios):.2f} x json.load, from {min(ratios):.2f} to {max(ratios):.2f} (target 2 x)")
         print(f"{name}: peak {peak:.0f} MB for a rank of {rank:.1f} MB (target {2 * rank + 60:.0f} MB)")
 
     def two_commands(self, folder: Path, peer: str | None) -> None:
@@ -143,7 +146,7 @@ def main() -> None:
         else:
             print("CHAKRA_PUBLIC_TRACES names no folder with megatron-tp8; a generated pair stands in")
             name, folder = "generated pair", bench.generate("steps-without-ids", 40)
-        bench.against_json(name, folder, options.runs)
+        bench.against_json(name, folder, 3 * options.runs)
         bench.two_commands(folder, options.peer)
         if not options.quick:
             bench.against_json("1 GB pair", bench.generate("steps", GIGABYTE_STEPS), 1)
