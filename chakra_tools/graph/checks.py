@@ -46,7 +46,9 @@ def valid_group_name(name: str | None) -> bool:
 
 
 def collective_name(comm_type: int | None) -> str:
-    return dict(enumerate(model.COLLECTIVE_NAMES)).get(-1 if comm_type is None else comm_type, f"type {comm_type}")
+    if comm_type is not None and 0 <= comm_type < len(model.COLLECTIVE_NAMES):
+        return model.COLLECTIVE_NAMES[comm_type]
+    return f"type {comm_type}"
 
 
 def rank_faults(rank: int, graph: Graph) -> Iterator[Finding]:

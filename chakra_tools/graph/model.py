@@ -151,6 +151,10 @@ class Graph:
     info: Info
     nodes: list[Node]
 
+    def time_zero(self) -> int:
+        """Our nodes count from the window's start; another tool's count from anywhere."""
+        return 0 if self.info.origin is not None else min((node.start for node in self.nodes), default=0)
+
 
 Job = dict[int, Graph]  # by rank
 Groups = dict[str, list[int]]  # a groups file: the members of each pg_name

@@ -46,6 +46,11 @@ def transfer_of(node: Node) -> int:
     return node.duration if node.comm is None or node.comm.transfer is None else node.comm.transfer
 
 
+def lead_of(node: Node) -> int:
+    """The part of a device node's duration that passes before its work starts."""
+    return max(0, node.duration - (node.inclusive if node.comm is None else transfer_of(node)))
+
+
 def last_ends(node: Node, ends: dict[int, int]) -> tuple[int | None, ...]:
     """When the last source of each cause in `Lags` ended."""
     launched = [ends[edge.source] for edge in node.edges if edge.kind not in (STREAM_WAIT, ORDER)]

@@ -11,9 +11,8 @@ from statistics import median_low
 from typing import NamedTuple
 
 from chakra_tools.graph.model import CPU_DEVICE, MAX_DISPATCH, STALL, Graph, Node
-from chakra_tools.graph.simulation import Lags, Schedule, delay_of, last_ends, transfer_of
-from chakra_tools.notes import Notes
-from chakra_tools.replay.retiming import copy_graph
+from chakra_tools.graph.simulation import Lags, Schedule, delay_of, last_ends, lead_of
+from chakra_tools.replay.retiming import copy_run
 from chakra_tools.replay.settling import Run
 
 _CAUSES = "its launch", "the one ahead of it", "work on another stream"  # in the order of Lags
@@ -31,27 +30,29 @@ class _Delay(NamedTuple):
 
 def without_delays(run: Run, baseline: Schedule) -> Run:
     """A copy whose work still ends as in `baseline`."""
-    job, notes = {rank: copy_graph(graph) for rank, graph in run.job.items()}, Notes(run.notes)
-    measured = {rank: list(_measure(graph, baseline.start[rank], baseline.end[rank])) for rank, graph in job.items()}
+    run = copy_run(run)
+    measured = {
+        rank: list(_measure(graph, baseline.start[rank], baseline.end[rank])) for rank, graph in run.job.items()
+    }
     usual = {rank: _usual_lags([one.slacks for one in delays]) for rank, delays in measured.items()}
     fallback = []
     for cause, words in enumerate(_CAUSES):
         seen = [lags[cause] for lags in usual.values() if cause in lags]
         fallback.append(median_low(seen) if seen else _UNSEEN_LAG)
         if not seen and any(cause in one.slacks for delays in measured.values() for one in delays):
-            notes.say("guessed", f"the trace does not show how soon a kernel starts after {words}; taken as 1 µs")
+            run.notes.say("guessed", f"the trace does not show how soon a kernel starts after {words}; taken as 1 µs")
     lags = {}
     for rank, delays in measured.items():
         own = Lags(*(usual[rank].get(cause, lag) for cause, lag in enumerate(fallback)))
         lags[rank] = {one.head.id: _take_out(one, own) for one in delays}
-    return dataclasses.replace(run, job=job, lags=lags, notes=notes)
+    return dataclasses.replace(run, lags=lags)
 
 
 def with_delays(run: Run, schedule: Schedule) -> Run:
     """A copy with the delays of `schedule` back in the durations, as ASTRA-sim needs them."""
-    job = {rank: copy_graph(graph) for rank, graph in run.job.items()}
+    run = copy_run(run)
     for rank, lags in run.lags.items():
-        for head, work in _delayed(job[rank]):
+        for head, work in _delayed(run.job[rank]):
             if head.id in lags:
                 delay = delay_of(head, lags[head.id], schedule.start[rank][head.id], schedule.end[rank])
                 in_stall = max(0, delay - MAX_DISPATCH) if head.role == STALL else 0
@@ -60,7 +61,7 @@ def with_delays(run: Run, schedule: Schedule) -> Run:
                     node.duration += delay - in_stall
                 if head.role == STALL:
                     head.inclusive = head.duration
-    return dataclasses.replace(run, job=job, lags={})
+    return dataclasses.replace(run, lags={})
 
 
 def _delayed(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
@@ -78,13 +79,9 @@ def _delayed(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
     yield from (stalled for stalled in stalls.values() if stalled[1])
 
 
-def _lead(node: Node) -> int:
-    return max(0, node.duration - (node.inclusive if node.comm is None else transfer_of(node)))
-
-
 def _measure(graph: Graph, starts: dict[int, int], ends: dict[int, int]) -> Iterator[_Delay]:
     for head, work in _delayed(graph) if graph.info.origin is not None else ():
-        start = starts[work[0].id] + _lead(work[0])
+        start = starts[work[0].id] + lead_of(work[0])
         if slacks := {cause: start - end for cause, end in enumerate(last_ends(head, ends)) if end is not None}:
             yield _Delay(head, work, slacks)
 
@@ -97,7 +94,7 @@ def _take_out(delay: _Delay, usual: Lags) -> Lags:
     if head.role == STALL:
         stalled = head.duration = max(0, min(head.duration, slacks[held_by] - usual[held_by]))
     for node in work:
-        node.duration -= _lead(node)
+        node.duration -= lead_of(node)
     own = list(usual)
     for cause, slack in slacks.items():
         own[cause] = slack - stalled if cause == held_by else min(usual[cause], slack - stalled)

@@ -9,7 +9,7 @@ from collections import defaultdict
 import msgspec
 
 from chakra_tools.graph.model import END, HANDOVER, Graph, Groups, Job, Node
-from chakra_tools.graph.simulation import Schedule, transfer_of
+from chakra_tools.graph.simulation import Schedule, lead_of
 from chakra_tools.job.agreement import agree
 from chakra_tools.job.ordering import chain, constraints_from_edges, drop_order_edges, needs_chain
 from chakra_tools.job.view import view_of, world_size
@@ -23,6 +23,11 @@ def copy_graph(graph: Graph) -> Graph:
     account = copy(info.account, changes=list(info.account.changes))
     info = dataclasses.replace(info, groups=[copy(group) for group in info.groups], account=account)
     return Graph(info, [copy(node) if node.comm is None else copy(node, comm=copy(node.comm)) for node in graph.nodes])
+
+
+def copy_run(run: Run) -> Run:
+    job = {rank: copy_graph(graph) for rank, graph in run.job.items()}
+    return dataclasses.replace(run, job=job, notes=Notes(run.notes))
 
 
 def retime(run: Run, schedule: Schedule) -> Job:
@@ -50,9 +55,8 @@ def _retime_device(nodes: list[Node], starts: dict[int, int], ends: dict[int, in
         if node.on_host:
             continue
         comm = node.comm
-        lead = max(0, node.duration - (node.inclusive if comm is None else transfer_of(node)))
         end = batch_ends[comm.batch] if comm and comm.batch else ends[node.id]
-        node.start = starts[node.id] + lead
+        node.start = starts[node.id] + lead_of(node)
         node.inclusive = node.exclusive = end - node.start
         node.duration = 0 if comm and comm.batch not in (0, node.id) else end - starts[node.id]
         if comm is not None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from chakra_tools.graph.model import CPU_DEVICE, STALL, Graph, Node
-from chakra_tools.graph.simulation import transfer_of
+from chakra_tools.graph.simulation import lead_of
 from chakra_tools.graph.structure import Span, Spans
 from chakra_tools.traces.events import ANNOTATION
 from chakra_tools.whatif.host_syncs import is_host_sync
@@ -38,7 +38,7 @@ def share_out(rank: int, graph: Graph, starts: dict[int, int], ends: dict[int, i
         elif node.role == STALL:
             spans["unexplained"].append((start, end))
         else:
-            began = start + max(0, node.duration - (transfer_of(node) if node.comm else node.inclusive))
+            began = start + lead_of(node)
             spans["dispatch"].append((start, began))
             spans["comm" if node.comm else "compute"].append((began, end))
     compute, comm = Spans(spans["compute"]), Spans(spans["comm"])

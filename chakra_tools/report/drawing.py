@@ -37,7 +37,7 @@ class Region:
 
     def pick(self, graph: Graph) -> list[Node]:
         wanted = pattern(self.match or "")
-        first = 0 if graph.info.origin is not None else min((node.start for node in graph.nodes), default=0)
+        first = graph.time_zero()
         chosen = {
             node.id
             for node in graph.nodes

@@ -19,7 +19,7 @@ from chakra_tools.whatif.prediction import WhatIf, apply
 
 _MOST = 5
 _STRAGGLING = 1.5  # times the waiting that a rank causes on average
-_WORTH_SAYING = 0.005  # of the step
+WORTH_SAYING = 0.005  # of the step
 
 
 @dataclass
@@ -99,7 +99,7 @@ def find_opportunities(
         for text, what_if, flags in rivals:
             changed = apply(run, what_if)
             saving = before - max(durations(changed, play(changed)).values())
-            if saving > _WORTH_SAYING * before:
+            if saving > WORTH_SAYING * before:
                 sentence = f"{text} would save {ms(saving)} ({saving / before:.1%})."
                 command = shlex.join(["chakra", "replay", prefix, *flags])
                 tried.append(Opportunity(sentence, saving / 1000, saving / before, command))

@@ -47,7 +47,7 @@ def timeline_data(report: Report, run: Run, schedule: Schedule, path: list[Step]
     result, left_out = [], 0
     for rank in ranks:
         nodes, depths = run.job[rank].nodes, {0: -1}
-        first = 0 if run.job[rank].info.origin is not None else min(node.start for node in nodes)
+        first = run.job[rank].time_zero()
         for node in nodes:
             depths[node.id] = depths.get(node.parents[0], -1) + 1 if node.parents and node.on_host and node.role else 0
         pairs = [

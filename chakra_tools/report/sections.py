@@ -8,6 +8,7 @@ from statistics import fmean
 
 from chakra_tools.report.analysis import Report, Trust
 from chakra_tools.report.breakdown import RankTime
+from chakra_tools.report.findings import WORTH_SAYING
 from chakra_tools.text import ms, percent, rank_list, short, size, table
 
 PARTS = (
@@ -151,7 +152,7 @@ def trust_lines(trust: Trust) -> list[str]:
     ]
 
 
-NO_FINDINGS = "No what-if that was tried would save more than 0.5% of the step."
+NO_FINDINGS = f"No what-if that was tried would save more than {WORTH_SAYING:.1%} of the step."
 
 
 def as_text(report: Report) -> str:

@@ -59,7 +59,7 @@ def _times_of(job: Job, offsets: dict[int, int]) -> Times:
     times: Times = {}
     for rank, graph in job.items():
         own = times[rank] = {}
-        shift = offsets[rank] - (0 if graph.info.origin is not None else min(node.start for node in graph.nodes))
+        shift = offsets[rank] - graph.time_zero()
         for node in graph.nodes:
             if node.role in (GAP, END):  # a gap belongs to no event, and would not nest
                 continue

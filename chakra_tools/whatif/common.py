@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Collection, Iterator
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.graph.model import HANDOVER, Graph, Node
-from chakra_tools.notes import Notes
-from chakra_tools.replay.retiming import copy_graph
+from chakra_tools.replay.retiming import copy_run
 from chakra_tools.replay.settling import Run
 
 Ranks = Collection[int] | None  # None: all
@@ -17,10 +15,10 @@ Ranks = Collection[int] | None  # None: all
 
 def changed(run: Run, description: str) -> Run:
     """A copy to change, which says of itself that it is a prediction."""
-    job = {rank: copy_graph(graph) for rank, graph in run.job.items()}
-    for graph in job.values():
+    run = copy_run(run)
+    for graph in run.job.values():
         graph.info.account.changes.append(description)
-    return dataclasses.replace(run, job=job, notes=Notes(run.notes))
+    return run
 
 
 def chosen(run: Run, ranks: Ranks) -> Iterator[tuple[int, Graph]]:

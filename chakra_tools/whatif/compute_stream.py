@@ -56,9 +56,10 @@ def _move_collectives(graph: Graph) -> int:
 def _drop_hand_over(head: Node, structure: Structure) -> None:
     """`head` is device work, or the stall that holds its edges."""
     awaited = [edge.source for edge in head.edges if edge.kind == STREAM_WAIT]
-    latest = max(head.sources(), key=lambda source: _released(structure.by_id[source]), default=None)
-    if latest in awaited and head.role == STALL:
-        head.duration = head.inclusive = 0
+    if head.role == STALL:
+        latest = max(head.sources(), key=lambda source: _released(structure.by_id[source]), default=None)
+        if latest in awaited:
+            head.duration = head.inclusive = 0
     head.after += tuple(awaited)
     head.edges = tuple(edge for edge in head.edges if edge.kind != STREAM_WAIT)
 
