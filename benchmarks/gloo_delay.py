@@ -1,29 +1,17 @@
 """A real check of a prediction: capture a 2-rank Gloo run, then the same run with a known delay on one rank."""
 
 import argparse
-import os
-import socket
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from chakra_tools import WhatIf, convert_job, replay_job
+from sample_traces.torchrun import train
 
-TRAIN = Path(__file__).parent.parent / "sample_traces" / "train_on_gloo.py"
 STEPS, LOAD_MS, DELAY_MS = 20, 10, 20
 
 
 def capture(folder: Path, *load_ms: float) -> Path:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    training = [TRAIN, folder / "traces", "--mode=ddp", f"--steps={STEPS}", "--load-ms", *map(str, load_ms)]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run(
-        [*launcher, f"--master-port={port}", *training], check=True, capture_output=True, env=os.environ | loopback
-    )
+    train(folder / "traces", 2, "--mode=ddp", f"--steps={STEPS}", "--load-ms", *map(str, load_ms))
     convert_job(folder / "traces", folder / "job")
     return folder / "job"
 

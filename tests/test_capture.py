@@ -1,30 +1,16 @@
 """Real runs under torchrun with Gloo on loopback, from capture to replay."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
-from helpers import SAMPLES, comms, said
+from helpers import comms, said
 
 from chakra_tools import WhatIf, capture, check_job, convert_job, replay_job
 from chakra_tools.job.store import read_job
+from sample_traces.torchrun import train
 
 torch = pytest.importorskip("torch")
-
-
-def train(folder, mode, ranks):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    command = [*launcher, f"--master-port={port}", SAMPLES / "train_on_gloo.py", folder, f"--mode={mode}"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=600, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +23,7 @@ def train(folder, mode, ranks):
     ],
 )
 def test_a_real_run_goes_from_capture_to_replay(tmp_path, mode, ranks, calls):
-    train(tmp_path / "t", mode, ranks)
+    train(tmp_path / "t", ranks, f"--mode={mode}")
     for paths, options in [
         ([tmp_path / "t"], {"all_to_all": "transfers"}),
         (list(tmp_path.glob("t/device*")), {}),
