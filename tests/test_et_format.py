@@ -57,6 +57,12 @@ def test_nodes_have_chakras_attributes_with_chakras_types(trace, tmp_path):
     assert [attrs(metadata)[name][1] for name in ("pid", "rank", "world_size", "profiled_ns")] == [77, 0, 2, 90_000]
 
 
+def test_a_negative_record_function_id_is_written_as_it_is(trace, tmp_path):
+    trace.op("aten::mm", 0, 20, named={"Record function id": -3})
+    write_graph(trace.graph(host=False), tmp_path / "g.et")
+    assert attrs(list(messages(tmp_path / "g.et"))[1])["rf_id"] == ("int64_val", -3)
+
+
 def test_whole_microseconds_add_up_over_many_short_nodes(trace, tmp_path):
     for place in range(1000):
         trace.op("aten::view", 0, 0.3).events[-1]["ts"] = 5 + place * 0.4

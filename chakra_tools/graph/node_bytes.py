@@ -160,8 +160,10 @@ def _io_head(key: bytes, values: int, rest: int) -> bytes:
 
 
 def _rf_ids(values: Sequence[int]) -> list[bytes]:
+    if min(values) < 0 or max(values) >= 1 << 63:
+        return [_attr("rf_id", "int64", value) for value in values]
     keys = (b"", *(_attr("rf_id", "int64", 1 << 7 * size)[: -size - 1] for size in range(9)))
-    return _numbers(keys, values if 0 <= min(values) <= max(values) < 1 << 63 else [n % (1 << 63) for n in values])
+    return _numbers(keys, values)
 
 
 @_remembered
