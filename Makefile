@@ -24,7 +24,7 @@ lint: $(VENV)/.lint
 
 # Turns on the tests that capture real runs.
 torch: $(VENV)/.product
-	$(BIN)/python -m pip install -q torch==2.13.0 numpy
+	$(BIN)/python -m pip install -q torch==2.13.0
 
 export PEER
 bench: $(VENV)/.product
@@ -41,7 +41,7 @@ fuzz: $(VENV)/.product
 	for target in mend traces graph; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; done
 
 schema: $(VENV)/.test
-	$(BIN)/python -m grpc_tools.protoc -Ischema --descriptor_set_out=chakra_tools/graph/et_def.desc et_def.proto
+	$(BIN)/python -m grpc_tools.protoc -Ischema --descriptor_set_out=chakra_tools/formats/et_def.desc et_def.proto
 
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -8,25 +8,36 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from chakra_tools.capture import capture
 from chakra_tools.errors import ChakraError
+from chakra_tools.record.capture import capture
 
 if TYPE_CHECKING:
-    from chakra_tools.job.astra import Cluster
-    from chakra_tools.job.checking import check_job
-    from chakra_tools.job.conversion import convert_job
-    from chakra_tools.job.repair import repair_job
-    from chakra_tools.whatif.prediction import WhatIf, replay_job
+    from chakra_tools.api import load, replay_job
+    from chakra_tools.astra.starter_files import Cluster
+    from chakra_tools.pipeline.checks import check_job, repair_job
+    from chakra_tools.pipeline.conversion import convert_job
+    from chakra_tools.whatif.options import WhatIf
 
-__all__ = ["ChakraError", "Cluster", "WhatIf", "capture", "check_job", "convert_job", "repair_job", "replay_job"]
+__all__ = [
+    "ChakraError",
+    "Cluster",
+    "WhatIf",
+    "capture",
+    "check_job",
+    "convert_job",
+    "load",
+    "repair_job",
+    "replay_job",
+]
 
 _HOMES = {
-    "Cluster": "job.astra",
-    "WhatIf": "whatif.prediction",
-    "check_job": "job.checking",
-    "convert_job": "job.conversion",
-    "repair_job": "job.repair",
-    "replay_job": "whatif.prediction",
+    "Cluster": "astra.starter_files",
+    "WhatIf": "whatif.options",
+    "check_job": "pipeline.checks",
+    "convert_job": "pipeline.conversion",
+    "load": "api",
+    "repair_job": "pipeline.checks",
+    "replay_job": "api",
 }
 
 if not TYPE_CHECKING:

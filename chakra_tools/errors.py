@@ -13,3 +13,9 @@ class ChakraError(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.advice}" if self.advice else self.cause
+
+
+def require(holds: bool, name: str, value: object, wanted: str) -> None:
+    """For the arguments of public functions."""
+    if not holds:
+        raise ChakraError(f"{name} cannot be {value!r:.80}.", f"It must be {wanted}.")

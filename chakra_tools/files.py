@@ -34,6 +34,10 @@ def write_text(path: PathLike, text: str) -> None:
         stream.write(text.encode(errors="backslashreplace"))
 
 
+def partial_path(target: Path) -> Path:
+    return target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
+
+
 class Batch:
     """Files that appear together, so that a failure never leaves a mix of old and new ranks."""
 
@@ -51,7 +55,7 @@ class Batch:
                 return
             target = Path(os.path.realpath(target))
             target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
+            partial = partial_path(target)
             self.moves.append((partial, target))
             with partial.open("wb", buffering=_BUFFER) as stream:
                 yield stream

@@ -14,9 +14,12 @@ NoteKind = Literal["repaired", "guessed", "inferred", "left out", "replaced", "w
 
 
 class Note(msgspec.Struct, frozen=True):
+    """`key` is stable, and is what logic and programs go by; `text` is for people."""
+
     kind: NoteKind
     text: str
     count: int | None = None
+    key: str = ""  # empty in files that were written before notes had keys
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}" + ("" if self.count is None else f": {self.count:,}")
@@ -26,17 +29,17 @@ class Notes:
     """Notes in the order of their first mention; counts of the same note add up."""
 
     def __init__(self, notes: Iterable[Note] = ()) -> None:
-        self._counts: dict[tuple[NoteKind, str], int | None] = {(n.kind, n.text): n.count for n in notes}
+        self._counts: dict[tuple[NoteKind, str, str], int | None] = {(n.kind, n.key, n.text): n.count for n in notes}
 
-    def say(self, kind: NoteKind, text: str) -> None:
-        self._counts.setdefault((kind, text))
+    def say(self, kind: NoteKind, key: str, text: str) -> None:
+        self._counts.setdefault((kind, key, text))
 
-    def count(self, kind: NoteKind, text: str, count: int = 1) -> None:
+    def count(self, kind: NoteKind, key: str, text: str, count: int = 1) -> None:
         if count:
-            self._counts[kind, text] = (self._counts.get((kind, text)) or 0) + count
+            self._counts[kind, key, text] = (self._counts.get((kind, key, text)) or 0) + count
 
     def __iter__(self) -> Iterator[Note]:
-        return (Note(kind, text, count) for (kind, text), count in self._counts.items())
+        return (Note(kind, text, count, key) for (kind, key, text), count in self._counts.items())
 
 
 def merge_notes(by_rank: Mapping[int, Iterable[Note]]) -> list[str]:
@@ -45,9 +48,9 @@ def merge_notes(by_rank: Mapping[int, Iterable[Note]]) -> list[str]:
     for rank, notes in by_rank.items():
         for note in notes:
             if note.count is None:
-                merged.say(note.kind, note.text)
+                merged.say(note.kind, note.key, note.text)
             else:
-                merged.count(note.kind, note.text, note.count)
+                merged.count(note.kind, note.key, note.text, note.count)
             ranks[note.kind, note.text].append(rank)
     if len(by_rank) == 1:
         return list(map(str, merged))

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 EMPTY_LIST = b"[]"
+DeviceProperties = dict[str, int | str]  # one GPU, as Kineto describes it
 _decode = msgspec.json.Decoder().decode
 
 

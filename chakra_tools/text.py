@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 _NUMBER = re.compile(r"[-+]?[\d,.]+ ?(%|[kMGT]?B(/s)?|ms)?|-|")
 
@@ -44,13 +45,22 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Columns of numbers are aligned right."""
-    cells = [[short(str(cell), 200) for cell in row] for row in rows]
-    columns = list(zip(header, *cells, strict=True))
-    widths = [max(map(len, column)) for column in columns]
-    aligners = [str.rjust if all(map(is_number, column[1:])) else str.ljust for column in columns]
-    return "\n".join(
-        "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
-        for row in (header, *cells)
-    )
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+    def cells(self) -> list[list[str]]:
+        return [[short(str(cell), 200) for cell in row] for row in self.rows]
+
+    def numeric_columns(self) -> list[bool]:
+        return [all(map(is_number, column[1:])) for column in zip(self.header, *self.cells(), strict=True)]
+
+    def __str__(self) -> str:
+        """Columns of numbers are aligned right."""
+        rows = [self.header, *self.cells()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligners = [str.rjust if is_numeric else str.ljust for is_numeric in self.numeric_columns()]
+        return "\n".join(
+            "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
+            for row in rows
+        )

@@ -3,15 +3,16 @@
 import contextlib
 import json
 
+from helpers import rank_faults
+
 from chakra_tools import ChakraError, check_job, repair_job, replay_job
 from chakra_tools.convert.converter import convert
-from chakra_tools.graph.checks import rank_faults
-from chakra_tools.graph.reader import read_graph
-from chakra_tools.graph.writer import write_graph
+from chakra_tools.formats.reader import read_graph
+from chakra_tools.formats.writer import write_graph
 from chakra_tools.link.linker import link_files
 from chakra_tools.link.reader import read_linked
 from chakra_tools.link.writer import write_linked
-from chakra_tools.report.dump import json_lines
+from chakra_tools.render.dump import json_lines
 from chakra_tools.traces.mend import CutShort, TooDeep, mend_value
 from sample_traces.generator import Job, Style, run, write_traces
 

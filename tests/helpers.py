@@ -6,12 +6,19 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from chakra_tools import convert_job
+from chakra_tools.astra import rank_faults as astra_rules
+from chakra_tools.astra.repair import tables_of
 from chakra_tools.cli.main import main
 from chakra_tools.convert.converter import convert
-from chakra_tools.graph.model import COLLECTIVE, Comm, Graph, Info, Node
-from chakra_tools.graph.timing import earliest_ends
-from chakra_tools.job.store import write_job
+from chakra_tools.formats.job_files import find_graphs
+from chakra_tools.formats.node import Graph, Node
+from chakra_tools.formats.node_order import earliest_ends
+from chakra_tools.formats.reader import read_graph
 from chakra_tools.link.linker import link_files
+from chakra_tools.model.comm import Comm, Wire
+from chakra_tools.model.info import Info
+from chakra_tools.model.kinds import COLLECTIVE
+from chakra_tools.pipeline.writing import write_files
 from sample_traces.generator import run, write_traces
 
 ROOT = Path(__file__).parent.parent
@@ -110,6 +117,14 @@ class Trace:
         return convert(self.link(host))
 
 
+def read_job(prefix):
+    return {rank: read_graph(path) for rank, path in find_graphs(prefix).items()}
+
+
+def rank_faults(rank, graph):
+    return astra_rules.rank_faults(tables_of({rank: graph}, {}))
+
+
 def named(graph, name):
     (node,) = [node for node in graph.nodes if node.name == name]
     return node
@@ -177,10 +192,10 @@ def foreign_node(node_id, kind=4, after=(), us=10, host=False, name="node", **co
     if kind == COLLECTIVE:
         comm = {"comm_type": 0, "comm_size": 64} | comm
     made = Node(node_id, name, on_host=host, duration=us * 1000, after=tuple(after), type=kind)
-    made.comm = Comm(**comm) if kind > 4 else None
+    made.comm = Comm(wire=Wire(**comm)) if kind > 4 else None
     return made
 
 
 def foreign_job(prefix, *ranks, groups=None):
-    write_job({rank: Graph(Info(), list(nodes)) for rank, nodes in enumerate(ranks)}, groups or {}, prefix)
+    write_files({rank: Graph(Info(), list(nodes)) for rank, nodes in enumerate(ranks)}, groups or {}, prefix, [])
     return prefix

@@ -4,10 +4,9 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import comms, said
+from helpers import comms, read_job, said
 
 from chakra_tools import WhatIf, capture, check_job, convert_job, replay_job
-from chakra_tools.job.store import read_job
 from sample_traces.torchrun import train
 
 torch = pytest.importorskip("torch")

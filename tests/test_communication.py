@@ -1,8 +1,7 @@
 import pytest
-from helpers import Trace, comms, edges_into, named, plain, replayed_us, said, tensor, tensors
+from helpers import Trace, comms, edges_into, named, plain, rank_faults, replayed_us, said, tensor, tensors
 
-from chakra_tools.graph import model
-from chakra_tools.graph.checks import rank_faults
+from chakra_tools.model import kinds
 
 OBJECT = "<Object>", [], "Object"
 
@@ -17,16 +16,21 @@ def only_comm(trace, host=True):
 @pytest.mark.parametrize(
     ("name", "comm_type"),
     [
-        ("allreduce", model.ALL_REDUCE),
-        ("_allgather_base", model.ALL_GATHER),
-        ("reduce_scatter_tensor_coalesced", model.REDUCE_SCATTER),
-        ("all_to_allv", model.ALL_TO_ALL),
-        ("broadcast", model.BROADCAST),
+        ("allreduce", kinds.ALL_REDUCE),
+        ("_allgather_base", kinds.ALL_GATHER),
+        ("reduce_scatter_tensor_coalesced", kinds.REDUCE_SCATTER),
+        ("all_to_allv", kinds.ALL_TO_ALL),
+        ("broadcast", kinds.BROADCAST),
     ],
 )
 def test_the_type_comes_from_the_call_though_the_kernel_says_sendrecv(trace, name, comm_type):
     comm = only_comm(trace.collective(name, 0, 10, 50))
-    assert (comm.comm_type, comm.comm_size, comm.pg_name, comm.stand_in) == (comm_type, 1024, "0", "")
+    assert (comm.wire.comm_type, comm.wire.comm_size, comm.wire.pg_name, comm.wire.stand_in) == (
+        comm_type,
+        1024,
+        "0",
+        "",
+    )
 
 
 def test_the_item_size_is_the_traces_own_and_a_list_adds_up(trace):
@@ -45,7 +49,7 @@ def test_kinetos_named_arguments_suffice(trace, dtype, size):
     }
     trace.op("record_param_comms", 0, 9, named=args).launch("nccl", 2, 10, 50)
     comm = only_comm(trace, host=False)
-    assert (comm.comm_size, comm.group, comm.pg_name) == (50 * size, "5", "0")
+    assert (comm.wire.comm_size, comm.group, comm.wire.pg_name) == (50 * size, "5", "0")
 
 
 def test_the_backends_annotation_suffices(trace):
@@ -53,33 +57,33 @@ def test_the_backends_annotation_suffices(trace):
         "k", 2, 10, 5
     )
     comm = only_comm(trace, host=False)
-    assert (comm.comm_type, comm.comm_size) == (model.ALL_GATHER, 64)
+    assert (comm.wire.comm_type, comm.wire.comm_size) == (kinds.ALL_GATHER, 64)
 
 
 @pytest.mark.parametrize(
     ("name", "more", "comm_type"),
     [
-        ("barrier", {}, model.ALL_REDUCE),
-        ("reduce", {}, model.BROADCAST),
-        ("gather", {}, model.BROADCAST),
-        ("scatter", {}, model.BROADCAST),
-        ("allreduce", {"data": tensor(0)}, model.ALL_REDUCE),
-        ("allreduce", {"size": 1}, model.BROADCAST),
-        ("something_new", {}, model.BROADCAST),
+        ("barrier", {}, kinds.ALL_REDUCE),
+        ("reduce", {}, kinds.BROADCAST),
+        ("gather", {}, kinds.BROADCAST),
+        ("scatter", {}, kinds.BROADCAST),
+        ("allreduce", {"data": tensor(0)}, kinds.ALL_REDUCE),
+        ("allreduce", {"size": 1}, kinds.BROADCAST),
+        ("something_new", {}, kinds.BROADCAST),
     ],
 )
 def test_what_astra_sim_cannot_model_runs_with_the_truth_beside_it(trace, name, more, comm_type):
     comm = only_comm(trace.collective(name, 0, 10, 50, **more))
-    assert (comm.comm_type, comm.kind) == (
+    assert (comm.wire.comm_type, comm.kind) == (
         comm_type,
         {"allreduce": "all_reduce", "something_new": "unknown"}.get(name, name),
     )
-    assert said(trace.graph().info.account.notes, comm.stand_in)[0].kind == "replaced"
+    assert said(trace.graph().info.account.notes, comm.wire.stand_in)[0].kind == "replaced"
 
 
 def test_a_communication_kernel_with_no_call_is_not_guessed_from_its_name(trace):
     comm = only_comm(trace.op("aten::mm", 0, 90).launch("ncclDevKernel_AllReduce_Sum_f16", 2, 10, 5))
-    assert (comm.kind, comm.comm_type) == ("unknown", model.BROADCAST)
+    assert (comm.kind, comm.wire.comm_type) == ("unknown", kinds.BROADCAST)
 
 
 def test_calls_that_share_one_kernel_are_one_collective(trace):
@@ -98,15 +102,15 @@ def test_a_batch_gives_siblings_with_global_peers_and_tags_that_both_sides_share
     ours, theirs = comms(batch(tmp_path, 1, "send", "recv")), comms(batch(tmp_path, 3, "recv", "send"))
     assert [(n.name, n.duration) for n in ours] == [("ncclKernel_SendRecv", 76_000), ("[recv]", 0), ("[send]", 0)]
     assert len({(n.after, n.edges) for n in ours}) == 1
-    assert [(n.comm.comm_dst, n.comm.comm_src) for n in ours] == [(3, None), (None, 3), (3, None)]
-    assert [n.comm.comm_tag for n in ours] == [n.comm.comm_tag for n in theirs]
-    assert ours[0].comm.comm_tag != ours[2].comm.comm_tag
+    assert [(n.comm.wire.comm_dst, n.comm.wire.comm_src) for n in ours] == [(3, None), (None, 3), (3, None)]
+    assert [n.comm.wire.comm_tag for n in ours] == [n.comm.wire.comm_tag for n in theirs]
+    assert ours[0].comm.wire.comm_tag != ours[2].comm.wire.comm_tag
 
 
 def test_beside_a_subgroup_the_world_is_not_group_zero(tmp_path):
     trace = Trace(tmp_path, 0, 4, {"0": range(4), "7": (0, 1)})
     graph = trace.collective("allreduce", 0, 10, 5, size=4).collective("allreduce", 20, 30, 5, group="7").graph()
-    assert [node.comm.pg_name for node in comms(graph)] == ["2000", "7"]
+    assert [node.comm.wire.pg_name for node in comms(graph)] == ["2000", "7"]
 
 
 def gloo(trace, blocking, resumes, name="c10d::allreduce_"):
@@ -121,7 +125,10 @@ def gloo(trace, blocking, resumes, name="c10d::allreduce_"):
 
 def test_a_gap_that_ends_with_a_gloo_span_is_a_wait(trace):
     graph = gloo(trace, blocking=False, resumes=("aten::add", 4060, 10))
-    assert (named(graph, "gloo:all_reduce").on_host, named(graph, "gloo:all_reduce").comm.comm_size) == (False, 256)
+    assert (named(graph, "gloo:all_reduce").on_host, named(graph, "gloo:all_reduce").comm.wire.comm_size) == (
+        False,
+        256,
+    )
     assert edges_into(graph, named(graph, "[wait]")) == {("gloo:all_reduce", "comm_wait", True)}
     assert (replayed_us(graph), replayed_us(graph, lambda node: node.on_host)) == (9000, 4995)
 

@@ -1,7 +1,6 @@
 import pytest
-from helpers import ancestry, edges_into, generated, named, replayed_us, said
+from helpers import ancestry, edges_into, generated, named, read_job, replayed_us, said
 
-from chakra_tools.job.store import read_job
 from sample_traces.generator import Job, Style, run
 from sample_traces.generator.writer import BASE_TIME, START
 
@@ -136,7 +135,7 @@ def test_every_graph_ends_with_a_host_node_that_follows_everything(sample):
     ids=["device-bound", "host-bound", "experts", "one-stream"],
 )
 def test_the_generators_true_edges_are_all_found_and_none_is_invented(tmp_path, job, style):
-    graphs = read_job(generated(tmp_path, job, style=style), details=False)
+    graphs = read_job(generated(tmp_path, job, style=style))
     for machine, graph in zip(run(job), graphs.values(), strict=True):
         zero = graph.info.origin - BASE_TIME - START
         at = {(n.on_host, n.on_host or n.lane, zero + n.start): n for n in graph.nodes if not n.is_filler}

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from chakra_tools import ChakraError, check_job, replay_job
 from chakra_tools.convert.converter import convert
-from chakra_tools.graph.framing import frames, messages
-from chakra_tools.graph.python_lists import python_lists
-from chakra_tools.graph.reader import read_graph
-from chakra_tools.graph.schema import message
-from chakra_tools.graph.writer import write_graph
+from chakra_tools.formats.framing import frames, messages
+from chakra_tools.formats.python_lists import python_lists
+from chakra_tools.formats.reader import read_graph
+from chakra_tools.formats.schema import message
+from chakra_tools.formats.writer import write_graph
 from chakra_tools.link.linker import link_files
 from chakra_tools.link.reader import read_linked
 from chakra_tools.link.writer import write_linked
@@ -123,7 +123,7 @@ def test_the_shipped_descriptor_is_that_of_the_schema(tmp_path):
         f"--descriptor_set_out={tmp_path / 'd'}",
     ]
     subprocess.run([*protoc, "et_def.proto"], check=True)
-    assert (tmp_path / "d").read_bytes() == (ROOT / "chakra_tools" / "graph" / "et_def.desc").read_bytes()
+    assert (tmp_path / "d").read_bytes() == (ROOT / "chakra_tools" / "formats" / "et_def.desc").read_bytes()
 
 
 def test_files_of_format_version_1_open_whole():

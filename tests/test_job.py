@@ -3,11 +3,10 @@ import json
 import shutil
 
 import pytest
-from helpers import SAMPLES, Trace, chakra, chakra_json, comms, generated, said, tensor
+from helpers import SAMPLES, Trace, chakra, chakra_json, comms, generated, read_job, said, tensor
 
 from chakra_tools import Cluster, check_job, convert_job, replay_job
-from chakra_tools.graph import model
-from chakra_tools.job.store import read_job
+from chakra_tools.model import kinds
 from sample_traces import make_synthetic
 from sample_traces.generator import Job, Style, run, write_traces
 
@@ -129,7 +128,7 @@ def test_calls_that_the_windows_edge_cut_off_keep_their_measured_time(tmp_path, 
             )
         trace.write()
     convert_job(tmp_path / "t", tmp_path / "job")
-    cut = [[bool(node.comm.stand_in) for node in comms(graph)] for graph in read_job(tmp_path / "job").values()]
+    cut = [[bool(node.comm.wire.stand_in) for node in comms(graph)] for graph in read_job(tmp_path / "job").values()]
     assert cut == [[True] * 2 + [False] * 8, [False] * 8 + [True] * 2]
     assert check_job(tmp_path / "job").ok
     assert worst_error(tmp_path / "job") == 0
@@ -147,7 +146,7 @@ def test_groups_that_ranks_reach_in_different_orders_are_chained_for_astra_sim_o
     convert_job(tmp_path / "t", tmp_path / "job")
     for graph in read_job(tmp_path / "job").values():
         by_group = {node.comm.group: node for node in comms(graph)}
-        assert model.Edge(by_group["1"].id, model.ORDER) in by_group["2"].edges
+        assert kinds.Edge(by_group["1"].id, kinds.ORDER) in by_group["2"].edges
     assert check_job(tmp_path / "job").ok
     assert worst_error(tmp_path / "job") == 0
     assert worst_error(tmp_path / "job", slots=True) > 0.1
@@ -175,9 +174,9 @@ def test_a_part_of_a_job_keeps_the_type_of_calls_whose_group_is_undecided(tmp_pa
     result = convert_job(sorted((tmp_path / "t").glob("*.0.json")), tmp_path / "job")
     assert said(result.notes, "--groups FILE")
     undecided = [node.comm for node in comms(read_job(tmp_path / "job")[0]) if node.comm.group.startswith("@")]
-    assert {(comm.kind, comm.comm_type) for comm in undecided} == {("all_reduce", model.ALL_REDUCE)}
+    assert {(comm.kind, comm.wire.comm_type) for comm in undecided} == {("all_reduce", kinds.ALL_REDUCE)}
     listed = json.loads((tmp_path / "job.groups.json").read_text())
-    assert not {comm.pg_name for comm in undecided} & {"0", None, *listed}
+    assert not {comm.wire.pg_name for comm in undecided} & {"0", None, *listed}
     assert worst_error(tmp_path / "job") < 0.001
 
 
@@ -194,17 +193,17 @@ def uneven_all_to_all(folder):
 def test_an_uneven_all_to_all_gets_one_size_and_keeps_its_splits(tmp_path):
     convert_job(uneven_all_to_all(tmp_path / "t"), tmp_path / "job")
     calls = [comms(graph)[0].comm for graph in read_job(tmp_path / "job").values()]
-    assert {comm.comm_size for comm in calls} == {47 * 32 // 3}
+    assert {comm.wire.comm_size for comm in calls} == {47 * 32 // 3}
     assert (calls[2].bytes, calls[2].in_splits, calls[2].out_splits) == (992, (960, 0, 32), (0, 64, 32))
 
 
 def test_an_all_to_all_lowered_to_transfers_keeps_the_hot_spot(tmp_path):
     convert_job(uneven_all_to_all(tmp_path / "t"), tmp_path / "job", all_to_all="transfers")
     sends = {
-        (rank, node.comm.comm_dst): node.comm.comm_size
+        (rank, node.comm.wire.comm_dst): node.comm.wire.comm_size
         for rank, graph in read_job(tmp_path / "job").items()
         for node in graph.nodes
-        if node.type == model.SEND
+        if node.type == kinds.SEND
     }
     assert sends == {(0, 1): 288, (1, 0): 64, (1, 2): 64, (2, 0): 960}
     assert check_job(tmp_path / "job").ok

@@ -4,15 +4,13 @@ import json
 
 import fuzz_targets
 import pytest
-from helpers import Trace, generated, replayed_us
+from helpers import Trace, generated, rank_faults, read_job, replayed_us
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chakra_tools import ChakraError, check_job, convert_job, replay_job
-from chakra_tools.graph.checks import rank_faults
-from chakra_tools.graph.framing import messages
-from chakra_tools.graph.node_bytes import varint
-from chakra_tools.job.store import read_job
+from chakra_tools.formats.framing import messages
+from chakra_tools.formats.node_bytes import varint
 from chakra_tools.traces.mend import mend_value
 from sample_traces.generator import Hardware, Job, Style, run
 
@@ -38,7 +36,7 @@ def test_any_generated_job_gives_sound_graphs_that_keep_all_device_time(tmp_path
     prefix = generated(tmp_path_factory.mktemp("job"), job, hardware, style)
     assert check_job(prefix).faults == []
     assert all(abs(rank.error) < 0.01 for rank in replay_job(prefix).ranks)
-    for machine, graph in zip(run(job, hardware), read_job(prefix, details=False).values(), strict=True):
+    for machine, graph in zip(run(job, hardware), read_job(prefix).values(), strict=True):
         kept = sorted((n.name, n.inclusive) for n in graph.nodes if not n.on_host and not n.is_filler)
         truth = sorted((work.name, work.end - work.start) for work in machine.work)
         assert [name for name, _ in kept] == [name for name, _ in truth]

@@ -3,18 +3,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
-from helpers import SAMPLES, Trace, chakra, chakra_json, foreign_job, foreign_node, generated
+from helpers import SAMPLES, Trace, chakra, chakra_json, foreign_job, foreign_node, generated, read_job
 
 from chakra_tools import convert_job
-from chakra_tools.graph.model import COLLECTIVE
-from chakra_tools.job.store import read_job
-from chakra_tools.replay.player import play
-from chakra_tools.replay.settling import load_run
-from chakra_tools.report.critical_path import critical_path
+from chakra_tools.analysis.critical_path import path_in_window
+from chakra_tools.model.kinds import COLLECTIVE
+from chakra_tools.pipeline.loading import load_job
+from chakra_tools.replay.run import measured_run
 from sample_traces.generator import Hardware, Job
 
 NASTY = '</script><img src=x onerror="document.title=1">\x1b[2J\\N&lt;$title'
@@ -75,21 +73,22 @@ def test_parts_add_up_and_each_findings_command_shows_its_saving(tmp_path, folde
     for rank in report["ranks"]:
         parts = [rank["compute_us"], rank["overlapped_comm_us"], rank["exposed_comm_us"], *rank["idle_us"].values()]
         assert sum(parts) == pytest.approx(rank["step_us"]) and min(parts) >= 0
+        assert sum(rank["phases_us"].values()) == pytest.approx(rank["step_us"])
+    assert sum(share["time_us"] for share in report["critical_path"]) == pytest.approx(report["step_us"])
     savings = [finding["saving_us"] for finding in report["findings"]]
     assert savings == sorted(savings, reverse=True) != []
     for finding in report["findings"]:
-        ranks = chakra_json(*shlex.split(finding["command"])[1:])["ranks"]
-        assert max(r["baseline_us"] for r in ranks) - max(r["simulated_us"] for r in ranks) == pytest.approx(
-            finding["saving_us"]
-        )
+        replay = chakra_json(*shlex.split(finding["command"])[1:])
+        assert replay["baseline_step_us"] - replay["step_us"] == pytest.approx(finding["saving_us"])
 
 
 def test_the_critical_path_is_unbroken_across_ranks(sample):
-    run = load_run(sample)
-    steps = critical_path(run.job, play(run))
-    assert all(a.end == b.start for a, b in pairwise(steps))
-    assert steps[0].start == run.offsets[steps[0].rank]
-    assert {step.rank // 4 for step in steps} == {0, 1}
+    job = load_job(sample)
+    path = path_in_window(job, measured_run(job).schedule(), None)
+    ranks = job.nodes.rank_index(path.row)
+    assert (path.end[:-1] == path.start[1:]).all()
+    assert path.start[0] == job.offsets[ranks[0]]
+    assert set(ranks // 4) == {0, 1}
 
 
 def test_a_slow_rank_is_a_finding(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from chakra_tools.cli.common import say, say_json
+from chakra_tools.cli.terminal import say, say_json
 from chakra_tools.notes import Note
 from chakra_tools.text import percent
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from chakra_tools.cli.common import POSITIVE, byte_size, json_option, plain_errors, rank_set, say, say_json
-from chakra_tools.text import ms, short, size, table
+from chakra_tools.cli.common import POSITIVE, byte_size, json_option, plain_errors, rank_set
+from chakra_tools.cli.terminal import say_all, say_json
+from chakra_tools.text import Table, ms, short, size
 
 
 @click.command("balance")
@@ -15,26 +16,35 @@ from chakra_tools.text import ms, short, size, table
 @click.option("--units", metavar="REGEX", required=True, help="The operators or annotated regions to place.")
 @click.option("--ranks", type=POSITIVE, required=True, help="The number of ranks to place them on.")
 @click.option("--memory", type=byte_size, metavar="SIZE", help="Room for weights on a rank, as in 80GB.")
-@click.option("--tolerance", type=click.FloatRange(min=0), default=2.0, show_default=True,
-              help="Percent of time that lower memory may cost.")  # fmt: skip
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    default=2.0,
+    show_default=True,
+    help="Percent of time that lower memory may cost.",
+)
 @click.option(
     "--from-ranks", type=rank_set, metavar="LIST", help="Take the units of these traced ranks.  [default: one replica]"
 )
 @json_option
 @plain_errors
-def command(tolerance: float, as_json: bool, **options: Any) -> None:
+def command(prefix: str, tolerance: float, as_json: bool, **options: Any) -> None:
     """Plan which rank should hold which part of the model."""
+    from chakra_tools.pipeline.loading import load_job
     from chakra_tools.whatif.balance import balance_job
 
-    result = balance_job(tolerance=tolerance / 100, **options)
+    result = balance_job(load_job(prefix), tolerance=tolerance / 100, **options)
     if as_json:
         say_json(result)
         return
-    lines = [*map(str, result.notes), f"{len(result.units):,} units, {result.greedy_runs} greedy runs"]
+    lines: list[str | Table] = [
+        *map(str, result.notes),
+        f"{len(result.units):,} units, {result.greedy_runs} greedy runs",
+    ]
     for title, plan in (("Greedy plan", result.greedy), (f"Lowest peak within {tolerance:g}%", result.balanced)):
         rows = [
             (p.rank, ms(p.time_us * 1000), size(p.bytes), len(p.units), short(", ".join(p.units))) for p in plan.ranks
         ]
         lines.append(f"\n{title}: busiest rank {ms(plan.busiest_us * 1000)}, peak {size(plan.peak_bytes)}")
-        lines.append(table(("rank", "time", "weights", "units", ""), rows))
-    say("\n".join(lines))
+        lines.append(Table(("rank", "time", "weights", "units", ""), rows))
+    say_all(lines)

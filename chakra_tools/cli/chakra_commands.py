@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import click
 
-from chakra_tools.cli.common import HELP, LOG_LEVELS, POSITIVE, json_option, plain_errors, reading_options, say
+from chakra_tools.cli.common import HELP, LOG_LEVELS, POSITIVE, json_option, plain_errors, reading_options
 from chakra_tools.cli.et_converter import convert_linked, convert_workload
+from chakra_tools.cli.terminal import say
 from chakra_tools.cli.trace_link import link_to_file
 
 _COUNT = click.IntRange(0, 1 << 62)
@@ -23,9 +24,15 @@ _output = click.option("--output_filename", metavar="FILE", required=True)
 @json_option
 @plain_errors
 def trace_link(
-    rank: int | None, chakra_host_trace: str | None, chakra_device_trace: str, output_file: str, log_level: str,
-    strict: bool, max_size: int | None, as_json: bool,
-) -> None:  # fmt: skip
+    rank: int | None,
+    chakra_host_trace: str | None,
+    chakra_device_trace: str,
+    output_file: str,
+    log_level: str,
+    strict: bool,
+    max_size: int | None,
+    as_json: bool,
+) -> None:
     """Join one rank's two traces, as trace_link does."""
     link_to_file(chakra_host_trace, chakra_device_trace, output_file, None, log_level, strict, max_size, as_json, rank)
 
@@ -73,7 +80,7 @@ def _text(log: str | None, source: str, output: str, num_npus: int, num_passes: 
 def jsonizer(input_filename: str, output_filename: str) -> None:
     """Write each message of an .et file in protobuf's JSON mapping, one after another."""
     from chakra_tools.files import refuse_overwrite, whole_file
-    from chakra_tools.report.dump import protobuf_json
+    from chakra_tools.render.dump import protobuf_json
 
     refuse_overwrite(output_filename, [input_filename])
     with whole_file(output_filename) as stream:
@@ -86,7 +93,7 @@ def jsonizer(input_filename: str, output_filename: str) -> None:
 @plain_errors
 def visualizer(input_filename: str, output_filename: str) -> None:
     """Draw a whole .et file as .dot, .pdf or .graphml. `chakra draw` can pick a region."""
-    from chakra_tools.report.drawing import Region, draw
+    from chakra_tools.render.drawing import Region, draw
 
     draw(input_filename, output_filename, Region(), most_laid_out=None)
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from chakra_tools.cli.common import groups_option, json_option, plain_errors, say, say_json
+from chakra_tools.cli.common import groups_option, json_option, plain_errors
+from chakra_tools.cli.terminal import say, say_json
 
 if TYPE_CHECKING:
-    from chakra_tools.graph.checks import Finding
+    from chakra_tools.model.finding import Finding
 
 _MOST_ALIKE = 10
 
@@ -35,7 +36,7 @@ def finding_lines(label: str, findings: list[Finding]) -> Iterator[str]:
 @plain_errors
 def command(prefix: str, groups: str | None, as_json: bool) -> None:
     """Find what would make ASTRA-sim abort, hang or skip. Exits 1 on a fault."""
-    from chakra_tools.job.checking import check_job
+    from chakra_tools.pipeline.checks import check_job
 
     result = check_job(prefix, groups=groups)
     if as_json:

@@ -14,32 +14,13 @@ from typing import Any, TypeVar
 
 import click
 
+from chakra_tools.cli.terminal import harmless, showing_progress
 from chakra_tools.errors import ChakraError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 HELP = {"help_option_names": ["-h", "--help"]}
 LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-
-
-def harmless(text: str) -> str:
-    """Names come from traces; none may steer the terminal."""
-    return _CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
-
-
-def say(text: str, err: bool = False) -> None:
-    stream = sys.stderr if err else sys.stdout
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    click.echo(harmless(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
-
-
-def say_json(value: object) -> None:
-    import json
-
-    import msgspec
-
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
 def plain_errors(command: Function) -> Function:
@@ -48,8 +29,10 @@ def plain_errors(command: Function) -> Function:
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-ups run
         gc.disable()  # our records hold no cycles, and each collection would walk all of them
         atexit.register(gc.freeze)
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we multiply no matrices, and its threads are slow to start
         try:
-            return command(*args, **kwargs)
+            with showing_progress():
+                return command(*args, **kwargs)
         except ChakraError as error:
             raise click.ClickException(harmless(str(error))) from error
         except MemoryError:
@@ -90,4 +73,5 @@ def reading_options(command: Function) -> Function:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 groups_option = click.option("--groups", metavar="FILE", help="The groups file.  [default: PREFIX.groups.json]")
+step_option = click.option("--step", type=int, metavar="N", help="Take this step rather than the typical one.")
 POSITIVE = click.IntRange(min=1)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from chakra_tools.cli.common import POSITIVE, json_option, plain_errors, reading_options, say, say_json
-from chakra_tools.text import ms, percent, rank_list, table
+from chakra_tools import progress
+from chakra_tools.cli.common import POSITIVE, json_option, plain_errors, reading_options
+from chakra_tools.cli.terminal import say, say_all, say_json
+from chakra_tools.text import Table, ms, percent, rank_list
 
 if TYPE_CHECKING:
-    from chakra_tools.job.conversion import ConvertResult
+    from chakra_tools.pipeline.conversion import ConvertResult
 
 _BANDWIDTH = click.FloatRange(min=0, min_open=True)
 _MOST_LINES = 20
@@ -27,8 +29,13 @@ _MOST_LINES = 20
 @click.option("--scheduler", metavar="ADDRESS", help="Convert on this Dask cluster.")
 @click.option("--step", type=int, help="Convert only this ProfilerStep.")
 @click.option("--groups", metavar="FILE", help='Groups that the traces do not name, as {"1": [0, 1]}.')
-@click.option("--all-to-all", type=click.Choice(["collective", "transfers"]), default="collective", show_default=True,
-              help="Keep it a collective of one size, or lower it to sends and receives.")  # fmt: skip
+@click.option(
+    "--all-to-all",
+    type=click.Choice(["collective", "transfers"]),
+    default="collective",
+    show_default=True,
+    help="Keep it a collective of one size, or lower it to sends and receives.",
+)
 @click.option("--gpus-per-node", type=POSITIVE, default=8, show_default=True, help="For the network file.")
 @click.option("--intra-node-bandwidth", type=_BANDWIDTH, default=300.0, show_default=True, help="GB/s within a node.")
 @click.option("--inter-node-bandwidth", type=_BANDWIDTH, default=50.0, show_default=True, help="GB/s between nodes.")
@@ -39,16 +46,16 @@ def command(
     gpus_per_node: int, intra_node_bandwidth: float, inter_node_bandwidth: float, as_json: bool, **options: Any
 ) -> None:
     """Turn a job's traces into graphs. Folders are searched."""
-    from chakra_tools.job.astra import Cluster
-    from chakra_tools.job.conversion import convert_job
+    from chakra_tools.astra.starter_files import Cluster
+    from chakra_tools.pipeline.conversion import convert_job
 
     cluster = Cluster(gpus_per_node, intra_node_bandwidth, inter_node_bandwidth)
-    with _progress_bar() as progress:
-        result = convert_job(cluster=cluster, progress=progress, **options)
+    tell = progress.listener.get()
+    result = convert_job(cluster=cluster, progress=partial(tell, "Converting") if tell else None, **options)
     if as_json:
         say_json(result)
     else:
-        say("\n".join(_lines(result)))
+        say_all(_lines(result))
     failed: dict[str, list[int]] = defaultdict(list)
     for failure in result.failures:
         failed[failure.message] += [] if failure.rank is None else [failure.rank]
@@ -57,21 +64,7 @@ def command(
     sys.exit(0 if result.ok else 1)
 
 
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    with contextlib.ExitStack() as stack:
-        bars: list[Any] = []
-
-        def advance(done: int, total: int) -> None:
-            if not bars:
-                bar: Any = click.progressbar(length=total, label="Converting", show_pos=True, file=sys.stderr)
-                bars.append(stack.enter_context(bar))
-            bars[0].update(done - bars[0].pos)
-
-        yield advance if sys.stderr.isatty() else None
-
-
-def _lines(result: ConvertResult) -> Iterator[str]:
+def _lines(result: ConvertResult) -> Iterator[str | Table]:
     from chakra_tools.notes import merge_notes
 
     yield from (f"passed over: {reason.splitlines()[0]}" for reason in result.passed_over[:_MOST_LINES])
@@ -83,9 +76,16 @@ def _lines(result: ConvertResult) -> Iterator[str]:
         header = ("rank", "operators", "matched", "device events", "costed", "profiled", "own replay", "error", "")
         rows = [
             (
-                r.rank, f"{r.operators:,}", f"{r.matched:,}", f"{r.device_events:,}", percent(r.costed_share, False),
-                ms(r.profiled_us * 1000), ms(r.simulated_us * 1000), percent(r.error), "unchanged" if r.reused else "",
+                r.rank,
+                f"{r.operators:,}",
+                f"{r.matched:,}",
+                f"{r.device_events:,}",
+                percent(r.costed_share, False),
+                ms(r.profiled_us * 1000),
+                ms(r.simulated_us * 1000),
+                percent(r.error),
+                "unchanged" if r.reused else "",
             )
             for r in result.ranks
-        ]  # fmt: skip
-        yield "\n" + table(header, rows)
+        ]
+        yield from ("", Table(header, rows))

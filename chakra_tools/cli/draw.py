@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from chakra_tools.cli.common import json_option, plain_errors, say, say_json
+from chakra_tools.cli.common import json_option, plain_errors
+from chakra_tools.cli.terminal import say, say_json
 
 
 @click.command("draw")
@@ -21,7 +22,7 @@ from chakra_tools.cli.common import json_option, plain_errors, say, say_json
 @plain_errors
 def command(file: str, output: str, as_json: bool, **region: Any) -> None:
     """Draw one rank's graph, or a region of it."""
-    from chakra_tools.report.drawing import Region, draw
+    from chakra_tools.render.drawing import Region, draw
 
     drawing = draw(file, output, Region(**region))
     if as_json:

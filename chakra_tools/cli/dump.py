@@ -15,7 +15,7 @@ from chakra_tools.cli.common import plain_errors
 @plain_errors
 def command(file: str) -> None:
     """Print an .et file as JSON Lines: its metadata, then each node."""
-    from chakra_tools.report.dump import json_lines
+    from chakra_tools.render.dump import json_lines
 
     sys.stdout.writelines(f"{line}\n" for line in json_lines(file))
     sys.stdout.flush()

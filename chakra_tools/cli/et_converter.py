@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from chakra_tools.cli.common import HELP, POSITIVE, json_option, plain_errors, reading_options, say, say_json
+from chakra_tools.cli.common import HELP, POSITIVE, json_option, plain_errors, reading_options
+from chakra_tools.cli.terminal import say, say_json
 
 if TYPE_CHECKING:
-    from chakra_tools.graph.model import Graph
+    from chakra_tools.formats.node import Graph
 
 
 @click.command(context_settings=HELP)
@@ -24,9 +25,17 @@ if TYPE_CHECKING:
 @json_option
 @plain_errors
 def main(
-    input_type: str, input_filename: str, output_filename: str, num_dims: int | None, num_npus: int | None,
-    num_passes: int, log_filename: str | None, strict: bool, max_size: int | None, as_json: bool,
-) -> None:  # fmt: skip
+    input_type: str,
+    input_filename: str,
+    output_filename: str,
+    num_dims: int | None,
+    num_npus: int | None,
+    num_passes: int,
+    log_filename: str | None,
+    strict: bool,
+    max_size: int | None,
+    as_json: bool,
+) -> None:
     """Turn one rank's linked JSON, or a text workload, into Chakra graphs."""
     if input_type.lower() == "pytorch":
         convert_linked(input_filename, output_filename, num_dims, log_filename, strict, max_size, as_json)
@@ -55,14 +64,20 @@ def convert_workload(
 
 
 def convert_linked(
-    source: str, output: str, num_dims: int | None, log: str | None, strict: bool, max_size: int | None, as_json: bool,
+    source: str,
+    output: str,
+    num_dims: int | None,
+    log: str | None,
+    strict: bool,
+    max_size: int | None,
+    as_json: bool,
     simulate: bool = False,
-) -> None:  # fmt: skip
+) -> None:
     from chakra_tools.cli.account import RankAccount
     from chakra_tools.convert.converter import convert
     from chakra_tools.files import refuse_overwrite, write_text
-    from chakra_tools.graph.timing import earliest_ends
-    from chakra_tools.graph.writer import write_graph
+    from chakra_tools.formats.node_order import earliest_ends
+    from chakra_tools.formats.writer import write_graph
     from chakra_tools.link.reader import read_linked
     from chakra_tools.traces.source import ReadOptions
 
@@ -72,10 +87,18 @@ def convert_linked(
     write_graph(graph, output)
     info, figures = graph.info, graph.info.account
     account = RankAccount(
-        output, info.rank, figures.match_method, figures.operators, figures.matched, figures.device_events,
-        (info.profiled or 0) / 1000, figures.notes, len(graph.nodes), max(earliest_ends(graph.nodes).values()) / 1000,
-        figures.costed_share,
-    )  # fmt: skip
+        output=output,
+        rank=info.rank,
+        match_method=figures.match_method,
+        operators=figures.operators,
+        matched=figures.matched,
+        device_events=figures.device_events,
+        profiled_us=(info.profiled or 0) / 1000,
+        notes=figures.notes,
+        nodes=len(graph.nodes),
+        simulated_us=max(earliest_ends(graph.nodes).values()) / 1000,
+        costed_share=figures.costed_share,
+    )
     simulation = _simulation(graph) if simulate else []
     if log:
         write_text(log, "\n".join([*account.lines(), *simulation]) + "\n")
@@ -85,13 +108,15 @@ def convert_linked(
 
 
 def _simulation(graph: Graph) -> list[str]:
-    from chakra_tools.graph.simulation import simulate
+    from chakra_tools.astra.repair import tables_of
+    from chakra_tools.astra.trial import Trial
     from chakra_tools.text import ms, short
 
-    schedule = simulate({0: graph}, [], slots=True)
-    starts, ends = schedule.start[0], schedule.end[0]
-    nodes = sorted(graph.nodes, key=lambda node: starts[node.id])
+    graphs = tables_of({0: graph}, {})
+    nodes, (starts, ends) = graphs.nodes, Trial(graphs).alone
     lines = [
-        f"node {n.id} runs from {starts[n.id] / 1000:.3f} to {ends[n.id] / 1000:.3f} us: {short(n.name)}" for n in nodes
+        f"node {nodes.id_of(row)} runs from {starts[row] / 1000:.3f} to {ends[row] / 1000:.3f} us: "
+        f"{short(nodes.name_of(row))}"
+        for row in starts.argsort(kind="stable").tolist()
     ]
-    return [*lines, f"simulated by ASTRA-sim's slots: all {len(ends):,} nodes run, in {ms(max(ends.values()))}"]
+    return [*lines, f"simulated by ASTRA-sim's slots: all {len(ends):,} nodes run, in {ms(ends.max())}"]

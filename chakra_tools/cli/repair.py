@@ -7,7 +7,8 @@ import sys
 import click
 
 from chakra_tools.cli.check import finding_lines
-from chakra_tools.cli.common import groups_option, json_option, plain_errors, say, say_json
+from chakra_tools.cli.common import groups_option, json_option, plain_errors
+from chakra_tools.cli.terminal import say, say_json
 
 
 @click.command("repair")
@@ -18,7 +19,7 @@ from chakra_tools.cli.common import groups_option, json_option, plain_errors, sa
 @plain_errors
 def command(prefix: str, output: str, groups: str | None, as_json: bool) -> None:
     """Write mended copies of a job's graphs. Exits 1 if a fault is left."""
-    from chakra_tools.job.repair import repair_job
+    from chakra_tools.pipeline.checks import repair_job
 
     result = repair_job(prefix, output, groups=groups)
     if as_json:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from chakra_tools.cli.common import groups_option, json_option, plain_errors, rank_set, say, say_json
-from chakra_tools.text import ms, percent, table
+from chakra_tools.cli.common import groups_option, json_option, plain_errors, rank_set, step_option
+from chakra_tools.cli.terminal import say_all, say_json
+from chakra_tools.text import Table, ms, percent
 
 if TYPE_CHECKING:
-    from chakra_tools.whatif.prediction import ReplayResult
+    from chakra_tools.whatif.prediction import Figures, ReplayedRank
 
 
 def group_speed(text: str) -> tuple[str, float]:
@@ -56,42 +58,73 @@ def operator_speed(text: str) -> tuple[str, float]:
 )
 @click.option("--ranks", type=rank_set, metavar="LIST", help="Change only these ranks, as in 0,2-5.")
 @click.option("-o", "--output", metavar="PREFIX", help="Write the replayed run as graphs.")
+@step_option
 @groups_option
 @json_option
 @plain_errors
 def command(
-    prefix: str, slots: bool, network_speed: tuple[tuple[str, float], ...], op_speed: tuple[tuple[str, float], ...],
-    no_host_syncs: str | None, output: str | None, groups: str | None, as_json: bool, **changes: Any,
-) -> None:  # fmt: skip
+    prefix: str,
+    slots: bool,
+    network_speed: tuple[tuple[str, float], ...],
+    op_speed: tuple[tuple[str, float], ...],
+    no_host_syncs: str | None,
+    output: str | None,
+    step: int | None,
+    groups: str | None,
+    as_json: bool,
+    **changes: Any,
+) -> None:
     """Replay all ranks together, as they ran or with changes."""
-    from chakra_tools.whatif.prediction import WhatIf, replay_job
+    from chakra_tools.api import replay_job
+    from chakra_tools.whatif.options import WhatIf
 
     group_speeds = dict(network_speed)
     what_if = WhatIf(
-        network_speed=group_speeds.pop("", 1.0), group_speeds=group_speeds, op_speeds=dict(op_speed),
-        no_host_syncs="" if no_host_syncs == "." else no_host_syncs, **changes,
-    )  # fmt: skip
-    show(replay_job(prefix, what_if, slots=slots, groups=groups, output=output), as_json)
+        network_speed=group_speeds.pop("", 1.0),
+        group_speeds=group_speeds,
+        op_speeds=dict(op_speed),
+        no_host_syncs="" if no_host_syncs == "." else no_host_syncs,
+        **changes,
+    )
+    show(replay_job(prefix, what_if, slots=slots, groups=groups, output=output, step=step), as_json, step)
 
 
-def show(result: ReplayResult, as_json: bool) -> None:
+def show(result: Figures, as_json: bool, step: int | None = None) -> None:
     if as_json:
         say_json(result)
-        return
-    lines = [*map(str, result.notes), *([f"Predicted for: {'; '.join(result.changes)}"] if result.changes else [])]
-    header = ["rank", "profiled", "simulated", "error"]
-    rows = [
-        [r.rank, "-" if r.profiled_us is None else ms(r.profiled_us * 1000), ms(r.baseline_us * 1000), percent(r.error)]
-        for r in result.ranks
-    ]
+    else:
+        say_all(_lines(result, step))
+
+
+def _lines(result: Figures, step: int | None) -> Iterator[str | Table]:
+    subject = "Step time" if step is None else f"Time of step {step}"
+    before, after = result.baseline_step_us, result.step_us
     if result.changes:
-        header = ["rank", "profiled", "before", "error", "after", "change"]
-        rows = [[*row, ms(r.simulated_us * 1000), percent(r.change)] for row, r in zip(rows, result.ranks, strict=True)]
-    lines.append(table(header, rows))
+        change = percent(after / before - 1 if before else 0)
+        yield f"{subject}: {ms(before * 1000)} before, {ms(after * 1000)} after ({change})"
+        yield f"Predicted for: {'; '.join(result.changes)}"
+    else:
+        yield f"{subject}: {ms(after * 1000)}"
+    yield from map(str, result.notes)
+    header = ["rank", "step", "window: profiled", "simulated", "error"]
+    if result.changes:
+        header = ["rank", "step: before", "after", "window: profiled", "before", "error", "after", "change"]
+    yield from ("", Table(header, [_row(rank, bool(result.changes)) for rank in result.ranks]))
     if result.graph_plans:
-        plans = sorted(result.graph_plans.items(), key=lambda plan: plan[1])
-        lines += [
-            "",
-            table(("other ways to break the phases", "slowest rank"), [(p, ms(us * 1000)) for p, us in plans]),
-        ]
-    say("\n".join(lines))
+        plans = [(plan, ms(us * 1000)) for plan, us in sorted(result.graph_plans.items(), key=lambda plan: plan[1])]
+        yield from ("", Table(("other ways to break the phases", "slowest window"), plans))
+
+
+def _row(rank: ReplayedRank, is_changed: bool) -> list[object]:
+    profiled = "-" if rank.profiled_us is None else ms(rank.profiled_us * 1000)
+    step, window = ms(rank.step_us * 1000), [profiled, ms(rank.baseline_us * 1000), percent(rank.error)]
+    if not is_changed:
+        return [rank.rank, step, *window]
+    return [
+        rank.rank,
+        ms(rank.baseline_step_us * 1000),
+        step,
+        *window,
+        ms(rank.simulated_us * 1000),
+        percent(rank.change),
+    ]

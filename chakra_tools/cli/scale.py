@@ -17,6 +17,8 @@ from chakra_tools.cli.replay import show
 @plain_errors
 def command(prefix: str, ranks: int, output: str, data_parallel_group: str | None, as_json: bool) -> None:
     """Add data-parallel replicas."""
-    from chakra_tools.whatif.prediction import scale_job
+    from chakra_tools.api import load
 
-    show(scale_job(prefix, ranks, output, data_parallel_group=data_parallel_group), as_json)
+    wider = load(prefix).scale(ranks, data_parallel_group=data_parallel_group)
+    wider.save(output)
+    show(wider.prediction, as_json)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import click
 
-from chakra_tools.cli.common import groups_option, json_option, plain_errors, say, say_json
+from chakra_tools.cli.common import groups_option, json_option, plain_errors
+from chakra_tools.cli.terminal import say_all, say_json
 
 
 @click.command("timeline")
@@ -12,35 +13,40 @@ from chakra_tools.cli.common import groups_option, json_option, plain_errors, sa
 @click.option("-o", "--output", metavar="FILE", required=True, help="The Chrome trace to write.")
 @click.option("--replayed", is_flag=True, help="Show our replay rather than the measured times.")
 @click.option("--astra-log", metavar="FILE", help="Show ASTRA-sim's run of these graphs, from its log.")
+@click.option("--step", type=int, metavar="N", help="Show only this step.")
 @groups_option
 @json_option
 @plain_errors
-def command(prefix: str, output: str, replayed: bool, astra_log: str | None, groups: str | None, as_json: bool) -> None:
+def command(
+    prefix: str, output: str, replayed: bool, astra_log: str | None, step: int | None, groups: str | None, as_json: bool
+) -> None:
     """Write all ranks as one trace for Perfetto."""
+    from chakra_tools.astra.logged_run import logged_schedule
     from chakra_tools.files import refuse_overwrite
-    from chakra_tools.job.store import job_files
-    from chakra_tools.replay.settling import load_run
-    from chakra_tools.report import timeline
+    from chakra_tools.formats.job_files import job_files
+    from chakra_tools.notes import Notes
+    from chakra_tools.pipeline.loading import load_job
+    from chakra_tools.render import timeline
+    from chakra_tools.render.chrome_trace import write_chrome_trace
+    from chakra_tools.replay.periods import place_of_step
+    from chakra_tools.replay.run import measured_run
 
     if replayed and astra_log:
         raise click.UsageError("Give --replayed or --astra-log, not both.")
     refuse_overwrite(output, [*job_files(prefix, groups), astra_log])
-    run = load_run(prefix, groups)
-    if not (replayed or astra_log or any(node.start for graph in run.job.values() for node in graph.nodes)):
+    job = load_job(prefix, groups)
+    notes, place = Notes(job.notes), place_of_step(job, step)
+    if not (replayed or astra_log or job.nodes.start.any()):
         replayed = True
-        run.notes.say("warning", "these graphs record no start times, so the replay is shown")
+        notes.say("warning", "no_start_times", "these graphs record no start times, so the replay is shown")
     if astra_log:
-        source, events = "ASTRA-sim's", timeline.logged_events(run, astra_log)
+        source, events = "ASTRA-sim's", timeline.logged_events(job, logged_schedule(job, astra_log, notes), place)
+    elif replayed:
+        source, events = "replayed", timeline.replayed_events(job, measured_run(job).schedule(), place)
     else:
-        source, events = (
-            ("replayed", timeline.replayed_events(run)) if replayed else ("measured", timeline.measured_events(run))
-        )
-    count = timeline.write_chrome_trace(events, output, {"chakra_tools": "timeline", "displayTimeUnit": "ms"})
+        source, events = "measured", timeline.measured_events(job, measured_run(job).schedule(), place)
+    count = write_chrome_trace(events, output, {"chakra_tools": "timeline", "displayTimeUnit": "ms"})
     if as_json:
-        say_json({"output": output, "ranks": len(run.job), "events": count, "notes": list(run.notes)})
+        say_json({"output": output, "ranks": len(job.ranks), "events": count, "notes": list(notes)})
     else:
-        say(
-            "\n".join(
-                [*map(str, run.notes), f"{output}: {count:,} events of {len(run.job):,} ranks, at {source} times"]
-            )
-        )
+        say_all([*map(str, notes), f"{output}: {count:,} events of {len(job.ranks):,} ranks, at {source} times"])

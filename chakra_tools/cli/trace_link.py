@@ -17,17 +17,30 @@ from chakra_tools.cli.common import HELP, LOG_LEVELS, json_option, plain_errors,
 @json_option
 @plain_errors
 def main(
-    pytorch_et_file: str | None, kineto_file: str, output_file: str, step: int | None, log_level: str, strict: bool,
-    max_size: int | None, as_json: bool,
-) -> None:  # fmt: skip
+    pytorch_et_file: str | None,
+    kineto_file: str,
+    output_file: str,
+    step: int | None,
+    log_level: str,
+    strict: bool,
+    max_size: int | None,
+    as_json: bool,
+) -> None:
     """Join one rank's execution trace and Kineto trace. Inputs may be gzipped."""
     link_to_file(pytorch_et_file, kineto_file, output_file, step, log_level, strict, max_size, as_json)
 
 
 def link_to_file(
-    host: str | None, kineto: str, output: str, step: int | None, log_level: str, strict: bool, max_size: int | None,
-    as_json: bool, rank: int | None = None,
-) -> None:  # fmt: skip
+    host: str | None,
+    kineto: str,
+    output: str,
+    step: int | None,
+    log_level: str,
+    strict: bool,
+    max_size: int | None,
+    as_json: bool,
+    rank: int | None = None,
+) -> None:
     from chakra_tools.cli.account import RankAccount
     from chakra_tools.files import refuse_overwrite
     from chakra_tools.link.linker import link_files
@@ -39,10 +52,20 @@ def link_to_file(
     if trace.placement.rank is None:
         trace.placement.rank = rank
     elif rank not in (None, trace.placement.rank):
-        trace.notes.say("warning", f"--rank is {rank}, but the trace is of rank {trace.placement.rank}, which is kept")
+        trace.notes.say(
+            "warning",
+            "rank_flag_ignored",
+            f"--rank is {rank}, but the trace is of rank {trace.placement.rank}, which is kept",
+        )
     write_linked(trace, output)
     matching, profiled = trace.matching, trace.window.end - trace.window.start
     RankAccount(
-        output, trace.placement.rank, matching.method, matching.operators, matching.matched, len(trace.work),
-        profiled / 1000, list(trace.notes),
-    ).show(as_json, log_level)  # fmt: skip
+        output=output,
+        rank=trace.placement.rank,
+        match_method=matching.method,
+        operators=matching.operators,
+        matched=matching.matched,
+        device_events=len(trace.work),
+        profiled_us=profiled / 1000,
+        notes=list(trace.notes),
+    ).show(as_json, log_level)

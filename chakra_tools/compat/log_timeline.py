@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from chakra_tools.astra.log import LoggedNode, read_log
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike, refuse_overwrite
-from chakra_tools.graph import model
+from chakra_tools.model import kinds
 from chakra_tools.notes import Notes
-from chakra_tools.report.astra_log import LoggedNode, read_log
-from chakra_tools.report.timeline import write_chrome_trace
+from chakra_tools.render.chrome_trace import write_chrome_trace
 
 _LOCAL_MEMORY, _REMOTE_MEMORY, _COMPUTE, _COMMUNICATION = range(1, 5)
 
 
 def _track(node: LoggedNode) -> int:
     """Old logs have no types, only telling names."""
-    if node.type in (model.MEM_LOAD, model.MEM_STORE) or node.name.startswith(("MEM_LOAD_NODE", "MEM_STORE_NODE")):
+    if node.type in (kinds.MEM_LOAD, kinds.MEM_STORE) or node.name.startswith(("MEM_LOAD_NODE", "MEM_STORE_NODE")):
         return _LOCAL_MEMORY if "LOCAL_MEMORY" in node.name else _REMOTE_MEMORY
-    return _COMMUNICATION if node.type in model.COMM_TYPES or (node.type is None and "COMM_" in node.name) else _COMPUTE
+    return _COMMUNICATION if node.type in kinds.COMM_TYPES or (node.type is None and "COMM_" in node.name) else _COMPUTE
 
 
 def convert_log(log: PathLike, output: PathLike, ranks: int, megahertz: float, notes: Notes) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from chakra_tools.files import Batch, PathLike
-from chakra_tools.graph.attributes import encode_attribute
-from chakra_tools.graph.node_bytes import varint
-from chakra_tools.graph.schema import message
-from chakra_tools.job.store import graph_path
+from chakra_tools.formats.attributes import encode_attribute
+from chakra_tools.formats.job_files import graph_path
+from chakra_tools.formats.node_bytes import varint
+from chakra_tools.formats.schema import message
 
 Attr = tuple[str, str, Any]  # name, type, value
 

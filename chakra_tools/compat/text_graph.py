@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from chakra_tools.astra.lowering import MIN_BYTES
 from chakra_tools.compat.messages import Attr, add_ranks, with_attrs
 from chakra_tools.compat.workload import COLLECTIVES, FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Workload, read_workload
 from chakra_tools.files import PathLike, refuse_overwrite, whole_files
-from chakra_tools.graph.lowering import MIN_BYTES
-from chakra_tools.graph.model import COLLECTIVE, COMPUTE
-from chakra_tools.job.store import check_prefix, graph_path
+from chakra_tools.formats.job_files import check_prefix, graph_path
+from chakra_tools.model.kinds import COLLECTIVE, COMPUTE
 from chakra_tools.notes import Note, Notes
 
 
@@ -57,9 +57,15 @@ class _Passes:
             involved = [on_first, *[not on_first] * (len(involved) - 1)]
         attrs += [("involved_dim", "bool_list", involved)] if involved else []
         if call.collective == "NONE" or not call.bytes:
-            self.notes.count("replaced", "NONE or empty collectives, on which ASTRA-sim hangs, by nodes of no length")
+            self.notes.count(
+                "replaced",
+                "empty_collectives",
+                "NONE or empty collectives, on which ASTRA-sim hangs, by nodes of no length",
+            )
             return self._add(name, COMPUTE, 0, [], sources)
-        self.notes.count("replaced", f"collectives of under {MIN_BYTES} bytes, padded", call.bytes < MIN_BYTES)
+        self.notes.count(
+            "replaced", "collectives_padded", f"collectives of under {MIN_BYTES} bytes, padded", call.bytes < MIN_BYTES
+        )
         return self._add(name, COLLECTIVE, 0, attrs, sources)
 
     def micro(self) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
-from chakra_tools.graph import model
+from chakra_tools.model import kinds
 from chakra_tools.notes import Notes
 from chakra_tools.traces.source import ReadOptions, Source
 
 COLLECTIVES = {
-    "NONE": None, "ALLREDUCE": model.ALL_REDUCE, "ALLTOALL": model.ALL_TO_ALL, "ALLGATHER": model.ALL_GATHER,
-    "REDUCESCATTER": model.REDUCE_SCATTER,
+    "NONE": None, "ALLREDUCE": kinds.ALL_REDUCE, "ALLTOALL": kinds.ALL_TO_ALL, "ALLGATHER": kinds.ALL_GATHER,
+    "REDUCESCATTER": kinds.REDUCE_SCATTER,
 }  # fmt: skip
 PARALLELISMS = (
     "MICRO",
@@ -53,7 +53,7 @@ class Workload:
 def read_workload(path: PathLike, notes: Notes) -> Workload:
     source = Source(path, ReadOptions())
     text = b"".join(source.text()).decode().replace("\r\n", "\n").replace("\r", "\n")
-    notes.count("repaired", "bytes that are not UTF-8", source.bad_bytes)
+    notes.count("repaired", "bad_bytes", "bytes that are not UTF-8", source.bad_bytes)
     lines = [(number, line.split()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
     if len(lines) < 3 or lines[0][1][0].upper() not in PARALLELISMS:
         raise ChakraError(

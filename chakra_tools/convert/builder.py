@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from itertools import compress
 
-from chakra_tools.graph.model import END, GAP, HANDOVER, MAX_DISPATCH, STALL, WAIT, Edge, Node
+from chakra_tools.formats.node import Edge, Node
 from chakra_tools.link.model import LinkedTrace
+from chakra_tools.model.kinds import END, GAP, HANDOVER, MAX_DISPATCH, STALL, WAIT
 from chakra_tools.notes import Notes
 from chakra_tools.records import NO_OPERATOR, Operator
 from chakra_tools.traces.events import HostEvent

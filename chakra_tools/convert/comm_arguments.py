@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from chakra_tools.convert.comm_calls import Call
-from chakra_tools.graph.model import TRANSFER_KINDS
+from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.traces.distributed import plain_text, rank_number, whole_list
 from chakra_tools.traces.events import NONE, HostEvent
 from chakra_tools.traces.host import integer

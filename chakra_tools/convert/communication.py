@@ -10,8 +10,9 @@ from msgspec import Struct
 from chakra_tools.convert.comm_arguments import Arguments, read_arguments
 from chakra_tools.convert.comm_calls import Call, Calls, kind_named
 from chakra_tools.convert.groups import GroupBook
-from chakra_tools.graph.model import TRANSFER_KINDS, Comm
 from chakra_tools.link.model import LinkedTrace
+from chakra_tools.model.comm import Comm
+from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.traces.events import KERNEL, NONE, DeviceOp, HostEvent
 
 _OWN_RANK_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 
+from chakra_tools.astra.lowering import note_stand_ins
 from chakra_tools.convert.builder import Builder
 from chakra_tools.convert.comm_calls import find_calls
 from chakra_tools.convert.communication import describe_communication
 from chakra_tools.convert.cost import assign_costs, give_least_cost
 from chakra_tools.convert.groups import GroupBook, lower_rank
 from chakra_tools.convert.program import Program
-from chakra_tools.graph.lowering import note_stand_ins
-from chakra_tools.graph.model import COLLECTIVE, COMPUTE, MARK, STALL, Account, Graph, Info, Node
+from chakra_tools.formats.node import Graph, Node
 from chakra_tools.link.model import LinkedTrace
+from chakra_tools.model.info import Account, Info
+from chakra_tools.model.kinds import COLLECTIVE, COMPUTE, MARK, STALL
 from chakra_tools.notes import Notes
 
 
@@ -30,29 +32,41 @@ def convert(trace: LinkedTrace, num_dims: int | None = None) -> Graph:
         if node.type == COMPUTE:
             give_least_cost(node)
         elif node.type == COLLECTIVE and node.comm is not None and num_dims:
-            node.comm.involved_dim = (True,) * num_dims
+            node.comm.wire.involved_dim = (True,) * num_dims
     _account_for(builder, off_host, notes)
 
     matching, placement, window = trace.matching, trace.placement, trace.window
     account = Account(matching.method, matching.operators, matching.matched, len(trace.work), costed_share)
     account.notes = note_stand_ins(notes, (node.comm for node in off_host if node.comm))
     info = Info(
-        trace.origin + window.start, window.end - window.start, placement.rank, placement.world_size,
-        placement.host_name, list(book.groups.values()), account, trace.host_header,
-    )  # fmt: skip
+        origin=trace.origin + window.start,
+        profiled=window.end - window.start,
+        rank=placement.rank,
+        world_size=placement.world_size,
+        host_name=placement.host_name,
+        groups=list(book.groups.values()),
+        account=account,
+        host_header=trace.host_header,
+        devices=placement.devices,
+    )
     return Graph(info, builder.nodes)
 
 
 def _account_for(builder: Builder, off_host: list[Node], notes: Notes) -> None:
     inferred = Counter(edge.kind for node in builder.nodes if node.edges for edge in node.edges if edge.inferred)
     for kind, count in inferred.items():
-        notes.count("inferred", f"{kind.replace('_', ' ')} edges", count)
+        notes.count("inferred", "inferred_edges", f"{kind.replace('_', ' ')} edges", count)
     notes.count(
-        "guessed", "delays that no edge explains, kept as [stall] nodes", sum(n.role == STALL for n in off_host)
+        "guessed",
+        "stalls",
+        "delays that no edge explains, kept as [stall] nodes",
+        sum(n.role == STALL for n in off_host),
     )
-    notes.count("guessed", "microseconds in those stalls", -(-builder.stalled // 1000))
+    notes.count("guessed", "stall_time", "microseconds in those stalls", -(-builder.stalled // 1000))
     unseen = sum(
-        node.role == MARK and not node.inclusive and bool(node.comm and node.comm.pg_name and node.comm.bytes)
+        node.role == MARK and not node.inclusive and bool(node.comm and node.comm.wire.pg_name and node.comm.bytes)
         for node in off_host
     )
-    notes.count("warning", "communication calls with no device event, given no time", unseen)
+    notes.count(
+        "warning", "calls_without_device_event", "communication calls with no device event, given no time", unseen
+    )

@@ -7,7 +7,7 @@ from collections import defaultdict
 from functools import lru_cache
 
 from chakra_tools.convert.flops import count_flops, formula_for
-from chakra_tools.graph.model import Node
+from chakra_tools.formats.node import Node
 from chakra_tools.records import Operator
 from chakra_tools.traces.events import OPERATOR
 from chakra_tools.traces.tensors import inputs_of, outputs_of

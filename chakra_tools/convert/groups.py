@@ -8,9 +8,10 @@ from collections import Counter
 
 import msgspec
 
+from chakra_tools.astra.lowering import MAX_GROUP_NUMBER, MODELLED, lower, transfer_tag
 from chakra_tools.convert.comm_arguments import Arguments
-from chakra_tools.graph.lowering import DEFAULT_GROUP, MAX_GROUP_NUMBER, MODELLED, lower, transfer_tag
-from chakra_tools.graph.model import COLLECTIVE, ORDER, RECV, SEND, TRANSFER_KINDS, Edge, Node
+from chakra_tools.formats.node import Edge, Node
+from chakra_tools.model.kinds import COLLECTIVE, DEFAULT_GROUP, MARK, ORDER, RECV, SEND, TRANSFER_KINDS
 from chakra_tools.notes import Notes
 from chakra_tools.records import Group
 from chakra_tools.traces.distributed import Placement
@@ -51,6 +52,7 @@ class GroupBook:
         if fitting:
             self.notes.count(
                 "guessed",
+                "group_unrecorded",
                 "calls with no recorded group, given the largest that fits (chakra_tools.capture records it)",
             )
             return max(fitting, key=lambda group: group.size).name
@@ -64,7 +66,9 @@ class GroupBook:
         known_subgroups = any(0 < other.size < (self.placement.world_size or 0) for other in self.groups.values())
         if group.size or known_subgroups:
             return -1
-        self.notes.count("guessed", "transfers in a group of unknown size, taken to be the world")
+        self.notes.count(
+            "guessed", "transfer_group_unknown", "transfers in a group of unknown size, taken to be the world"
+        )
         return args.local_rank
 
 
@@ -97,17 +101,21 @@ def lower_rank(nodes: list[Node], book: GroupBook) -> None:
     names = dict.fromkeys(c.group for _, c in comms if c.kind in MODELLED and sizes.get(c.group) != 1)
     numbers = number_groups([book.groups[name] for name in names], book.placement.world_size)
     if any(number != DEFAULT_GROUP for number in numbers.values()):
-        book.notes.say("warning", "ASTRA-sim needs a groups file for this job; `chakra repair` writes it")
+        book.notes.say(
+            "warning", "groups_file_needed", "ASTRA-sim needs a groups file for this job; `chakra repair` writes it"
+        )
     turns: Counter[tuple[str, str, int, int]] = Counter()
     latest: dict[str, Node] = {}
     for node, comm in comms:
         alone = comm.kind in TRANSFER_KINDS and comm.peer == book.placement.rank
-        lower(node, numbers.get(comm.group, DEFAULT_GROUP), 1 if alone else sizes.get(comm.group, 0))
+        comm.is_mark = node.role == MARK
+        lower(comm, numbers.get(comm.group, DEFAULT_GROUP), 1 if alone else sizes.get(comm.group, 0))
+        node.type = comm.wire.type
         if node.type in (SEND, RECV):
             route = comm.kind, comm.group, comm.peer, comm.channel
-            comm.comm_tag = transfer_tag(comm, turns[route])
+            comm.wire.comm_tag = transfer_tag(comm, turns[route])
             turns[route] += 1
-        elif node.type == COLLECTIVE and comm.kind in MODELLED and comm.pg_name is not None:
+        elif node.type == COLLECTIVE and comm.kind in MODELLED and comm.wire.pg_name is not None:
             # Members must issue a group's collectives in one order, also where they ran on different streams.
             before = latest.get(comm.group)
             if before is not None and before.lane != node.lane and before.id not in node.sources():

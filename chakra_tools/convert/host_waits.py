@@ -8,7 +8,7 @@ from functools import cached_property
 from chakra_tools.convert.builder import MICROSECOND
 from chakra_tools.convert.device import CLOCK_SLACK, Device, Work
 from chakra_tools.convert.stream_waits import StreamWaits
-from chakra_tools.graph.model import HOST_WAIT, MAX_DISPATCH, QUEUE_WAIT
+from chakra_tools.model.kinds import HOST_WAIT, MAX_DISPATCH, QUEUE_WAIT
 from chakra_tools.traces.events import COPY, LAUNCH, NONE, HostEvent
 
 _LONG_CALL = 50 * MICROSECOND

@@ -16,9 +16,10 @@ from chakra_tools.convert.host_waits import Awaited, HostWaits
 from chakra_tools.convert.spans import Spans, plan_spans
 from chakra_tools.convert.stream_waits import StreamWaits
 from chakra_tools.convert.streams import BEFORE_ALL, Streams, issue_places
-from chakra_tools.graph.model import LAUNCH, MARK, MAX_DISPATCH, Edge, Node
+from chakra_tools.formats.node import Edge, Node
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.link.nesting import thread_numbers
+from chakra_tools.model.kinds import LAUNCH, MARK, MAX_DISPATCH
 from chakra_tools.traces import events as ev
 from chakra_tools.traces.events import HostEvent
 
@@ -217,7 +218,7 @@ class Program:
         edges, ready = self.threads[call.thread].anchor(call.end, LAUNCH, False)
         node = self.builder.add(f"[{one.comm.kind}]", MARK, False, _MARK_LANE, ready)
         node.edges, node.parents, node.comm = edges, self.builder.refs[one.call], one.comm
-        one.comm.call = node.parents[0]
+        one.comm.issued_by = node.parents[0]
 
     def _park(self, time: int) -> None:
         self.main.advance(time)

@@ -11,7 +11,8 @@ from msgspec import Struct
 from chakra_tools.convert.builder import MICROSECOND, Builder, Thread, payload_of
 from chakra_tools.convert.communication import Described
 from chakra_tools.convert.handover import thread_marks
-from chakra_tools.graph.model import COMM_WAIT, CPU_DEVICE, LAUNCH, TRANSFER_KINDS, Edge
+from chakra_tools.formats.node import Edge
+from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, LAUNCH, TRANSFER_KINDS
 from chakra_tools.traces.events import NONE, SPAN, HostEvent
 
 _EARLY_WAKE = 50 * MICROSECOND  # a caller can resume just before the span's end is recorded
@@ -102,11 +103,11 @@ class Spans:
         place = CPU_DEVICE, self.lanes[event.thread]
         node, span.end = builder.add_device(event.name, SPAN, place, (event.start, event.end), ready, after, edges)
         node.parents, node.payload, node.comm = builder.refs[one.call], payload_of(event), one.comm
-        one.comm.call = next(iter(node.parents), 0)
+        one.comm.issued_by = next(iter(node.parents), 0)
         span.node = node.id
         builder.refs[span.index] = (node.id,)
 
     def wait(self, span: Span, caller: Thread) -> None:
         assert span.awaited_from is not None
         node = caller.wait(Edge(span.node, COMM_WAIT, not span.certain), span.awaited_from, span.end)
-        span.described.comm.wait = node.id
+        span.described.comm.awaited_by = node.id

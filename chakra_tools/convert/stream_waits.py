@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from chakra_tools.convert.communication import Communication, WaitRecord
 from chakra_tools.convert.device import DEVICE_SLACK, Device, Stream, Work
-from chakra_tools.graph.model import Comm
+from chakra_tools.model.comm import Comm
 from chakra_tools.traces.events import NONE, HostEvent
 
 _PATIENCE = 16  # launches after which a wait that fitted no stream is given up
@@ -63,7 +63,7 @@ class StreamWaits:
         if record.targets is not None:
             sources = [self._work_of[id(one.comm)] for one in record.targets if id(one.comm) in self._work_of]
             for one in record.targets:
-                one.comm.wait = one.comm.wait or node
+                one.comm.awaited_by = one.comm.awaited_by or node
                 self._promised.discard(id(one.comm))
         if not record.has_sync_record and sources != []:
             self.held.append(_Wait(self.device.placed, sources, record, node))
@@ -160,4 +160,4 @@ def _comm(work: Work) -> Comm:
 
 def _note_waiter(source: Work, node: int) -> None:
     for one in source.comms or ():
-        one.comm.wait = one.comm.wait or node
+        one.comm.awaited_by = one.comm.awaited_by or node

@@ -7,8 +7,10 @@ from collections import Counter, defaultdict
 
 from chakra_tools.convert.builder import Builder
 from chakra_tools.convert.device import DEVICE_SLACK, Device, Work
+from chakra_tools.convert.kernels import describe_kernel
 from chakra_tools.convert.stream_waits import StreamWaits
-from chakra_tools.graph.model import MARK, MAX_DISPATCH, STREAM_WAIT, Edge, Node
+from chakra_tools.formats.node import Edge, Node
+from chakra_tools.model.kinds import MARK, MAX_DISPATCH, STREAM_WAIT
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, HostEvent
 
 BEFORE_ALL = -1
@@ -85,6 +87,7 @@ class Streams:
             self._add_communication(work, node)
         else:
             node.tensor_size = op.bytes if op.bytes and op.kind is not KERNEL else None
+            node.kernel = describe_kernel(op, builder.nodes[node.parents[0] - 1] if node.parents else None)
             self.computing.append(node)
         self.device.append(work, stream)
         if self.waits.has_records:
@@ -102,16 +105,27 @@ class Streams:
                 node.after, node.edges = carrier.after, carrier.edges
                 work.ids += (node.id,)
             node.comm = one.comm
-            one.comm.call = next(iter(self.builder.refs[one.call]), 0)
+            one.comm.issued_by = next(iter(self.builder.refs[one.call]), 0)
             one.comm.batch = carrier.id if len(work.comms) > 1 else 0
 
     def report(self) -> None:
         count = self.builder.notes.count
-        count("guessed", "stream waits that only the timing shows", self.counts["by timing"])
-        count("left out", "recorded stream waits that the measured times contradict", self.counts["contradicted"])
-        count("repaired", "device events timed before their launch (clock skew), moved after it", self.counts["early"])
+        count("guessed", "waits_by_timing", "stream waits that only the timing shows", self.counts["by timing"])
+        count(
+            "left out",
+            "waits_contradicted",
+            "recorded stream waits that the measured times contradict",
+            self.counts["contradicted"],
+        )
         count(
             "repaired",
+            "work_before_launch",
+            "device events timed before their launch (clock skew), moved after it",
+            self.counts["early"],
+        )
+        count(
+            "repaired",
+            "work_overlaps",
             "device events that overlap the one before on their stream, shortened",
             self.counts["overlapping"],
         )

@@ -77,12 +77,13 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
         )
     notes.say(
         "warning",
+        "linked_by_chakra",
         "linked by Chakra, so it has no launch calls, waits or rank: launch times are guessed, the host's waits for "
         "the device count as host work, and device events that Chakra dropped are gone; link the two traces again "
         "with trace_link if you have them",
     )
     lost = sum(not op.name.startswith(BOOKKEEPING) and op.name != GROUPS_NODE for op in untimed)
-    notes.count("left out", "nodes that Chakra gave no time", lost)
+    notes.count("left out", "untimed_nodes", "nodes that Chakra gave no time", lost)
     events, device = _with_launches(operators, work, notes)
     host_end = max(event.end for event in events)
     window = Window(events[0].start, host_end, max([host_end, *(op.end for op in device)]))
@@ -99,7 +100,7 @@ def _guess_streams(work: list[DeviceOp], notes: Notes) -> None:
         while free_at.get(op.stream, 0) > op.start:
             op.stream += 2
         free_at[op.stream] = op.end
-    notes.count("guessed", "streams of device events, which this file does not record", len(work))
+    notes.count("guessed", "streams_guessed", "streams of device events, which this file does not record", len(work))
 
 
 def _queue_up(work: list[DeviceOp], notes: Notes) -> None:
@@ -109,7 +110,12 @@ def _queue_up(work: list[DeviceOp], notes: Notes) -> None:
         delay = max(0, free_at.get(op.stream, 0) - op.start)
         op.start, op.end = op.start + delay, op.end + delay
         free_at[op.stream] = op.end
-        notes.count("repaired", "device events that start before their stream is free, moved later", delay > 0)
+        notes.count(
+            "repaired",
+            "work_moved_later",
+            "device events that start before their stream is free, moved later",
+            delay > 0,
+        )
 
 
 def _with_launches(

@@ -41,6 +41,7 @@ class NodeLink(msgspec.Struct, gc=False, omit_defaults=True):
     bytes: int = 0
     comm: dict[str, Any] | None = None
     sync: SyncRecord | None = None
+    grid: tuple[int, ...] = ()
 
 
 class LinkedNode(NestedNode, gc=False, omit_defaults=True):

@@ -78,8 +78,12 @@ def _host_nodes_within(
             untimed.append(op)
         elif first < op.id < last and op.id not in elsewhere:
             untimed.append(op)
-            notes.count("left out", "host trace operators with no twin, so no time (in the linked JSON, not the graph)")
+            notes.count(
+                "left out",
+                "operators_without_twin",
+                "host trace operators with no twin, so no time (in the linked JSON, not the graph)",
+            )
         else:
             outside += 1
-    notes.count("left out", "host trace operators outside the window", outside)
+    notes.count("left out", "host_operators_outside", "host trace operators outside the window", outside)
     return len(matched), untimed

@@ -25,7 +25,12 @@ def merge_calls(operators: list[HostEvent], calls: list[HostEvent], notes: Notes
         # A thread that runs no operators and launches nothing, such as NCCL's watchdog, only polls.
         threads |= {call.thread for call in strays if call.kind is LAUNCH}
         kept = [call for call in calls if call.thread in threads]
-        notes.count("left out", "runtime calls of background threads that launch nothing", len(calls) - len(kept))
+        notes.count(
+            "left out",
+            "background_calls",
+            "runtime calls of background threads that launch nothing",
+            len(calls) - len(kept),
+        )
         calls = kept
     calls.sort(key=attrgetter("start", "order"))
     events = operators + calls
@@ -79,10 +84,12 @@ def attach_work(work: list[DeviceOp], events: list[HostEvent], notes: Notes) -> 
         for op in orphans:
             owner = owners.get(op.external_id, NONE) if op.external_id != op.correlation else NONE
             op.operator = owner if owner != NONE and events[owner].start <= op.start else NONE
-    notes.count("warning", "device events launched before the window (kept)", sum(op.inherited for op in work))
-    notes.count("warning", "device events with no launch record (kept)", len(orphans))
+    notes.count(
+        "warning", "inherited_work", "device events launched before the window (kept)", sum(op.inherited for op in work)
+    )
+    notes.count("warning", "work_without_launch", "device events with no launch record (kept)", len(orphans))
     ownerless = sum(op.launch != NONE and op.operator == NONE for op in work)
-    notes.count("warning", "device events launched outside any operator (kept)", ownerless)
+    notes.count("warning", "work_without_operator", "device events launched outside any operator (kept)", ownerless)
 
 
 def thread_numbers(events: list[HostEvent]) -> dict[int, int]:

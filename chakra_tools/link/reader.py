@@ -80,7 +80,7 @@ def _read_ours(document: Document, mended: Notes) -> LinkedTrace:
                     DeviceOp(
                         op.name, _DEVICE_KINDS[link.kind], link.device, node.stream or 0, link.start_ns, link.end_ns,
                         link.correlation, 0, link.bytes, link.comm, places.get(link.launch, NONE),
-                        places.get(op.parent, NONE), link.inherited,
+                        places.get(op.parent, NONE), link.inherited, link.grid,
                     )
                 )  # fmt: skip
             elif link.kind in _HOST_KINDS and (not events or events[-1].start <= link.start_ns):

@@ -92,11 +92,16 @@ def _by_sequence_or_name(operators: list[Operator], events: list[HostEvent], not
             twins, expected, ambiguous = by_name, expected_by_name, ambiguous_by_name
             notes.say(
                 "guessed",
+                "different_steps",
                 "the two files are of different steps (their sequence numbers differ), so operators are matched by "
                 "name, and their arguments are those of the host trace's step",
             )
     if ambiguous:
-        notes.say("guessed", "iterations repeat with nothing to tell them apart; the first that fits was linked")
+        notes.say(
+            "guessed",
+            "iteration_guessed",
+            "iterations repeat with nothing to tell them apart; the first that fits was linked",
+        )
     return twins, expected
 
 

@@ -43,7 +43,9 @@ def operators_within(kineto: KinetoTrace, start: int, end: int, notes: Notes) ->
     kept = [
         e for e in kineto.operators if start <= e.start < end or (e.start == end and (e.end == end or e.kind is SPAN))
     ]
-    notes.count("left out", "Kineto operators outside the window", len(kineto.operators) - len(kept))
+    notes.count(
+        "left out", "operators_outside", "Kineto operators outside the window", len(kineto.operators) - len(kept)
+    )
     return kept
 
 
@@ -63,5 +65,5 @@ def work_within(kineto: KinetoTrace, start: int, host_end: int, notes: Notes) ->
             wanted, op.inherited = launch <= host_end, launch < start
         if wanted:
             kept.append(op)
-    notes.count("left out", "device events outside the window", len(kineto.work) - len(kept))
+    notes.count("left out", "work_outside", "device events outside the window", len(kineto.work) - len(kept))
     return kept, Window(start, host_end, max([end, *(op.end for op in kept)]))

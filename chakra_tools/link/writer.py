@@ -69,7 +69,7 @@ class _Writer:
             node.link = NodeLink(
                 work.kind, work.start, work.end, correlation=work.correlation, device=work.device,
                 launch=None if work.launch == NONE else ids[work.launch], inherited=work.inherited,
-                bytes=work.bytes, comm=work.comm,
+                bytes=work.bytes, comm=work.comm, grid=work.grid,
             )  # fmt: skip
             yield node
 

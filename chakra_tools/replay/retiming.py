@@ -1,103 +1,111 @@
-"""Make graphs of a replay, as if it had been measured: waiting is back in each collective, and starts are new."""
+"""A replay as if it had been measured: waiting is back in each collective, and every event has new times."""
 
 from __future__ import annotations
 
-import dataclasses
-from bisect import bisect_right
-from collections import defaultdict
+from dataclasses import replace
 
 import msgspec
+import numpy as np
 
-from chakra_tools.graph.model import END, HANDOVER, Graph, Groups, Job, Node
-from chakra_tools.graph.simulation import Schedule, lead_of
-from chakra_tools.job.agreement import agree
-from chakra_tools.job.ordering import chain, constraints_from_edges, drop_order_edges, needs_chain
-from chakra_tools.job.view import view_of, world_size
-from chakra_tools.notes import Notes
-from chakra_tools.replay.settling import Run
-
-
-def copy_graph(graph: Graph) -> Graph:
-    copy = msgspec.structs.replace
-    info = graph.info
-    account = copy(info.account, changes=list(info.account.changes))
-    info = dataclasses.replace(info, groups=[copy(group) for group in info.groups], account=account)
-    return Graph(info, [copy(node) if node.comm is None else copy(node, comm=copy(node.comm)) for node in graph.nodes])
+from chakra_tools.model.job import Graphs, Job
+from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
+from chakra_tools.model.structure import Waits
+from chakra_tools.model.tables import Array, Edges, places_in
+from chakra_tools.replay.host_time import replayed_time
+from chakra_tools.replay.schedule import Schedule
 
 
-def copy_run(run: Run) -> Run:
-    job = {rank: copy_graph(graph) for rank, graph in run.job.items()}
-    return dataclasses.replace(run, job=job, notes=Notes(run.notes))
+def event_times(schedule: Schedule, rank_indexes: list[int] | range) -> tuple[Array, Array]:
+    """The start and length of each node's event, from its rank's start. Host events only of the ranks given."""
+    graphs, waits = schedule.graphs, Waits(schedule.graphs)
+    nodes, rank_start = graphs.nodes, schedule.release.rank_start
+    start, length = np.zeros(len(nodes), np.int64), np.zeros(len(nodes), np.int64)
+    start[nodes.off_host] = schedule.busy_from - rank_start[nodes.rank_index(nodes.off_host)]
+    length[nodes.off_host] = _kernel_ends(schedule) - schedule.busy_from
+    for index in rank_indexes:
+        own = nodes.by_rank[index]
+        host = own.start + np.flatnonzero(nodes.on_host[own])
+        by_lane = host[np.argsort(nodes.lane[host], kind="stable")]
+        for rows in np.split(by_lane, np.flatnonzero(np.diff(nodes.lane[by_lane])) + 1) if len(host) else ():
+            began, ended = _host_events(schedule, waits, rows) if graphs.is_ours[index] else _whole(schedule, rows)
+            start[rows], length[rows] = began - rank_start[index], ended - began
+    return start, length
 
 
-def retime(run: Run, schedule: Schedule) -> Job:
-    zero = min((graph.info.origin or 0) - run.clock_offsets.get(rank, 0) for rank, graph in run.job.items())
-    job = {}
-    for rank, graph in run.job.items():
-        offset = run.offsets[rank]
-        starts, ends = (
-            {node: time - offset for node, time in side[rank].items()} for side in (schedule.start, schedule.end)
-        )
-        job[rank] = new = copy_graph(graph)
-        _retime_device(new.nodes, starts, ends)
-        _retime_host([node for node in new.nodes if node.on_host], starts, ends)
-        if new.info.origin is not None:
-            new.info.origin, new.info.profiled = zero + offset, max(ends.values())
-    return job
+def _kernel_ends(schedule: Schedule) -> Array:
+    """For each of `nodes.off_host`. A batch's kernel ends with its last transfer."""
+    calls, off_host = schedule.graphs.calls, schedule.graphs.nodes.off_host
+    rows, carriers = (places_in(off_host, column[calls.carrier != NO_ROW]) for column in (calls.node, calls.carrier))
+    rows, carriers = (column[(rows != NO_ROW) & (carriers != NO_ROW)] for column in (rows, carriers))
+    ends: Array = schedule.end[off_host]
+    np.maximum.at(ends, carriers, ends[rows])
+    ends[rows] = ends[carriers]
+    return ends
 
 
-def _retime_device(nodes: list[Node], starts: dict[int, int], ends: dict[int, int]) -> None:
-    batch_ends: dict[int, int] = defaultdict(int)
-    for node in nodes:
-        if node.comm is not None and node.comm.batch:
-            batch_ends[node.comm.batch] = max(batch_ends[node.comm.batch], ends[node.id])
-    for node in nodes:
-        if node.on_host:
-            continue
-        comm = node.comm
-        end = batch_ends[comm.batch] if comm and comm.batch else ends[node.id]
-        node.start = starts[node.id] + lead_of(node)
-        node.inclusive = node.exclusive = end - node.start
-        node.duration = 0 if comm and comm.batch not in (0, node.id) else end - starts[node.id]
-        if comm is not None:
-            comm.transfer = None
+def _whole(schedule: Schedule, rows: Array) -> tuple[Array, Array]:
+    return schedule.start(rows), schedule.end[rows]
 
 
-def _retime_host(nodes: list[Node], starts: dict[int, int], ends: dict[int, int]) -> None:
-    """An event ends within some later node of its thread, and stays at the same share of that node."""
-    lanes = defaultdict(list)
-    for node in nodes:
-        lanes[node.lane].append(node)
-    for lane in lanes.values():
-        measured = [node.start for node in lane]
-        for place, node in enumerate(lane):
-            blocks = place and any(edge.kind != HANDOVER for edge in node.edges)
-            start = ends[lane[place - 1].id] if blocks else starts[node.id]
-            at = max(place, bisect_right(measured, node.end - 1) - 1)
-            holder = lane[at]
-            length = measured[at + 1] - measured[at] if at + 1 < len(lane) else 0
-            left = max(0, measured[at] + length - node.end)
-            end = ends[holder.id] - (holder.duration * left // length if length else 0)
-            inclusive = max(0, end - start) if node.inclusive else 0
-            node.exclusive = node.exclusive * inclusive // node.inclusive if node.inclusive else 0
-            node.start, node.inclusive = start, inclusive
+def _host_events(schedule: Schedule, waits: Waits, thread: Array) -> tuple[Array, Array]:
+    """An event ends within some later node of its thread. A call that blocks starts before its wait."""
+    nodes, start = schedule.graphs.nodes, schedule.start(thread)
+    start[1:] = np.where(waits.blocks(thread[1:]), schedule.end[thread[:-1]], start[1:])
+    measured_end = nodes.end(thread)
+    holders = np.searchsorted(np.maximum.accumulate(nodes.start[thread]), measured_end, side="left") - 1
+    end = replayed_time(schedule, waits, thread[np.maximum(holders, np.arange(len(thread)))], measured_end)
+    return start, np.where(nodes.length[thread] > 0, np.maximum(start, end), start)
 
 
-def make_runnable(job: Job) -> Groups:
-    """After a what-if: close each graph again, and redo the agreement and order that ASTRA-sim needs."""
-    for graph in job.values():
-        if end := next((node for node in reversed(graph.nodes) if node.role == END), None):
-            others = [node for node in graph.nodes if node is not end]
-            followed = {source for node in others for source in node.sources()}
-            end.after = tuple(node.id for node in others if node.id not in followed)
-            graph.nodes = [*others, end]
-    view = view_of(job)
-    agreement = agree(view, {}, Notes())
-    if len(view) == world_size(view):
-        drop_order_edges(view)
-        if needs_chain(agreement.matches):
-            ends = {(r, node.id): (one.info.origin or 0) + node.end for r, one in view.items() for node in one.nodes}
-            chain(
-                agreement.matches, (c for r, graph in job.items() for c in constraints_from_edges(r, graph.nodes)), ends
-            )
-    return agreement.groups
+def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
+    """The schedule's timing must have no lags."""
+    nodes, calls = job.nodes, job.calls
+    start, length = event_times(schedule, range(len(job.ranks)))
+    duration, rank_lengths = schedule.timing.work.copy(), schedule.rank_ends() - job.offsets
+    duration[calls.node] = schedule.end[calls.node] - schedule.start(calls.node)
+    carriers = calls.node[calls.carrier == calls.node]
+    duration[calls.node[calls.carrier != NO_ROW]] = 0
+    duration[carriers] = length[carriers] + schedule.timing.work[carriers]
+    closing = nodes.with_role(Role.END)
+    start[closing] = rank_lengths[nodes.rank_index(closing)]
+
+    records = tuple(record.copy() for record in calls.records)
+    for record, begins, lasts in zip(records, start[calls.node].tolist(), length[calls.node].tolist(), strict=True):
+        record.start, record.end = begins, begins + lasts
+    for call in np.flatnonzero(calls.waiter == NO_ROW).tolist():
+        records[call].awaited_by = 0
+    for record, lane in zip(records, nodes.lanes.number[nodes.lane[calls.node]].tolist(), strict=True):
+        record.lane = record.lane[0], lane
+    zero = min((info.origin or 0) - clock for info, clock in zip(job.infos, job.clock_offsets.tolist(), strict=True))
+    infos = tuple(info.copy() for info in job.infos)
+    for info, offset, lasts in zip(infos, job.offsets.tolist(), rank_lengths.tolist(), strict=True):
+        info.account = msgspec.structs.replace(info.account, changes=changes)
+        if info.origin is not None:
+            info.origin, info.profiled = zero + offset, lasts
+    return replace(
+        job.graphs(),
+        infos=infos,
+        nodes=replace(nodes, start=start, length=length, duration=duration),
+        edges=_closed_again(job, closing),
+        calls=replace(calls, records=records),
+    )
+
+
+def _closed_again(job: Job, closing: Array) -> Edges:
+    """Without the edges that a what-if removed; each rank's last node follows all that nothing else now does."""
+    nodes, edges = job.nodes, job.edges
+    if not len(edges.of_kind(EdgeKind.REMOVED)):
+        return edges
+    kept = (edges.kind != int(EdgeKind.REMOVED)) & (nodes.role[edges.target] != Role.END)
+    unfollowed = nodes.role != Role.END
+    unfollowed[edges.source[kept & (edges.kind != int(EdgeKind.ORDER))]] = False
+    unfollowed[nodes.parent[nodes.parent != NO_ROW]] = False
+    end_of_rank = np.full(len(job.ranks), NO_ROW, np.int32)
+    end_of_rank[nodes.rank_index(closing)] = closing
+    sources = np.flatnonzero(unfollowed).astype(np.int32)
+    sources = sources[end_of_rank[nodes.rank_index(sources)] != NO_ROW]
+    added = end_of_rank[nodes.rank_index(sources)], sources, *np.zeros((2, len(sources)), np.uint8)
+    old = edges.target, edges.source, edges.kind, edges.inferred
+    columns = [np.concatenate([column[kept], more]) for column, more in zip(old, added, strict=True)]
+    order = np.argsort(columns[0], kind="stable")
+    return Edges(*(column[order] for column in columns))

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from chakra_tools.records import Group, Operator, parse_list
+from chakra_tools.records import DeviceProperties, Group, Operator, parse_list
 from chakra_tools.traces.host import integer
 
 GROUPS_NODE = "## process_group:init ##"
@@ -21,6 +21,7 @@ class Placement(msgspec.Struct, omit_defaults=True):
     backend: str = ""
     host_name: str = ""
     groups: list[Group] = []
+    devices: list[DeviceProperties] = []
 
 
 def rank_number(value: Any) -> int | None:
@@ -45,6 +46,7 @@ def read_placement(kineto_header: dict[str, Any], operators: Iterable[Operator])
         plain_text(info.get("backend")),
         plain_text(kineto_header.get("host_name")),
     )
+    placement.devices = _devices(kineto_header.get("deviceProperties"))
     entries = list(info["pg_config"]) if isinstance(info.get("pg_config"), list) else []
     for operator in operators:
         if operator.name == GROUPS_NODE:
@@ -62,6 +64,15 @@ def read_placement(kineto_header: dict[str, Any], operators: Iterable[Operator])
                 placement.world_size = placement.world_size or group.size
     placement.groups = [g for g in groups.values() if not g.ranks or placement.rank in (None, *g.ranks)]
     return placement
+
+
+def _devices(listed: Any) -> list[DeviceProperties]:
+    entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
+    return [{plain_text(key): _property(value) for key, value in entry.items()} for entry in entries]
+
+
+def _property(value: Any) -> int | str:
+    return value if type(value) is int and abs(value) < 1 << 63 else plain_text(value)
 
 
 def _group(entry: dict[str, Any]) -> Group:

@@ -272,9 +272,9 @@ class Document:
             raise ChakraError(f"{self.path} is damaged: {text}.", "Leave --strict out to mend it.")
         line = f"{file_name(self.path)}: {text}"
         if count:
-            self._notes.count(kind, line, count)
+            self._notes.count(kind, "damaged_file", line, count)
         else:
-            self._notes.say(kind, line)
+            self._notes.say(kind, "damaged_file", line)
 
     def _report(self) -> None:
         source = self._source

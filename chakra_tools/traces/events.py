@@ -68,3 +68,4 @@ class DeviceOp(msgspec.Struct, gc=False):
     launch: int = NONE  # index of its launch call
     operator: int = NONE  # index of the operator that it belongs to
     inherited: bool = False  # launched before the window
+    grid: tuple[int, ...] = ()

@@ -171,6 +171,10 @@ def read_host_trace(path: PathLike, options: ReadOptions, notes: Notes) -> HostT
             operators += reader.from_nested(nested)
     schema = document.header.get("schema")
     if not _KNOWN_SCHEMA.fullmatch(str(schema)):
-        notes.say("warning", f"{file_name(path)}: unknown schema version {schema!r}; read by the shape of its nodes")
+        notes.say(
+            "warning",
+            "unknown_schema",
+            f"{file_name(path)}: unknown schema version {schema!r}; read by the shape of its nodes",
+        )
     operators.sort(key=lambda operator: operator.id)
     return HostTrace(path, host_header(document), operators)

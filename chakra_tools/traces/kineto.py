@@ -15,6 +15,7 @@ from chakra_tools.files import PathLike
 from chakra_tools.notes import Notes
 from chakra_tools.records import EMPTY_LIST, Operator, Signature, parse_list
 from chakra_tools.traces import events as ev
+from chakra_tools.traces.distributed import whole_list
 from chakra_tools.traces.document import Document, file_name
 from chakra_tools.traces.events import NONE, DeviceOp, HostEvent, SyncRecord
 from chakra_tools.traces.host import integer
@@ -40,6 +41,7 @@ _DAY = 86_400 * 10**9
 _LONGEST = 1 << 43  # microseconds; beyond it a float no longer holds three decimals
 _LONGEST_FLOAT = float(_LONGEST)
 _EPOCH_FRACTION = re.compile(rb'"ts"\s*:\s*(\d{14,}\.|\d\.\d+[eE]\+?1[3-9])')
+_BAD_TIME = "bad_time"
 _ABSENT = Raw(b"")
 COMM_ARGS = {
     "collective": "Collective name", "dtype": "dtype", "in_elements": "In msg nelems",
@@ -70,6 +72,7 @@ class _Args(msgspec.Struct, gc=False, rename=COMM_ARGS | _OTHER_ARGS):
     device: Any = None
     stream: Any = None
     size: Any = None
+    grid: Any = None
     old_external_id: int | None = None
     old_index: int | None = None
     old_dims: Raw = _ABSENT
@@ -148,7 +151,7 @@ class _Reader:
         self.shapes: dict[tuple[bytes, int | None], Operator] = {}
         self.calls: list[tuple[str, int, int, int, int | None, int]] = []
         self.syncs: dict[int | None, SyncRecord] = {}
-        self.skipped: Counter[str] = Counter()
+        self.skipped: Counter[tuple[str, str]] = Counter()  # by the key and the text of a note
 
     def read(self, batch: list[Any], exact: bool) -> None:
         kinds, names, threads, shapes, no_args = self.kinds, self.names, self.threads, self.shapes, _Args()
@@ -210,12 +213,12 @@ class _Reader:
             return kind
         if args.correlation is not None and args.stream is not None:
             return ev.KERNEL  # another vendor's device work
-        self.skipped[f"events of the unknown category {category!r}"] += 1
+        self.skipped["unknown_category", f"events of the unknown category {category!r}"] += 1
         return _NOT_WORK
 
     def skip_bad(self, kind: str) -> None:
         side = "device records with time 0," if kind in _DEVICE_KINDS else "host records with"
-        self.skipped[f"{side} no time or a negative duration"] += 1
+        self.skipped[_BAD_TIME, f"{side} no time or a negative duration"] += 1
 
     def thread(self, tid: int | str | None) -> int:
         if tid not in self.threads:
@@ -239,6 +242,7 @@ class _Reader:
         op.correlation = NONE if args.correlation is None else args.correlation
         op.bytes = max(0, _small(args.size, 0)) if args.size else 0
         op.comm = None if args.collective is None else _comm_args(args)
+        op.grid = whole_list(args.grid) if args.grid else ()
         self.trace.work.append(op)
 
     def drop_untimed_operators(self) -> None:
@@ -246,7 +250,7 @@ class _Reader:
         operators, zero = self.trace.operators, -(self.origin or 0)
         if operators and max(operators[0].start, operators[-1].start) - zero > _DAY:
             self.trace.operators = [event for event in operators if event.start > zero]
-            self.skipped["operators with time 0"] += len(operators) - len(self.trace.operators)
+            self.skipped[_BAD_TIME, "operators with time 0"] += len(operators) - len(self.trace.operators)
 
     def keep_calls(self) -> None:
         launched = {op.correlation for op in self.trace.work}
@@ -261,7 +265,8 @@ class _Reader:
                 call.sync = self.syncs.get(correlation) if kind is not ev.LAUNCH else None
                 self.trace.calls.append(call)
             elif "Launch" in name and _LAUNCHES_KERNEL.search(name):
-                self.skipped["launch calls with no recorded kernel (their host time is kept)"] += 1
+                text = "launch calls with no recorded kernel (their host time is kept)"
+                self.skipped["launch_without_kernel", text] += 1
 
 
 def _small(value: Any, default: int) -> int:
@@ -302,10 +307,10 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
             f"{path} holds no operators and no device work; most likely the profiler never left its warm-up.",
             "Call step() at least wait + warmup + active times, or drop the schedule, and record it again.",
         )
-    for what, count in sorted(reader.skipped.items()):
-        if options.strict and count and ("negative duration" in what or "time 0" in what):
+    for (key, what), count in sorted(reader.skipped.items()):
+        if options.strict and count and key == _BAD_TIME:
             raise ChakraError(f"{path} is damaged: it has {count} {what}.", "Leave --strict out to go on without them.")
-        notes.count("left out", f"{file_name(path)}: {what}", count)
+        notes.count("left out", key, f"{file_name(path)}: {what}", count)
     trace.header = document.header
     trace.origin = _small(document.header.get("baseTimeNanoseconds"), 0) + (reader.origin or 0)
     return trace

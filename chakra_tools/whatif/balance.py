@@ -6,12 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import PathLike
-from chakra_tools.memory import collector_paused
+from chakra_tools.model.job import Job
 from chakra_tools.notes import Note, Notes
-from chakra_tools.replay.settling import Run, load_run
+from chakra_tools.patterns import pattern
+from chakra_tools.pipeline.writing import read_source
 from chakra_tools.text import rank_list, size
-from chakra_tools.whatif.common import pattern, require_our_graphs
+from chakra_tools.whatif.common import require_our_graphs
 from chakra_tools.whatif.replicas import data_parallel_peers
 from chakra_tools.whatif.units import Unit, find_units
 
@@ -81,37 +81,42 @@ def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float)
 
 
 def balance_job(
-    prefix: PathLike, units: str, ranks: int, *, memory: int | None = None, tolerance: float = 0.02,
-    from_ranks: Collection[int] | None = None,
-) -> BalanceResult:  # fmt: skip
+    job: Job, units: str, ranks: int, memory: int | None, tolerance: float, from_ranks: Collection[int] | None
+) -> BalanceResult:
     """Plan where the operators or annotated regions that match `units` should live. `memory` is bytes a rank."""
-    notes, wanted = Notes(), pattern(units)
-    with collector_paused():
-        run = load_run(prefix, details=True)
-        require_our_graphs(run, "chakra balance")
-        if absent := set(from_ranks or ()) - run.job.keys():
-            raise ChakraError(f"{prefix} has no rank {rank_list(absent)}.", f"Its ranks are {rank_list(run.job)}.")
-        by_rank = {rank: find_units(run.job[rank], wanted) for rank in sorted(from_ranks or _one_replica(run))}
-    if from_ranks is None and len({tuple((u.name, u.bytes) for u in found) for found in by_rank.values()}) == 1:
-        by_rank = dict(list(by_rank.items())[:1])
-    if len(run.job) > 1 and from_ranks is None:
-        notes.say("guessed", f"the model is what rank {rank_list(by_rank)} ran; --from-ranks chooses other ranks")
+    require_our_graphs(job, "chakra balance")
+    if absent := set(from_ranks or ()).difference(job.ranks):
+        raise ChakraError(f"The job has no rank {rank_list(absent)}.", f"Its ranks are {rank_list(job.ranks)}.")
+    notes = Notes()
+    by_rank = _units_of(job, units, from_ranks) if from_ranks else _units_of_one_replica(job, units, notes)
     for rank, found in by_rank.items() if len(by_rank) > 1 else ():
         for unit in found:
             unit.name += f" (rank {rank})"
     everything = [unit for found in by_rank.values() for unit in found]
     if not everything:
-        raise ChakraError(
-            f"No operator or annotation outside backward matches {units!r}.", "`chakra dump` lists the names."
-        )
-    notes.count("warning", "units in which no weights were found", sum(not unit.bytes for unit in everything))
+        cause = f"No operator or annotation outside backward matches {units!r}."
+        raise ChakraError(cause, "`chakra dump` lists the names.")
+    weightless = sum(not unit.bytes for unit in everything)
+    notes.count("warning", "units_without_weights", "units in which no weights were found", weightless)
     result = balance(everything, ranks, memory, tolerance)
     result.notes = list(notes)
     return result
 
 
-def _one_replica(run: Run) -> list[int]:
+def _units_of(job: Job, units: str, ranks: Collection[int]) -> dict[int, list[Unit]]:
+    sources, wanted = dict(zip(job.ranks, job.sources, strict=True)), pattern(units)
+    return {rank: find_units(read_source(sources[rank]), wanted) for rank in sorted(ranks)}
+
+
+def _units_of_one_replica(job: Job, units: str, notes: Notes) -> dict[int, list[Unit]]:
     try:
-        return [rank for rank, peers in data_parallel_peers(run).items() if peers[0] == rank]
+        ranks = [rank for rank, peers in data_parallel_peers(job).items() if peers[0] == rank]
     except ChakraError:
-        return list(run.job)
+        ranks = list(job.ranks)
+    by_rank = _units_of(job, units, ranks)
+    if len({tuple((unit.name, unit.bytes) for unit in found) for found in by_rank.values()}) == 1:
+        by_rank = dict(list(by_rank.items())[:1])
+    if len(job.ranks) > 1:
+        text = f"the model is what rank {rank_list(by_rank)} ran; --from-ranks chooses other ranks"
+        notes.say("guessed", "model_ranks", text)
+    return by_rank

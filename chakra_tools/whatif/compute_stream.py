@@ -2,86 +2,109 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from dataclasses import replace
 
-from chakra_tools.graph.model import CPU_DEVICE, STALL, STREAM_WAIT, TRANSFER_KINDS, Graph, Node
-from chakra_tools.graph.structure import Structure
-from chakra_tools.replay.settling import Run
-from chakra_tools.traces import events as ev
-from chakra_tools.whatif.common import Ranks, changed, chosen, require_our_graphs, share_before
+import numpy as np
 
-
-def collectives_on_compute_stream(run: Run, ranks: Ranks = None) -> Run:
-    require_our_graphs(run, "--collectives-on-compute-stream")
-    run = changed(run, "collectives on the compute stream")
-    moved = sum(_move_collectives(graph) for _, graph in chosen(run, ranks))
-    run.notes.count("replaced", "collectives that are waited for at once, moved to their caller's stream", moved)
-    if not moved:
-        run.notes.say("warning", "no collective runs on a stream of its own and is waited for at once")
-    return run
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import FILLERS, NO_ROW, TRANSFER_KINDS, EdgeKind, Role
+from chakra_tools.model.structure import Waits, nearest
+from chakra_tools.model.tables import Array, is_any_of, places_in, rows_where
+from chakra_tools.notes import Notes
+from chakra_tools.replay.run import Run
+from chakra_tools.replay.schedule import NEVER
+from chakra_tools.whatif.common import require_our_graphs
 
 
-def _move_collectives(graph: Graph) -> int:
-    structure, nodes = Structure(graph), graph.nodes
-    places = {node.id: place for place, node in enumerate(nodes)}
-    followers, children = defaultdict(list), defaultdict(list)
-    for node in nodes:
-        for edge in node.edges:
-            if edge.kind == STREAM_WAIT:
-                followers[edge.source].append(node)
-        for parent in node.parents if node.on_host else ():
-            children[parent].append(node)
-    moved = 0
-    for place, node in enumerate(nodes):
-        comm = node.comm
-        if comm is None or node.is_filler or node.device == CPU_DEVICE or comm.kind in TRANSFER_KINDS:
-            continue
-        wait = places.get(comm.wait, -1)
-        if wait < place or comm.call not in places or any(not nodes[at].on_host for at in range(place + 1, wait)):
-            continue
-        head = next((s for s in map(structure.by_id.__getitem__, node.after) if s.role == STALL), node)
-        callers = [structure.by_id[edge.source] for edge in head.edges if edge.kind == STREAM_WAIT]
-        if not callers and not followers[node.id]:
-            continue
-        _drop_host_calls(structure.by_id[comm.call], nodes[wait], children)
-        _drop_hand_over(head, structure)
-        for follower in followers[node.id]:
-            _drop_hand_over(follower, structure)
-        node.lane = head.lane = (callers or followers[node.id])[0].lane
-        comm.wait = 0
-        moved += 1
-    return moved
+def collectives_on_compute_stream(run: Run, chosen: Array, notes: Notes) -> Run:
+    job, nodes, edges = run.job, run.job.nodes, run.job.edges
+    require_our_graphs(job, "--collectives-on-compute-stream")
+    waits, calls = edges.of_kind(EdgeKind.STREAM_WAIT), _awaited_at_once(job, chosen)
+    caller = _callers_work(job, waits, job.calls.node[calls])
+    calls, caller = calls[caller != NO_ROW], caller[caller != NO_ROW]
+    text = "collectives that are waited for at once, moved to their caller's stream"
+    notes.count("replaced", "collectives_moved", text, len(calls))
+    if not len(calls):
+        notes.say("warning", "no_effect", "no collective runs on a stream of its own and is waited for at once")
+        return run
+
+    rows, work = job.calls.node[calls], run.timing.work.copy()
+    heads = job.stall_before(rows)
+    followers = edges.target[waits[places_in(rows, edges.source[waits]) != NO_ROW]]
+    handed_over = np.unique(np.concatenate([heads, followers]))
+    waits = waits[places_in(handed_over, edges.target[waits]) != NO_ROW]
+    _drop_host_calls(job, work, calls)
+    work[_stalls_held_by_another_stream(job, handed_over)] = 0
+
+    kind, lag, lane, waiter = edges.kind.copy(), run.timing.lag.copy(), nodes.lane.copy(), job.calls.waiter.copy()
+    kind[waits] = EdgeKind.PLAIN
+    lag[waits] = run.timing.queue_lag[np.searchsorted(nodes.off_host, edges.target[waits])]
+    lane[rows] = lane[heads] = nodes.lane[caller]
+    waiter[calls] = NO_ROW
+    job = replace(
+        job, nodes=replace(nodes, lane=lane), edges=replace(edges, kind=kind), calls=replace(job.calls, waiter=waiter)
+    )
+    return replace(run, job=job, timing=replace(run.timing, work=work, lag=lag))
 
 
-def _drop_hand_over(head: Node, structure: Structure) -> None:
-    """`head` is device work, or the stall that holds its edges."""
-    awaited = [edge.source for edge in head.edges if edge.kind == STREAM_WAIT]
-    if head.role == STALL:
-        latest = max(head.sources(), key=lambda source: _released(structure.by_id[source]), default=None)
-        if latest in awaited:
-            head.duration = head.inclusive = 0
-    head.after += tuple(awaited)
-    head.edges = tuple(edge for edge in head.edges if edge.kind != STREAM_WAIT)
+def _awaited_at_once(job: Job, chosen: Array) -> Array:
+    """The calls with no other launch between them and their wait."""
+    nodes, calls = job.nodes, job.calls
+    next_launch = np.append(nodes.off_host, len(nodes))[np.searchsorted(nodes.off_host, calls.node, side="right")]
+    fits = (calls.issuer != NO_ROW) & (calls.node < calls.waiter) & (calls.waiter <= next_launch)
+    fits &= ~is_any_of(nodes.role[calls.node], *FILLERS) & (places_in(nodes.on_gpu, calls.node) != NO_ROW)
+    return np.flatnonzero(
+        fits & chosen[nodes.rank_index(calls.node)] & calls.where(lambda c: c.kind not in TRANSFER_KINDS)
+    )
 
 
-def _released(node: Node) -> int:
-    return node.start + node.duration if node.on_host else node.end
+def _callers_work(job: Job, waits: Array, rows: Array) -> Array:
+    """Work on the stream that each collective waits for, or else on one that waits for it. NO_ROW if there is none."""
+    if not len(waits):
+        return np.full(len(rows), NO_ROW)
+    sources, targets = job.edges.source[waits], job.edges.target[waits]
+    by_source = np.argsort(sources, kind="stable")
+    before, after = places_in(targets, job.stall_before(rows)), places_in(sources[by_source], rows)
+    return np.where(before != NO_ROW, sources[before], np.where(after != NO_ROW, targets[by_source[after]], NO_ROW))
 
 
-def _drop_host_calls(call: Node, wait: Node, children: dict[int, list[Node]]) -> None:
-    for node in [wait, *children[wait.id]]:
-        node.duration -= share_before(node, wait.end)
-    inside = [call]
-    for around in inside:
-        own = children[around.id]
-        inside += own
-        for place, node in enumerate(own):
-            pair = [
-                n.role
-                for n in (
-                    own[place : place + 2] if node.role == ev.EVENT_RECORD else own[max(0, place - 1) : place + 1]
-                )
-            ]
-            nccls_own = around.role == ev.ANNOTATION and pair == [ev.EVENT_RECORD, ev.STREAM_WAIT]
-            if node.role in (ev.EVENT_RECORD, ev.STREAM_WAIT) and not nccls_own:
-                node.duration -= share_before(node, node.end)
+def _stalls_held_by_another_stream(job: Job, heads: Array) -> Array:
+    nodes, edges = job.nodes, job.edges
+    stalls = heads[nodes.role[heads] == Role.STALL]
+    into = rows_where(nodes.role[edges.target] == int(Role.STALL)) if len(stalls) else np.zeros(0, np.int32)
+    into = into[(places_in(stalls, edges.target[into]) != NO_ROW) & (edges.kind[into] < int(EdgeKind.ORDER))]
+    sources = edges.source[into]
+    released = nodes.start[sources] + np.where(nodes.on_host[sources], nodes.duration[sources], nodes.length[sources])
+    latest = np.full((2, len(stalls)), NEVER)
+    is_wait = (edges.kind[into] == EdgeKind.STREAM_WAIT).astype(int)
+    np.maximum.at(latest, (is_wait, np.searchsorted(stalls, edges.target[into])), released)
+    found: Array = stalls[latest[1] > latest[0]]
+    return found
+
+
+def _drop_host_calls(job: Job, work: Array, calls: Array) -> None:
+    """The wait, and the event calls that hand the collective over to its own stream, cost the host nothing."""
+    nodes, waits = job.nodes, Waits(job)
+    is_waiter, is_issuer = np.zeros((2, len(nodes) + 1), dtype=bool)  # the spare place answers for NO_ROW
+    is_waiter[job.calls.waiter[calls]] = is_issuer[job.calls.issuer[calls]] = True
+    waiters, inside = rows_where(is_waiter), rows_where(is_waiter[nodes.parent] & nodes.on_host)
+    for rows, around in ((waiters, waiters), (inside, nodes.parent[inside])):
+        work[rows] -= waits.part_before(rows, work[rows], nodes.end(around))
+    rows = nodes.with_role(Role.EVENT_RECORD, Role.STREAM_WAIT)
+    rows = rows[nearest(nodes.parent, nodes.parent[rows], is_issuer.take) != NO_ROW]
+    rows = rows[places_in(_nccls_own(job, rows), rows) == NO_ROW]
+    work[rows] -= waits.part_before(rows, work[rows], nodes.end(rows))
+
+
+def _nccls_own(job: Job, event_calls: Array) -> Array:
+    """A record followed by a wait, directly within NCCL's annotation, stays."""
+    nodes = job.nodes
+    is_around = np.zeros(len(nodes) + 1, dtype=bool)
+    parents = nodes.parent[event_calls]
+    is_around[parents[nodes.role[parents] == Role.ANNOTATION]] = True
+    children = rows_where(is_around[nodes.parent] & nodes.on_host)
+    children = children[np.argsort(nodes.parent[children], kind="stable")]
+    first, second = children[:-1], children[1:]
+    is_pair = (nodes.role[first] == Role.EVENT_RECORD) & (nodes.role[second] == Role.STREAM_WAIT)
+    is_pair &= nodes.parent[first] == nodes.parent[second]
+    return np.sort(np.concatenate([first[is_pair], second[is_pair]]))

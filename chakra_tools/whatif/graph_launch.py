@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import itertools
-from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 from typing import Literal
 
+import numpy as np
+
 from chakra_tools.errors import ChakraError
-from chakra_tools.graph.model import CPU_DEVICE, END, GAP, HANDOVER, LAUNCH, QUEUE_WAIT, Edge, Graph, Node
-from chakra_tools.graph.structure import Span, Structure
-from chakra_tools.graph.timing import topological
-from chakra_tools.replay.settling import Run
-from chakra_tools.traces import events as ev
-from chakra_tools.whatif.common import Ranks, changed, chosen, require_our_graphs, share_before
-from chakra_tools.whatif.host_syncs import is_host_sync
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
+from chakra_tools.model.naming import outermost_operators
+from chakra_tools.model.phases import Phases
+from chakra_tools.model.spans import NO_SPANS, Spans
+from chakra_tools.model.structure import Waits, host_syncs
+from chakra_tools.model.tables import Array
+from chakra_tools.notes import Notes
+from chakra_tools.replay.run import Run
+from chakra_tools.whatif.common import require_our_graphs
+from chakra_tools.whatif.host_syncs import without_edges
+from chakra_tools.whatif.lazy_graphs import Break, launch_at_breaks
 
 GraphMode = Literal["replay", "lazy"]
+Piece = tuple[Array, int]  # the host nodes of one graph, and the measured time of its break
 _MOST_PHASES_COMPARED = 4
 
 
@@ -38,110 +47,89 @@ def regroupings(plan: str) -> list[str]:
     return ["".join(a + b for a, b in zip(phases, (*joint, ""), strict=True)) for joint in joints]
 
 
-def graph_launch(run: Run, plan: str, mode: GraphMode = "replay", ranks: Ranks = None) -> Run:
-    require_our_graphs(run, "--graph-launch")
-    graphs, run = parse_plan(plan), changed(run, f"{plan} launched as graphs ({mode})")
-    unseen = {phase for graph in graphs for phase in graph}
-    for _, graph in chosen(run, ranks):
-        structure = Structure(graph)
-        phases = {phase: structure.phase(phase) for joined in graphs for phase in joined}
-        unseen -= {phase for phase, spans in phases.items() if spans}
-        pieces = _pieces(structure, list(_instances(graphs, phases)), run)
-        (_replay if mode == "replay" else _defer)(graph, pieces)
-    if unseen:
-        raise ChakraError(
-            f"The graphs have no phase {min(unseen)!r}.",
-            "Phases are forward, backward and optimizer where PyTorch recorded them, or the name of an annotation.",
-        )
-    return run
+def graph_launch(run: Run, chosen: Array, plan: str, mode: GraphMode, notes: Notes) -> Run:
+    require_our_graphs(run.job, "--graph-launch")
+    instances = _instances_by_rank(run.job, chosen, parse_plan(plan))
+    queued = run.job.edges.target[run.job.edges.of_kind(EdgeKind.QUEUE_WAIT)]
+    job = without_edges(run.job, EdgeKind.QUEUE_WAIT, _inside(run.job, instances, queued))  # a graph takes one place
+    syncs = _inside(job, instances, host_syncs(job))
+    _name_syncs(job, syncs, notes)
+
+    work, waits, breaks = run.timing.work.copy(), Waits(job), []
+    is_graph_launch = job.nodes.names_where(lambda name: "Graph" in name)
+    for index, own_syncs in enumerate(job.nodes.split_by_rank(syncs)):
+        cost = _launch_cost(job, work, index, is_graph_launch)
+        for rows, end in _pieces(job, index, instances[index], own_syncs):
+            if mode == "replay":
+                work[rows] -= waits.part_before(rows, work[rows], np.array(end))
+                work[rows[0]] += cost
+            else:
+                breaks.append(Break(rows, end, cost))
+    run = replace(run, job=job, timing=replace(run.timing, work=work))
+    return launch_at_breaks(run, breaks) if breaks else run
 
 
-def _instances(graphs: list[list[str]], phases: dict[str, list[Span]]) -> Iterator[Span]:
+def _instances_by_rank(job: Job, chosen: Array, graphs: list[list[str]]) -> list[Spans]:
+    phases = Phases(job)
+    spans = {phase: phases.spans(phase) for joined in graphs for phase in joined}
+    for phase in sorted(spans):
+        if not any(len(own.start) for own in itertools.compress(spans[phase], chosen)):
+            advice = (
+                "Phases are forward, backward and optimizer where PyTorch recorded them, or the name of an annotation."
+            )
+            raise ChakraError(f"The graphs have no phase {phase!r}.", advice)
+    return [
+        _instances(graphs, {phase: own[index] for phase, own in spans.items()}) if wanted else NO_SPANS
+        for index, wanted in enumerate(chosen)
+    ]
+
+
+def _instances(graphs: list[list[str]], phases: dict[str, Spans]) -> Spans:
     """Phases joined by + make one graph, with all that runs between them, where they follow each other."""
-    place_of = {phase: (number, place) for number, joined in enumerate(graphs) for place, phase in enumerate(joined)}
-    current: Span | None = None
-    last = -1, -1
-    for (start, end), place in sorted((span, place_of[phase]) for phase, spans in phases.items() for span in spans):
-        if current and (start < current[1] or (place[0] == last[0] and place[1] > last[1])):
-            current = current[0], max(end, current[1])
+    runs = sorted(
+        (start, end, number, place)
+        for number, joined in enumerate(graphs)
+        for place, phase in enumerate(joined)
+        for start, end in zip(phases[phase].start.tolist(), phases[phase].end.tolist(), strict=True)
+    )
+    found: list[list[int]] = []
+    for before, (start, end, number, place) in zip([None, *runs], runs, strict=False):
+        if before and (start < found[-1][1] or (number == before[2] and place > before[3])):
+            found[-1][1] = max(end, found[-1][1])
         else:
-            if current:
-                yield current
-            current = start, end
-        last = place
-    if current:
-        yield current
+            found.append([start, end])
+    return Spans(*np.array(found, dtype=np.int64).reshape(-1, 2).T)
 
 
-Piece = tuple[list[Node], int]  # the host nodes of one graph, and the measured time of its break
+def _inside(job: Job, instances: list[Spans], rows: Array) -> Array:
+    by_rank = zip(instances, job.nodes.split_by_rank(rows), strict=True)
+    return np.concatenate([rows[:0], *(own[spans.holds(job.nodes.start[own])] for spans, own in by_rank if len(own))])
 
 
-def _pieces(structure: Structure, instances: list[Span], run: Run) -> list[Piece]:
-    """A host sync needs its result, so it breaks the graph that it stands in."""
-    open_pieces: dict[int, Piece] = {}
-    pieces = []
-    for node in structure.nodes:
-        place = bisect_right(instances, (node.start, 1 << 63)) - 1
-        if not node.on_host or node.role == END or place < 0 or node.start >= instances[place][1]:
-            continue
-        if is_host_sync(node):
-            name = structure.outermost_operator(node)
-            run.notes.count("warning", f"host syncs that break a graph, in {name} ({node.name})")
-            open_pieces.pop(place, None)
-        if place not in open_pieces:
-            open_pieces[place] = [], instances[place][1]
-            pieces.append(open_pieces[place])
-        open_pieces[place][0].append(node)
-        node.edges = tuple(
-            edge for edge in node.edges if edge.kind != QUEUE_WAIT
-        )  # a graph takes one place in the queue
-    return pieces
+def _name_syncs(job: Job, syncs: Array, notes: Notes) -> None:
+    names = job.nodes.names
+    pairs = zip(outermost_operators(job.nodes, syncs).tolist(), job.nodes.name[syncs].tolist(), strict=True)
+    for (operator, call), count in Counter(pairs).items():
+        text = f"host syncs that break a graph, in {names[operator]} ({names[call]})"
+        notes.count("warning", "syncs_break_graph", text, count)
 
 
-def _launch_cost(graph: Graph) -> int:
-    launches = [node for node in graph.nodes if node.role == ev.LAUNCH]
-    graph_launches = [node for node in launches if "Graph" in node.name]
-    return round(median(node.duration for node in graph_launches or launches)) if launches else 0
+def _pieces(job: Job, rank_index: int, instances: Spans, syncs: Array) -> Iterator[Piece]:
+    """A host sync needs its result, so it breaks the graph that it stands in. What launches nothing is no graph."""
+    nodes, own = job.nodes, job.nodes.by_rank[rank_index]
+    instance = instances.around(nodes.start[own])
+    rows = np.flatnonzero((instance != NO_ROW) & nodes.on_host[own] & (nodes.role[own] != int(Role.END)))
+    rows = rows[np.argsort(instance[rows], kind="stable")]
+    is_sync = np.zeros(len(instance), dtype=bool)
+    is_sync[syncs - own.start] = True
+    cuts = np.flatnonzero((np.diff(instance[rows]) != 0) | is_sync[rows[1:]]) + 1
+    for piece in np.split(rows, cuts):
+        if (nodes.role[own][piece] == int(Role.LAUNCH)).any():
+            yield piece + own.start, int(instances.end[instance[piece[0]]])
 
 
-def _launches(piece: Piece) -> bool:
-    return any(node.role == ev.LAUNCH for node in piece[0])
-
-
-def _replay(graph: Graph, pieces: list[Piece]) -> None:
-    cost = _launch_cost(graph)
-    for nodes, end in filter(_launches, pieces):
-        for node in nodes:
-            node.duration -= share_before(node, end)
-        nodes[0].duration += cost
-
-
-def _defer(graph: Graph, pieces: list[Piece]) -> None:
-    cost, spare = _launch_cost(graph), itertools.count(max(node.id for node in graph.nodes) + 1)
-    launched_by, resumes_at, added = {}, {}, {}
-    for nodes, end in filter(_launches, pieces):
-        for node in nodes:
-            if node.role == ev.LAUNCH:
-                node.duration = 0
-        last = nodes[-1]
-        inside = share_before(last, end)
-        at = last.start + inside
-        launch = Node(next(spare), "[graph launch]", ev.LAUNCH, True, last.lane, at, cost, after=(last.id,))
-        rest = Node(next(spare), "[host gap]", GAP, True, last.lane, at, last.duration - inside, after=(launch.id,))
-        last.duration, resumes_at[last.id], added[last.id] = inside, rest.id, [launch, rest]
-        launched_by.update(dict.fromkeys((node.id for node in nodes), launch.id))
-    rewired = []
-    for node in graph.nodes:
-        if node.on_host:
-            node.after = tuple(resumes_at.get(source, source) for source in node.after)
-            node.edges = tuple(_moved(edge, HANDOVER, resumes_at) for edge in node.edges)
-        elif node.device != CPU_DEVICE:
-            node.edges = tuple(dict.fromkeys(_moved(edge, LAUNCH, launched_by) for edge in node.edges))
-        rewired += [node, *added.get(node.id, ())]
-    graph.nodes = topological(rewired)
-    if len(graph.nodes) < len(rewired):
-        raise ChakraError("The host waits, within a lazy graph, for that graph's own work.", "Add --no-host-syncs.")
-
-
-def _moved(edge: Edge, kind: str, sources: dict[int, int]) -> Edge:
-    return Edge(sources[edge.source], kind, edge.inferred) if edge.kind == kind and edge.source in sources else edge
+def _launch_cost(job: Job, work: Array, rank_index: int, is_graph_launch: Array) -> int:
+    own = job.nodes.by_rank[rank_index]
+    launches = own.start + np.flatnonzero(job.nodes.role[own] == int(Role.LAUNCH))
+    of_graphs = launches[is_graph_launch[job.nodes.name[launches]]]
+    return round(median(work[of_graphs if len(of_graphs) else launches].tolist())) if len(launches) else 0

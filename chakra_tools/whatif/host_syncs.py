@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
-from chakra_tools.graph.model import HOST_WAIT, Node
-from chakra_tools.graph.structure import Structure
-from chakra_tools.replay.settling import Run
-from chakra_tools.whatif.common import Ranks, changed, chosen, pattern, require_our_graphs
+from dataclasses import replace
+
+import numpy as np
+
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import NO_ROW, EdgeKind
+from chakra_tools.model.structure import Waits, host_syncs, nearest
+from chakra_tools.model.tables import Array, places_in
+from chakra_tools.notes import Notes
+from chakra_tools.patterns import pattern
+from chakra_tools.replay.run import Run
+from chakra_tools.whatif.common import among, require_our_graphs
 
 
-def is_host_sync(node: Node) -> bool:
-    return any(edge.kind == HOST_WAIT for edge in node.edges)
-
-
-def no_host_syncs(run: Run, only: str = "", ranks: Ranks = None) -> Run:
+def no_host_syncs(run: Run, chosen: Array, only: str, notes: Notes) -> Run:
     """`only` is searched for in the name of the blocking call and of each operator around it."""
-    require_our_graphs(run, "--no-host-syncs")
-    run, wanted = changed(run, f"no host syncs{f' in {only}' if only else ''}"), pattern(only)
-    removed = 0
-    for _, graph in chosen(run, ranks):
-        structure = Structure(graph)
-        for node in filter(is_host_sync, graph.nodes):
-            if wanted.search(node.name) or any(wanted.search(around.name) for around in structure.ancestors(node)):
-                # The call's own time after the wait goes too; what follows the call stays.
-                woke = max(node.start, *(structure.by_id[edge.source].end for edge in node.edges))
-                node.duration -= max(0, min(node.duration, node.end - woke))
-                node.edges = tuple(edge for edge in node.edges if edge.kind != HOST_WAIT)
-                removed += 1
-    run.notes.count("replaced", "host syncs, by calls that do not block", removed)
-    if not removed:
-        run.notes.say("warning", f"--no-host-syncs found no host sync{f' that matches {only!r}' if only else ''}")
-    return run
+    job, nodes = run.job, run.job.nodes
+    require_our_graphs(job, "--no-host-syncs")
+    wanted, rows = nodes.names_where(pattern(only).search), among(job, chosen, host_syncs(job))
+    rows = rows[nearest(nodes.parent, rows, lambda around: wanted[nodes.name[around]]) != NO_ROW]
+    notes.count("replaced", "host_syncs_removed", "host syncs, by calls that do not block", len(rows))
+    if not len(rows):
+        notes.say(
+            "warning", "no_effect", f"--no-host-syncs found no host sync{f' that matches {only!r}' if only else ''}"
+        )
+        return run
+    # The call's own time after the wait goes too; what follows the call stays.
+    work = run.timing.work.copy()
+    work[rows] -= np.clip(nodes.end(rows) - Waits(job).busy_from(rows), 0, work[rows])
+    return replace(run, job=without_edges(job, EdgeKind.HOST_WAIT, rows), timing=replace(run.timing, work=work))
+
+
+def without_edges(job: Job, kind: EdgeKind, targets: Array) -> Job:
+    """`targets` must be sorted."""
+    edges, kinds = job.edges.of_kind(kind), job.edges.kind.copy()
+    kinds[edges[places_in(targets, job.edges.target[edges]) != NO_ROW]] = EdgeKind.REMOVED
+    return replace(job, edges=replace(job.edges, kind=kinds))

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.graph.model import Graph, Node
-from chakra_tools.graph.simulation import Meeting, transfer_of
-from chakra_tools.job.membership import Members
-from chakra_tools.job.view import comm_of, view_of, world_size
+from chakra_tools.hardware.network import RING_KINDS, bus_factor
+from chakra_tools.model.comm import Comm, Members
+from chakra_tools.model.job import Job
+from chakra_tools.model.tables import Array, Collectives
+from chakra_tools.model.validate import validate
 from chakra_tools.notes import Note, Notes
+from chakra_tools.ranks.view import RankView, view_of, world_size
 from chakra_tools.records import Group
-from chakra_tools.replay.retiming import copy_graph
-from chakra_tools.replay.settling import Run
+from chakra_tools.replay.plan import make_plan
+from chakra_tools.replay.run import Run
 from chakra_tools.text import rank_list
 from chakra_tools.whatif.common import require_our_graphs
+from chakra_tools.whatif.copies import copy_ranks
 from chakra_tools.whatif.replicas import data_parallel_peers, group_roles
-
-_RING_KINDS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
+from chakra_tools.whatif.speeds import whole
 
 
 @dataclass
@@ -52,50 +56,50 @@ def _lay_out(peers: dict[int, tuple[int, ...]], ranks: int) -> Layout:
     return layout
 
 
-def add_replicas(run: Run, ranks: int, data_parallel_group: str | None = None) -> tuple[Run, dict[int, int]]:
+def add_replicas(run: Run, ranks: int, data_parallel_group: str | None, notes: Notes) -> tuple[Run, Array]:
     """The wider run, and the traced rank that each of its ranks copies."""
-    require_our_graphs(run, "chakra scale")
-    if missing := set(range(world_size(view_of(run.job)))) - run.job.keys():
+    job = run.job
+    require_our_graphs(job, "chakra scale")
+    if missing := set(range(world_size(view_of(job)))).difference(job.ranks):
         raise ChakraError(f"Ranks {rank_list(missing)} were not traced.", "Scaling needs the graphs of a whole job.")
-    peers = data_parallel_peers(run, data_parallel_group)
+    peers = data_parallel_peers(job, data_parallel_group)
     layout = _lay_out(peers, ranks)
-    widened = _widened_groups(run, peers, layout)
-    sharded = {c.group for g in run.job.values() for n in g.nodes if (c := n.comm) and c.kind == "reduce_scatter"}
-    wider = Run({}, [], dict(widened), {}, {}, Notes(run.notes))
-    templates = {}
-    for template, graph in run.job.items():
-        for replica, rank in layout.copies[template].items():
-            copy = wider.job[rank] = copy_graph(graph)
-            templates[rank], wider.offsets[rank] = template, run.offsets[template]
-            wider.clock_offsets[rank], wider.lags[rank] = run.clock_offsets[template], run.lags[template]
-            copy.info.rank, copy.info.world_size = rank, ranks
-            copy.info.account.changes.append(f"scaled from {len(peers)} to {ranks} ranks")
-            if rank != template:
-                copy.info.account.notes = [*graph.info.account.notes, Note("guessed", f"a copy of rank {template}")]
-            _regroup(copy, run.members, wider.members, layout, replica, rank == template)
-            for node in (node for node in copy.nodes if node.comm):
-                comm = comm_of(node)
-                if comm.peer >= 0:
-                    comm.peer = layout.copies[comm.peer][replica]
-                elif comm.group in widened:
-                    _widen(node, len(run.members[comm.group]), len(widened[comm.group]), comm.group in sharded)
-    wider.job = dict(sorted(wider.job.items()))
-    for meeting in run.meetings:
-        wider.meetings += _meetings(meeting, layout)
-    wider.notes.say("guessed", f"widened groups: {', '.join(widened)}; their transfers follow a ring model")
-    return wider, dict(sorted(templates.items()))
+    widened = _widened_groups(job, peers, layout)
+    origins = sorted((rank, traced, replica) for traced, own in layout.copies.items() for replica, rank in own.items())
+    copied = np.array([traced for _, traced, _ in origins])
+    wider, timing, call_shift = copy_ranks(job, run.timing, copied)
+
+    members = dict(widened)
+    for (rank, traced, replica), one in zip(origins, view_of(wider).values(), strict=True):
+        one.info.rank, one.info.world_size = rank, ranks
+        if rank != traced:
+            one.info.account.notes = [
+                *one.info.account.notes,
+                Note("guessed", f"a copy of rank {traced}", key="replica"),
+            ]
+        _regroup(one, job.members, members, layout, replica, "" if rank == traced else f" in replica {replica}")
+    sharded = {call.group for call in job.calls.records if call.kind == "reduce_scatter"}
+    growth = [
+        _widen(call, len(job.members[call.group]), len(widened[call.group]), call.group in sharded)
+        if call.group in widened
+        else 1.0
+        for call in wider.calls.records
+    ]
+    wider = replace(wider, members=members, collectives=_collectives(job, layout, call_shift.tolist()))
+    validate(wider)
+    notes.say("guessed", "groups_widened", f"widened groups: {', '.join(widened)}; their transfers follow a ring model")
+    timing = replace(timing, transfer=whole(timing.transfer * np.array(growth)))
+    return Run(wider, timing, make_plan(wider, wider.collectives)), copied
 
 
-def _widened_groups(run: Run, peers: dict[int, tuple[int, ...]], layout: Layout) -> Members:
+def _widened_groups(job: Job, peers: dict[int, tuple[int, ...]], layout: Layout) -> Members:
     advice = "Replicas must exchange data only through groups that hold all of them."
-    for rank, graph in run.job.items():
-        for comm in (node.comm for node in graph.nodes if node.comm and node.comm.peer >= 0):
-            if comm.peer not in peers or layout.spans_replicas((rank, comm.peer)):
-                raise ChakraError(
-                    f"Rank {rank} exchanges data directly with rank {comm.peer} of another replica.", advice
-                )
-    widened, roles = {}, group_roles(run)
-    for name, members in run.members.items():
+    for rank, one in view_of(job).items():
+        for peer in {call.peer for call in one.calls if call.peer >= 0}:
+            if peer not in peers or layout.spans_replicas((rank, peer)):
+                raise ChakraError(f"Rank {rank} exchanges data directly with rank {peer} of another replica.", advice)
+    widened, roles = {}, group_roles(job)
+    for name, members in job.members.items():
         if not layout.spans_replicas(members):
             continue
         if name in roles and roles[name].is_tensor_parallel:
@@ -106,48 +110,51 @@ def _widened_groups(run: Run, peers: dict[int, tuple[int, ...]], layout: Layout)
     return widened
 
 
-def _regroup(graph: Graph, traced: Members, members: Members, layout: Layout, replica: int, is_original: bool) -> None:
+def _regroup(one: RankView, traced: Members, members: Members, layout: Layout, replica: int, suffix: str) -> None:
+    """Groups within a replica, and peers, become those of this replica."""
     names, groups = {}, []
-    for group in graph.info.groups:
+    for group in one.info.groups:
         if group.name in traced:
             name = group.name
             if not layout.spans_replicas(traced[name]):
-                name = name if is_original else f"{name} in replica {replica}"
+                name += suffix
                 members[name] = layout.in_replica(traced[group.name], replica)
             names[group.name] = name
             groups.append(Group(name, len(members[name]), members[name], group.description))
-    graph.info.groups = groups
-    for node in graph.nodes:
-        if node.comm is not None:
-            node.comm.group = names.get(node.comm.group, node.comm.group)
+    one.info.groups = groups
+    for call in one.calls:
+        call.group = names.get(call.group, call.group)
+        if call.peer >= 0:
+            call.peer = layout.copies[call.peer][replica]
 
 
-def _widen(node: Node, before: int, after: int, sharded: bool) -> None:
-    """In a ring of n, each rank moves (n - 1) / n of the whole buffer."""
-    comm = comm_of(node)
-    if comm.kind not in _RING_KINDS or before == after:
-        return
-    growth = (after - 1) / after * before / (before - 1)
-    if comm.kind == "all_gather" and sharded and comm.bytes > 0:
-        comm.bytes = -(-comm.bytes * before // after)  # the whole stays, so the shard shrinks
-    elif comm.kind == "all_gather":
-        growth = (after - 1) / (before - 1)
-    comm.in_splits = comm.out_splits = ()
-    transfer = transfer_of(node)
-    comm.transfer = round(transfer * growth)
-    node.duration += comm.transfer - transfer
+def _widen(call: Comm, before: int, after: int, sharded: bool) -> float:
+    """Returns how many times as long its transfer takes: as many as the bytes on each link."""
+    if call.kind not in RING_KINDS or before == after:
+        return 1.0
+    call.in_splits = call.out_splits = ()
+    growth = bus_factor(call.kind, after) / bus_factor(call.kind, before)
+    if call.kind == "all_gather" and sharded and call.bytes > 0:
+        call.bytes = -(-call.bytes * before // after)  # the whole stays, so the shard shrinks
+        return growth * before / after
+    return growth
 
 
-def _meetings(meeting: Meeting, layout: Layout) -> list[Meeting]:
-    ranks = tuple(rank for rank, _ in meeting.members)
-    if layout.spans_replicas(ranks):
-        members = [(copy, node) for rank, node in meeting.members for copy in layout.copies[rank].values()]
-        reach = [0]
-        for rank in ranks:
-            reach.append(reach[-1] + len(layout.copies[rank]))
-        needs = [reach[need] for rank, need in zip(ranks, meeting.needs, strict=True) for _ in layout.copies[rank]]
-        return [Meeting(members, needs)]
-    return [
-        Meeting([(layout.copies[rank][replica], node) for rank, node in meeting.members], meeting.needs)
-        for replica in layout.copies[ranks[0]]
-    ]
+def _collectives(job: Job, layout: Layout, call_shift: list[int]) -> Collectives:
+    """One that spans replicas gains their members. Any other is repeated in each replica."""
+    old, members, needs = job.collectives, [], []
+    columns = job.nodes.rank_index(job.calls.node[old.call]), old.call, old.needs
+    for first, stop in zip(old.first[:-1], old.first[1:], strict=True):
+        ranks, calls, own_needs = (column[first:stop].tolist() for column in columns)
+        copies = [layout.copies[rank] for rank in ranks]
+        if layout.spans_replicas(tuple(ranks)):
+            reach = np.cumsum([len(own) for own in copies]).tolist()
+            members.append(
+                [call + call_shift[r] for call, own in zip(calls, copies, strict=True) for r in own.values()]
+            )
+            needs.append([reach[need - 1] for need, own in zip(own_needs, copies, strict=True) for _ in own])
+        else:
+            for replica in copies[0]:
+                members.append([call + call_shift[own[replica]] for call, own in zip(calls, copies, strict=True)])
+                needs.append(own_needs)
+    return Collectives.of(members, needs)

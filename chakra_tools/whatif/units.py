@@ -1,4 +1,7 @@
-"""The parts of a model that a plan can place: their device time, backward included, and their weights."""
+"""The parts of a model that a plan can place: their device time, backward included, and their weights.
+
+Weights are told by their storage, which only a rank's own file holds.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from chakra_tools.graph.model import CPU_DEVICE, Graph, Node, Stored
-from chakra_tools.graph.reader import stored_attributes, stored_lists
-from chakra_tools.graph.structure import Structure
+from chakra_tools.formats.node import Graph, Node, Stored
+from chakra_tools.formats.reader import stored_attributes, stored_lists
+from chakra_tools.model.kinds import CPU_DEVICE
 from chakra_tools.traces.events import ANNOTATION, BACKWARD_PREFIX, OPERATOR
 from chakra_tools.traces.tensors import Argument, Tensor, arguments
 
@@ -83,43 +86,58 @@ class _Tensors:
         return [tensor for place in places if place < len(args) for tensor in args[place].tensors]
 
 
+class _Finder:
+    """Walks a rank's operators in order."""
+
+    def __init__(self, graph: Graph, wanted: re.Pattern[str]) -> None:
+        self.tensors, self.wanted = _Tensors(graph.nodes), wanted
+        self.found: list[_Found] = []
+        self.unit_of: dict[int, _Found | None] = {}
+        self.by_sequence: dict[int, _Found | None] = {}
+        self.wrapper_of: dict[int, int] = {}  # the backward function's node around each node
+        self.weighed: set[int] = set()
+
+    def add(self, node: Node) -> None:
+        parent, sequence = next(iter(node.parents), 0), stored_attributes(node).get("seq_id", -1)
+        if parent in self.wrapper_of or node.name.startswith(BACKWARD_PREFIX):
+            wrapper = self.wrapper_of[node.id] = self.wrapper_of.get(parent, node.id)
+            if sequence >= 0 and wrapper in (node.id, parent):
+                self.unit_of.setdefault(wrapper, self.by_sequence.get(sequence))
+            return
+        unit = self.unit_of.get(parent)
+        if unit is None and self.wanted.search(node.name):
+            self.found.append(unit := _Found(node))
+        self.unit_of[node.id] = unit
+        if sequence >= 0:
+            self.by_sequence[sequence] = unit  # the last operator to show a number is the one that used it
+        if parent in self.weighed:
+            self.weighed.add(node.id)
+        elif unit is not None and node.role == OPERATOR:
+            self._weigh(node, unit)
+
+    def _weigh(self, node: Node, unit: _Found) -> None:
+        for place, tensor in enumerate(self.tensors.weights(node)):
+            unit.weights[(tensor.storage, tensor.offset) if tensor.storage else (node.id, place, None)] = tensor.bytes
+            self.weighed.add(node.id)
+
+    def charge(self, operator: int, time: int) -> None:
+        if unit := self.unit_of.get(self.wrapper_of.get(operator, operator)):
+            unit.time += time
+
+
 def find_units(graph: Graph, wanted: re.Pattern[str]) -> list[Unit]:
     """Outermost matches outside backward. Calls that read the same weights, as in microbatches, are one unit."""
-    structure, tensors = Structure(graph), _Tensors(graph.nodes)
-    found: list[_Found] = []
-    unit_of: dict[int, _Found | None] = {}
-    by_sequence: dict[int, _Found | None] = {}
-    wrapper_of: dict[int, int] = {}  # the backward function's node around each node
-    weighed: set[int] = set()
-    for node in (node for node in graph.nodes if node.role in (OPERATOR, ANNOTATION)):
-        parent = next(iter(node.parents), 0)
-        sequence = stored_attributes(node).get("seq_id", -1)
-        if parent in wrapper_of or node.name.startswith(BACKWARD_PREFIX):
-            wrapper = wrapper_of[node.id] = wrapper_of.get(parent, node.id)
-            if sequence >= 0 and wrapper in (node.id, parent):
-                unit_of.setdefault(wrapper, by_sequence.get(sequence))
-            continue
-        unit = unit_of[node.id] = unit_of.get(parent)
-        if unit is None and wanted.search(node.name):
-            found.append(_Found(node))
-            unit = unit_of[node.id] = found[-1]
-        if sequence >= 0:
-            by_sequence[sequence] = unit  # the last operator to show a number is the one that used it
-        if parent in weighed:
-            weighed.add(node.id)
-        elif unit is not None and node.role == OPERATOR:
-            for place, tensor in enumerate(tensors.weights(node)):
-                unit.weights[(tensor.storage, tensor.offset) if tensor.storage else (node.id, place, None)] = (
-                    tensor.bytes
-                )
-                weighed.add(node.id)
-
+    finder = _Finder(graph, wanted)
+    for node in graph.nodes:
+        if node.role in (OPERATOR, ANNOTATION):
+            finder.add(node)
     work = [n for n in graph.nodes if not (n.on_host or n.is_filler or n.comm or n.device == CPU_DEVICE)]
-    for node in work or [node for node in graph.nodes if node.role == OPERATOR]:  # a CPU job computes on the host
-        owner = structure.parent(node) if work else node
-        if owner and (unit := unit_of.get(wrapper_of.get(owner.id, owner.id))):
-            unit.time += node.inclusive if work else node.exclusive
-    return _merged(found)
+    for node in work:
+        finder.charge(next(iter(node.parents), 0), node.inclusive)
+    for node in () if work else graph.nodes:  # a CPU job computes on the host
+        if node.role == OPERATOR:
+            finder.charge(node.id, node.exclusive)
+    return _merged(finder.found)
 
 
 def _merged(found: list[_Found]) -> list[Unit]:
@@ -127,7 +145,7 @@ def _merged(found: list[_Found]) -> list[Unit]:
     for one in found:
         size = sum(one.weights.values())
         identified = bool(one.weights) and all(isinstance(key, tuple) and len(key) == 2 for key in one.weights)
-        same = frozenset(one.weights) if identified else size if one.node.role == ANNOTATION else -one.node.id
+        same = frozenset(one.weights) if identified else size if one.node.role == ANNOTATION else ("call", one.node.id)
         units.setdefault((one.node.name, same), Unit(one.node.name, 0, size)).time_us += one.time / 1000
     counts, seen = Counter(unit.name for unit in units.values()), Counter[str]()
     for unit in units.values():

@@ -1,0 +1,1 @@
+"""Numbers about a replay, never their layout."""

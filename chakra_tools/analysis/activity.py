@@ -1,0 +1,161 @@
+"""What each rank is doing at each moment of a replay."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, NO_ROW, TRANSFER_KINDS, Role
+from chakra_tools.model.phases import OTHER, PHASES
+from chakra_tools.model.structure import host_syncs
+from chakra_tools.model.tables import Array, is_any_of, places_in
+from chakra_tools.replay.host_time import replayed_time, split_by_owner, times_of
+from chakra_tools.replay.schedule import NEVER
+
+# Where several things go on at once, the first of these tells what the moment is.
+COMPUTE, BUBBLE, COMMUNICATION, DISPATCH, STALL, IDLE = range(6)
+
+
+class Stretches(NamedTuple):
+    """They may overlap."""
+
+    start: Array
+    end: Array
+    kind: Array
+    phase: Array  # a place in PHASES, or NO_ROW for the host's phase at the time
+
+
+@dataclass(frozen=True)
+class Moments:
+    """A step, cut wherever anything starts or ends."""
+
+    start: Array
+    length: Array
+    kind: Array
+    communicates: Array
+    phase: Array
+    host_wakes: Array  # whether a sync lets the host go on at its start
+
+
+class Activity:
+    def __init__(self, step: TypicalStep) -> None:
+        self.step, self.job, self.schedule = step, step.job, step.schedule
+        self.syncs = self.job.nodes.split_by_rank(host_syncs(self.job))
+        self.first_off_host = np.searchsorted(self.job.nodes.off_host, self.job.nodes.first)
+
+    def moments(self, rank_index: int, start: int, end: int) -> Moments:
+        stretches = self._off_host(rank_index)
+        if self.job.computes_on_host[rank_index]:
+            stretches = _joined(stretches, self._host_compute(rank_index))
+        changes, host_phases = self._host_phases(rank_index)
+        wakes = self.schedule.start(self.syncs[rank_index])
+        if self.step.periods.carry:  # its next turn may begin before it ends
+            period = end - start
+            stretches = _joined(
+                stretches, stretches._replace(start=stretches.start + period, end=stretches.end + period)
+            )
+            changes, host_phases = np.append(changes, changes[1:] + period), np.append(host_phases, host_phases[1:])
+            wakes = np.append(wakes, wakes + period)
+        began, ended = np.clip(stretches.start, start, end), np.clip(stretches.end, start, end)
+        stretches = Stretches(*(column[ended > began] for column in (began, ended, *stretches[2:])))
+        cuts = np.unique(np.concatenate([[start, end], stretches.start, stretches.end, np.clip(changes, start, end)]))
+        kind = np.full(len(cuts) - 1, IDLE)
+        phase = host_phases[np.searchsorted(np.maximum.accumulate(changes), cuts[:-1], side="right") - 1]
+        communicates = np.zeros(len(kind), dtype=bool)
+        for one in (STALL, DISPATCH, COMMUNICATION, BUBBLE, COMPUTE):
+            holder = _holders(stretches, one, cuts[:-1])
+            held = holder != NO_ROW
+            own_phase = stretches.phase[holder[held]]
+            kind[held], phase[held] = one, np.where(own_phase == NO_ROW, phase[held], own_phase)
+            communicates |= held & (one == COMMUNICATION)
+        return Moments(cuts[:-1], np.diff(cuts), kind, communicates, phase, places_in(np.sort(wakes), cuts[:-1]) >= 0)
+
+    @cached_property
+    def in_pipeline(self) -> Array:
+        """For each call: whether waiting in it is waiting for another stage."""
+        calls, members = self.job.calls, self.job.members
+        found = calls.where(lambda call: call.kind in TRANSFER_KINDS and call.channel != ALL_TO_ALL_CHANNEL)
+        if not found.any():
+            return found
+        ranks = np.array(self.job.ranks)[self.job.nodes.rank_index(calls.node)].tolist()
+        neighbours = {ranks[call]: calls.records[call].peer for call in np.flatnonzero(found).tolist()}
+        across_stages = set()
+        for name, group in members.items():
+            inside = set(group)
+            if any(neighbours.get(rank) in inside for rank in group):
+                across_stages.add(name)
+        found |= calls.where(lambda call: call.group in across_stages and call.channel != ALL_TO_ALL_CHANNEL)
+        return found
+
+    @cached_property
+    def _bubble_ends(self) -> Array:
+        """For each of `nodes.off_host`: when it stops waiting for another stage."""
+        schedule, off_host = self.schedule, self.job.nodes.off_host
+        found, places = schedule.busy_from.copy(), places_in(off_host, self.job.calls.node)
+        waits = self.in_pipeline & (places != NO_ROW)
+        found[places[waits]] += schedule.waiting[waits]
+        return found
+
+    def _off_host(self, rank_index: int) -> Stretches:
+        own = slice(*self.first_off_host[rank_index : rank_index + 2])
+        rows, busy_from = self.job.nodes.off_host[own], self.schedule.busy_from[own]
+        kind = np.where(self.job.is_call[rows], COMMUNICATION, COMPUTE)
+        kind[self.job.nodes.role[rows] == Role.STALL] = STALL
+        busy_from = np.where(kind == STALL, self.schedule.start(rows), busy_from)
+        phase = self.step.phases.off_host[own]
+        return _joined(
+            Stretches(busy_from, self.schedule.end[rows], kind, phase),
+            Stretches(self.schedule.ready[own], busy_from, np.full(len(rows), DISPATCH), phase),
+            Stretches(self.schedule.busy_from[own], self._bubble_ends[own], np.full(len(rows), BUBBLE), phase),
+        )
+
+    def _host_compute(self, rank_index: int) -> Stretches:
+        nodes, own = self.job.nodes, self.job.nodes.by_rank[rank_index]
+        rows = own.start + np.flatnonzero(nodes.on_host[own])
+        pieces = split_by_owner(self.job, self.step.waits, rows)
+        computes = (pieces.owner != NO_ROW) & is_any_of(nodes.role[pieces.owner], Role.OPERATOR, Role.UNKNOWN)
+        start, end = (times[computes] for times in times_of(self.schedule, rows, pieces))
+        return Stretches(start, end, np.full(len(start), COMPUTE), np.full(len(start), NO_ROW))
+
+    def _host_phases(self, rank_index: int) -> tuple[Array, Array]:
+        """When the host's phase changes in the replay, and what to."""
+        phases = self.step.phases
+        measured = np.unique(
+            np.concatenate([times for name in PHASES[:OTHER] for times in phases.spans(name)[rank_index]])
+        )
+        replayed = self._replayed(rank_index, measured) if len(measured) else measured
+        return np.append(NEVER, replayed), np.append(OTHER, phases.at(rank_index, measured))
+
+    def _replayed(self, rank_index: int, times: Array) -> Array:
+        """A measured time stays in the shortest host node that was at work then, or else the nearest one."""
+        nodes, waits, own = self.job.nodes, self.step.waits, self.job.nodes.by_rank[rank_index]
+        lanes, candidates = nodes.lane[own], []
+        for lane in np.flatnonzero(np.bincount(lanes - lanes.min())) + lanes.min():
+            if nodes.lanes.on_host[lane]:
+                thread = own.start + np.flatnonzero(lanes == lane)
+                candidates.append(thread[np.maximum(0, np.searchsorted(nodes.start[thread], times, side="right") - 1)])
+        rows = np.stack(candidates)
+        began = waits.busy_from(rows.ravel()).reshape(rows.shape)
+        distance = np.maximum(0, np.maximum(began - times, times - began - nodes.duration[rows]))
+        best = np.lexsort((nodes.duration[rows], distance), axis=0)[0]
+        return replayed_time(self.schedule, waits, rows[best, np.arange(len(times))], times)
+
+
+def _joined(*parts: Stretches) -> Stretches:
+    return Stretches(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _holders(stretches: Stretches, kind: int, times: Array) -> Array:
+    """For each time, a stretch of that kind which holds it, or NO_ROW."""
+    places = np.flatnonzero(stretches.kind == kind)
+    if not len(places):
+        return np.full(len(times), NO_ROW)
+    places = places[np.argsort(stretches.start[places], kind="stable")]
+    ends = stretches.end[places]
+    furthest = np.maximum.accumulate(np.where(ends == np.maximum.accumulate(ends), np.arange(len(ends)), 0))
+    before = np.searchsorted(stretches.start[places], times, side="right") - 1
+    return np.where((before >= 0) & (times < ends[furthest[before]]), places[furthest[before]], NO_ROW)

@@ -1,0 +1,82 @@
+"""What each group's calls cost in a step, and who keeps the others waiting."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from chakra_tools.analysis.breakdown import RankTime
+from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.hardware.network import bus_factor
+from chakra_tools.model.kinds import NO_ROW
+
+_ALONE = "(groups of one)"
+
+
+@dataclass
+class Straggler:
+    rank: int
+    times_last: int
+    others_lose_us: float  # summed over the ranks that wait for it
+    waiting_us: float  # what it loses itself
+    in_communication: float  # share of its step
+
+
+@dataclass
+class GroupCalls:
+    group: str
+    description: str
+    kind: str
+    ranks: int
+    calls: int  # this and the next three are means over the ranks that make such calls
+    bytes: int
+    waiting_us: float
+    transfer_us: float
+    bus_bandwidth_gbs: float | None
+
+
+def stragglers(step: TypicalStep, times: list[RankTime]) -> list[Straggler]:
+    job, schedule = step.job, step.schedule
+    if not len(job.collectives):
+        return []
+    rank_index, weight = job.nodes.rank_index(job.calls.node), step.weights(job.calls.node)
+    kept_waiting = np.flatnonzero(schedule.waited_for != NO_ROW)
+    latecomers, lost = schedule.waited_for[kept_waiting], (schedule.waiting * weight)[kept_waiting] / 1000
+    caused, suffered = (np.bincount(rank_index[calls], lost, len(times)) for calls in (latecomers, kept_waiting))
+    latecomers = np.unique(latecomers)
+    last = np.ceil(np.bincount(rank_index[latecomers], weight[latecomers], len(times))).astype(int)
+    shares = [(time.overlapped_comm_us + time.exposed_comm_us) / (time.step_us or 1) for time in times]
+    found = map(Straggler, job.ranks, last.tolist(), caused.tolist(), suffered.tolist(), shares)
+    return sorted(found, key=lambda one: -one.others_lose_us)
+
+
+def calls_by_group(step: TypicalStep) -> list[GroupCalls]:
+    job, weight = step.job, step.weights(step.job.calls.node)
+    alike: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for row in np.flatnonzero(weight).tolist():
+        call = job.calls.records[row]
+        alike[_ALONE if len(job.members.get(call.group, ())) == 1 else call.group, call.kind].append(row)
+    descriptions = {group.name: group.description for info in job.infos for group in info.groups}
+    sizes = np.array([max(0, call.bytes) for call in job.calls.records], dtype=float)
+    figures = np.stack([np.ones(len(sizes)), sizes, step.schedule.waiting, step.schedule.timing.transfer]) * weight
+    rank_index, found = job.nodes.rank_index(job.calls.node), []
+    for (group, kind), rows in alike.items():
+        members = len(job.members.get(group, ())) or int(group == _ALONE)
+        calls, size, waiting, transfer = (figures[:, rows].sum(axis=1) / len(set(rank_index[rows].tolist()))).tolist()
+        bandwidth = size * bus_factor(kind, members) / transfer if transfer and size and members > 1 else None
+        found.append(
+            GroupCalls(
+                group=group,
+                description=descriptions.get(group, ""),
+                kind=kind,
+                ranks=members,
+                calls=max(1, round(calls)),
+                bytes=int(size),
+                waiting_us=waiting / 1000,
+                transfer_us=transfer / 1000,
+                bus_bandwidth_gbs=bandwidth,
+            )
+        )
+    return sorted(found, key=lambda one: -one.waiting_us - one.transfer_us)

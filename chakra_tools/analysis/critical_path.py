@@ -1,0 +1,138 @@
+"""The chain of nodes, across ranks, that ends a step or the window."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import NO_ROW, Role
+from chakra_tools.model.naming import operators_of
+from chakra_tools.model.phases import STEP_RECORD
+from chakra_tools.model.tables import Array
+from chakra_tools.replay.host_time import split_by_owner, times_of
+from chakra_tools.replay.periods import Carry, step_ends
+from chakra_tools.replay.schedule import NEVER, Schedule
+
+_GAP = "[host gap]"
+_Share = tuple[str, str, int, int]  # the operator, the kind, the rank index and the time
+
+
+class Path(NamedTuple):
+    """Each node starts where the one before it ends."""
+
+    row: Array
+    start: Array
+    end: Array
+    earlier_by: Array  # than in the schedule, for a node of an earlier turn of the step
+
+
+@dataclass
+class PathShare:
+    operator: str
+    kind: str  # host, compute or communication
+    time_us: float
+    share: float
+    ranks: list[int]
+
+
+class _Walker:
+    def __init__(self, schedule: Schedule, carry: Carry | None) -> None:
+        self.schedule, self.nodes, calls = schedule, schedule.graphs.nodes, schedule.graphs.calls.node
+        self.held_by = lru_cache(maxsize=64)(schedule.held_by)
+        waited = np.flatnonzero(schedule.waited_for != NO_ROW)
+        self.latecomers = dict(zip(calls[waited].tolist(), calls[schedule.waited_for[waited]].tolist(), strict=True))
+        self.carried: dict[int, tuple[int, int]] = {}
+        if carry is not None:
+            held = schedule.start(schedule.release.nodes) == schedule.release.times
+            holders = zip(carry.held_by[held].tolist(), carry.earlier_by[held].tolist(), strict=True)
+            self.carried = dict(zip(schedule.release.nodes[held].tolist(), holders, strict=True))
+
+    def before(self, row: int) -> tuple[int, int]:
+        """The node that let this one start, and how much further back its turn lies."""
+        if row in self.carried:
+            return self.carried[row]
+        index = self.nodes.lanes.rank_index.item(self.nodes.lane.item(row))
+        return self.held_by(index).item(row - self.nodes.first.item(index)), 0
+
+    def walk(self, row: int, since: int) -> Path:
+        """A collective begins when its last member came, on whose rank the path goes on."""
+        ends, earlier_by = self.schedule.end, 0
+        found: dict[tuple[int, int], tuple[int, int]] = {}
+        while row != NO_ROW and (row, earlier_by) not in found and ends.item(row) - earlier_by > since:
+            holder = self.latecomers.get(row, row)
+            before, further = self.before(holder)
+            start = self.schedule.start(np.array([holder])).item() if before == NO_ROW else ends.item(before) - further
+            found[row, earlier_by] = max(since, start - earlier_by), ends.item(row) - earlier_by
+            row, earlier_by = before, earlier_by + further
+        columns = [(row, *times, earlier_by) for (row, earlier_by), times in reversed(found.items())]
+        return Path(*np.array(columns, dtype=np.int64).reshape(-1, 4).T)
+
+
+def path_in_window(job: Job, schedule: Schedule, place: int | None) -> Path:
+    """Through the whole window, or through one of its steps."""
+    walker = _Walker(schedule, None)
+    if place is None:
+        return walker.walk(int(schedule.end.argmax()), NEVER)
+    ends = step_ends(job, schedule.end[job.steps.tails], schedule.timing.work)
+    index = int(ends[:, place].argmax())
+    return walker.walk(_last_node(job, schedule, index, place), int(ends[index, place - 1]) if place else NEVER)
+
+
+def _last_node(job: Job, schedule: Schedule, rank_index: int, place: int) -> int:
+    steps = job.steps
+    own = (
+        steps.tail_ends_step & (steps.of_node[steps.tails] == place) & (job.nodes.rank_index(steps.tails) == rank_index)
+    )
+    rows = steps.tails[own]
+    overhang = schedule.timing.work[rows] * (1 - steps.tail_inside[own])
+    return int(rows[(schedule.end[rows] - overhang).argmax()]) if len(rows) else NO_ROW
+
+
+def by_operator(step: TypicalStep) -> list[PathShare]:
+    """The path through the slowest rank's step."""
+    job, index, walker = step.job, step.periods.slowest, _Walker(step.schedule, step.periods.carry)
+    times: dict[tuple[str, str], float] = defaultdict(float)
+    ranks = defaultdict(set)
+    for place, start, end in step.bounds(index):
+        path = walker.walk(_last_node(job, step.schedule, index, place), start)
+        path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
+        for operator, kind, rank_index, time in (*_on_the_host(step, path), *_elsewhere(job, path)):
+            if time:
+                times[operator, kind] += time / len(step.bounds(index))
+                ranks[operator, kind].add(job.ranks[rank_index])
+    total, ordered = sum(times.values()), sorted(times, key=lambda key: -times[key])
+    return [PathShare(*key, times[key] / 1000, times[key] / total, sorted(ranks[key])) for key in ordered]
+
+
+def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
+    job, nodes = step.job, step.job.nodes
+    path = Path(*(column[nodes.on_host[path.row]] for column in path))
+    pieces = split_by_owner(job, step.waits, path.row)
+    start, end, earlier_by = (column[pieces.place] for column in path[1:])
+    began, ended = (np.clip(times - earlier_by, start, end) for times in times_of(step.schedule, path.row, pieces))
+    rank_index = nodes.rank_index(path.row[pieces.place])
+    is_gap = (pieces.owner == NO_ROW) | nodes.names_where(STEP_RECORD.search)[nodes.name[pieces.owner]]
+    computes = ~is_gap & (nodes.role[pieces.owner] == Role.OPERATOR) & job.computes_on_host[rank_index]
+    names = [nodes.names[name] for name in operators_of(nodes, pieces.owner).tolist()]
+    columns = is_gap, computes, rank_index, ended - began
+    for name, gap, compute, index, time in zip(names, *(column.tolist() for column in columns), strict=True):
+        yield _GAP if gap else name, "compute" if compute else "host", index, time
+
+
+def _elsewhere(job: Job, path: Path) -> Iterator[_Share]:
+    nodes = job.nodes
+    path = Path(*(column[~nodes.on_host[path.row]] for column in path))
+    calls = np.where(job.is_call[path.row], np.searchsorted(job.calls.node, path.row), NO_ROW)
+    columns = operators_of(nodes, path.row), calls, nodes.rank_index(path.row), path.end - path.start
+    for name, call, index, time in zip(*(column.tolist() for column in columns), strict=True):
+        if call == NO_ROW:
+            yield nodes.names[name], "compute", index, time
+        else:
+            yield job.calls.records[call].kind, "communication", index, time

@@ -1,0 +1,1 @@
+"""What ASTRA-sim demands: stand-ins, order, starter files, check and repair."""

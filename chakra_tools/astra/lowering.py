@@ -1,0 +1,101 @@
+"""Tell ASTRA-sim something that it runs for every communication call. The truth stays on the node."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+
+from chakra_tools.model.comm import Comm
+from chakra_tools.model.kinds import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    COLLECTIVE,
+    COMPUTE,
+    RECV,
+    REDUCE_SCATTER,
+    SEND,
+    TRANSFER_KINDS,
+)
+from chakra_tools.notes import Note, Notes
+
+MIN_BYTES = 4  # ASTRA-sim hangs on a smaller collective
+TAG_LIMIT = 500_000_000
+MAX_GROUP_NUMBER = 2000  # ASTRA-sim multiplies it by a million, in 32 bits
+_TURNS = 100_000
+MODELLED = {
+    "all_reduce": ALL_REDUCE,
+    "all_gather": ALL_GATHER,
+    "reduce_scatter": REDUCE_SCATTER,
+    "all_to_all": ALL_TO_ALL,
+    "barrier": ALL_REDUCE,
+}
+
+# Why a call keeps its measured duration in ASTRA-sim, as a broadcast does.
+UNMODELLED = "ASTRA-sim has no model of it"
+UNKNOWN_CALL = "its call was not recorded"
+UNKNOWN_SIZE = "its size was not recorded"
+UNKNOWN_PEER = "its peer is unknown"
+UNKNOWN_GROUP = "its group is unknown"
+ALONE = "it involves one rank only"
+NO_DATA = "no rank moved any data"
+UNMATCHED = "the other side is not in the window"
+# Why it is modelled, though not as called.
+PADDED = f"it is empty or under {MIN_BYTES} bytes, and is padded"
+AS_ALL_REDUCE = f"it runs as an all-reduce of {MIN_BYTES} bytes"
+EVENED = "ranks send different sizes, and all get the mean"
+_STILL_MODELLED = (PADDED, AS_ALL_REDUCE, EVENED)
+
+
+def lower(comm: Comm, pg_name: str, members: int, obstacle: str = "") -> None:
+    """Set what the simulator reads. `members` is 0 if unknown. Transfers still need a tag."""
+    wire = comm.wire
+    wire.stand_in = obstacle or _obstacle(comm, members)
+    wire.comm_src = wire.comm_dst = wire.comm_tag = None
+    wire.comm_size, wire.pg_name = max(comm.bytes, MIN_BYTES), pg_name
+    if wire.stand_in and comm.is_mark:
+        wire.type, wire.comm_type, wire.comm_size, wire.pg_name = COMPUTE, None, None, None
+    elif wire.stand_in or comm.kind == "broadcast":
+        wire.type, wire.comm_type = COLLECTIVE, BROADCAST
+        wire.pg_name = None if wire.stand_in else pg_name
+    elif comm.kind in TRANSFER_KINDS:
+        wire.type, wire.comm_type, wire.comm_size = SEND if comm.kind == "send" else RECV, None, comm.bytes or MIN_BYTES
+        wire.comm_dst, wire.comm_src = (comm.peer, None) if comm.kind == "send" else (None, comm.peer)
+        wire.stand_in, wire.pg_name = "" if comm.bytes else PADDED, None
+    else:
+        wire.type, wire.comm_type = COLLECTIVE, MODELLED[comm.kind]
+        wire.stand_in = AS_ALL_REDUCE if comm.kind == "barrier" else PADDED if comm.bytes < MIN_BYTES else ""
+
+
+def _obstacle(comm: Comm, members: int) -> str:
+    if comm.kind == "unknown":
+        return UNKNOWN_CALL
+    if members == 1:
+        return ALONE
+    if comm.kind not in (*MODELLED, *TRANSFER_KINDS, "broadcast"):
+        return UNMODELLED
+    if comm.bytes < 0 and comm.kind != "barrier":
+        return UNKNOWN_SIZE
+    return UNKNOWN_PEER if comm.kind in TRANSFER_KINDS and comm.peer < 0 else ""
+
+
+def transfer_tag(comm: Comm, turn: int) -> int:
+    """From what both sides know: the group, the caller's tag, and the count of transfers on this route."""
+    group = "" if comm.group.startswith("@") else comm.group
+    return zlib.crc32(f"{group}/{comm.channel}".encode()) % (TAG_LIMIT // _TURNS) * _TURNS + turn % _TURNS
+
+
+def note_stand_ins(notes: Iterable[Note], comms: Iterable[Comm]) -> list[Note]:
+    """The notes, with those on stand-ins brought up to date."""
+    kept = Notes(note for note in notes if note.kind != "replaced")
+    for (kind, why), count in Counter((comm.kind, comm.wire.stand_in) for comm in comms if comm.wire.stand_in).items():
+        fate = "" if why in _STILL_MODELLED else "; it keeps its measured time"
+        kept.count(
+            "replaced",
+            "stand_in",
+            f"{'communication' if kind == 'unknown' else kind} in ASTRA-sim ({why}{fate})",
+            count,
+        )
+    return list(kept)

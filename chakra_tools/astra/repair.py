@@ -1,0 +1,146 @@
+"""Mend a job's graphs, from any tool, so that ASTRA-sim runs them. It edits the files' own nodes, one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from chakra_tools.astra.agreement import Agreement, agree
+from chakra_tools.astra.checking import check_graphs
+from chakra_tools.astra.lowering import note_stand_ins
+from chakra_tools.astra.ordering import Key, chain, constraints_from_edges, drop_order_edges, needs_chain
+from chakra_tools.astra.repair_rank import close_graph, drop_sources, repair_rank
+from chakra_tools.astra.trial import Trial
+from chakra_tools.formats.node import Graph, calls_of, follow_calls
+from chakra_tools.formats.node_order import topological
+from chakra_tools.formats.rank_columns import columns_of_any
+from chakra_tools.formats.tables_builder import TablesBuilder
+from chakra_tools.model.comm import Groups, Wire
+from chakra_tools.model.finding import Finding, about
+from chakra_tools.model.job import Graphs, Source
+from chakra_tools.model.kinds import COLLECTIVE, COMM_TYPES, DEFAULT_GROUP, SEND, collective_name
+from chakra_tools.notes import Note, Notes
+from chakra_tools.ranks.view import JobView, RankView, adopt_foreign, world_size
+from chakra_tools.text import rank_list
+
+_MOST_SWAPS = 1000
+Files = dict[int, Graph]  # by rank
+
+
+@dataclass
+class RepairResult:
+    ok: bool
+    changes: list[Finding]
+    faults: list[Finding]  # those that could not be mended
+    notes: list[Note]
+
+
+def tables_of(files: Files, groups: Groups) -> Graphs:
+    builder = TablesBuilder()
+    for rank, graph in files.items():
+        builder.add(rank, columns_of_any(rank, graph), Source(Path(), ""))
+    return builder.build(groups)
+
+
+def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Finding], Groups]:
+    defined, world = dict(groups), world_size(_view(files))
+    changes = [change for rank, graph in files.items() for change in repair_rank(rank, graph, defined, world)]
+    changes += [change for rank, graph in files.items() for change in close_graph(rank, graph)]
+    tables = tables_of(files, groups)
+    if check_graphs(tables).ok or tables.defects:
+        return changes, groups
+
+    view = _view(files)
+    ends = _sort_calls(view, tables)
+    before = {(rank, call.node): call.copy().wire for rank, one in view.items() for call in one.calls}
+    adopt_foreign(view, defined)
+    agreement = agree(view, defined, notes)
+    _follow_calls(files)
+    if len(view) == world and (
+        needs_chain(agreement.matches) or not check_graphs(tables_of(files, agreement.groups)).ok
+    ):
+        changes += _put_in_order(files, view, agreement, ends)
+    for name, ranks in agreement.groups.items():
+        if groups.get(name) != ranks:
+            changes.append(Finding("group", f"group {name} is listed in the groups file as ranks {rank_list(ranks)}"))
+    for rank, one in view.items():
+        changes += _changed_calls(rank, files[rank], before)
+        one.info.account.notes = note_stand_ins(one.info.account.notes, one.calls)
+    return changes, agreement.groups
+
+
+def _view(files: Files) -> JobView:
+    return {rank: RankView(graph.info, calls_of(graph.nodes)) for rank, graph in files.items()}
+
+
+def _follow_calls(files: Files) -> None:
+    for graph in files.values():
+        follow_calls(graph.nodes)
+
+
+def _sort_calls(view: JobView, tables: Graphs) -> dict[Key, int]:
+    """Another tool's calls go in the order in which ASTRA-sim would reach them. Returns when each call would end."""
+    alone, rows = Trial(tables).alone, tables.calls.node
+    ranks = [tables.ranks[index] for index in tables.nodes.rank_index(rows).tolist()]
+    keys: list[Key] = [(rank, call.node) for rank, call in zip(ranks, tables.calls.records, strict=True)]
+    starts = dict(zip(keys, alone.start[rows].tolist(), strict=True))
+    for rank, one in view.items():
+        if one.info.origin is None:
+            reached = {call.node: starts[rank, call.node] for call in one.calls}
+            one.calls.sort(key=lambda call, reached=reached: reached[call.node])  # type: ignore[misc]
+    return {key: (view[key[0]].info.origin or 0) + end for key, end in zip(keys, alone.end[rows].tolist(), strict=True)}
+
+
+def _changed_calls(rank: int, graph: Graph, before: dict[tuple[int, int], Wire]) -> Iterator[Finding]:
+    for node in graph.nodes:
+        if node.comm is None:
+            continue
+        old, new = before[rank, node.id], node.comm.wire
+        if _told(new) != _told(old):
+            why = f" ({new.stand_in})" if new.stand_in else ""
+            yield about(rank, node.id, node.name, "communication", f"was {_told(old)} and is now {_told(new)}{why}")
+        if added := sorted(set(new.follows) - set(old.follows)):
+            yield about(rank, node.id, node.name, "order", f"now follows nodes {added}, in the job-wide order")
+
+
+def _told(wire: Wire) -> str:
+    if wire.type == COLLECTIVE:
+        return f"{collective_name(wire.comm_type)} of {wire.comm_size} bytes in group {wire.pg_name or DEFAULT_GROUP}"
+    if wire.type not in COMM_TYPES:
+        return "a compute node"
+    kind, peer = ("send", wire.comm_dst) if wire.type == SEND else ("recv", wire.comm_src)
+    return f"{kind} of {wire.comm_size} bytes with tag {wire.comm_tag}, rank {peer}"
+
+
+def _put_in_order(files: Files, view: JobView, agreement: Agreement, ends: dict[Key, int]) -> list[Finding]:
+    drop_order_edges(view)
+    swaps: list[Finding] = []
+    while len(swaps) < _MOST_SWAPS:
+        constraints = (one for rank, graph in files.items() for one in constraints_from_edges(rank, graph.nodes))
+        swap = _unchain(files, chain(agreement.matches, constraints, ends))
+        if swap is None:
+            break
+        swaps.append(swap)
+    _follow_calls(files)
+    return swaps
+
+
+def _unchain(files: Files, cycle: list[Key]) -> Finding | None:
+    """Where one call follows another directly and that closes a cycle across ranks, make the two siblings."""
+    for rank, node_id in cycle:
+        by_id = {node.id: node for node in files[rank].nodes}
+        node = by_id[node_id]
+        calls = [by_id[source] for source in node.sources() if by_id[source].type in COMM_TYPES]
+        if node.type in COMM_TYPES and calls:
+            before = calls[0]
+            drop_sources(node, {before.id})
+            node.after = tuple(dict.fromkeys((*node.after, *before.sources())))
+            for follower in files[rank].nodes:
+                sources = set(follower.sources())
+                if node.id in sources and before.id not in sources:
+                    follower.after += (before.id,)
+            files[rank].nodes = topological(files[rank].nodes)
+            text = f"no longer waits for node {before.id}: other ranks need it first"
+            return about(rank, node.id, node.name, "crossed_order", text)
+    return None

@@ -1,0 +1,176 @@
+"""A replay by ASTRA-sim's rules: one node at a time in each slot, the lowest id first, and order edges count."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.model.job import Graphs, Job
+from chakra_tools.model.kinds import BROADCAST, COLLECTIVE, COMPUTE, NO_ROW, RECV, SEND, EdgeKind
+from chakra_tools.model.tables import Array, Collectives, rows_where
+from chakra_tools.ranks.view import view_of
+from chakra_tools.replay.longest_path import DeadlockError, refuse_too_long
+from chakra_tools.replay.plan import NO_LINKS, Links
+from chakra_tools.replay.schedule import NEVER, Release, Schedule
+from chakra_tools.replay.timing import Timing
+
+HOST_SLOT, COMPUTE_SLOT, COMM_SLOT = range(3)
+NO_SLOT = -1
+_RELEASED, _ENDED = range(2)  # kinds of event, in the order in which those of one time happen
+
+
+def slots_of(graphs: Graphs) -> Array:
+    """For each node: 3 times its rank index plus the kind of its slot. A receive takes none."""
+    nodes = graphs.nodes
+    kinds = np.where(nodes.on_host, HOST_SLOT, np.where(nodes.type == COMPUTE, COMPUTE_SLOT, COMM_SLOT))
+    return np.where(~nodes.on_host & (nodes.type == RECV), NO_SLOT, 3 * nodes.lanes.rank_index[nodes.lane] + kinds)
+
+
+def order_edges(graphs: Graphs) -> Links:
+    """Those that the calls hold."""
+    sources, targets = [NO_LINKS[0]], [NO_LINKS[1]]
+    for index, one in enumerate(view_of(graphs).values()):
+        if pairs := [(source, call.node) for call in one.calls for source in call.wire.follows]:
+            rows = graphs.nodes.rows_of(index, [node for pair in pairs for node in pair])
+            sources.append(rows[::2])
+            targets.append(rows[1::2])
+    return np.concatenate(sources), np.concatenate(targets)
+
+
+def astra_collectives(job: Job) -> Collectives:
+    """There a send and a broadcast wait for no one. Holding the slot for a peer could deadlock."""
+    members, needs, old = [], [], job.collectives
+    for calls, own in zip(np.split(old.call, old.first[1:-1]), np.split(old.needs, old.first[1:-1]), strict=True):
+        wires = [job.calls.records[call].wire for call in calls.tolist()]
+        is_transfer = [wire.type for wire in wires] == [SEND, RECV]
+        if is_transfer or (wires and all(wire.type == COLLECTIVE and wire.comm_type != BROADCAST for wire in wires)):
+            members.append(calls.tolist())
+            needs.append([1, 2] if is_transfer else own.tolist())
+    return Collectives.of(members, needs)
+
+
+class SlotRun(NamedTuple):
+    """NEVER where a deadlock kept it from happening."""
+
+    start: Array
+    end: Array
+
+
+class SlotPlayer:
+    """The timing must have no lags."""
+
+    def __init__(self, graphs: Graphs, collectives: Collectives, timing: Timing) -> None:
+        refuse_too_long(timing.work, timing.transfer)
+        self.graphs, self.collectives, self.timing = graphs, collectives, timing
+        nodes, edges, order = graphs.nodes, graphs.edges, order_edges(graphs)
+        kept, children = edges.kind != int(EdgeKind.REMOVED), rows_where(nodes.parent != NO_ROW)
+        sources = np.concatenate([edges.source[kept], nodes.parent[children], order[0]])
+        targets = np.concatenate([edges.target[kept], children, order[1]])
+        self.missing = np.bincount(targets, minlength=len(nodes))
+        self.followers = targets[np.argsort(sources, kind="stable")]
+        self.first_follower = np.concatenate([[0], np.cumsum(np.bincount(sources, minlength=len(nodes)))])
+        self.slot, self.ids = slots_of(graphs), np.concatenate(nodes.ids)
+        self.duration = timing.work.copy()
+        self.duration[graphs.calls.node] += timing.transfer
+
+    def run(self, release: Release) -> SlotRun:
+        return _EventLoop(self, release).run()
+
+    def schedule(self, release: Release) -> Schedule:
+        graphs, (start, end) = self.graphs, self.run(release)
+        if len(stuck := np.flatnonzero(end == NEVER)):
+            raise DeadlockError([graphs.ranks[index] for index in set(graphs.nodes.rank_index(stuck).tolist())])
+        arrival = start[graphs.calls.node] + self.timing.work[graphs.calls.node]
+        return Schedule(graphs, self.collectives, self.timing, release, end, arrival)
+
+    def ends(self, release: Release, rows: Array) -> Array:
+        found: Array = self.schedule(release).end[rows]
+        return found
+
+
+class _Meetings:
+    """Who has arrived at each collective, and who may go on."""
+
+    def __init__(self, player: SlotPlayer) -> None:
+        collectives = player.collectives
+        rows = player.graphs.calls.node[collectives.call]
+        self.rows, self.member_of = rows.tolist(), {row: member for member, row in enumerate(rows.tolist())}
+        self.work, self.transfer = player.timing.work[rows].tolist(), player.timing.transfer[collectives.call].tolist()
+        self.collective, self.last_needed = collectives.of_member.tolist(), collectives.last_needed.tolist()
+        self.first, self.next_absent = collectives.first.tolist(), collectives.first.tolist()
+        self.arrival = [NEVER] * len(rows)
+        self.latest = [NEVER] * len(rows)  # of the members up to each, once they have all arrived
+        self.waiting: dict[int, list[int]] = defaultdict(list)
+
+    def arrive(self, row: int, start: int) -> list[tuple[int, int, int]]:
+        """The events of the members that can now end."""
+        member = self.member_of[row]
+        collective, arrival, latest = self.collective[member], self.arrival, self.latest
+        arrival[member], absent = start + self.work[member], self.next_absent[collective]
+        going = [member] if self.last_needed[member] < absent else []
+        if not going:
+            self.waiting[self.last_needed[member]].append(member)
+        while absent < self.first[collective + 1] and arrival[absent] != NEVER:
+            latest[absent] = max(arrival[absent], latest[absent - 1] if absent > self.first[collective] else NEVER)
+            going += self.waiting.pop(absent, ())
+            absent += 1
+        self.next_absent[collective] = absent
+        return [(max(arrival[m], latest[self.last_needed[m]]) + self.transfer[m], _ENDED, self.rows[m]) for m in going]
+
+
+class _EventLoop:
+    def __init__(self, player: SlotPlayer, release: Release) -> None:
+        self.player, self.meetings, nodes = player, _Meetings(player), player.graphs.nodes
+        roots = np.flatnonzero(player.missing == 0)
+        released = np.concatenate([roots, release.nodes])
+        times = np.concatenate([release.rank_start[nodes.rank_index(roots)], release.times])
+        self.events = sorted(zip(times.tolist(), [_RELEASED] * len(times), released.tolist(), strict=True))
+        self.missing = (player.missing + np.bincount(released, minlength=len(nodes))).data
+        self.start, self.end = np.full(len(nodes), NEVER), np.full(len(nodes), NEVER)
+        self.starts, self.durations = self.start.data, player.duration.data
+        self.queues: list[list[tuple[int, int]]] = [[] for _ in range(3 * len(player.graphs.ranks))]
+        self.busy = [False] * len(self.queues)
+
+    def run(self) -> SlotRun:
+        player, events, missing, ends = self.player, self.events, self.missing, self.end.data
+        followers, first, slots, ids = (
+            c.data for c in (player.followers, player.first_follower, player.slot, player.ids)
+        )
+        touched = []
+        while events:
+            now, kind, row = heapq.heappop(events)
+            if kind == _ENDED:
+                ends[row] = now
+                if slots[row] != NO_SLOT:
+                    self.busy[slots[row]] = False
+                    touched.append(slots[row])
+            for follower in followers[first[row] : first[row + 1]] if kind == _ENDED else (row,):
+                missing[follower] -= 1
+                if missing[follower]:
+                    continue
+                if slots[follower] == NO_SLOT:
+                    self._begin(follower, now)
+                else:
+                    heapq.heappush(self.queues[slots[follower]], (ids[follower], follower))
+                    touched.append(slots[follower])
+            if not (events and events[0][1] == _RELEASED and events[0][0] == now):  # those compete for slots too
+                self._fill(touched, now)
+        return SlotRun(self.start, self.end)
+
+    def _fill(self, slots: list[int], now: int) -> None:
+        for slot in slots:
+            if not self.busy[slot] and self.queues[slot]:
+                self.busy[slot] = True
+                self._begin(heapq.heappop(self.queues[slot])[1], now)
+        slots.clear()
+
+    def _begin(self, row: int, now: int) -> None:
+        self.starts[row] = now
+        if row in self.meetings.member_of:
+            for event in self.meetings.arrive(row, now):
+                heapq.heappush(self.events, event)
+        else:
+            heapq.heappush(self.events, (now + self.durations[row], _ENDED, row))

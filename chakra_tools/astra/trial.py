@@ -1,0 +1,110 @@
+"""Run graphs as ASTRA-sim would, to see whether they end, and who waits for whom if they do not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from chakra_tools.astra.slots import NO_SLOT, SlotPlayer, SlotRun, order_edges, slots_of
+from chakra_tools.model.finding import Finding
+from chakra_tools.model.job import Graphs
+from chakra_tools.model.kinds import COMM_TYPES, NO_ROW
+from chakra_tools.model.tables import Collectives, is_any_of
+from chakra_tools.replay.longest_path import LongestPath, refuse_too_long
+from chakra_tools.replay.plan import Plan, make_plan
+from chakra_tools.replay.schedule import NEVER, Release
+from chakra_tools.replay.timing import Timing, timing_of
+from chakra_tools.text import short
+
+_NETWORK_SLOWDOWNS = (1, 0.01, 100)
+_ALONE = Collectives.of([], [])
+
+
+class Trial:
+    """The graphs must have no defects."""
+
+    def __init__(self, graphs: Graphs) -> None:
+        self.graphs, self.order, self.slots = graphs, order_edges(graphs), slots_of(graphs)
+        self.release = Release(np.zeros(len(graphs.ranks), np.int64))
+
+    @cached_property
+    def without_slots(self) -> SlotRun:
+        """Each rank alone, as if ASTRA-sim could run any number of nodes at once."""
+        return self._longest_path(make_plan(self.graphs, _ALONE), self._timing(1))
+
+    @cached_property
+    def alone(self) -> SlotRun:
+        return self._run(make_plan(self.graphs, _ALONE, self.order), self._timing(1))
+
+    def deadlocks(self, collectives: Collectives) -> Iterator[Finding]:
+        """The order in which a rank reaches its calls can change with the bandwidth, so try three."""
+        plan = make_plan(self.graphs, collectives, self.order)
+        for slowdown in _NETWORK_SLOWDOWNS if len(collectives) else ():
+            run = self._run(plan, self._timing(slowdown))
+            if stuck := int((run.end == NEVER).sum()):
+                row, story = self._who_waits(collectives, run)
+                when = "" if slowdown == 1 else f" when communication takes {slowdown} times as long"
+                text = f"deadlock{when}; {stuck:,} nodes never end:\n{story}"
+                yield Finding("deadlock", text, self._rank(row), self.graphs.nodes.id_of(row))
+                return
+
+    def _timing(self, slowdown: float) -> Timing:
+        """There every node takes at least a nanosecond."""
+        nodes, calls = self.graphs.nodes, self.graphs.calls.node
+        work = np.maximum(1, nodes.duration)
+        work[calls] = 0
+        transfer = nodes.duration[calls] * np.where(is_any_of(nodes.type[calls], *COMM_TYPES), float(slowdown), 1.0)
+        refuse_too_long(transfer)
+        return timing_of(self.graphs, work, np.maximum(1, np.rint(transfer).astype(np.int64)))
+
+    def _longest_path(self, plan: Plan, timing: Timing) -> SlotRun:
+        schedule = LongestPath(self.graphs, plan, timing).schedule(self.release)
+        return SlotRun(schedule.start(np.arange(len(schedule.end))), schedule.end)
+
+    def _run(self, plan: Plan, timing: Timing) -> SlotRun:
+        """Where no two nodes ever want one slot, the far quicker longest path gives the same times."""
+        if not len(plan.stuck) and not self._share_a_slot(run := self._longest_path(plan, timing)):
+            return run
+        return SlotPlayer(self.graphs, plan.collectives, timing).run(self.release)
+
+    def _share_a_slot(self, run: SlotRun) -> bool:
+        order = np.lexsort((run.start, self.slots))
+        order = order[self.slots[order] != NO_SLOT]
+        return bool(((np.diff(self.slots[order]) == 0) & (run.start[order][1:] < run.end[order][:-1])).any())
+
+    def _rank(self, row: int) -> int:
+        return self.graphs.ranks[int(self.graphs.nodes.lanes.rank_index[self.graphs.nodes.lane[row]])]
+
+    def _who_waits(self, collectives: Collectives, run: SlotRun) -> tuple[int, str]:
+        nodes, rows = self.graphs.nodes, self.graphs.calls.node[collectives.call]
+        fellows = dict(zip(rows.tolist(), collectives.of_member.tolist(), strict=True))
+        held = rows[(run.start[rows] != NEVER) & (run.end[rows] == NEVER)].tolist()
+        in_slot = {int(self.slots[row]): row for row in held}
+        lines: dict[int, str] = {}
+        row = held[0]
+        while row not in lines:
+            members = rows[collectives.first[fellows[row]] : collectives.first[fellows[row] + 1]]
+            absent = int(members[run.start[members] == NEVER][0])
+            following, why = self._blocker(absent, run, in_slot)
+            lines[row] = (
+                f"  rank {self._rank(row)} node {nodes.id_of(row)} ({short(nodes.name_of(row), 30)!r}) waits for rank "
+                f"{self._rank(absent)} node {nodes.id_of(absent)}, which cannot start: "
+                f"{why} node {nodes.id_of(following)}"
+            )
+            row = following
+        return row, "\n".join(list(lines.values())[list(lines).index(row) :])
+
+    def _blocker(self, row: int, run: SlotRun, in_slot: dict[int, int]) -> tuple[int, str]:
+        """The started call that keeps this node from starting."""
+        edges, why = self.graphs.edges, ""
+        while run.start[row] == NEVER:
+            own = edges.source[edges.into(slice(row, row + 1))]
+            sources = [int(self.graphs.nodes.parent[row]), *own.tolist(), *self.order[0][self.order[1] == row].tolist()]
+            unended = [source for source in sources if source != NO_ROW and run.end[source] == NEVER]
+            if unended:
+                row, why = unended[0], "it depends on"
+            else:
+                row, why = in_slot[int(self.slots[row])], "the communication slot is held by"
+        return row, why

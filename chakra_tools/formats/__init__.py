@@ -1,0 +1,1 @@
+"""The files of a job: the .et codec and the column file."""

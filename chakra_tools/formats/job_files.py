@@ -1,0 +1,91 @@
+"""A job on disk: PREFIX.<rank>.et and PREFIX.groups.json."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+
+from chakra_tools.errors import ChakraError, require
+from chakra_tools.files import Batch, PathLike
+from chakra_tools.model.comm import Groups
+
+
+def graph_path(prefix: PathLike, rank: int) -> Path:
+    return Path(f"{os.fspath(prefix)}.{rank}.et")
+
+
+def groups_path(prefix: PathLike) -> Path:
+    return Path(f"{os.fspath(prefix)}.groups.json")
+
+
+def check_prefix(prefix: PathLike) -> None:
+    require(isinstance(prefix, str | os.PathLike), "The prefix", prefix, "a path")
+    if os.path.basename(prefix) in ("", ".", ".."):
+        example = os.path.join(prefix, "job")
+        raise ChakraError(f"The prefix {prefix} names a folder.", f"Add the start of a file name, such as {example}.")
+
+
+def graphs_at(prefix: PathLike) -> dict[int, Path]:
+    folder, name = os.path.split(prefix)
+    pattern = re.compile(re.escape(name) + r"\.(0|[1-9][0-9]{0,6})\.et(\.gz)?")
+    try:
+        names = sorted(os.listdir(folder or "."), reverse=True)  # a plain file wins over its packed twin
+    except OSError:
+        names = []
+    return dict(sorted({int(m.group(1)): Path(folder, n) for n in names if (m := pattern.fullmatch(n))}.items()))
+
+
+def find_graphs(prefix: PathLike) -> dict[int, Path]:
+    require(isinstance(prefix, str | os.PathLike), "The prefix", prefix, "a path")
+    paths = graphs_at(prefix)
+    if not paths:
+        stem = re.sub(r"\.\d+\.et(\.gz)?$", "", os.fspath(prefix))
+        hint = f"Did you mean {stem}?" if stem != os.fspath(prefix) else "The prefix is the path before .<rank>.et."
+        raise ChakraError(f"There is no {prefix}.<rank>.et.", hint)
+    return paths
+
+
+def job_files(prefix: PathLike, groups: PathLike | None) -> list[PathLike | None]:
+    return [*graphs_at(prefix).values(), groups_path(prefix), groups]
+
+
+def file_state(path: PathLike | None) -> str:
+    """It differs after any write to the file, or any other file's taking its place."""
+    try:
+        status = os.stat(path or "")
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def read_groups(path: PathLike) -> Groups:
+    advice = 'It must look like {"1": [0, 1], "2": [2, 3]}.'
+    try:
+        groups = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise ChakraError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise ChakraError(f"{path} is not JSON ({error}).", advice) from error
+    if not isinstance(groups, dict):
+        raise ChakraError(f"{path} is not a groups file.", advice)
+    for name, ranks in groups.items():
+        if not (isinstance(ranks, list) and all(type(r) is int and r >= 0 for r in ranks)) or len(set(ranks)) < len(
+            ranks
+        ):
+            raise ChakraError(f"In {path}, group {name!r} is not a list of distinct ranks.", advice)
+    return groups
+
+
+def groups_of(prefix: PathLike, path: PathLike | None = None) -> Groups:
+    require(isinstance(path, str | os.PathLike | None), "groups", path, "the path of a groups file")
+    if path is None and not groups_path(prefix).exists():
+        return {}
+    return read_groups(path or groups_path(prefix))
+
+
+def add_groups_file(batch: Batch, prefix: PathLike, groups: Groups) -> None:
+    lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(ranks)}" for name, ranks in groups.items())
+    with batch.open(groups_path(prefix)) as stream:
+        stream.write(f"{{\n{lines}\n}}\n".encode() if groups else b"{}\n")

@@ -1,0 +1,221 @@
+"""Read .et files: ours, or any other tool's."""
+
+from __future__ import annotations
+
+import sys
+from operator import index
+from typing import Any
+
+import msgspec
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike
+from chakra_tools.formats.attributes import (
+    COMM_ATTRS,
+    FORMAT_VERSION,
+    HOST_HEADER_ATTRS,
+    KERNEL_ATTRS,
+    PREDICTION_ATTR,
+    TIME_ATTRS,
+    WIRE_ATTRS,
+    decode_attribute,
+    wrapped,
+)
+from chakra_tools.formats.framing import PARSE_ERRORS, damaged, frames
+from chakra_tools.formats.groups_text import decode_groups
+from chakra_tools.formats.node import Edge, Graph, Node, Stored
+from chakra_tools.formats.python_lists import python_literal_list
+from chakra_tools.formats.schema import message, shallow_node
+from chakra_tools.model.comm import Comm, Wire
+from chakra_tools.model.info import Account, Info, Kernel
+from chakra_tools.model.kinds import COMM_TYPES
+from chakra_tools.records import DeviceProperties
+from chakra_tools.traces.distributed import MAX_WORLD
+
+_SHARED_ATTRS = {"is_cpu_op", "num_ops", "tensor_size"}
+_OUR_ATTRS = {"role", "tid", "stream", "device", "edge_sources", "edge_kinds", "edge_inferred", *KERNEL_ATTRS}
+_COMM_NAMES = {name.encode() for name, _ in (COMM_ATTRS | WIRE_ATTRS).values()}
+_TIME_NAMES = {name.encode(): name for name in TIME_ATTRS}
+_OUR_METADATA = {
+    "format_version",
+    "rank",
+    "world_size",
+    "origin_ns",
+    "profiled_ns",
+    "host_name",
+    "groups",
+    "account",
+    "device_properties",
+}
+_LATEST = 1 << 62
+
+
+class _TimeOutOfRangeError(Exception):
+    pass
+
+
+def read_graph(path: PathLike, details: bool = True) -> Graph:
+    """Without `details`, tensors and unknown attributes are skipped, and the graph must not be written back."""
+    stream = frames(path)
+    nodes: list[Node] = []
+    try:
+        info = _info(path, next(stream))
+        decoder = _NodeDecoder(info.origin, details)
+        for frame in stream:
+            nodes.append(decoder.decode(frame))
+    except _TimeOutOfRangeError as error:
+        raise damaged(path, f"node {error} has a time that is negative, or over 146 years") from error
+    except (*PARSE_ERRORS, ValueError, TypeError, KeyError, IndexError) as error:
+        raise damaged(path, f"the message after {len(nodes):,} nodes does not parse") from error
+    return Graph(info, nodes)
+
+
+def _info(path: PathLike, frame: bytes) -> Info:
+    metadata = message("GlobalMetadata").FromString(frame)
+    encoded = [attr.SerializeToString() for attr in metadata.attr]
+    attrs = dict(map(decode_attribute.__wrapped__, encoded))
+    info = Info(version=_typed(metadata.version, str), other_attrs=encoded)
+    if "format_version" not in attrs or "origin_ns" not in attrs:
+        info.account.changes = [_typed(change, str) for change in attrs.get(PREDICTION_ATTR, ())]
+        info.other_attrs = [data for data in encoded if decode_attribute(data)[0] != PREDICTION_ATTR]
+        return info
+    if attrs["format_version"] > FORMAT_VERSION:
+        raise ChakraError(
+            f"{path} has format version {attrs['format_version']}; this release reads up to {FORMAT_VERSION}.",
+            "Upgrade chakra-tools.",
+        )
+    info.origin, info.profiled = _typed(attrs["origin_ns"], int), _typed(attrs.get("profiled_ns"), int | None)
+    info.rank, info.world_size = _typed(attrs.get("rank"), int | None), _typed(attrs.get("world_size"), int | None)
+    if not 0 <= (info.world_size or 0) <= MAX_WORLD or max(abs(info.profiled or 0), abs(info.origin)) >= _LATEST:
+        raise damaged(path, "its world size or its times are out of range")
+    info.host_name = _typed(attrs.get("host_name", ""), str)
+    try:
+        info.groups = decode_groups(attrs["groups"])
+        info.devices = msgspec.json.decode(attrs.get("device_properties", "[]"), type=list[DeviceProperties])
+        info.account = msgspec.json.decode(attrs["account"], type=Account)
+        msgspec.msgpack.encode(info)  # fails on numbers that no column file could hold
+    except (msgspec.DecodeError, OverflowError) as error:
+        raise damaged(path, f"its metadata does not parse ({error})") from error
+    info.host_header = {name: attrs[name] for name in HOST_HEADER_ATTRS if name in attrs}
+    ours = _OUR_METADATA | HOST_HEADER_ATTRS.keys()
+    info.other_attrs = [data for data, attr in zip(encoded, metadata.attr, strict=True) if attr.name not in ours]
+    return info
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(value)
+    return value
+
+
+class _NodeDecoder:
+    def __init__(self, origin: int | None, details: bool) -> None:
+        self.origin, self.details = origin, details
+        self.parse = shallow_node().FromString
+        self.wanted = {name.encode() for name in _SHARED_ATTRS | (set() if origin is None else _OUR_ATTRS)}
+        self.wanted_of_comm = self.wanted | _COMM_NAMES
+        self.times = {} if origin is None else _TIME_NAMES
+        self.shared: dict[Any, Any] = {}
+
+    def decode(self, frame: bytes) -> Node:
+        raw = self.parse(frame)
+        share, times = self.shared.setdefault, self.times
+        wanted = self.wanted_of_comm if raw.type in COMM_TYPES or times else self.wanted
+        attrs: dict[str, Any] = {}
+        others = []
+        for data in raw.attr:
+            name = data[2 : 2 + data[1]] if data[:1] == b"\x0a" else decode_attribute(data)[0].encode()
+            if name in times:
+                attrs[times[name]] = int.from_bytes(data[-8:], "little", signed=True)
+            elif name in wanted:
+                key, attrs[key] = decode_attribute(data)
+            elif self.details:
+                others.append(share(data, data))
+        name = _typed(raw.name, str)
+        node = Node(raw.id, share(name, name), "", bool(attrs.get("is_cpu_op")), type=raw.type)
+        node.parents, node.after = tuple(raw.ctrl_deps), tuple(raw.data_deps)
+        if self.origin is None:
+            node.start = raw.start_time_micros * 1000
+            node.duration = node.inclusive = raw.duration_micros * 1000
+        else:
+            self.set_ours(node, attrs, self.origin)
+        if not (0 <= node.duration < _LATEST and 0 <= node.inclusive < _LATEST and abs(node.start) < _LATEST):
+            raise _TimeOutOfRangeError(node.id)
+        if self.details:
+            node.payload = Stored(raw.inputs, raw.outputs, others)
+        node.num_ops, node.tensor_size = _count(attrs.get("num_ops")), _count(attrs.get("tensor_size"))
+        if node.type in COMM_TYPES or "comm_kind" in attrs:
+            node.comm = _comm(attrs)
+        return node
+
+    def set_ours(self, node: Node, attrs: dict[str, Any], origin: int) -> None:
+        node.role = sys.intern(attrs["role"])
+        node.lane, node.device = index(attrs.get("tid" if node.on_host else "stream", 0)), index(attrs.get("device", 0))
+        node.start, node.duration = attrs["start_ns"] - origin, attrs["duration_ns"]
+        node.inclusive, node.exclusive = attrs["inclusive_ns"], attrs["exclusive_ns"]
+        if max(abs(node.lane), abs(node.device)) >= 1 << 63:
+            raise ValueError(node.lane)
+        if not node.on_host and not attrs.keys().isdisjoint(KERNEL_ATTRS):
+            node.kernel = Kernel(**_fitting(attrs, KERNEL_ATTRS))
+        if "edge_sources" in attrs:
+            sources = attrs["edge_sources"]
+            kinds, inferred = _typed(attrs["edge_kinds"], tuple), _typed(attrs["edge_inferred"], tuple)
+            edges = map(Edge, sources, map(sys.intern, kinds), map(bool, inferred))
+            node.edges = tuple(edge for edge in edges if edge.source in node.after)  # data_deps has the last word
+            typed = {edge.source for edge in node.edges}
+            node.after = tuple(source for source in node.after if source not in typed)
+
+
+def _count(value: Any) -> int | None:
+    return value if isinstance(value, int) else None
+
+
+def _fitting(attrs: dict[str, Any], fields: dict[str, tuple[str, str]]) -> dict[str, Any]:
+    """The values that are of their field's type."""
+    found = {}
+    for field, (name, kind) in fields.items():
+        value = attrs.get(name)
+        if kind.endswith("_list"):
+            fits = isinstance(value, tuple) and all(isinstance(item, int) for item in value)
+        else:
+            fits = isinstance(value, str if kind == "string" else int)
+        if fits:
+            found[field] = _of_kind(value, kind)
+    return found
+
+
+def _of_kind(value: Any, kind: str) -> Any:
+    """A file may hold a bool for a number, or numbers for bools."""
+    if kind.endswith("_list"):
+        return tuple(map(bool if kind == "bool_list" else int, value))
+    return value if kind == "string" else wrapped(value, "uint64" if kind == "uint64" else "int64")
+
+
+def _comm(attrs: dict[str, Any]) -> Comm:
+    wire = Wire(**_fitting(attrs, WIRE_ATTRS))
+    if wire.pg_name is None and attrs.get("pg_name") is not None:
+        wire.pg_name = f"{attrs['pg_name']} (not a string)"  # so that `check` reports it
+    return Comm(**_fitting(attrs, COMM_ATTRS), wire=wire)
+
+
+def stored_attributes(node: Node) -> dict[str, Any]:
+    """The attributes that the model has no field for, such as seq_id and op_schema."""
+    try:
+        return dict(map(decode_attribute, node.payload.attrs)) if isinstance(node.payload, Stored) else {}
+    except PARSE_ERRORS:
+        return {}
+
+
+def stored_texts(encoded_io: bytes) -> tuple[str, str, str]:
+    """The values, shapes and types of a node's inputs or outputs, as Python prints lists."""
+    try:
+        io = message("IOInfo").FromString(encoded_io)
+        return _typed(io.values, str), _typed(io.shapes, str), _typed(io.types, str)
+    except (*PARSE_ERRORS, TypeError):
+        return "", "", ""
+
+
+def stored_lists(encoded_io: bytes) -> tuple[list[Any], list[Any], list[Any]]:
+    """The values, shapes and types of a node's inputs or outputs; empty where they do not parse."""
+    values, shapes, types = map(python_literal_list, stored_texts(encoded_io))
+    return values, shapes, types

@@ -1,1 +1,0 @@
-"""The graph model, the .et codec, and what ASTRA-sim demands of a graph."""

@@ -1,0 +1,1 @@
+"""What is known of kernels and networks, as pure functions."""

@@ -1,1 +1,0 @@
-"""Many ranks: finding their files, converting them side by side, and making them agree."""

@@ -1,0 +1,1 @@
+"""The job model: what every stage after conversion works on."""

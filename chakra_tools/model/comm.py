@@ -1,0 +1,52 @@
+"""One rank's part in a collective or a transfer."""
+
+from __future__ import annotations
+
+import msgspec
+
+from chakra_tools.model.kinds import COMPUTE
+
+Groups = dict[str, list[int]]  # a groups file: the members of each pg_name
+Members = dict[str, tuple[int, ...]]  # the ranks of each group, by the name that its calls use
+
+
+class Wire(msgspec.Struct, gc=False, array_like=True):
+    """What ASTRA-sim is told of a call, which is not always the truth."""
+
+    type: int = COMPUTE
+    comm_type: int | None = None
+    comm_size: int | None = None
+    pg_name: str | None = None
+    comm_src: int | None = None
+    comm_dst: int | None = None
+    comm_tag: int | None = None
+    involved_dim: tuple[bool, ...] = ()
+    stand_in: str = ""  # why it is told something else
+    follows: tuple[int, ...] = ()  # ids of the nodes that its order edges come from
+
+
+class Comm(msgspec.Struct, gc=False, array_like=True):
+    """What was called."""
+
+    kind: str = ""
+    bytes: int = -1  # of this rank's input; -1: unknown
+    group: str = ""  # names one of the graph's groups
+    sequence: int = -1  # PyTorch's count of the group's calls
+    peer: int = -1  # global rank
+    local_peer: int = -1  # the peer, or the root, in the group's own numbering
+    channel: int = 0  # the caller's tag
+    in_splits: tuple[int, ...] = ()  # bytes to each member, where they differ
+    out_splits: tuple[int, ...] = ()
+    batch: int = 0  # id of the node that has the kernel which it shares
+    issued_by: int = 0  # ids of host nodes
+    awaited_by: int = 0
+    wire: Wire = msgspec.field(default_factory=Wire)
+    # Its node, as far as the steps across ranks need it.
+    node: int = 0
+    start: int = 0
+    end: int = 0
+    lane: tuple[int, int] = (0, 0)  # device and stream
+    is_mark: bool = False  # it has no kernel of its own
+
+    def copy(self) -> Comm:
+        return msgspec.structs.replace(self, wire=msgspec.structs.replace(self.wire))

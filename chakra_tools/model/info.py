@@ -1,0 +1,58 @@
+"""What a rank's graph says of itself, and the small records that its tables share."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from chakra_tools.notes import Note
+from chakra_tools.records import DeviceProperties, Group
+
+
+class Account(msgspec.Struct):
+    """How far a graph can be trusted."""
+
+    match_method: str = ""
+    operators: int = 0
+    matched: int = 0
+    device_events: int = 0
+    costed_share: float | None = None  # of device compute time
+    notes: list[Note] = []
+    changes: list[str] = []  # what-ifs; with any, the graph is a prediction
+
+
+class Info(msgspec.Struct):
+    """A graph's metadata. Without `origin` the graph is another tool's, and has only whole microseconds."""
+
+    origin: int | None = None  # nanoseconds since the epoch
+    profiled: int | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    host_name: str = ""
+    groups: list[Group] = []
+    account: Account = msgspec.field(default_factory=Account)
+    host_header: dict[str, Any] = {}
+    devices: list[DeviceProperties] = []
+    version: str = "0.0.4"
+    other_attrs: list[bytes] = []
+
+    def copy(self) -> Info:
+        replace = msgspec.structs.replace
+        return replace(self, groups=[replace(group) for group in self.groups], account=replace(self.account))
+
+
+class Kernel(NamedTuple):
+    """What is known of device work beside its cost. Empty stands for unknown."""
+
+    family: str = ""
+    dtype: str = ""
+    grid: tuple[int, ...] = ()
+
+
+class OperatorCall(NamedTuple):
+    """An operator on tensors of certain shapes and types. Both lists are text, as Python prints them."""
+
+    name: str
+    shapes: str
+    types: str

@@ -1,0 +1,111 @@
+"""A job: the graphs of its ranks, and what only all of them together can tell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.model.comm import Groups, Members
+from chakra_tools.model.finding import Finding
+from chakra_tools.model.info import Info, OperatorCall
+from chakra_tools.model.kinds import FILLERS, NO_ROW, EdgeKind, Role
+from chakra_tools.model.tables import Array, Calls, Collectives, Costs, Edges, Nodes, Steps, is_any_of
+from chakra_tools.notes import Note
+
+
+class Source(NamedTuple):
+    """The .et file that holds what the tables leave out of a rank, such as its tensors."""
+
+    path: Path
+    state: str
+
+
+@dataclass(frozen=True, eq=False)
+class Graphs:
+    """The ranks side by side, each as its file has it."""
+
+    ranks: tuple[int, ...]
+    infos: tuple[Info, ...]
+    sources: tuple[Source, ...]
+    groups: Groups  # as the groups file lists them
+    defects: tuple[Finding, ...]  # with any, the graphs can be checked but not replayed
+    nodes: Nodes
+    edges: Edges
+    calls: Calls
+    costs: Costs
+    operators: tuple[OperatorCall, ...]
+
+    @cached_property
+    def is_ours(self) -> Array:
+        """By rank index: whether it has roles, kinds of edge and a clock."""
+        return np.array([info.origin is not None for info in self.infos])
+
+    @cached_property
+    def start_in_rank(self) -> Array:
+        """Each node's measured start. Another tool's clock counts from anywhere, so there its first node is at 0."""
+        start, first = self.nodes.start, self.nodes.first
+        if self.is_ours.all():
+            return start
+        found: Array = start - np.repeat(np.minimum.reduceat(start, first[:-1]) * ~self.is_ours, np.diff(first))
+        return found
+
+    @cached_property
+    def computing(self) -> Array:
+        """The rows of kernels and copies, without communication."""
+        rows = self.nodes.on_gpu
+        rows = rows[~is_any_of(self.nodes.role[rows], *FILLERS)]
+        found: Array = rows[~self.is_call[rows]]
+        return found
+
+    @cached_property
+    def computes_on_host(self) -> Array:
+        """By rank index: whether it is a CPU job."""
+        found: Array = np.diff(np.searchsorted(self.computing, self.nodes.first)) == 0
+        return found
+
+    @cached_property
+    def is_call(self) -> Array:
+        mask = np.zeros(len(self.nodes), dtype=bool)
+        mask[self.calls.node] = True
+        return mask
+
+    @cached_property
+    def previous(self) -> Array:
+        """Each node's first plain source: the node before it on its thread or stream. NO_ROW if it has none."""
+        edges, found = self.edges, np.full(len(self.nodes), NO_ROW, dtype=np.int32)
+        plain = edges.kind == int(EdgeKind.PLAIN)
+        found[edges.target[plain][::-1]] = edges.source[plain][::-1]
+        return found
+
+    @cached_property
+    def main_lanes(self) -> Array:
+        """By rank index: the lane of its last node, which in our graphs is on the main thread."""
+        found: Array = self.nodes.lane[self.nodes.first[1:] - 1]
+        return found
+
+    def stall_before(self, rows: Array) -> Array:
+        """The node that holds the edges of each piece of device work: a stall in front of it, or else itself."""
+        before = self.previous[rows]
+        return np.where((before != NO_ROW) & (self.nodes.role[before] == Role.STALL), before, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Job(Graphs):
+    members: Members
+    collectives: Collectives
+    offsets: Array  # by rank index: when it starts, from the first rank's start
+    clock_offsets: Array
+    steps: Steps
+    notes: tuple[Note, ...]
+
+    def graphs(self) -> Graphs:
+        return Graphs(**{field.name: getattr(self, field.name) for field in fields(Graphs)})
+
+    @property
+    def changes(self) -> list[str]:
+        """With any, the job is a prediction."""
+        return list(self.infos[0].account.changes)

@@ -1,0 +1,89 @@
+"""The kinds of node, edge and call: as files spell them, and as columns number them."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+# Node types, as on the wire.
+INVALID, METADATA, MEM_LOAD, MEM_STORE, COMPUTE, SEND, RECV, COLLECTIVE = range(8)
+COMM_TYPES = (SEND, RECV, COLLECTIVE)
+
+# Collective types, as on the wire.
+COLLECTIVE_NAMES = (
+    "all_reduce",
+    "reduce",
+    "all_gather",
+    "gather",
+    "scatter",
+    "broadcast",
+    "all_to_all",
+    "reduce_scatter",
+    "reduce_scatter_block",
+    "barrier",
+)
+ALL_REDUCE, ALL_GATHER, BROADCAST, ALL_TO_ALL, REDUCE_SCATTER = 0, 2, 5, 6, 7
+TRANSFER_KINDS = ("send", "recv")
+DEFAULT_GROUP = "0"
+ALL_TO_ALL_CHANNEL = 1 << 30  # no caller's tag, so the transfers of a lowered all-to-all match only each other
+
+# Roles of nodes that stand for no event. The others take the kind of their event.
+GAP, WAIT, STALL, MARK, END = "gap", "wait", "stall", "mark", "end"
+
+# Kinds of edge, beside plain order on a thread or a stream.
+LAUNCH = "launch"
+HANDOVER = "handover"
+STREAM_WAIT = "stream_wait"
+HOST_WAIT = "host_wait"
+QUEUE_WAIT = "queue_wait"
+COMM_WAIT = "comm_wait"
+ORDER = "order"  # only there to keep ASTRA-sim from deadlock; our replay ignores it
+
+CPU_DEVICE = -1  # the "device" of a CPU backend's communication
+MAX_DISPATCH = 10_000  # the most of a delay that goes into a device node's own duration
+NO_ROW = -1
+
+
+class Role(IntEnum):
+    """In lower case, a name is the role as files spell it."""
+
+    UNKNOWN = 0  # other tools' nodes have none
+    OPERATOR = 1
+    ANNOTATION = 2
+    SPAN = 3
+    LAUNCH = 4
+    SYNC = 5
+    STREAM_WAIT = 6
+    EVENT_RECORD = 7
+    KERNEL = 8
+    GPU_MEMCPY = 9
+    GPU_MEMSET = 10
+    GAP = 11
+    WAIT = 12
+    STALL = 13
+    MARK = 14
+    END = 15
+
+
+FILLERS = (Role.GAP, Role.WAIT, Role.STALL, Role.MARK, Role.END)
+
+
+class EdgeKind(IntEnum):
+    """In lower case, a name from LAUNCH to ORDER is the kind as files spell it."""
+
+    PLAIN = 0
+    LAUNCH = 1
+    HANDOVER = 2
+    STREAM_WAIT = 3
+    HOST_WAIT = 4
+    QUEUE_WAIT = 5
+    COMM_WAIT = 6
+    UNKNOWN = 7
+    ORDER = 8
+    CONTROL = 9  # a control dependency beyond the first, which is the node's parent
+    REMOVED = 10  # by a what-if
+
+
+def collective_name(comm_type: int | None) -> str:
+    if comm_type is not None and 0 <= comm_type < len(COLLECTIVE_NAMES):
+        return COLLECTIVE_NAMES[comm_type]
+    return f"type {comm_type}"

@@ -1,0 +1,149 @@
+"""When each phase of a step ran on the host: by an annotation of that name, else by PyTorch's own records."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+
+import numpy as np
+
+from chakra_tools.model.job import Graphs
+from chakra_tools.model.kinds import NO_ROW, Role
+from chakra_tools.model.spans import NO_SPANS, Spans
+from chakra_tools.model.structure import launchers
+from chakra_tools.model.tables import Array, is_any_of
+from chakra_tools.traces.events import BACKWARD_PREFIX, STEP_PREFIX
+
+PHASES = ("data", "forward", "backward", "optimizer", "other")
+OTHER = PHASES.index("other")
+STEP_RECORD = re.compile(f"^{STEP_PREFIX}")
+OPTIMIZER_RECORD = re.compile(r"^Optimizer\.step")
+_LOADER_RECORD = re.compile("DataLoader")
+_BACKWARD_RECORD = re.compile(f"^{BACKWARD_PREFIX}")
+_OLD_BACKWARD_RECORD = re.compile(r"^\w+Backward\d*$|^torch::autograd::AccumulateGrad$")  # before PyTorch 1.10
+_ENDS_A_BACKWARD_PASS = ("aten::", STEP_PREFIX, "Optimizer.")
+
+
+class Phases:
+    """Each answer has one item for each rank."""
+
+    def __init__(self, graphs: Graphs) -> None:
+        self.graphs, self.nodes = graphs, graphs.nodes
+        self._known: dict[str, list[Spans]] = {}
+
+    def spans(self, name: str) -> list[Spans]:
+        if name not in self._known:
+            self._known[name] = self._find(name)
+        return self._known[name]
+
+    def exists(self, name: str) -> bool:
+        return any(len(spans.start) for spans in self.spans(name))
+
+    def at(self, rank_index: int, times: Array) -> Array:
+        """The place in PHASES of each measured time."""
+        found = np.full(len(times), OTHER, dtype=np.int8)
+        for name in ("forward", "data", "backward", "optimizer"):  # the later wins, as forward is often a guess
+            spans = self.spans(name)[rank_index]
+            if len(spans.start):
+                found[spans.holds(times)] = PHASES.index(name)
+        return found
+
+    @cached_property
+    def off_host(self) -> Array:
+        """For each of `nodes.off_host`, the phase that issued it."""
+        issuers, bounds = launchers(self.graphs), np.searchsorted(self.nodes.off_host, self.nodes.first)
+        times = np.split(self.nodes.start[issuers], bounds[1:-1])
+        found = np.concatenate([self.at(index, own) for index, own in enumerate(times)])
+        return np.where(issuers == NO_ROW, OTHER, found)
+
+    def of_nodes(self) -> Array:
+        nodes = self.nodes
+        found = np.concatenate([self.at(index, nodes.start[rows]) for index, rows in enumerate(nodes.by_rank)])
+        found[nodes.off_host] = self.off_host
+        return found
+
+    def _find(self, name: str) -> list[Spans]:
+        exact = self._annotated(re.compile(rf"^\W*{re.escape(name)}([\W_]+(step|pass|\d+))?\W*$", re.IGNORECASE))
+        recorded = {
+            "data": self._data,
+            "forward": self._forward,
+            "backward": self._backward,
+            "optimizer": self._optimizer,
+        }
+        if name in recorded:
+            return [spans if len(spans.start) else recorded[name](index) for index, spans in enumerate(exact)]
+        loose = self._annotated(re.compile(re.escape(name), re.IGNORECASE))
+        return [spans if len(spans.start) else other for spans, other in zip(exact, loose, strict=True)]
+
+    def _annotated(self, pattern: re.Pattern[str]) -> list[Spans]:
+        rows = self._annotations[self.nodes.names_where(pattern.search)[self.nodes.name[self._annotations]]]
+        return [Spans.of_events(self.nodes, own) for own in self.nodes.split_by_rank(rows)]
+
+    @cached_property
+    def _annotations(self) -> Array:
+        return self.nodes.with_role(Role.ANNOTATION)
+
+    def _records(self, pattern: re.Pattern[str]) -> list[Array]:
+        rows = self.nodes.named(pattern)
+        return self.nodes.split_by_rank(rows[self.nodes.on_host[rows]])
+
+    @cached_property
+    def _loaders(self) -> list[Array]:
+        return self._records(_LOADER_RECORD)
+
+    @cached_property
+    def _optimizers(self) -> list[Array]:
+        return self._records(OPTIMIZER_RECORD)
+
+    @cached_property
+    def _steps(self) -> list[Array]:
+        return self._records(STEP_RECORD)
+
+    @cached_property
+    def _backward_records(self) -> list[Array]:
+        is_new = any(map(_BACKWARD_RECORD.search, self.nodes.names))
+        return self._records(_BACKWARD_RECORD if is_new else _OLD_BACKWARD_RECORD)
+
+    @cached_property
+    def _ends_a_backward_pass(self) -> Array:
+        return self.nodes.names_where(lambda name: name.startswith(_ENDS_A_BACKWARD_PASS))
+
+    def _on_main_thread(self, index: int, *roles: Role) -> Array:
+        nodes, rows = self.nodes, self.nodes.by_rank[index]
+        found: Array = rows.start + np.flatnonzero(
+            (nodes.lane[rows] == self.graphs.main_lanes[index]) & is_any_of(nodes.role[rows], *roles)
+        )
+        return found
+
+    def _data(self, index: int) -> Spans:
+        return Spans.of_events(self.nodes, self._loaders[index])
+
+    def _optimizer(self, index: int) -> Spans:
+        return Spans.of_events(self.nodes, self._optimizers[index])
+
+    def _backward(self, index: int) -> Spans:
+        """Autograd's records make one pass until the main thread does something else."""
+        nodes, rows = self.nodes, self._backward_records[index]
+        if not len(rows):
+            return NO_SPANS
+        records = Spans.union(nodes.start[rows], nodes.end(rows))
+        others = self._on_main_thread(index, Role.OPERATOR, Role.ANNOTATION)
+        if (nodes.lane[rows] == self.graphs.main_lanes[index]).any():
+            others = others[self._ends_a_backward_pass[nodes.name[others]]]
+        times = np.sort(nodes.start[others])
+        before_end = np.searchsorted(times, records.end[:-1], side="left")
+        before_next = np.searchsorted(times, records.start[1:], side="left")
+        opens = np.concatenate([[True], before_next > before_end])
+        return Spans(records.start[opens], records.end[np.roll(opens, -1)])
+
+    def _forward(self, index: int) -> Spans:
+        """From the first operator after a boundary to the backward pass that follows it."""
+        nodes, steps, backward = self.nodes, self._steps[index], self.spans("backward")[index]
+        after = [backward.end, self.spans("optimizer")[index].end, nodes.start[steps], nodes.end(self._loaders[index])]
+        boundaries = np.sort(np.concatenate([[-1], *after]))
+        ends = backward.start
+        if not len(ends):  # inference has only steps
+            ends = nodes.end(steps if len(steps) else nodes.first[index + 1 : index + 2] - 1) - 1
+        starts = np.append(np.sort(nodes.start[self._on_main_thread(index, Role.OPERATOR)]), np.iinfo(np.int64).max)
+        first = starts[np.searchsorted(starts, boundaries[np.searchsorted(boundaries, ends, side="right") - 1])]
+        return Spans(first[first < ends], ends[first < ends])

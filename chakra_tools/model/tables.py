@@ -1,0 +1,235 @@
+"""A job's tables, as NumPy columns that are never written once they are built.
+
+Nodes of all ranks stand in one table, rank after rank, and tables name a node by its row there. Times are integer
+nanoseconds from the start of the node's rank. A rank index is a rank's place in `Job.ranks`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chakra_tools.model.comm import Comm
+from chakra_tools.model.info import Kernel
+from chakra_tools.model.kinds import CPU_DEVICE, NO_ROW, EdgeKind, Role
+
+Array = NDArray[Any]
+
+
+class Table:
+    def __post_init__(self) -> None:
+        for column in vars(self).values():
+            if isinstance(column, np.ndarray):
+                column.setflags(write=False)
+
+
+def is_any_of(codes: Array, *wanted: int) -> Array:
+    found: Array = codes == int(wanted[0])
+    for code in wanted[1:]:
+        found |= codes == int(code)
+    return found
+
+
+def places_in(ordered: Array, values: Array) -> Array:
+    """Where each value stands in a sorted column; NO_ROW where it does not."""
+    if not len(ordered):
+        return np.full(len(values), NO_ROW)
+    places = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
+    return np.where(ordered[places] == values, places, NO_ROW)
+
+
+def rows_where(mask: Array) -> Array:
+    return np.flatnonzero(mask).astype(np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes(Table):
+    """Threads and streams."""
+
+    rank_index: Array
+    on_host: Array
+    device: Array
+    number: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Nodes(Table):
+    first: Array  # the first row of each rank, and then the number of rows
+    ids: tuple[Array, ...]  # by rank index; ranks with the same ids share one array
+    names: tuple[str, ...]
+    lanes: Lanes
+    name: Array  # a place in `names`
+    lane: Array  # a row of `lanes`
+    role: Array
+    type: Array  # as ASTRA-sim is told
+    operator: Array  # a place in `Graphs.operators`, or NO_ROW
+    parent: Array  # the operator around it, or NO_ROW
+    start: Array  # of its event, as measured
+    length: Array  # of its event, as measured
+    duration: Array  # as measured, from the end of all that it follows to its own end
+
+    def __len__(self) -> int:
+        return len(self.name)
+
+    @cached_property
+    def by_rank(self) -> list[slice]:
+        return [slice(first, stop) for first, stop in pairwise(self.first.tolist())]
+
+    @cached_property
+    def on_host(self) -> Array:
+        found: Array = self.lanes.on_host[self.lane]
+        return found
+
+    @cached_property
+    def off_host(self) -> Array:
+        """The rows of device work and of a CPU backend's communication."""
+        return rows_where(~self.on_host)
+
+    @cached_property
+    def on_gpu(self) -> Array:
+        """The rows of all that stands on a stream."""
+        rows: Array = self.off_host[self.lanes.device[self.lane[self.off_host]] != CPU_DEVICE]
+        return rows
+
+    def rank_index(self, rows: Array) -> Array:
+        found: Array = self.lanes.rank_index[self.lane[rows]]
+        return found
+
+    def end(self, rows: Array) -> Array:
+        """The measured end of each event."""
+        found: Array = self.start[rows] + self.length[rows]
+        return found
+
+    def with_role(self, *roles: Role) -> Array:
+        return rows_where(is_any_of(self.role, *roles))
+
+    def names_where(self, test: Callable[[str], object]) -> Array:
+        """A mask over `names`, so that each distinct name is tested once."""
+        return np.array([bool(test(name)) for name in self.names], dtype=bool)
+
+    def named(self, pattern: re.Pattern[str]) -> Array:
+        """The rows whose name has the pattern in it."""
+        wanted = self.names_where(pattern.search)
+        return rows_where(wanted[self.name]) if wanted.any() else np.zeros(0, np.int32)
+
+    def split_by_rank(self, rows: Array) -> list[Array]:
+        """`rows` must be sorted."""
+        return [rows[first:stop] for first, stop in pairwise(np.searchsorted(rows, self.first).tolist())]
+
+    def id_of(self, row: int) -> int:
+        index = self.lanes.rank_index[self.lane[row]]
+        return int(self.ids[index][row - self.first[index]])
+
+    def name_of(self, row: int) -> str:
+        return self.names[int(self.name[row])]
+
+    def rows_of(self, rank_index: int, ids: list[int]) -> Array:
+        """NO_ROW for an id that the rank lacks."""
+        own = self.ids[rank_index]
+        order = np.argsort(own, kind="stable")
+        places = places_in(own[order], np.array(ids, dtype=np.uint64))
+        return np.where(places == NO_ROW, NO_ROW, order[places] + self.first[rank_index])
+
+
+@dataclass(frozen=True, eq=False)
+class Edges(Table):
+    """Sorted by target. A node also follows its parent."""
+
+    target: Array
+    source: Array
+    kind: Array
+    inferred: Array
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+    def of_kind(self, *kinds: EdgeKind) -> Array:
+        return rows_where(is_any_of(self.kind, *kinds))
+
+    def into(self, rows: slice) -> slice:
+        first, stop = np.searchsorted(self.target, np.array([rows.start, rows.stop], self.target.dtype)).tolist()
+        return slice(first, stop)
+
+
+@dataclass(frozen=True, eq=False)
+class Calls(Table):
+    """The nodes that communicate, in order. All columns name nodes, or hold NO_ROW."""
+
+    records: tuple[Comm, ...]
+    node: Array
+    issuer: Array
+    waiter: Array
+    carrier: Array  # the node that has its batch's kernel
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def where(self, test: Callable[[Comm], object]) -> Array:
+        return np.array([bool(test(record)) for record in self.records], dtype=bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Costs(Table):
+    """The nodes that have a cost or a description. A figure that is not recorded is -1."""
+
+    kernels: tuple[Kernel, ...]
+    node: Array
+    kernel: Array  # a place in `kernels`
+    flops: Array
+    bytes: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Collectives(Table):
+    """One row for each collective or transfer of the whole job, and its members. A sender stands first."""
+
+    first: Array  # the first member of each, and then the number of members
+    call: Array  # for each member: a row of `Calls`
+    needs: Array  # for each member: it goes on once so many members, counted from the first, have arrived
+
+    def __len__(self) -> int:
+        return len(self.first) - 1
+
+    @classmethod
+    def of(cls, members: list[list[int]], needs: list[list[int]]) -> Collectives:
+        return cls(
+            first=np.cumsum([0, *map(len, members)]),
+            call=np.array([call for calls in members for call in calls], dtype=np.int64),
+            needs=np.array([need for own in needs for need in own], dtype=np.int64),
+        )
+
+    @cached_property
+    def of_member(self) -> Array:
+        return np.repeat(np.arange(len(self)), np.diff(self.first))
+
+    @cached_property
+    def last_needed(self) -> Array:
+        """For each member, the last member that it waits for."""
+        found: Array = self.first[self.of_member] + self.needs - 1
+        return found
+
+    def least(self, values: Array) -> Array:
+        """For each member, the least value among its fellows."""
+        return np.minimum.reduceat(values, self.first[:-1])[self.of_member] if len(self) else values
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Table):
+    marked_by: str  # "profiler", "optimizer", "repetition" or "window"
+    numbers: tuple[int, ...]
+    start: Array  # on the host, by rank index and step
+    end: Array
+    of_node: Array  # a place in `numbers`, or NO_ROW
+    tails: Array  # the last nodes of each step on each lane
+    tail_ends_step: Array  # for each of them; not so on a background thread
+    tail_inside: Array  # for each of them, the share of its duration that lies inside its step
+
+    def __len__(self) -> int:
+        return len(self.numbers)

@@ -1,0 +1,1 @@
+"""Finding files, workers, the cache, and reading and writing a job whole."""

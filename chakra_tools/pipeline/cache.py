@@ -1,0 +1,55 @@
+"""What a conversion remembers, so that the next one redoes only the ranks that changed."""
+
+from __future__ import annotations
+
+import zlib
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from chakra_tools.files import PathLike, whole_file
+from chakra_tools.formats.job_files import file_state
+from chakra_tools.pipeline.worker import Summary, Task
+
+
+class Remembered(msgspec.Struct):
+    inputs: str
+    summary: Summary
+    output: str = ""  # the state of its .et file when it was written
+    agreement: int = 0  # a checksum of what the step across ranks put in that file
+    lowered: bool = False  # whether that step gave it further nodes
+
+
+def _path(prefix: PathLike) -> Path:
+    return Path(prefix).with_name(f".{Path(prefix).name}.cache")
+
+
+@cache
+def _code_state() -> int:
+    """Another release may convert differently."""
+    package = Path(__file__).parent.parent
+    return zlib.crc32(" ".join(file_state(path) for path in sorted(package.glob("*/*.py"))).encode())
+
+
+def inputs_state(task: Task) -> str:
+    files = [(path, file_state(path)) for path in (task.kineto, task.host)]
+    return ascii((files, task.step, task.options, _code_state()))
+
+
+def load_cache(prefix: PathLike) -> dict[int, Remembered]:
+    """A cache that cannot be read only costs time."""
+    try:
+        data = _path(prefix).read_bytes()
+        if zlib.crc32(data[4:]) == int.from_bytes(data[:4], "big"):
+            return msgspec.msgpack.decode(data[4:], type=dict[int, Remembered])
+    except (OSError, msgspec.DecodeError):
+        pass
+    return {}
+
+
+def save_cache(prefix: PathLike, ranks: dict[int, Remembered]) -> None:
+    data = msgspec.msgpack.encode(ranks)
+    with whole_file(_path(prefix)) as stream:
+        stream.write(zlib.crc32(data).to_bytes(4, "big"))
+        stream.write(data)

@@ -1,0 +1,236 @@
+"""Convert a whole job: find its files, convert the ranks side by side, and make them agree."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Literal
+
+from chakra_tools.astra.starter_files import Cluster
+from chakra_tools.errors import ChakraError, require
+from chakra_tools.files import PARTIAL_SUFFIX, PathLike, refuse_overwrite
+from chakra_tools.formats.job_files import (
+    check_prefix,
+    file_state,
+    graph_path,
+    graphs_at,
+    groups_path,
+    read_groups,
+)
+from chakra_tools.model.info import Info
+from chakra_tools.notes import Note, Notes
+from chakra_tools.pipeline import runners
+from chakra_tools.pipeline.agreed_job import AgreedJob
+from chakra_tools.pipeline.cache import Remembered, inputs_state, load_cache, save_cache
+from chakra_tools.pipeline.discovery import Discovery, discover
+from chakra_tools.pipeline.worker import Summary, Task
+from chakra_tools.text import rank_list
+from chakra_tools.traces.source import ReadOptions
+
+
+@dataclass
+class ConvertedRank:
+    rank: int
+    output: str
+    reused: bool  # its inputs and options were unchanged
+    operators: int
+    matched: int
+    device_events: int
+    nodes: int
+    profiled_us: float
+    simulated_us: float
+    error: float | None
+    costed_share: float | None
+    notes: list[Note]
+
+
+@dataclass
+class Failure:
+    rank: int | None
+    message: str
+
+
+@dataclass
+class ConvertResult:
+    ok: bool
+    ranks: list[ConvertedRank]
+    failures: list[Failure]
+    missing_ranks: list[int]
+    passed_over: list[str]
+    notes: list[Note]
+    astra_sim_command: str | None  # None where ASTRA-sim cannot run the job: it needs all ranks, and two or more
+
+
+def convert_job(
+    paths: PathLike | Iterable[PathLike],
+    prefix: PathLike,
+    *,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    step: int | None = None,
+    groups: PathLike | None = None,
+    all_to_all: Literal["collective", "transfers"] = "collective",
+    cluster: Cluster | None = None,
+    strict: bool = False,
+    max_size: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> ConvertResult:
+    """Turn the traces under `paths` into PREFIX.<rank>.et. A rank that fails is in the result, not an exception."""
+    _check_arguments(paths, prefix, jobs, step, all_to_all, cluster)
+    notes, options = Notes(), ReadOptions(strict, max_size)
+    given = {} if groups is None else read_groups(groups)
+    refuse_overwrite(groups_path(prefix), [groups])
+    found = discover([paths] if isinstance(paths, str | os.PathLike) else list(paths), options, notes)
+    with _staging(prefix) as stage:
+        tasks = [
+            Task(rank, os.path.abspath(kineto), _absolute(host), step, options, str(stage / f"{rank}.et"))
+            for rank, (kineto, host) in found.pairs.items()
+        ]
+        done, fresh = _convert_ranks(tasks, prefix, found, _runner(jobs, scheduler), progress)
+        result = ConvertResult(False, [], _failures(found, prefix), [], found.passed_over, [], None)
+        if done:
+            agreed = AgreedJob(done, found.failures.keys(), given, all_to_all == "transfers", notes)
+            command = agreed.write(prefix, fresh, cluster or Cluster(), notes)
+            save_cache(prefix, done)
+            result.missing_ranks = [
+                rank for rank in range(agreed.world) if rank not in done and rank not in found.failures
+            ]
+            result.ranks = [
+                _converted(r, prefix, one.summary, agreed.infos[r], r not in fresh) for r, one in done.items()
+            ]
+            result.astra_sim_command = command if len(done) == agreed.world > 1 else None
+            _note_coverage(result, found, prefix, strict, notes)
+    result.ok, result.notes = not result.failures, list(notes)
+    return result
+
+
+def _check_arguments(
+    paths: object, prefix: PathLike, jobs: object, step: object, all_to_all: object, cluster: object
+) -> None:
+    require(isinstance(paths, Iterable | os.PathLike), "paths", paths, "a path, or a list of paths")
+    check_prefix(prefix)
+    require(jobs is None or (isinstance(jobs, Integral) and int(jobs) >= 0), "jobs", jobs, "a number of processes")
+    require(isinstance(step, Integral | None), "step", step, "the number of a ProfilerStep")
+    require(all_to_all in ("collective", "transfers"), "all_to_all", all_to_all, '"collective" or "transfers"')
+    require(isinstance(cluster, Cluster | None), "cluster", cluster, "a Cluster")
+
+
+def _runner(jobs: int | None, scheduler: str | None) -> Callable[[list[Task]], runners.Results]:
+    def run(tasks: list[Task]) -> runners.Results:
+        if scheduler and tasks:
+            return runners.run_on_cluster(tasks, scheduler)
+        count = jobs or runners.default_jobs(tasks)
+        return runners.run_in_processes(tasks, count) if count > 1 else runners.run_here(tasks)
+
+    return run
+
+
+def _absolute(path: Path | None) -> str | None:
+    return None if path is None else os.path.abspath(path)
+
+
+@contextlib.contextmanager
+def _staging(prefix: PathLike) -> Iterator[Path]:
+    """Beside the output, since a cluster's workers must reach it too."""
+    base = Path(os.path.abspath(prefix))
+    stage = base.with_name(f".{base.name}{PARTIAL_SUFFIX}")
+    try:
+        shutil.rmtree(stage, ignore_errors=True)
+        stage.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ChakraError(
+            f"Cannot write in {base.parent}: {error.strerror}.", "Choose another output prefix."
+        ) from error
+    try:
+        yield stage
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _convert_ranks(
+    tasks: list[Task],
+    prefix: PathLike,
+    found: Discovery,
+    run: Callable[[list[Task]], runners.Results],
+    progress: Callable[[int, int], None] | None,
+) -> tuple[dict[int, Remembered], dict[int, Task]]:
+    """All ranks that have a graph, and the tasks of those that were converted just now."""
+    cache, states = load_cache(prefix), {task.rank: inputs_state(task) for task in tasks}
+    done = {
+        rank: one
+        for rank, one in cache.items()
+        if one.inputs == states.get(rank) and one.output == file_state(graph_path(prefix, rank))
+    }
+    todo = [task for task in tasks if task.rank not in done]
+    for task in todo:
+        refuse_overwrite(graph_path(prefix, task.rank), (task.kineto, task.host))
+    shared: dict[tuple[int, ...], tuple[int, ...]] = {}
+    if progress and todo:
+        progress(0, len(todo))
+    with contextlib.closing(run(todo)) as results:
+        for count, (task, summary) in enumerate(results, 1):
+            if isinstance(summary, str):
+                found.failures[task.rank] = summary
+            else:
+                done[task.rank] = Remembered(states[task.rank], summary)
+                for group in summary.info.groups:  # or each rank would hold its own list of the world
+                    group.ranks = shared.setdefault(group.ranks, group.ranks)
+            if progress:
+                progress(count, len(todo))
+    return dict(sorted(done.items())), {task.rank: task for task in todo}
+
+
+def _converted(rank: int, prefix: PathLike, summary: Summary, info: Info, reused: bool) -> ConvertedRank:
+    account, profiled = info.account, info.profiled or 0
+    return ConvertedRank(
+        rank,
+        str(graph_path(prefix, rank)),
+        reused,
+        account.operators,
+        account.matched,
+        account.device_events,
+        summary.nodes,
+        profiled / 1000,
+        summary.simulated / 1000,
+        summary.simulated / profiled - 1 if profiled else None,
+        account.costed_share,
+        account.notes,
+    )
+
+
+def _failures(found: Discovery, prefix: PathLike) -> list[Failure]:
+    failures = [Failure(None, problem) for problem in found.problems]
+    for rank, message in sorted(found.failures.items()):
+        earlier = graph_path(prefix, rank)
+        failures.append(Failure(rank, message + (f"\n{earlier} is from an earlier run." if earlier.exists() else "")))
+    return failures
+
+
+def _note_coverage(result: ConvertResult, found: Discovery, prefix: PathLike, strict: bool, notes: Notes) -> None:
+    converted = [one.rank for one in result.ranks]
+    if result.missing_ranks:
+        text = f"no trace of rank{'s' * (len(result.missing_ranks) > 1)} {rank_list(result.missing_ranks)} was found"
+        if strict or (len(converted) > 1 and result.missing_ranks[0] < converted[-1]):
+            result.failures.append(Failure(None, f"The job has missing ranks: {text}.\nASTRA-sim needs them all."))
+        else:
+            notes.say(
+                "warning", "missing_ranks", f"{text}; ASTRA-sim needs the missing ranks, `chakra replay` does not"
+            )
+    without_host = [rank for rank in converted if found.pairs[rank][1] is None]
+    if 0 < len(without_host) < len(converted):
+        notes.say(
+            "warning",
+            "no_execution_trace",
+            f"ranks {rank_list(without_host)} have no execution trace, and use Kineto's alone",
+        )
+    if strangers := graphs_at(prefix).keys() - {*converted, *found.failures}:
+        notes.say(
+            "warning",
+            "earlier_ranks",
+            f"{prefix} also has ranks {rank_list(strangers)} from an earlier run; remove those files",
+        )

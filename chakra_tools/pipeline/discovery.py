@@ -1,0 +1,149 @@
+"""Find the traces under some paths, tell their kinds by content, and pair them by rank."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PARTIAL_SUFFIX, PathLike
+from chakra_tools.notes import Notes
+from chakra_tools.traces.identity import Identity, identify
+from chakra_tools.traces.source import ReadOptions
+
+_RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,6})(?!\d)", re.IGNORECASE)
+_LOOKS_LIKE_A_TRACE = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
+
+
+class Discovery(Struct):
+    pairs: dict[int, tuple[Path, Path | None]] = {}  # the Kineto trace, then the host trace
+    failures: dict[int, str] = {}
+    problems: list[str] = []  # of no known rank
+    passed_over: list[str] = []  # files named like traces, each with the reason
+
+
+def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        if not path.exists():
+            raise ChakraError(f"{path} does not exist.", "Check the path.")
+        if not path.is_dir():
+            yield path
+        for folder, folders, names in os.walk(path):
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            found = (Path(folder, name) for name in sorted(names) if not name.endswith(PARTIAL_SUFFIX))
+            yield from (file for file in found if file.is_file() and not file.name.startswith("._"))
+
+
+def _name_pattern(path: Path) -> str:
+    return re.sub(r"\d+", "#", path.name)
+
+
+def discover(paths: list[PathLike], options: ReadOptions, notes: Notes) -> Discovery:
+    result = Discovery()
+    traces: dict[Path, Identity] = {}
+    others: dict[Path, str] = {}
+    for path in {os.path.realpath(path): path for path in _files(paths)}.values():
+        try:
+            traces[path] = identify(path, options)
+        except ChakraError as error:
+            others[path] = str(error)
+    named, patterns = set(map(Path, paths)), {_name_pattern(path) for path in traces}
+    for path, reason in others.items():
+        if _name_pattern(path) in patterns:  # most likely a rank's trace, damaged
+            result.problems.append(reason)
+        elif _LOOKS_LIKE_A_TRACE.search(path.name) or path in named:
+            result.passed_over.append(reason)
+    notes.count("left out", "not_traces", "files that are no traces", len(others))
+    devices = [path for path, identity in traces.items() if not identity.is_host]
+    hosts = [path for path, identity in traces.items() if identity.is_host]
+    if not devices:
+        found = "only execution traces, which have no times" if hosts else "no trace"
+        reasons = "".join(f"\n{reason}" for reason in result.passed_over[:5])
+        raise ChakraError(
+            f"Found {found} in {', '.join(map(str, paths))}.{reasons}",
+            "Each rank needs its Kineto trace, from torch.profiler.",
+        )
+    _pair(devices, hosts, traces, result, notes)
+    return result
+
+
+def _pair(
+    devices: list[Path], hosts: list[Path], traces: dict[Path, Identity], result: Discovery, notes: Notes
+) -> None:
+    named = _ranks_from_names(devices) | _ranks_from_names(hosts)
+    hosts_of_pid = defaultdict(list)
+    for host in hosts:
+        hosts_of_pid[traces[host].pid].append(host)
+    devices_of_rank = defaultdict(list)
+    for device in devices:
+        rank = traces[device].rank
+        if rank is None:
+            twins = hosts_of_pid.get(traces[device].pid, [])
+            rank = named.get(device, named.get(twins[0]) if len(twins) == 1 else None)
+            rank = 0 if rank is None and len(devices) == 1 else rank
+            notes.count(
+                "guessed",
+                "rank_from_name",
+                "ranks that the traces do not record, taken from file names",
+                len(devices) > 1,
+            )
+        if rank is None:
+            result.problems.append(f"Cannot tell the rank of {device}: put it in the file's name, as in rank3.json.")
+        else:
+            devices_of_rank[rank].append(device)
+
+    ranks_of_pid = defaultdict(set)
+    for rank, found in devices_of_rank.items():
+        for device in found:
+            ranks_of_pid[traces[device].pid].add(rank)
+    hosts_of_rank = defaultdict(list)
+    for host in hosts:
+        ranks = ranks_of_pid.get(traces[host].pid, set()) if traces[host].pid is not None else set()
+        rank = _rank_of_host(host, ranks, named.get(host), devices_of_rank, len(hosts_of_pid[traces[host].pid]))
+        if rank is None:
+            result.problems.append(f"Cannot tell which Kineto trace belongs to {host} (process {traces[host].pid}).")
+        else:
+            hosts_of_rank[rank].append(host)
+
+    for rank in sorted(devices_of_rank.keys() | hosts_of_rank.keys()):
+        own_devices, own_hosts = devices_of_rank.get(rank, []), hosts_of_rank.get(rank, [])
+        if len(own_devices) > 1 or len(own_hosts) > 1:
+            kind, rivals = ("Kineto", own_devices) if len(own_devices) > 1 else ("execution", own_hosts)
+            listed = " and ".join(map(str, rivals))
+            result.failures[rank] = f"It has {len(rivals)} {kind} traces: {listed}.\nGive the files of one run only."
+        elif not own_devices:
+            result.failures[rank] = f"Its Kineto trace is missing; {own_hosts[0]} alone has no times."
+        else:
+            result.pairs[rank] = own_devices[0], next(iter(own_hosts), None)
+
+
+def _rank_of_host(
+    host: Path, ranks: set[int], named: int | None, devices: dict[int, list[Path]], sharing_pid: int
+) -> int | None:
+    """Machines can repeat each other's pids; then the name decides, or the folder."""
+    if len(ranks) == 1 and (sharing_pid == 1 or named is None or named in devices):
+        return next(iter(ranks))
+    beside = [rank for rank in ranks if devices[rank][0].parent == host.parent]
+    if len(beside) == 1 and sharing_pid <= len(ranks):
+        return beside[0]
+    if named is None and len(devices) == 1:
+        return next(iter(devices))
+    return named
+
+
+def _ranks_from_names(paths: list[Path]) -> dict[Path, int]:
+    """The number after "rank", else the smallest number that tells all the files apart."""
+    explicit = {path: _RANK_IN_NAME.findall(os.path.join(*path.parts[-2:])) for path in paths}
+    if all(explicit.values()):
+        return {path: int(found[-1]) for path, found in explicit.items()}
+    numbers = [[int(number) for number in re.findall(r"\d{1,30}", str(path))][::-1] for path in paths]
+    columns = [column for column in zip(*numbers, strict=False) if len(set(column)) == len(paths) > 1]
+    best = min(columns, key=max, default=None)
+    if best is None or max(best) > max(1024, 64 * len(paths)):
+        return {path: int(found[-1]) for path, found in explicit.items() if found}
+    return dict(zip(paths, best, strict=True))

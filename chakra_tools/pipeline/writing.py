@@ -1,0 +1,165 @@
+"""Write a job whole: its graphs, its groups file and its column file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike, refuse_overwrite, whole_files
+from chakra_tools.formats.column_file import ColumnWriter
+from chakra_tools.formats.defects import stand_in_order
+from chakra_tools.formats.job_files import add_groups_file, check_prefix, file_state, graph_path, graphs_at, groups_path
+from chakra_tools.formats.node import Edge, Graph, Node, calls_of, follow_calls
+from chakra_tools.formats.node_bytes import encode_nodes, encode_payloads
+from chakra_tools.formats.node_order import topological
+from chakra_tools.formats.rank_columns import Columns, columns_of, columns_of_any, encode_head
+from chakra_tools.formats.reader import read_graph
+from chakra_tools.formats.writer import encode_metadata, encoded_chunks
+from chakra_tools.model.comm import Comm, Groups
+from chakra_tools.model.info import Info
+from chakra_tools.model.job import Graphs, Source
+from chakra_tools.model.kinds import EdgeKind, Role
+from chakra_tools.progress import tracked
+from chakra_tools.ranks.view import view_of
+from chakra_tools.text import rank_list
+
+Encoded = tuple[int, bytes, Columns]  # a rank, its .et file and its columns
+
+
+def write_files(files: Mapping[int, Graph], groups: Groups, prefix: PathLike, inputs: list[PathLike]) -> None:
+    """Graphs as the codec holds them."""
+    _check_output(list(files), prefix, inputs)
+    encoded = ((rank, b"".join(_frames(graph)[0]), columns_of_any(rank, graph)) for rank, graph in files.items())
+    _write(encoded, groups, prefix)
+
+
+def write_graphs(graphs: Graphs, prefix: PathLike, inputs: list[PathLike]) -> None:
+    """The tables, with what they leave out taken from the files that they were read from."""
+    _check_output(list(graphs.ranks), prefix, [*inputs, *{source.path for source in graphs.sources}])
+    _write(_encoded_ranks(graphs), graphs.groups, prefix)
+
+
+def read_source(source: Source) -> Graph:
+    if file_state(source.path) != source.state:
+        raise ChakraError(f"{source.path} has changed since the job was loaded.", "Load the job again.")
+    return read_graph(source.path)
+
+
+def _check_output(ranks: list[int], prefix: PathLike, inputs: list[PathLike]) -> None:
+    check_prefix(prefix)
+    existing, read = graphs_at(prefix), {file_state(path): path for path in inputs}
+    for path in filter(Path.exists, [*existing.values(), groups_path(prefix)]):
+        refuse_overwrite(path, [read.get(file_state(path))])
+    if strangers := existing.keys() - set(ranks):
+        raise ChakraError(
+            f"{prefix} already has ranks {rank_list(strangers)}, which would be taken for part of this job.",
+            "Remove those files, or choose another prefix.",
+        )
+
+
+def _write(ranks: Iterator[Encoded], groups: Groups, prefix: PathLike) -> None:
+    """All files appear together."""
+    with ColumnWriter(prefix) as cache:
+        with whole_files() as batch:
+            for rank, data, columns in ranks:
+                with batch.open(graph_path(prefix, rank)) as stream:
+                    stream.write(data)
+                cache.add(rank, columns)
+            add_groups_file(batch, prefix, groups)
+        cache.finish(lambda rank: file_state(graph_path(prefix, rank)))
+
+
+def _frames(graph: Graph) -> tuple[list[bytes], list[int]]:
+    """The metadata and then each node; and each node's whole microseconds."""
+    frames, micros = [encode_metadata(graph.info)], []
+    for _, own_micros, own_frames in encoded_chunks(graph):
+        frames += own_frames
+        micros += own_micros
+    return frames, micros
+
+
+class _Template(NamedTuple):
+    """An encoded rank. Its replicas differ from it only in their metadata and their calls."""
+
+    frames: list[bytes]
+    columns: Columns
+    calls: list[tuple[int, Node, int]]  # the place, the node and the microseconds of each
+
+    def replica(self, info: Info, records: list[Comm]) -> tuple[bytes, Columns]:
+        by_id = {record.node: record.copy() for record in records}
+        nodes = [msgspec.structs.replace(node, comm=by_id[node.id]) for _, node, _ in self.calls]
+        follow_calls(nodes)
+        frames = [encode_metadata(info), *self.frames[1:]]
+        encoded = encode_nodes(nodes, [micros for _, _, micros in self.calls], info.origin) if nodes else []
+        for (place, _, _), frame in zip(self.calls, encoded, strict=True):
+            frames[place + 1] = frame
+        return b"".join(frames), self.columns | {"head": encode_head(info, calls_of(nodes))}
+
+
+def _encoded_ranks(graphs: Graphs) -> Iterator[Encoded]:
+    view, read = view_of(graphs), lru_cache(maxsize=1)(read_source)
+    known: tuple[object, _Template] | None = None
+    for index in tracked(sorted(range(len(graphs.ranks)), key=graphs.sources.__getitem__), "Writing graphs"):
+        rank, likeness = graphs.ranks[index], _likeness(graphs, index)
+        if known is None or known[0] != likeness:
+            known = likeness, _template(_graph_of(graphs, index, read(graphs.sources[index]), view[rank].calls))
+        yield rank, *known[1].replica(graphs.infos[index], view[rank].calls)
+
+
+def _likeness(graphs: Graphs, index: int) -> object:
+    nodes, edges, rows = graphs.nodes, graphs.edges, graphs.nodes.by_rank[index]
+    own = edges.into(rows)
+    columns = [column[rows] for column in (nodes.start, nodes.length, nodes.duration)]
+    columns += [nodes.lanes.number[nodes.lane[rows]], edges.kind[own], edges.source[own] - rows.start]
+    return graphs.sources[index], graphs.infos[index].origin, [column.tobytes() for column in columns]
+
+
+def _template(graph: Graph) -> _Template:
+    if not stand_in_order(graph.nodes):
+        graph.nodes = topological(graph.nodes)
+    frames, micros = _frames(graph)
+    columns = columns_of(graph)
+    places = [place for place, node in enumerate(graph.nodes) if node.comm]
+    nodes = [graph.nodes[place] for place in places]
+    for node, payload in zip(nodes, encode_payloads(node.payload for node in nodes), strict=True):
+        node.payload = payload
+    return _Template(frames, columns, [(place, graph.nodes[place], micros[place]) for place in places])
+
+
+def _graph_of(graphs: Graphs, index: int, source: Graph, records: list[Comm]) -> Graph:
+    nodes, rows = graphs.nodes, graphs.nodes.by_rank[index]
+    stored, calls = {node.id: node for node in source.nodes}, {record.node: record.copy() for record in records}
+    ids, made = nodes.ids[index].tolist(), []
+    columns = nodes.start[rows], nodes.length[rows], nodes.duration[rows], nodes.lanes.number[nodes.lane[rows]]
+    for row, (node_id, *values) in enumerate(
+        zip(ids, *(column.tolist() for column in columns), strict=True), rows.start
+    ):
+        old = stored.get(node_id) or Node(node_id, nodes.name_of(row), Role(nodes.role[row]).name.lower(), on_host=True)
+        start, length, duration, lane = values
+        own_part = old.exclusive * length // old.inclusive if old.inclusive else length
+        new = {"start": start, "inclusive": length, "exclusive": own_part, "duration": duration, "lane": lane}
+        made.append(msgspec.structs.replace(old, after=(), edges=(), comm=calls.get(node_id), **new))
+    _add_edges(graphs, rows, made)
+    follow_calls(made)
+    return Graph(graphs.infos[index], made)
+
+
+def _add_edges(graphs: Graphs, rows: slice, made: list[Node]) -> None:
+    edges, own = graphs.edges, graphs.edges.into(rows)
+    kept = own.start + np.flatnonzero(edges.kind[own] < int(EdgeKind.CONTROL))
+    columns = edges.target[kept] - rows.start, edges.source[kept] - rows.start, edges.kind[kept], edges.inferred[kept]
+    names = [kind.name.lower() for kind in EdgeKind]
+    plain: dict[int, list[int]] = {}
+    for target, source, kind, inferred in zip(*(column.tolist() for column in columns), strict=True):
+        if not kind:
+            plain.setdefault(target, []).append(made[source].id)
+        elif (edge := Edge(made[source].id, names[kind], bool(inferred))) not in made[target].edges:
+            made[target].edges += (edge,)
+    for target, sources in plain.items():
+        made[target].after = tuple(sources)

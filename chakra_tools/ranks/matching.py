@@ -1,0 +1,203 @@
+"""Find which calls on different ranks are the same collective or transfer."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from statistics import median
+
+from msgspec import Struct
+
+from chakra_tools.model.comm import Comm, Members
+from chakra_tools.model.kinds import TRANSFER_KINDS
+from chakra_tools.ranks.view import JobView
+
+Match = dict[int, Comm]  # by rank; of a transfer, the sender comes first
+_SHIFTS_TRIED = 8
+_OVERLAP_SLACK = 50_000  # nanoseconds
+_SAME_SIZE_KINDS = ("all_reduce", "reduce_scatter", "broadcast", "reduce", *TRANSFER_KINDS)
+
+
+class Matches(Struct):
+    collectives: list[Match] = []
+    transfers: list[Match] = []
+    unmatched: list[Comm] = []  # a traced rank lacks its part
+    untraced: list[Comm] = []  # a peer has no graph
+
+
+def kind_of(match: Match) -> str:
+    return next(iter(match.values())).kind
+
+
+class _Side(Struct):
+    rank: int
+    origin: int | None
+    calls: list[Comm]
+
+    def keys(self, with_size: bool) -> list[tuple[str, int]]:
+        return [
+            ("" if c.kind in TRANSFER_KINDS else c.kind, c.bytes if with_size and c.kind in _SAME_SIZE_KINDS else 0)
+            for c in self.calls
+        ]
+
+    def spans(self) -> list[tuple[int, int]]:
+        return [((self.origin or 0) + call.start, (self.origin or 0) + call.end) for call in self.calls]
+
+
+def match_calls(view: JobView, members: Members) -> Matches:
+    in_group: dict[str, dict[int, list[Comm]]] = defaultdict(lambda: defaultdict(list))
+    on_route: dict[tuple[int, int, str, int], dict[int, list[Comm]]] = defaultdict(lambda: defaultdict(list))
+    _find_any_sources(view)
+    for rank, one in view.items():
+        for call in one.calls:
+            if call.kind in TRANSFER_KINDS:
+                if call.peer not in (-1, rank):
+                    ends = (rank, call.peer) if call.kind == "send" else (call.peer, rank)
+                    on_route[(*ends, call.group if call.group in members else "", call.channel)][rank].append(call)
+            elif call.kind != "unknown" and len(members.get(call.group, ())) > 1:
+                in_group[call.group][rank].append(call)
+    matches = Matches()
+    for name, calls in in_group.items():
+        matches.collectives += _match(view, members[name], calls, matches, by_sequence=True)
+    for route, calls in on_route.items():
+        matches.transfers += _match(view, route[:2], calls, matches, by_sequence=False)
+    return matches
+
+
+def _find_any_sources(view: JobView) -> None:
+    """A receive from any source takes the earliest send to it that no other receive accounts for."""
+    for rank, one in view.items():
+        receives = [call for call in one.calls if call.kind == "recv"]
+        open_receives = [call for call in receives if call.peer < 0 and call.local_peer < 0]
+        if not open_receives:
+            continue
+        spare = _spare_sends(view, rank, receives)
+        for call in open_receives:
+            if send := next((send for send in spare if send[2] == (call.channel, call.bytes)), None):
+                spare.remove(send)
+                call.peer = send[1]
+
+
+def _spare_sends(view: JobView, rank: int, receives: list[Comm]) -> list[tuple[int, int, tuple[int, int]]]:
+    """In order of time: when each was sent, by whom, and its tag and size."""
+    named = Counter((call.peer, call.channel, call.bytes) for call in receives)
+    spare = []
+    for source, other in view.items():
+        for call in reversed(other.calls):
+            if call.kind == "send" and call.peer == rank:
+                named[source, call.channel, call.bytes] -= 1
+                if named[source, call.channel, call.bytes] < 0:
+                    spare.append(((other.info.origin or 0) + call.start, source, (call.channel, call.bytes)))
+    return sorted(spare)
+
+
+def _match(
+    view: JobView, ranks: tuple[int, ...], calls: dict[int, list[Comm]], matches: Matches, by_sequence: bool
+) -> list[Match]:
+    if any(rank not in view for rank in ranks):
+        matches.untraced += [call for own in calls.values() for call in own]
+        return []
+    sides = [_Side(rank, view[rank].info.origin, calls.get(rank, [])) for rank in ranks]
+    reference = max(sides, key=lambda side: len(side.calls))
+    found: list[Match] = [{} for _ in reference.calls]
+    aligner = _Aligner(reference, by_sequence)
+    for side in sides:
+        for place, call in zip(aligner.places(side), side.calls, strict=True):
+            if place is not None and 0 <= place < len(found):
+                found[place][side.rank] = call
+    whole = [match for match in found if len(match) == len(sides)]
+    if len(whole) * len(sides) < sum(map(len, calls.values())):
+        matched = {id(call) for match in whole for call in match.values()}
+        matches.unmatched += [call for own in calls.values() for call in own if id(call) not in matched]
+    return whole
+
+
+class _Aligner:
+    """Lays one rank's calls beside those of a reference rank."""
+
+    def __init__(self, reference: _Side, by_sequence: bool) -> None:
+        self.reference = reference
+        self.keys = {with_size: reference.keys(with_size) for with_size in (True, False)}
+        self.spans = reference.spans()
+        numbers = [call.sequence for call in reference.calls]
+        usable = by_sequence and min(numbers) >= 0 and len(set(numbers)) == len(numbers)
+        self.by_sequence = {number: place for place, number in enumerate(numbers)} if usable else {}
+
+    def places(self, side: _Side) -> list[int | None]:
+        count = len(side.calls)
+        if side is self.reference or not count:
+            return list(range(count))
+        kinds = side.keys(False)
+        if places := self._by_sequence(side, kinds):
+            return places
+        timed = side.origin is not None and self.reference.origin is not None
+        spans = side.spans()
+        for with_size in (True, False):
+            keys = side.keys(with_size)
+            if keys == self.keys[with_size] and (not timed or 2 * self._overlaps(spans, 0) > count):
+                return list(range(count))
+            if Counter(keys) == Counter(self.keys[with_size]) and keys != self.keys[with_size] and not timed:
+                return _by_occurrence(keys, self.keys[with_size])
+            shift = self._best_shift(keys, self.keys[with_size], spans if timed else None)
+            if shift is not None:
+                return [place + shift for place in range(count)]
+        return self._by_time(kinds, spans) if timed else _by_occurrence(kinds, self.keys[False])
+
+    def _by_sequence(self, side: _Side, kinds: list[tuple[str, int]]) -> list[int | None]:
+        places = [self.by_sequence.get(call.sequence) for call in side.calls] if self.by_sequence else []
+        found = [(place, kind) for place, kind in zip(places, kinds, strict=False) if place is not None]
+        return places if found and all(self.keys[False][place] == kind for place, kind in found) else []
+
+    def _overlaps(self, spans: list[tuple[int, int]], shift: int) -> int:
+        pairs = zip(spans[max(0, -shift) :], self.spans[max(0, shift) :], strict=False)
+        return sum(_overlap(a, b) for a, b in pairs)
+
+    def _best_shift(
+        self, keys: list[tuple[str, int]], wanted: list[tuple[str, int]], spans: list[tuple[int, int]] | None
+    ) -> int | None:
+        """The window's edges cut calls off the ends. Prefer calls that ran at one time, then the fewest cut."""
+        shifts = {*range(-_SHIFTS_TRIED, _SHIFTS_TRIED + 1), len(wanted) - len(keys)}
+        if spans:
+            ends = [end for _, end in self.spans]
+            for place in (0, len(spans) // 2, len(spans) - 1):
+                nearest = bisect_left(ends, spans[place][1]) - place
+                shifts |= {nearest - 1, nearest}
+        scores = {}
+        for shift in shifts:
+            own, others = max(0, -shift), max(0, shift)
+            length = min(len(keys) - own, len(wanted) - others)
+            if length <= 0 or keys[own : own + length] != wanted[others : others + length]:
+                continue
+            together, spread, distance = False, 0.0, 0.0
+            if spans:
+                lags = [a[1] - b[1] for a, b in zip(spans[own : own + length], self.spans[others:], strict=False)]
+                lag = median(lags)
+                together, distance = 2 * self._overlaps(spans, shift) > length, abs(lag)
+                spread = median(abs(one - lag) for one in lags)
+            if together or 2 * length >= len(keys):
+                scores[shift] = together, -distance if together else length, -spread, -abs(shift)
+        return max(scores, key=scores.__getitem__, default=None)
+
+    def _by_time(self, kinds: list[tuple[str, int]], spans: list[tuple[int, int]]) -> list[int | None]:
+        places: list[int | None] = []
+        place = 0
+        for kind, span in zip(kinds, spans, strict=True):
+            while place < len(self.spans) and self.spans[place][1] + _OVERLAP_SLACK < span[0]:
+                place += 1
+            nearby = range(place, min(place + _SHIFTS_TRIED, len(self.spans)))
+            found = next((p for p in nearby if self.keys[False][p] == kind and _overlap(span, self.spans[p])), None)
+            places.append(found)
+            place = place if found is None else found + 1
+        return places
+
+
+def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
+    return max(a[0], b[0]) <= min(a[1], b[1]) + _OVERLAP_SLACK
+
+
+def _by_occurrence(keys: list[tuple[str, int]], wanted: list[tuple[str, int]]) -> list[int | None]:
+    """The nth call of a kind meets the nth of that kind."""
+    places = defaultdict(list)
+    for place, key in reversed(list(enumerate(wanted))):
+        places[key].append(place)
+    return [places[key].pop() if places[key] else None for key in keys]

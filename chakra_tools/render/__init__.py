@@ -1,0 +1,1 @@
+"""Text, the page, Perfetto traces and drawings."""

@@ -1,0 +1,162 @@
+"""Draw part of a graph: as DOT or GraphML, or through Graphviz as SVG or PDF."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike, refuse_overwrite, whole_file
+from chakra_tools.formats.node import Graph, Node
+from chakra_tools.formats.reader import read_graph
+from chakra_tools.model.kinds import ORDER
+from chakra_tools.patterns import pattern
+from chakra_tools.text import short
+
+FORMATS = (".svg", ".pdf", ".dot", ".graphml")
+MOST_LAID_OUT = 1500  # nodes; Graphviz takes minutes beyond, and the picture is of no use
+_FILLS = {"host": "#e6ebf1", "compute": "#cfe0fa", "communication": "#fde0bb"}
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ufffe\uffff]")
+
+
+def kind_of(node: Node) -> str:
+    return "host" if node.on_host else "communication" if node.comm else "compute"
+
+
+@dataclass(frozen=True)
+class Region:
+    """Nodes that meet every condition given, and then all within `hops` edges of them."""
+
+    around: Collection[int] = ()
+    match: str | None = None
+    from_us: float | None = None
+    to_us: float | None = None
+    hops: int | None = None
+
+    def pick(self, graph: Graph) -> list[Node]:
+        wanted = pattern(self.match or "")
+        first = graph.time_zero()
+        chosen = {
+            node.id
+            for node in graph.nodes
+            if (not self.around or node.id in self.around)
+            and wanted.search(node.name)
+            and (self.from_us is None or node.start - first >= self.from_us * 1000)
+            and (self.to_us is None or node.start - first <= self.to_us * 1000)
+        }
+        neighbours = defaultdict(set)
+        for node in graph.nodes:
+            for source in (*node.after, *(edge.source for edge in node.edges), *node.parents[: not node.on_host]):
+                neighbours[node.id].add(source)
+                neighbours[source].add(node.id)
+        frontier, hops = chosen, self.hops if self.hops is not None else 3 if self.around else int(bool(self.match))
+        while frontier and hops:
+            frontier, hops = {other for node in frontier for other in neighbours[node]} - chosen, hops - 1
+            chosen = chosen | frontier
+        return [node for node in graph.nodes if node.id in chosen]
+
+
+@dataclass
+class Drawing:
+    output: str
+    nodes: int
+    nodes_left_out: int
+
+
+def _edges(nodes: list[Node]) -> Iterator[tuple[int, int, str, bool]]:
+    """Source, target, kind, and whether it is inferred. The kind is "control" for nesting, and "" for plain order."""
+    shown = {node.id for node in nodes}
+    for node in nodes:
+        edges = [(source, "", False) for source in node.after] + [(e.source, e.kind, e.inferred) for e in node.edges]
+        edges += [(source, "control", False) for source in node.parents]
+        yield from ((source, node.id, kind, inferred) for source, kind, inferred in edges if source in shown)
+
+
+def _printable(name: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: found.group().encode("unicode_escape").decode(), name)
+
+
+def _quoted(*lines: str) -> str:
+    """Graphviz reads backslash escapes and HTML entities, also inside quotes."""
+    escaped = (_printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def as_dot(nodes: list[Node]) -> Iterator[str]:
+    yield 'digraph {\n  node [shape=box, style="filled,rounded", fontname="Helvetica", fontsize=10];'
+    yield '  edge [fontname="Helvetica", fontsize=9];'
+    for node in nodes:
+        label = _quoted(short(node.name, 70), f"{node.id}: {node.duration / 1000:,.1f} us")
+        yield f'  {node.id} [id="{node.id}", label={label}, fillcolor="{_FILLS[kind_of(node)]}"];'
+    for source, target, kind, inferred in _edges(nodes):
+        style = "dotted" if kind == ORDER else "dashed" if inferred else "solid"
+        looks = 'arrowhead=tee, color="#9aa6b2"' if kind == "control" else f"label={_quoted(kind)}, style={style}"
+        yield f"  {source} -> {target} [{looks}];" if kind else f"  {source} -> {target};"
+    yield "}"
+
+
+def as_graphml(nodes: list[Node]) -> Iterator[str]:
+    yield '<?xml version="1.0" encoding="utf-8"?>\n<graphml xmlns="http://graphml.graphdrawing.org/xmlns">'
+    keys = {"label": "node", "kind": "node", "duration_us": "node", "dependency": "edge", "edge_kind": "edge"}
+    for key, owner in keys.items():
+        kind = "double" if key.endswith("_us") else "string"
+        yield f'  <key id="{key}" for="{owner}" attr.name="{key}" attr.type="{kind}"/>'
+    yield '  <graph edgedefault="directed">'
+
+    def data(**values: object) -> str:
+        return "".join(
+            f'<data key="{key}">{escape(_printable(str(value)))}</data>' for key, value in values.items() if value != ""
+        )
+
+    for node in nodes:
+        values = data(label=node.name, kind=kind_of(node), duration_us=node.duration / 1000)
+        yield f'    <node id="{node.id}">{values}</node>'
+    # One edge for each pair, as in Chakra's files; where both hold, control wins.
+    for (source, target), kind in {(source, target): kind for source, target, kind, _ in _edges(nodes)}.items():
+        values = data(dependency="control") if kind == "control" else data(dependency="data", edge_kind=kind)
+        yield f'    <edge source="{source}" target="{target}">{values}</edge>'
+    yield "  </graph>\n</graphml>"
+
+
+def draw(path: PathLike, output: PathLike, region: Region, most_laid_out: int | None = MOST_LAID_OUT) -> Drawing:
+    suffix = Path(output).suffix.lower()
+    if suffix not in FORMATS:
+        raise ChakraError(f"Cannot tell the format of {output}.", f"End its name in {', '.join(FORMATS)}.")
+    refuse_overwrite(output, [path])
+    graph = read_graph(path, details=False)
+    nodes = region.pick(graph)
+    if not nodes and graph.nodes:
+        raise ChakraError(f"No node of {path} lies in that region.", "`chakra dump` lists ids, names and times.")
+    data = "".join(f"{line}\n" for line in (as_graphml if suffix == ".graphml" else as_dot)(nodes)).encode()
+    if suffix in (".svg", ".pdf"):
+        if most_laid_out is not None and len(nodes) > most_laid_out:
+            raise ChakraError(
+                f"{len(nodes):,} nodes of {path} are too many to lay out; the limit is {most_laid_out:,}.",
+                "Pick a region with --around, --match or --from-us and --to-us, or write .graphml or .dot.",
+            )
+        data = _lay_out(data, suffix[1:], output)
+    with whole_file(output) as stream:
+        stream.write(data)
+    return Drawing(str(output), len(nodes), len(graph.nodes) - len(nodes))
+
+
+def _lay_out(dot: bytes, file_format: str, output: PathLike) -> bytes:
+    program = shutil.which("dot")
+    if program is None:
+        raise ChakraError(
+            f"Cannot draw {output}: Graphviz is not installed (there is no `dot` on the PATH).",
+            "Install it, as with `apt install graphviz`, or write .dot or .graphml, which need nothing.",
+        )
+    done = subprocess.run([program, f"-T{file_format}"], input=dot, capture_output=True, check=False)
+    if done.returncode:
+        raise ChakraError(
+            f"Graphviz could not draw {output}: {done.stderr.decode(errors='replace').strip()}",
+            "Pick a smaller region.",
+        )
+    return done.stdout

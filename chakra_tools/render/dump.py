@@ -1,0 +1,54 @@
+"""An .et file as JSON, one message at a time."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from chakra_tools.files import PathLike
+from chakra_tools.formats.framing import messages
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _attributes(message: Any) -> dict[str, Any]:
+    found = {}
+    for attr in message.attr:
+        kind = attr.WhichOneof("value")
+        value = kind and getattr(attr, kind)
+        found[str(attr.name)] = [*map(_plain, value.values)] if kind and kind.endswith("_list") else _plain(value)
+    return found
+
+
+def json_lines(path: PathLike) -> Iterator[str]:
+    """The metadata, then each node. Attributes form an object, and numbers stay numbers, which suits jq."""
+    stream = messages(path)
+    metadata = next(stream)
+    yield json.dumps({"version": _plain(metadata.version), "attr": _attributes(metadata)})
+    for node in stream:
+        known = node.DESCRIPTOR.fields_by_name["type"].enum_type.values_by_number.get(node.type)
+        line = {
+            "id": node.id,
+            "name": _plain(node.name),
+            "type": known.name if known else node.type,
+            "ctrl_deps": list(node.ctrl_deps),
+            "data_deps": list(node.data_deps),
+            "start_time_micros": node.start_time_micros,
+            "duration_micros": node.duration_micros,
+        }
+        for side in filter(node.HasField, ("inputs", "outputs")):
+            line[side] = {part: _plain(getattr(getattr(node, side), part)) for part in ("values", "shapes", "types")}
+        yield json.dumps(line | {"attr": _attributes(node)})
+
+
+def protobuf_json(path: PathLike) -> Iterator[str]:
+    from google.protobuf.json_format import MessageToJson
+
+    return map(MessageToJson, messages(path))

@@ -1,0 +1,48 @@
+"""The two loops of a replay that cannot be vectorised. On a large job numba compiles them, where it is installed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from chakra_tools.model.tables import Array
+
+COMPILE_FROM = 400_000  # edges; for fewer, starting numba takes longer than the loops do
+
+
+def run_loop(loop: Callable[..., Any], edge_count: int, *columns: Array) -> Any:
+    if edge_count >= COMPILE_FROM and find_spec("numba"):
+        return _compiled(loop)(*columns)
+    return loop(*(column.data for column in columns))  # a memoryview gives Python's own integers
+
+
+@cache
+def _compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
+    import numba
+
+    compiled: Callable[..., Any] = numba.njit(cache=True)(loop)
+    return compiled
+
+
+def relax(time: Any, source: Any, target: Any, weight: Any) -> None:
+    """The longest path. Each edge must stand after all the edges into its source."""
+    for before, after, length in zip(source, target, weight):  # noqa: B905 (numba has no `strict`)
+        reached = time[before] + length
+        if reached > time[after]:
+            time[after] = reached
+
+
+def sort_rows(first_edge: Any, target: Any, missing: Any, order: Any, count: Any) -> None:
+    """Kahn's algorithm. `order` starts with the `count[0]` rows that miss no source."""
+    done, found = 0, count[0]
+    while done < found:
+        row = order[done]
+        done += 1
+        for follower in target[first_edge[row] : first_edge[row + 1]]:
+            missing[follower] -= 1
+            if missing[follower] == 0:
+                order[found] = follower
+                found += 1
+    count[0] = found

@@ -1,0 +1,136 @@
+"""A job's graph, shrunk and sorted once, for any number of replays with other times.
+
+Most host nodes follow only the host node before them. A run of them is a chain, which a running sum replays; the
+chain is one row of the plan. Every other node is a row of its own. A member of a collective has a second row for the
+start of its transfer, which follows a join row, which follows the arrivals of the members that it waits for.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chakra_tools.model.job import Graphs
+from chakra_tools.model.kinds import NO_ROW, EdgeKind
+from chakra_tools.model.tables import Array, Collectives, Table, rows_where
+from chakra_tools.replay.loops import run_loop, sort_rows
+
+Links = tuple[Array, Array]  # sources and targets
+NO_LINKS = np.zeros(0, np.int32), np.zeros(0, np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Table):
+    collectives: Collectives
+    chain_heads: Array  # nodes
+    unchained: Array  # nodes
+    end_row: Array  # for each node: the row that its end is measured from
+    member_rows: Array  # for each member: the row of its start
+    first_transfer_row: int
+    rank_index: Array  # for each row
+    # The plan's edges are first those between nodes, then those of the collectives.
+    edges: Array  # the job's edges that are among the former; parents' and further links come after them
+    source_nodes: Array
+    order: Array  # of the edges, so that each stands after the edges into its source
+    source: Array  # rows, in that order
+    target: Array
+    stuck: Array  # the rows that a deadlock keeps from ever starting
+
+    def start_rows(self, nodes: Array) -> Array:
+        """The nodes must each be the first of their row."""
+        rows: Array = self.end_row[nodes]
+        members = rows >= self.first_transfer_row
+        rows[members] = self.member_rows[rows[members] - self.first_transfer_row]
+        return rows
+
+
+def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | None = None) -> Plan:
+    """Order edges count only if the calls' own are given too."""
+    nodes, edges = graphs.nodes, graphs.edges
+    further = order_edges or NO_LINKS
+    counted = edges.kind != int(EdgeKind.ORDER) if order_edges is None else np.ones(len(edges), dtype=bool)
+    chainable = nodes.on_host & ~graphs.is_call
+    starts_a_row, with_parent = _row_starts(graphs, chainable, counted, further[1])
+    chain_heads, unchained = rows_where(starts_a_row & chainable), rows_where(~chainable)
+
+    row = np.zeros(len(nodes), np.int32)
+    row[chain_heads[1:]] = 1
+    np.cumsum(row, out=row)
+    first_transfer_row = len(chain_heads) + len(unchained)
+    row[unchained] = np.arange(len(chain_heads), first_transfer_row)
+    kept = rows_where(counted & starts_a_row[edges.target])
+    source_nodes = np.concatenate([edges.source[kept], nodes.parent[with_parent], further[0]]).astype(np.int32)
+    targets = row[np.concatenate([edges.target[kept], with_parent, further[1]])]
+
+    member_nodes = graphs.calls.node[collectives.call]
+    member_rows = row[member_nodes]
+    row[member_nodes] = transfer_rows = first_transfer_row + np.arange(len(member_nodes), dtype=np.int32)
+    (meeting_sources, meeting_targets), join_members = _meeting_edges(collectives, member_rows, transfer_rows)
+    source = np.concatenate([row[source_nodes], meeting_sources], dtype=np.int32)
+    target = np.concatenate([targets, meeting_targets], dtype=np.int32)
+    rank_index = nodes.rank_index(np.concatenate([chain_heads, unchained, member_nodes, member_nodes[join_members]]))
+    order, stuck = _sorted_edges(source, target, len(rank_index))
+    return Plan(
+        collectives=collectives,
+        chain_heads=chain_heads,
+        unchained=unchained,
+        end_row=row,
+        member_rows=member_rows,
+        first_transfer_row=first_transfer_row,
+        rank_index=rank_index,
+        edges=kept,
+        source_nodes=source_nodes,
+        order=order,
+        source=source[order],
+        target=target[order],
+        stuck=stuck,
+    )
+
+
+def _row_starts(graphs: Graphs, chainable: Array, counted: Array, further_targets: Array) -> tuple[Array, Array]:
+    """A mask of the nodes that start a row, and the nodes whose parent is a source that nothing else implies."""
+    edges, parent = graphs.edges, graphs.nodes.parent
+    place = np.cumsum(chainable, dtype=np.int32)
+    is_link = (edges.kind == int(EdgeKind.PLAIN)) & chainable[edges.source] & chainable[edges.target]
+    is_link &= place[edges.source] + 1 == place[edges.target]
+    del place
+    starts = np.ones(len(parent), dtype=bool)
+    starts[edges.target[is_link]] = False
+
+    # A parent further up the same unbroken stretch of a thread has surely ended.
+    rows = np.arange(len(parent), dtype=np.int32)
+    stretch_start = np.maximum.accumulate(rows * (starts & chainable))
+    implied = chainable & chainable[parent] & (stretch_start <= parent) & (parent < rows)
+    with_parent = rows_where((parent != NO_ROW) & ~implied)
+    for targets in (edges.target[counted & ~is_link], with_parent, further_targets):
+        starts[targets] = True
+    return starts, with_parent
+
+
+def _meeting_edges(collectives: Collectives, member_rows: Array, transfer_rows: Array) -> tuple[Links, Array]:
+    """Also returns the last member that each join waits for. The first two edges of each member carry its work."""
+    last_members = np.flatnonzero(np.bincount(collectives.last_needed))
+    join_rows = np.arange(len(last_members)) + (transfer_rows[-1] + 1 if len(transfer_rows) else 0)
+    joins_fed = join_rows[np.searchsorted(last_members, np.arange(len(member_rows)))]
+    joins_awaited = join_rows[np.searchsorted(last_members, collectives.last_needed)]
+    continued = np.flatnonzero(np.diff(collectives.of_member[last_members]) == 0)
+    sources = np.concatenate([member_rows, member_rows, joins_awaited, join_rows[continued]])
+    targets = np.concatenate([transfer_rows, joins_fed, transfer_rows, join_rows[continued + 1]])
+    return (sources, targets), last_members
+
+
+def _sorted_edges(source: Array, target: Array, rows: int) -> tuple[Array, Array]:
+    """The order of the edges that can be reached, and the rows that cannot."""
+    by_source = np.argsort(source, kind="stable").astype(np.int32)
+    out_degree = np.bincount(source, minlength=rows)
+    first_edge = np.concatenate([[0], np.cumsum(out_degree)])
+    missing = np.bincount(target, minlength=rows)
+    free = np.flatnonzero(missing == 0)
+    order, count = np.concatenate([free, np.zeros(rows - len(free), free.dtype)]), np.array([len(free)])
+    run_loop(sort_rows, len(source), first_edge, target[by_source], missing, order, count)
+    order = order[: count[0]]
+    sizes = out_degree[order]
+    places = np.repeat(first_edge[order] - np.cumsum(sizes) + sizes, sizes)
+    places += np.arange(len(places))
+    return by_source[places], np.flatnonzero(missing)

@@ -1,0 +1,88 @@
+"""A job with a timing, ready to be replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.model.job import Job
+from chakra_tools.model.tables import Array
+from chakra_tools.notes import Notes
+from chakra_tools.replay.lags import with_lags, without_lags
+from chakra_tools.replay.longest_path import LongestPath
+from chakra_tools.replay.periods import Periods, step_ends, time_steps
+from chakra_tools.replay.plan import Plan, make_plan
+from chakra_tools.replay.schedule import Player, Release, Schedule
+from chakra_tools.replay.timing import Timing, measured_timing
+
+
+class Window(NamedTuple):
+    """The whole of what was traced, with each rank starting when it did."""
+
+    lengths: Array  # by rank index: from its own start to its last node
+    steps: Array  # by rank index and step: from the end of the step before, or else from the step's start
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    job: Job
+    timing: Timing
+    plan: Plan  # still fits after a change that only gives edges other kinds
+    rules: Callable[[Job, Timing], Player] | None = None  # another simulator's, in place of the longest path
+
+    def player(self, timing: Timing) -> Player:
+        return self.rules(self.job, timing) if self.rules else LongestPath(self.job, self.plan, timing)
+
+    def schedule(self) -> Schedule:
+        return self.player(self.timing).schedule(Release(self.job.offsets))
+
+    def lagless(self) -> Run:
+        """The same window, with each delay in the work of the node that it delays."""
+        return replace(self, timing=without_lags(self.schedule())) if self.timing.lag.any() else self
+
+    def periods(self, step: int | None = None) -> Periods:
+        return time_steps(self.job, self.timing, self.player, step)
+
+
+class Baseline(NamedTuple):
+    """A job as it ran."""
+
+    run: Run  # with lags, so that what-ifs can start from it
+    window: Window
+    lag_notes: Notes  # they matter only to a what-if
+
+
+def measured_run(job: Job) -> Run:
+    return Run(job, measured_timing(job), make_plan(job, job.collectives))
+
+
+def baseline_of(job: Job) -> Baseline:
+    run, notes = measured_run(job), Notes()
+    schedule = run.schedule()
+    return Baseline(Run(job, with_lags(schedule, notes), run.plan), window_of(job, schedule), notes)
+
+
+def window_of(job: Job, schedule: Schedule) -> Window:
+    ends = step_ends(job, schedule.end[job.steps.tails], schedule.timing.work)
+    steps = np.diff(ends, axis=1, prepend=_first_starts(job, schedule.start, job.offsets))
+    return Window(schedule.rank_ends() - job.offsets, steps)
+
+
+def profiled_steps(job: Job) -> Array:
+    """As `Window.steps`, from the measured times alone."""
+    nodes, tails = job.nodes, job.steps.tails
+    measured = np.where(nodes.on_host[tails], nodes.start[tails] + nodes.duration[tails], nodes.end(tails))
+    ends = step_ends(job, measured, nodes.duration)
+    on_host = np.where(job.steps.end < 1 << 62, job.steps.end, 0)  # a last node that blocks does not show its end
+    starts = _first_starts(job, nodes.start.take, np.zeros_like(job.offsets))
+    return np.diff(np.maximum(ends, on_host), axis=1, prepend=starts)
+
+
+def _first_starts(job: Job, start_of: Callable[[Array], Array], rank_start: Array) -> Array:
+    """A column of when each rank's first step starts."""
+    nodes, of_node = job.nodes, job.steps.of_node
+    rows = [own.start + int(((of_node[own] == 0) & nodes.on_host[own]).argmax()) for own in nodes.by_rank]
+    return np.where(job.steps.start[:, 0] > 0, start_of(np.array(rows)), rank_start)[:, None]

@@ -1,0 +1,62 @@
+"""How long each thing takes: all that a change of hardware changes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chakra_tools.model.job import Graphs, Job
+from chakra_tools.model.kinds import NO_ROW
+from chakra_tools.model.tables import Array, Table, places_in
+
+
+@dataclass(frozen=True, eq=False)
+class Timing(Table):
+    """A node starts once each source has ended and its lag has passed, and then works.
+
+    A call has then arrived. It waits for its peers, and transfers.
+    """
+
+    work: Array  # for each node
+    transfer: Array  # for each call
+    lag: Array  # for each edge
+    lead: Array  # for each of `nodes.off_host`: the part of its work that passes before the device is busy
+    queue_lag: Array  # for each of `nodes.off_host`: the lag that it has after any work on its own stream
+
+
+def timing_of(graphs: Graphs, work: Array, transfer: Array) -> Timing:
+    """With no lags and no leads."""
+    off_host = np.zeros(len(graphs.nodes.off_host), np.int64)
+    return Timing(work, transfer, np.zeros(len(graphs.edges), np.int32), off_host, off_host)
+
+
+def measured_timing(job: Job) -> Timing:
+    """A call's measured time is waiting plus transfer. The waiting is taken out, and arises again in a replay."""
+    nodes, calls = job.nodes, job.calls
+    lead = np.maximum(0, nodes.duration[nodes.off_host] - nodes.length[nodes.off_host])
+    work = nodes.duration.copy()
+    if job.is_ours.all():
+        carrier = np.where(calls.carrier == NO_ROW, calls.node, calls.carrier)
+        work[calls.node] = np.maximum(0, nodes.duration[carrier] - nodes.length[carrier])
+        length, duration = nodes.length[calls.node], nodes.duration[calls.node]
+        measured = np.where(calls.carrier == NO_ROW, np.minimum(length, duration), length)
+        transfer = np.maximum(0, measured - _measured_waiting(job, carrier))
+    else:
+        work[calls.node], transfer = 0, nodes.duration[calls.node]
+        transfer[job.collectives.call] = job.collectives.least(transfer[job.collectives.call])
+    return Timing(work, transfer, np.zeros(len(job.edges), np.int32), lead, np.zeros_like(lead))
+
+
+def _measured_waiting(job: Job, carrier: Array) -> Array:
+    """A batch has one kernel, which waits for all of its peers."""
+    calls, collectives = job.calls, job.collectives
+    arrival = job.offsets[job.nodes.rank_index(calls.node)] + job.nodes.start[calls.node]
+    of_members = arrival[collectives.call]
+    last_peer = np.maximum(of_members[collectives.last_needed], of_members[collectives.first[collectives.of_member]])
+    kernel = places_in(calls.node, carrier)
+    kernel = np.where(kernel == NO_ROW, np.arange(len(calls)), kernel)
+    all_there = np.zeros(len(calls), np.int64)
+    np.maximum.at(all_there, kernel[collectives.call], last_peer)
+    waiting: Array = np.maximum(0, all_there[kernel] - arrival)
+    return waiting

@@ -1,0 +1,97 @@
+"""Make the changes that a WhatIf asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.model.job import Job
+from chakra_tools.model.tables import Array
+from chakra_tools.notes import Notes
+from chakra_tools.replay.run import Run
+from chakra_tools.replay.timing import Timing
+from chakra_tools.text import rank_list
+from chakra_tools.whatif import speeds
+from chakra_tools.whatif.compute_stream import collectives_on_compute_stream
+from chakra_tools.whatif.graph_launch import graph_launch
+from chakra_tools.whatif.host_syncs import no_host_syncs
+from chakra_tools.whatif.op_speed import op_speed
+from chakra_tools.whatif.options import WhatIf
+
+
+class _Edit(NamedTuple):
+    """A change of the program."""
+
+    description: str
+    make: Callable[..., Run]  # of a run, the chosen ranks, and notes=
+
+
+class _Speed(NamedTuple):
+    """A change of the timing alone."""
+
+    subject: str
+    speed: float
+    make: Callable[..., Timing]  # of a job, a timing, the chosen ranks, and speed=
+
+
+def apply(run: Run, what_if: WhatIf, notes: Notes) -> tuple[Run, list[str]]:
+    """The changed run, and what was changed in words.
+
+    Edits take measured stretches out of the work, and speeds multiply what is left. So edits go first, and the order
+    among speeds does not matter.
+    """
+    chosen, changes = _chosen(run.job, what_if), []
+    for edit in _edits(what_if):
+        run = edit.make(run, chosen, notes=notes)
+        changes.append(edit.description)
+    for subject, speed, make in _speeds(what_if):
+        before, run = run.timing, replace(run, timing=make(run.job, run.timing, chosen, speed=speed))
+        if speed != 1 and _is_same(before, run.timing):
+            notes.say(
+                "warning",
+                "no_effect",
+                f"making {subject} {speed:g} times as fast changes nothing: there is no such work to speed up",
+            )
+        changes.append(f"{subject} {speed:g} times as fast")
+    if changes and what_if.ranks is not None:
+        changes[-1] += f", on ranks {rank_list(set(what_if.ranks))}"
+    return run, changes
+
+
+def _edits(what_if: WhatIf) -> Iterator[_Edit]:
+    if (only := what_if.no_host_syncs) is not None:
+        yield _Edit(f"no host syncs{f' in {only}' if only else ''}", partial(no_host_syncs, only=only))
+    if what_if.collectives_on_compute_stream:
+        yield _Edit("collectives on the compute stream", collectives_on_compute_stream)
+    if (plan := what_if.graph_launch) is not None:
+        mode = what_if.graph_mode
+        yield _Edit(f"{plan} launched as graphs ({mode})", partial(graph_launch, plan=plan, mode=mode))
+
+
+def _speeds(what_if: WhatIf) -> Iterator[_Speed]:
+    for regex, speed in what_if.op_speeds.items():
+        yield _Speed(regex, float(speed), partial(op_speed, regex=regex))
+    whole_parts = (
+        _Speed("device work", float(what_if.gpu_speed), speeds.gpu_speed),
+        _Speed("host work", float(what_if.host_speed), speeds.host_speed),
+        _Speed("transfers", float(what_if.network_speed), speeds.network_speed),
+    )
+    yield from (part for part in whole_parts if part.speed != 1)
+    for group, speed in what_if.group_speeds.items():
+        yield _Speed(f"transfers of group {group}", float(speed), partial(speeds.network_speed, group=group))
+
+
+def _chosen(job: Job, what_if: WhatIf) -> Array:
+    wanted = set(job.ranks if what_if.ranks is None else what_if.ranks)
+    if absent := wanted.difference(job.ranks):
+        raise ChakraError(f"The job has no rank {rank_list(absent)}.", f"Its ranks are {rank_list(job.ranks)}.")
+    return np.array([rank in wanted for rank in job.ranks])
+
+
+def _is_same(before: Timing, after: Timing) -> bool:
+    return np.array_equal(before.transfer, after.transfer) and np.array_equal(before.work, after.work)

@@ -1,0 +1,73 @@
+"""A faster or slower operator or kernel, with all that it runs and launches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import FILLERS, NO_ROW, EdgeKind, Role
+from chakra_tools.model.spans import Spans
+from chakra_tools.model.structure import Waits
+from chakra_tools.model.tables import Array, is_any_of
+from chakra_tools.patterns import pattern
+from chakra_tools.replay.timing import Timing
+from chakra_tools.whatif.common import among
+from chakra_tools.whatif.speeds import whole
+
+
+def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) -> Timing:
+    nodes = job.nodes
+    matching = among(job, chosen, nodes.named(pattern(regex)))
+    if not len(matching):
+        raise ChakraError(f"No operator or kernel matches {regex!r}.", "`chakra dump` lists the names.")
+    work, inside, waits = timing.work.copy(), np.zeros(len(nodes), dtype=bool), Waits(job)
+    for index, regions in enumerate(nodes.split_by_rank(matching[nodes.on_host[matching]])):
+        if len(regions):
+            rows, until = _within(job, index, regions)
+            duration = nodes.duration[rows]
+            share = waits.part_before(rows, duration, until) / np.maximum(duration, 1)
+            work[rows] += whole(work[rows] * share * (1 / speed - 1))
+            inside[rows] = True
+
+    affected = _launched_from(job, inside)
+    affected[matching[~nodes.on_host[matching]]] = True
+    transfer = np.where(affected[job.calls.node], whole(timing.transfer / speed), timing.transfer)
+    places = np.flatnonzero(affected[nodes.off_host] & ~job.is_call[nodes.off_host])
+    places = places[~is_any_of(nodes.role[nodes.off_host[places]], *FILLERS)]
+    rows = nodes.off_host[places]
+    # A kernel that overlapped the one ahead of it has less work than length, and all of its length changes.
+    hidden = np.maximum(0, nodes.length[rows] - nodes.duration[rows])
+    busy = np.maximum(0, work[rows] - timing.lead[places]) + hidden
+    work[rows] = np.maximum(0, work[rows] - busy + whole(busy / speed))
+    return replace(timing, work=work, transfer=transfer)
+
+
+def _within(job: Job, rank_index: int, regions: Array) -> tuple[Array, Array]:
+    """The host nodes that start in a region, and where it ends. An annotation also holds what other threads do."""
+    nodes, own = job.nodes, job.nodes.by_rank[rank_index]
+    host = own.start + np.flatnonzero(nodes.on_host[own])
+    rows, until = [], []
+    for lane in set(nodes.lane[host].tolist()):
+        around = regions[(nodes.lane[regions] == lane) | (nodes.role[regions] == Role.ANNOTATION)]
+        if len(around):
+            spans = Spans.union(nodes.start[around], nodes.start[around] + np.maximum(nodes.length[around], 1))
+            thread = host[nodes.lane[host] == lane]
+            places = spans.around(nodes.start[thread])
+            rows.append(thread[places != NO_ROW])
+            until.append(spans.end[places[places != NO_ROW]])
+    return np.concatenate(rows), np.concatenate(until)
+
+
+def _launched_from(job: Job, inside: Array) -> Array:
+    """A lazy graph's launch, which has no measured length, is not the launch of any one operator."""
+    nodes, edges, found = job.nodes, job.edges, np.zeros_like(inside)
+    parents = nodes.parent[nodes.off_host]
+    found[nodes.off_host] = (parents != NO_ROW) & inside[parents]
+    launches = edges.of_kind(EdgeKind.LAUNCH)
+    sources = edges.source[launches]
+    is_own = (nodes.length[sources] > 0) | (nodes.duration[sources] > 0)
+    found[edges.target[launches[inside[sources] & is_own]]] = True
+    return found

@@ -1,0 +1,51 @@
+"""The changes that a prediction can ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Literal
+
+from chakra_tools.errors import ChakraError, require
+
+_SLOWEST, _FASTEST = 1e-6, 1e12
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhatIf:
+    """Changes to predict; they combine. A speed of 2 is twice as fast."""
+
+    gpu_speed: float = 1
+    host_speed: float = 1
+    network_speed: float = 1
+    group_speeds: Mapping[str, float] = field(default_factory=dict)  # by a group's name or description
+    op_speeds: Mapping[str, float] = field(default_factory=dict)  # by regular expression
+    no_host_syncs: str | None = None  # a regular expression; "" removes all
+    collectives_on_compute_stream: bool = False
+    graph_launch: str | None = None  # such as "forward+backward,optimizer"
+    graph_mode: Literal["replay", "lazy"] = "replay"
+    ranks: Collection[int] | None = None  # the ranks that change; None for all
+
+    def __post_init__(self) -> None:
+        for name in ("gpu_speed", "host_speed", "network_speed"):
+            _require_speed(name, getattr(self, name))
+        for name in ("group_speeds", "op_speeds"):
+            speeds = getattr(self, name)
+            fits = isinstance(speeds, Mapping) and all(isinstance(key, str) for key in speeds)
+            require(fits, name, speeds, 'a dict from text to speeds, such as {"name": 2}')
+            for key, speed in speeds.items():
+                _require_speed(f"{name}[{key!r}]", speed)
+        syncs, on_stream, plan = self.no_host_syncs, self.collectives_on_compute_stream, self.graph_launch
+        require(isinstance(syncs, str | None), "no_host_syncs", syncs, 'a regular expression, or "" for all syncs')
+        require(on_stream in (False, True), "collectives_on_compute_stream", on_stream, "True or False")
+        require(isinstance(plan, str | None), "graph_launch", plan, 'text such as "forward+backward,optimizer"')
+        require(self.graph_mode in ("replay", "lazy"), "graph_mode", self.graph_mode, '"replay" or "lazy"')
+        fits = isinstance(self.ranks, Collection) and all(isinstance(rank, Integral) for rank in self.ranks)
+        require(fits or self.ranks is None, "ranks", self.ranks, "a list of ranks, or None for all")
+
+
+def _require_speed(name: str, speed: object) -> None:
+    require(isinstance(speed, Real), name, speed, "a number; 2 is twice as fast")
+    if not _SLOWEST <= float(speed) <= _FASTEST:  # type: ignore[arg-type]
+        raise ChakraError(f"A speed of {speed} is out of range.", "Give a positive number; 2 is twice as fast.")

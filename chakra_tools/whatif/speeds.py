@@ -1,0 +1,44 @@
+"""A faster or slower device, host or network. A speed of 2 is twice as fast."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from chakra_tools.model.job import Job
+from chakra_tools.model.tables import Array
+from chakra_tools.replay.longest_path import refuse_too_long
+from chakra_tools.replay.timing import Timing
+from chakra_tools.whatif.common import among, groups_named
+
+
+def whole(times: Array) -> Array:
+    refuse_too_long(times)
+    return np.rint(times).astype(np.int64)
+
+
+def gpu_speed(job: Job, timing: Timing, chosen: Array, speed: float) -> Timing:
+    """A transfer is the network's work."""
+    rows, work, lead = among(job, chosen, job.nodes.on_gpu), timing.work.copy(), timing.lead.copy()
+    places = np.searchsorted(job.nodes.off_host, rows)
+    work[rows], lead[places] = whole(work[rows] / speed), whole(lead[places] / speed)
+    return replace(timing, work=work, lead=lead)
+
+
+def host_speed(job: Job, timing: Timing, chosen: Array, speed: float) -> Timing:
+    nodes, work = job.nodes, timing.work.copy()
+    for index in np.flatnonzero(chosen).tolist():
+        work[nodes.by_rank[index]] = whole(work[nodes.by_rank[index]] / speed)
+    work[nodes.on_gpu] = timing.work[nodes.on_gpu]
+    return replace(timing, work=work)
+
+
+def network_speed(job: Job, timing: Timing, chosen: Array, speed: float, group: str | None = None) -> Timing:
+    """A collective goes at the pace of its slowest link."""
+    speeds, members = np.where(chosen[job.nodes.rank_index(job.calls.node)], speed, 1.0), job.collectives.call
+    speeds[members] = job.collectives.least(speeds[members])
+    if group is not None:
+        names = groups_named(job, group)
+        speeds[~job.calls.where(lambda call: call.group in names)] = 1
+    return replace(timing, transfer=whole(timing.transfer / speeds))
