@@ -35,7 +35,7 @@ def test_the_type_comes_from_the_call_though_the_kernel_says_sendrecv(trace, nam
 
 def test_the_item_size_is_the_traces_own_and_a_list_adds_up(trace):
     data = tensors(tensor(100, dtype="c10::Float3_new", size=3), tensor(10, 10, dtype="c10::BFloat16", size=2))
-    assert only_comm(trace.collective("allreduce_coalesced", 0, 10, 50, data)).comm_size == 500
+    assert only_comm(trace.collective("allreduce_coalesced", 0, 10, 50, data)).wire.comm_size == 500
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("BFloat16", 2), ("Float8_e4m3fn", 1), ("Long", 8), ("ComplexDouble", 16)])
@@ -88,7 +88,7 @@ def test_a_communication_kernel_with_no_call_is_not_guessed_from_its_name(trace)
 
 def test_calls_that_share_one_kernel_are_one_collective(trace):
     trace.record("allreduce", 0, tensor(100)).record("allreduce", 10, tensor(50)).op("nccl:coalesced", 20, 9)
-    assert only_comm(trace.launch("nccl", 22, 30, 50)).comm_size == 600
+    assert only_comm(trace.launch("nccl", 22, 30, 50)).wire.comm_size == 600
 
 
 def batch(folder, rank, first, second):

@@ -6,6 +6,7 @@ import pytest
 from helpers import SAMPLES, Trace, chakra, chakra_json, comms, generated, read_job, said, tensor
 
 from chakra_tools import Cluster, check_job, convert_job, replay_job
+from chakra_tools.formats.node import Edge
 from chakra_tools.model import kinds
 from sample_traces import make_synthetic
 from sample_traces.generator import Job, Style, run, write_traces
@@ -146,7 +147,7 @@ def test_groups_that_ranks_reach_in_different_orders_are_chained_for_astra_sim_o
     convert_job(tmp_path / "t", tmp_path / "job")
     for graph in read_job(tmp_path / "job").values():
         by_group = {node.comm.group: node for node in comms(graph)}
-        assert kinds.Edge(by_group["1"].id, kinds.ORDER) in by_group["2"].edges
+        assert Edge(by_group["1"].id, kinds.ORDER) in by_group["2"].edges
     assert check_job(tmp_path / "job").ok
     assert worst_error(tmp_path / "job") == 0
     assert worst_error(tmp_path / "job", slots=True) > 0.1

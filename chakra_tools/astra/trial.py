@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from chakra_tools.astra.slots import NO_SLOT, SlotPlayer, SlotRun, order_edges, slots_of
+from chakra_tools.astra.slots import COMM_SLOT, NO_SLOT, SlotPlayer, SlotRun, order_edges, slots_of
 from chakra_tools.model.finding import Finding
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import COMM_TYPES, NO_ROW
@@ -36,12 +36,14 @@ class Trial:
 
     @cached_property
     def alone(self) -> SlotRun:
-        return self._run(make_plan(self.graphs, _ALONE, self.order), self._timing(1))
+        return self._run(self._plan_alone, self._timing(1))
 
     def deadlocks(self, collectives: Collectives) -> Iterator[Finding]:
         """The order in which a rank reaches its calls can change with the bandwidth, so try three."""
         plan = make_plan(self.graphs, collectives, self.order)
-        for slowdown in _NETWORK_SLOWDOWNS if len(collectives) else ():
+        if not len(collectives) or (not len(plan.stuck) and self._calls_form_chains()):
+            return
+        for slowdown in _NETWORK_SLOWDOWNS:
             run = self._run(plan, self._timing(slowdown))
             if stuck := int((run.end == NEVER).sum()):
                 row, story = self._who_waits(collectives, run)
@@ -49,6 +51,18 @@ class Trial:
                 text = f"deadlock{when}; {stuck:,} nodes never end:\n{story}"
                 yield Finding("deadlock", text, self._rank(row), self.graphs.nodes.id_of(row))
                 return
+
+    @cached_property
+    def _plan_alone(self) -> Plan:
+        return make_plan(self.graphs, _ALONE, self.order)
+
+    def _calls_form_chains(self) -> bool:
+        """Then no call can ever keep another from its slot. They do if one path leads through all of a rank's."""
+        graphs = self.graphs
+        takes_slot = ((self.slots != NO_SLOT) & (self.slots % 3 == COMM_SLOT)).astype(np.int64)
+        timing = timing_of(graphs, takes_slot, np.zeros(len(graphs.calls), np.int64))
+        on_one_path = LongestPath(graphs, self._plan_alone, timing).schedule(self.release).rank_ends()
+        return bool((on_one_path == np.add.reduceat(takes_slot, graphs.nodes.first[:-1])).all())
 
     def _timing(self, slowdown: float) -> Timing:
         """There every node takes at least a nanosecond."""

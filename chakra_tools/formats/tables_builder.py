@@ -70,7 +70,9 @@ class TablesBuilder:
         self._sources.append(source)
 
     def build(self, groups: Groups) -> Graphs:
-        column = {key: np.frombuffer(data, COLUMNS[key]) for key, data in self._data.items()}
+        column = {key: np.frombuffer(self._data.pop(key), COLUMNS[key]) for key in list(self._data)}
+        for key, listed in (("name", self._names), ("operator", self._operators)):  # with room for a few more
+            column[key] = column[key].astype(np.min_scalar_type(-len(listed.places) - 1000))
         heads = self._heads.values()
         records = tuple(call for head in heads for call in head.calls)
         column["type"][column["call_node"]] = [_valid_type(call.wire.type) for call in records]

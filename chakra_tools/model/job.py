@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -104,6 +104,12 @@ class Job(Graphs):
 
     def graphs(self) -> Graphs:
         return Graphs(**{field.name: getattr(self, field.name) for field in fields(Graphs)})
+
+    def with_edge_kinds(self, kinds: Array, **tables: Any) -> Job:
+        """The same nodes in the same order, so each keeps its `previous`."""
+        job = replace(self, edges=replace(self.edges, kind=kinds), **tables)
+        vars(job).update(previous=self.previous, is_call=self.is_call)
+        return job
 
     @property
     def changes(self) -> list[str]:

@@ -122,7 +122,7 @@ def _is_cut_short(size: int, others: list[int]) -> bool:
 
 def cut_into_steps(graphs: Graphs, marked_by: str, numbers: tuple[int, ...], start: Array, end: Array) -> Steps:
     nodes = graphs.nodes
-    of_node = np.empty(len(nodes), dtype=np.int32)
+    of_node = np.empty(len(nodes), dtype=np.min_scalar_type(-2 * len(numbers)))
     for index, rows in enumerate(nodes.by_rank):
         of_node[rows] = Spans(start[index], end[index]).around(nodes.start[rows])
     issuers = launchers(graphs)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from chakra_tools.astra.checking import CheckResult, check_files, check_graphs
-from chakra_tools.astra.repair import RepairResult, repair_graphs, tables_of
 from chakra_tools.files import PathLike
 from chakra_tools.formats.job_files import find_graphs, groups_of, groups_path
 from chakra_tools.memory import collector_paused
@@ -13,6 +13,9 @@ from chakra_tools.model.finding import Finding
 from chakra_tools.notes import Notes
 from chakra_tools.pipeline.loading import load_graphs
 from chakra_tools.progress import tracked
+
+if TYPE_CHECKING:
+    from chakra_tools.astra.repair import RepairResult
 
 
 def check_job(prefix: PathLike, *, groups: PathLike | None = None) -> CheckResult:
@@ -25,6 +28,7 @@ def check_job(prefix: PathLike, *, groups: PathLike | None = None) -> CheckResul
 
 def repair_job(prefix: PathLike, output: PathLike, *, groups: PathLike | None = None) -> RepairResult:
     """Write mended copies of PREFIX.<rank>.et, and a groups file, at `output`. The input is never touched."""
+    from chakra_tools.astra.repair import RepairResult, repair_graphs, tables_of
     from chakra_tools.formats.reader import read_graph
     from chakra_tools.pipeline.writing import write_files
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import FILLERS, MAX_DISPATCH, NO_ROW, EdgeKind, Role
 from chakra_tools.model.tables import Array, is_any_of, places_in, rows_where
 from chakra_tools.notes import Notes
-from chakra_tools.replay.schedule import NEVER, Schedule
+from chakra_tools.replay.schedule import Schedule
 from chakra_tools.replay.timing import Timing
 
 _CAUSES = "its launch", "the one ahead of it", "work on another stream"
@@ -26,40 +27,57 @@ _ABSENT = 1 << 61  # the slack of a cause that the work does not have
 _UNKNOWN = -1
 
 
+class _Incoming(NamedTuple):
+    edge: Array
+    head: Array  # its target's place among the heads
+    cause: Array
+
+
 def with_lags(measured: Schedule, notes: Notes) -> Timing:
     """A timing whose work still ends as in `measured`."""
-    graphs, timing = measured.graphs, measured.timing
-    nodes = graphs.nodes
+    graphs, timing, off_host = measured.graphs, measured.timing, measured.graphs.nodes.off_host
     work_rows, heads_of_work = _delayed(graphs)
     heads, first_work = np.unique(heads_of_work, return_index=True)
-    edges, head_of_edge, cause = _edges_into(graphs, heads)
-
-    # By cause and head: from the end of its last source to the start of the work.
-    last_end = np.full(3 * len(heads), NEVER)
-    np.maximum.at(last_end, cause * len(heads) + head_of_edge, measured.end[graphs.edges.source[edges]])
-    began = measured.busy_from[np.searchsorted(nodes.off_host, work_rows[first_work])]
-    by_cause = last_end.reshape(3, len(heads))
-    slack = np.where(by_cause == NEVER, _ABSENT, began - by_cause)
-    usual = _usual_lags(slack, nodes.rank_index(heads), len(graphs.ranks), notes)
-
-    # The cause that held the work up keeps its measured lag. What exceeds the usual one in a stall stays there.
+    into = _edges_into(graphs, heads)
+    slack = _slack(measured, into, measured.busy_from[np.searchsorted(off_host, work_rows[first_work])])
     has_source = (slack != _ABSENT).any(axis=0)
-    held_by, columns = np.argmin(slack - usual, axis=0), np.arange(len(heads))
-    is_stall = (nodes.role[heads] == Role.STALL) & has_source
-    stalled = np.where(is_stall, np.clip((slack - usual)[held_by, columns], 0, timing.work[heads]), 0)
-    lags = np.minimum(usual, slack - stalled)
-    lags[held_by, columns] = np.where(has_source, slack[held_by, columns] - stalled, 0)
+    is_stall = (graphs.nodes.role[heads] == Role.STALL) & has_source
+    usual = _usual_lags(slack, graphs.nodes.rank_index(heads), len(graphs.ranks), notes)
+    lags, stalled = _lags(slack, usual, np.where(is_stall, timing.work[heads], 0))
+    del slack, usual
 
     work, lead, queue_lag = timing.work.copy(), timing.lead.copy(), np.zeros_like(timing.lead)
     work[heads[is_stall]] = stalled[is_stall]
     rows = work_rows[has_source[np.searchsorted(heads, heads_of_work)]]
-    places = np.searchsorted(nodes.off_host, rows)
+    places = np.searchsorted(off_host, rows)
     work[rows] = np.where(graphs.is_call[rows], 0, np.maximum(0, work[rows] - lead[places]))
     lead[places] = 0
-    queue_lag[np.searchsorted(nodes.off_host, heads)] = lags[_QUEUE]
+    queue_lag[np.searchsorted(off_host, heads)] = lags[_QUEUE]
     lag = np.zeros(len(graphs.edges), np.int32)
-    lag[edges] = np.minimum(lags[cause, head_of_edge], np.iinfo(np.int32).max)
+    lag[into.edge] = lags[into.cause, into.head]
     return Timing(work, timing.transfer, lag, lead, queue_lag)
+
+
+def _slack(measured: Schedule, into: _Incoming, began: Array) -> Array:
+    """By cause and head: from the end of its last source to the start of the work."""
+    slack = np.full((3, len(began)), _ABSENT)
+    for cause in range(3):
+        edges, heads = into.edge[into.cause == cause], into.head[into.cause == cause]
+        np.minimum.at(slack[cause], heads, began[heads] - measured.end[measured.graphs.edges.source[edges]])
+    return slack
+
+
+def _lags(slack: Array, usual: Array, stall: Array) -> tuple[Array, Array]:
+    """The lags, by cause and head, and what is left of each stall.
+
+    The cause that held the work up keeps its measured lag. What exceeds the usual one in a stall stays there.
+    """
+    held_by = np.argmin(slack - usual, axis=0), np.arange(len(stall))
+    stalled = np.clip(slack[held_by] - usual[held_by], 0, stall)
+    lags = np.minimum(usual, slack - stalled).astype(np.int32)
+    measured = np.minimum(slack[held_by] - stalled, np.iinfo(np.int32).max)
+    lags[held_by] = np.where(slack[held_by] == _ABSENT, 0, measured)
+    return lags, stalled
 
 
 def without_lags(schedule: Schedule) -> Timing:
@@ -87,20 +105,19 @@ def _delayed(graphs: Graphs) -> tuple[Array, Array]:
     return rows[is_work], heads[is_work]
 
 
-def _edges_into(graphs: Graphs, heads: Array) -> tuple[Array, Array, Array]:
-    """The edges, the place of each one's target among `heads`, and each one's cause."""
+def _edges_into(graphs: Graphs, heads: Array) -> _Incoming:
     edges = graphs.edges
     found = rows_where(~graphs.nodes.on_host[edges.target] & (edges.kind < int(EdgeKind.ORDER)))
     places = places_in(heads, edges.target[found])
     found, places = found[places != NO_ROW], places[places != NO_ROW]
-    causes = np.full(len(EdgeKind), _LAUNCH)
+    causes = np.full(len(EdgeKind), _LAUNCH, np.int8)
     causes[[EdgeKind.PLAIN, EdgeKind.STREAM_WAIT]] = _QUEUE, _OTHER_STREAM
-    return found, places, causes[edges.kind[found]]
+    return _Incoming(found, places.astype(np.int32), causes[edges.kind[found]])
 
 
 def _usual_lags(slack: Array, rank_index: Array, ranks: int, notes: Notes) -> Array:
     """By cause and head: its rank's median delay, over the work that no other cause can have held up."""
-    known = np.full((3, ranks), _UNKNOWN)
+    known = np.full((3, ranks), _UNKNOWN, np.int32)
     for _ in range(2):  # the first round tells the second how long ago is long enough
         for cause in range(3):
             clear = np.flatnonzero(slack[cause] <= _LONGEST_LAG)

@@ -49,7 +49,9 @@ def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | Non
     """Order edges count only if the calls' own are given too."""
     nodes, edges = graphs.nodes, graphs.edges
     further = order_edges or NO_LINKS
-    counted = edges.kind != int(EdgeKind.ORDER) if order_edges is None else np.ones(len(edges), dtype=bool)
+    counted = edges.kind != int(EdgeKind.REMOVED)
+    if order_edges is None:
+        counted &= edges.kind != int(EdgeKind.ORDER)
     chainable = nodes.on_host & ~graphs.is_call
     starts_a_row, with_parent = _row_starts(graphs, chainable, counted, further[1])
     chain_heads, unchained = rows_where(starts_a_row & chainable), rows_where(~chainable)
@@ -70,6 +72,7 @@ def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | Non
     source = np.concatenate([row[source_nodes], meeting_sources], dtype=np.int32)
     target = np.concatenate([targets, meeting_targets], dtype=np.int32)
     rank_index = nodes.rank_index(np.concatenate([chain_heads, unchained, member_nodes, member_nodes[join_members]]))
+    del starts_a_row, counted, chainable, targets  # sorting needs the room
     order, stuck = _sorted_edges(source, target, len(rank_index))
     return Plan(
         collectives=collectives,
@@ -102,6 +105,10 @@ def _row_starts(graphs: Graphs, chainable: Array, counted: Array, further_target
     rows = np.arange(len(parent), dtype=np.int32)
     stretch_start = np.maximum.accumulate(rows * (starts & chainable))
     implied = chainable & chainable[parent] & (stretch_start <= parent) & (parent < rows)
+    # So has the operator around a kernel's launch, where the launch is known to follow it.
+    launches = edges.of_kind(EdgeKind.LAUNCH)
+    launch, work = edges.source[launches], edges.target[launches]
+    implied[work[implied[launch] & (parent[launch] == parent[work])]] = True
     with_parent = rows_where((parent != NO_ROW) & ~implied)
     for targets in (edges.target[counted & ~is_link], with_parent, further_targets):
         starts[targets] = True

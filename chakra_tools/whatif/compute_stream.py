@@ -41,9 +41,7 @@ def collectives_on_compute_stream(run: Run, chosen: Array, notes: Notes) -> Run:
     lag[waits] = run.timing.queue_lag[np.searchsorted(nodes.off_host, edges.target[waits])]
     lane[rows] = lane[heads] = nodes.lane[caller]
     waiter[calls] = NO_ROW
-    job = replace(
-        job, nodes=replace(nodes, lane=lane), edges=replace(edges, kind=kind), calls=replace(job.calls, waiter=waiter)
-    )
+    job = job.with_edge_kinds(kind, nodes=replace(nodes, lane=lane), calls=replace(job.calls, waiter=waiter))
     return replace(run, job=job, timing=replace(run.timing, work=work, lag=lag))
 
 

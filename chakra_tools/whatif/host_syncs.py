@@ -38,4 +38,4 @@ def without_edges(job: Job, kind: EdgeKind, targets: Array) -> Job:
     """`targets` must be sorted."""
     edges, kinds = job.edges.of_kind(kind), job.edges.kind.copy()
     kinds[edges[places_in(targets, job.edges.target[edges]) != NO_ROW]] = EdgeKind.REMOVED
-    return replace(job, edges=replace(job.edges, kind=kinds))
+    return job.with_edge_kinds(kinds)

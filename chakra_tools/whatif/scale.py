@@ -62,8 +62,12 @@ def add_replicas(run: Run, ranks: int, data_parallel_group: str | None, notes: N
     require_our_graphs(job, "chakra scale")
     if missing := set(range(world_size(view_of(job)))).difference(job.ranks):
         raise ChakraError(f"Ranks {rank_list(missing)} were not traced.", "Scaling needs the graphs of a whole job.")
-    peers = data_parallel_peers(job, data_parallel_group)
-    layout = _lay_out(peers, ranks)
+    return replicate(run, ranks, data_parallel_peers(job, data_parallel_group), notes)
+
+
+def replicate(run: Run, ranks: int, peers: dict[int, tuple[int, ...]], notes: Notes) -> tuple[Run, Array]:
+    """`peers` has, for each rank, those that play its part in all replicas."""
+    job, layout = run.job, _lay_out(peers, ranks)
     widened = _widened_groups(job, peers, layout)
     origins = sorted((rank, traced, replica) for traced, own in layout.copies.items() for replica, rank in own.items())
     copied = np.array([traced for _, traced, _ in origins])

@@ -1,0 +1,116 @@
+"""Time and memory of the commands that read graphs, each paired with another installed version of them."""
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from benchmarks.speed import BIN, Cost, measure
+
+FASTER_GPU = "--gpu-speed", "2"
+
+
+def node_count(prefix: Path) -> int:
+    """In another process, since a child's peak memory starts at its parent's."""
+    count = "import sys, chakra_tools; print(len(chakra_tools.load(sys.argv[1]).nodes()))"
+    return int(measure([sys.executable, "-c", count, prefix], prefix.parent).output)
+
+
+class Bench:
+    def __init__(self, scratch: Path, other: Path, runs: int) -> None:
+        self.scratch, self.other, self.runs = scratch, other, runs
+
+    def ours(self, *args: object) -> Cost:
+        return measure([BIN / "chakra", *args], self.scratch)
+
+    def pair(self, name: str, command: str, *args: object, runs: int | None = None) -> Cost:
+        """Returns the other version's median round."""
+        rounds = []
+        for _ in range(runs or self.runs):
+            costs = []
+            for folder in (BIN, self.other):
+                shutil.rmtree(self.scratch / "out", ignore_errors=True)
+                costs.append(measure([folder / command, *args], self.scratch))
+            rounds.append(costs)
+        ours, theirs = (
+            sorted(costs, key=lambda cost: cost.wall)[len(rounds) // 2] for costs in zip(*rounds, strict=True)
+        )
+        print(
+            f"{name}: {ours.wall:.2f} s, {ours.megabytes:.0f} MB; the other {theirs.wall:.2f} s, "
+            f"{theirs.megabytes:.0f} MB; {median(old.wall / new.wall for new, old in rounds):.2f} x as fast"
+        )
+        return theirs
+
+    def converting(self, traces: Path) -> None:
+        host, device = (next(traces.glob(f"{kind}.0.json*")) for kind in ("host", "device"))
+        linking = "--pytorch-et-file", host, "--kineto-file", device, "--output-file", "linked.json"
+        self.pair("convert", "chakra", "convert", traces, "-o", "out/job", "--jobs", "1")
+        self.pair("trace_link", "trace_link", *linking)
+        self.pair("et_converter", "et_converter", "--input_filename", "linked.json", "--output_filename", "out/0.et")
+
+    def megatron(self, traces: Path) -> None:
+        small, large = self.scratch / "megatron", self.scratch / "large" / "job"
+        self.ours("convert", traces, "-o", small)
+        self.pair("check", "chakra", "check", small)
+        self.pair("timeline", "chakra", "timeline", small, "-o", "out/timeline.json")
+        measure([sys.executable, "-m", "benchmarks.side_by_side", small, 1024, large], Path.cwd())
+        nodes = node_count(small)
+        for command, *flags in (("replay", *FASTER_GPU), ("report",)):
+            theirs = self.pair(command, "chakra", command, small, *flags)
+            ours = sorted((self.ours(command, large, *flags) for _ in range(3)), key=lambda cost: cost.wall)[1]
+            print(
+                f"{command}, 1,024 ranks: {ours.wall:.1f} s, {128 * nodes / ours.wall:,.0f} nodes a second, "
+                f"{128 * theirs.wall / ours.wall:.0f} x as fast a node; {ours.megabytes * 1e6 / 128 / nodes:.0f} bytes a node"
+            )
+        shutil.rmtree(large.parent)
+        small.with_name(".megatron.columns").unlink()
+        print(f"replay with no column file: {self.ours('replay', small, *FASTER_GPU).wall:.2f} s")
+
+    def dlrm(self, traces: Path) -> None:
+        self.ours("convert", traces, "-o", "dlrm")
+        scaling = "scale", "dlrm", "--ranks", 256, "--data-parallel-group", "0", "-o"
+        self.pair("scale DLRM to 256 ranks", "chakra", *scaling, "out/job", runs=3)
+        self.ours(*scaling, "wide/job")
+        self.pair("replay of those", "chakra", "replay", "wide/job", runs=3)
+
+    def growth(self) -> None:
+        measure([sys.executable, "-m", "benchmarks.inputs", "ranks", 8, self.scratch / "tiny"], Path.cwd())
+        self.ours("convert", "tiny", "-o", "eight")
+        for ranks in (1600, 4800):
+            self.ours("scale", "eight", "--ranks", ranks, "-o", f"{ranks}/job")
+            cost = self.ours("replay", f"{ranks}/job")
+            print(f"replay of {ranks:,} small ranks: {cost.wall:.2f} s, {cost.megabytes:.0f} MB")
+
+    def simulator(self, program: str) -> None:
+        printed = self.ours(
+            "convert", Path(os.environ["CHAKRA_PUBLIC_TRACES"], "megatron-tp8"), "-o", "megatron"
+        ).output
+        (line,) = (line for line in printed.splitlines() if "--workload-configuration" in line)
+        wall = median(measure([program, *shlex.split(line)[1:]], self.scratch).wall for _ in range(3))
+        print(f"ASTRA-sim: {wall:.2f} s, {node_count(self.scratch / 'megatron') / wall:,.0f} nodes a second")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", type=Path, help="the bin folder of the other version")
+    parser.add_argument("--astra-sim", help="ASTRA-sim's analytical program, to time it on Megatron")
+    parser.add_argument("--runs", type=int, default=7)
+    options = parser.parse_args()
+    traces = Path(os.environ.get("CHAKRA_PUBLIC_TRACES") or sys.exit("Set CHAKRA_PUBLIC_TRACES."))
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch), options.other.absolute(), options.runs)
+        bench.converting(traces / "megatron-tp8")
+        bench.megatron(traces / "megatron-tp8")
+        bench.dlrm(traces / "dlrm-8gpu")
+        bench.growth()
+        if options.astra_sim:
+            bench.simulator(options.astra_sim)
+
+
+if __name__ == "__main__":
+    main()
