@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := out/demo
 SAMPLE := sample_traces/synthetic-gpu
 
-.PHONY: demo test lint torch bench bench-prediction fuzz schema
+.PHONY: demo test lint torch bench bench-commands bench-prediction fuzz schema
 
 demo: $(VENV)/.product
 	$(BIN)/chakra convert $(SAMPLE) -o $(OUT)/gpu
@@ -30,6 +30,14 @@ export PEER
 bench: $(VENV)/.product
 	$(BIN)/python -m compileall -q chakra_tools
 	$(BIN)/python -m benchmarks.speed $${PEER:+--peer "$$PEER"}
+
+# Both versions are installed alike, since an editable install starts more slowly.
+RELEASE ?= 1930831
+bench-commands:
+	rm -rf out/bench && git clone -q . out/bench/release && git -C out/bench/release checkout -q $(RELEASE)
+	$(PYTHON) -m venv out/bench/old && out/bench/old/bin/pip install -q out/bench/release
+	$(PYTHON) -m venv out/bench/new && out/bench/new/bin/pip install -q ".[numba,pandas]"
+	out/bench/new/bin/python -m benchmarks.commands out/bench/old/bin $${ASTRA_SIM:+--astra-sim "$$ASTRA_SIM"}
 
 bench-prediction: torch
 	$(BIN)/python -m benchmarks.synthetic_predictions

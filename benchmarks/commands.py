@@ -64,7 +64,8 @@ class Bench:
             ours = sorted((self.ours(command, large, *flags) for _ in range(3)), key=lambda cost: cost.wall)[1]
             print(
                 f"{command}, 1,024 ranks: {ours.wall:.1f} s, {128 * nodes / ours.wall:,.0f} nodes a second, "
-                f"{128 * theirs.wall / ours.wall:.0f} x as fast a node; {ours.megabytes * 1e6 / 128 / nodes:.0f} bytes a node"
+                f"{128 * theirs.wall / ours.wall:.0f} x as fast a node; "
+                f"{ours.megabytes * 1e6 / 128 / nodes:.0f} bytes a node"
             )
         shutil.rmtree(large.parent)
         small.with_name(".megatron.columns").unlink()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from chakra_tools import convert_job
+from chakra_tools import WhatIf, convert_job, load
 from chakra_tools.astra import rank_faults as astra_rules
 from chakra_tools.astra.repair import tables_of
 from chakra_tools.cli.main import main
@@ -44,8 +44,8 @@ def plain(value):
 
 
 class Trace:
-    def __init__(self, folder, rank=0, world=2, groups=(), ids=True):
-        self.folder, self.rank, self.ids = Path(folder), rank, ids
+    def __init__(self, folder, rank=0, world=2, groups=(), ids=True, late=0):
+        self.folder, self.rank, self.ids, self.late = Path(folder), rank, ids, late
         self.info = {"backend": "nccl", "rank": rank, "world_size": world}
         self.info["pg_config"] = [{"pg_name": n, "pg_size": len(r), "ranks": list(r)} for n, r in dict(groups).items()]
         self.events, self.nodes, self.correlation = [], [], 1000
@@ -53,7 +53,15 @@ class Trace:
 
     def span(self, cat, name, start, dur, tid, **args):
         pid = 0 if cat in ("kernel", "gpu_memcpy", "gpu_memset", "cuda_sync") else self.pid
-        event = {"ph": "X", "cat": cat, "name": name, "pid": pid, "tid": tid, "ts": EPOCH + start, "dur": dur}
+        event = {
+            "ph": "X",
+            "cat": cat,
+            "name": name,
+            "pid": pid,
+            "tid": tid,
+            "ts": EPOCH + self.late + start,
+            "dur": dur,
+        }
         self.events.append(event | {"args": args})
         return self.events[-1]
 
@@ -171,6 +179,24 @@ def generated(folder, job, hardware=None, style=None, **options):
     result = convert_job(folder / "traces", folder / "job", jobs=1, **options)
     assert result.ok, result.failures
     return folder / "job"
+
+
+def loaded(*traces, **options):
+    """The job of these traces, whose graphs lie in their folder's `out`."""
+    for trace in traces:
+        trace.write()
+    prefix = traces[0].folder / "out" / "job"
+    result = convert_job(traces[0].folder, prefix, jobs=1, **options)
+    assert result.ok, result.failures
+    return load(prefix)
+
+
+def windows(job, **changes):
+    return [rank.simulated_us for rank in job.replay(WhatIf(**changes)).ranks]
+
+
+def keys(notes):
+    return {note.key for note in notes}
 
 
 def invoke(command, *args, status=0):

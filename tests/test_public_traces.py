@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ancestry, chakra, chakra_json, invoke, replayed_us, said
 
-from chakra_tools import WhatIf, check_job, convert_job, repair_job, replay_job
+from chakra_tools import WhatIf, check_job, convert_job, load, repair_job, replay_job
 from chakra_tools.cli import et_converter, trace_link
 from chakra_tools.convert.converter import convert
 from chakra_tools.link.linker import link_files
@@ -112,3 +112,33 @@ def test_the_report_on_megatron_shows_the_waiting_in_a_small_page(public, tmp_pa
     assert sum(one["in_communication"] > 2 / 3 for one in report["stragglers"]) > 4
     assert report["collectives"][0]["waiting_us"] > 5 * report["collectives"][0]["transfer_us"]
     assert (tmp_path / "page.html").stat().st_size < 5_000_000
+
+
+def job_of(folder, tmp_path):
+    assert convert_job(folder, tmp_path / "job", jobs=1).ok
+    return load(tmp_path / "job")
+
+
+@pytest.mark.parametrize(
+    ("run", "ms"),
+    [
+        ("cuda-graph-whole/before", 2.429),
+        ("cuda-graph-whole/after", 0.903),
+        ("cuda-graph-callables/before", 2.479),
+        ("cuda-graph-callables/after", 1.339),
+        ("data-loader/before", 176.2),
+        ("data-loader/after", 128.0),
+    ],
+)
+def test_the_step_time_is_the_measured_one(public, tmp_path, run, ms):
+    assert job_of(public.parent / "measured" / run, tmp_path).replay().step_us == pytest.approx(ms * 1000, rel=0.02)
+
+
+def test_ddps_window_is_three_steps(public, tmp_path):
+    (rank,) = job_of(public / "kineto-ddp", tmp_path).replay().ranks
+    assert [step.profiled_us / 1000 for step in rank.steps] == pytest.approx([222, 220, 225], abs=0.75)
+
+
+def test_dlrms_step_halves_when_all_is_twice_as_fast(public, tmp_path):
+    result = job_of(public / "dlrm-8gpu", tmp_path).replay(WhatIf(gpu_speed=2, host_speed=2, network_speed=2))
+    assert result.step_us / result.baseline_step_us == pytest.approx(0.5, abs=0.005)

@@ -21,7 +21,7 @@ def test_more_replicas_predict_the_wider_run(tmp_path, sharded):
     prefix, wider = generated(tmp_path, job, STEADY), replace(job, data=8)
     ranks = chakra_json("scale", prefix, "--ranks", 32, "-o", tmp_path / "wide")["ranks"]
     assert max(r["simulated_us"] for r in ranks) == pytest.approx(
-        max(m.duration for m in run(wider, STEADY)) / 1000, rel=0.03
+        max(m.duration for m in run(wider, STEADY)) / 1000, rel=0.008
     )
     assert max(r["change"] for r in ranks) > 0.04
     assert check_job(tmp_path / "wide").ok

@@ -16,10 +16,10 @@ def traced(tmp_path_factory):
     return {name: generated(tmp_path_factory.mktemp(name), job) for name, job in JOBS.items()}
 
 
-def assert_predicts(prefix, what_if, job, hardware=None, least_change=0.0):
+def assert_predicts(prefix, what_if, job, hardware=None, least_change=0.0, within=2e-4):
     ranks = replay_job(prefix, what_if).ranks
     truth = [machine.duration / 1000 for machine in run(job, hardware)]
-    assert [rank.simulated_us for rank in ranks] == pytest.approx(truth, rel=0.03)
+    assert [rank.simulated_us for rank in ranks] == pytest.approx(truth, rel=within)
     assert max(abs(rank.change) for rank in ranks) >= least_change
 
 
@@ -101,7 +101,7 @@ def test_no_host_syncs(traced):
 )
 def test_collectives_on_the_compute_stream(traced, name, change):
     job = replace(JOBS[name], collectives_on_compute_stream=True)
-    assert_predicts(traced[name], WhatIf(collectives_on_compute_stream=True), job, least_change=change)
+    assert_predicts(traced[name], WhatIf(collectives_on_compute_stream=True), job, least_change=change, within=0.012)
 
 
 @pytest.mark.parametrize("mode", ["replay", "lazy"])
@@ -110,7 +110,7 @@ def test_collectives_on_the_compute_stream(traced, name, change):
 )
 def test_graph_launch(traced, plan, mode):
     job = replace(JOBS["graphs"], graphs=tuple(tuple(g.split("+")) for g in plan.split(",")), graph_mode=mode)
-    assert_predicts(traced["graphs"], WhatIf(graph_launch=plan, graph_mode=mode), job, least_change=0.01)
+    assert_predicts(traced["graphs"], WhatIf(graph_launch=plan, graph_mode=mode), job, least_change=0.01, within=0.003)
 
 
 def test_phases_come_from_autograds_records_without_annotations(traced, tmp_path):
@@ -118,7 +118,12 @@ def test_phases_come_from_autograds_records_without_annotations(traced, tmp_path
         (tmp_path / path.name).write_text(path.read_text().replace('"forward"', '"f"').replace('"backward"', '"b"'))
     convert_job(tmp_path, tmp_path / "out" / "job")
     job = replace(JOBS["graphs"], graphs=(("forward", "backward"), ("optimizer",)), graph_mode="lazy")
-    assert_predicts(tmp_path / "out" / "job", WhatIf(graph_launch="forward+backward,optimizer", graph_mode="lazy"), job)
+    assert_predicts(
+        tmp_path / "out" / "job",
+        WhatIf(graph_launch="forward+backward,optimizer", graph_mode="lazy"),
+        job,
+        within=0.003,
+    )
 
 
 def test_two_lazy_graphs_beat_one_and_the_syncs_in_the_way_are_named(traced):

@@ -1,4 +1,4 @@
-"""A graph's groups as JSON. Long, evenly spaced lists of ranks are abbreviated, or n ranks would take n² bytes."""
+"""A graph's groups as JSON. Long, regular lists of ranks are abbreviated, or n ranks would take n² bytes."""
 
 from __future__ import annotations
 
@@ -10,29 +10,48 @@ from chakra_tools.records import Group
 from chakra_tools.traces.distributed import MAX_WORLD
 
 _LONGEST_LIST = 128
+Ranks = tuple[int, ...]
+
+
+class _Pattern(msgspec.Struct, frozen=True):
+    """After the first ranks, each is `stride` more than the one `period` places before it."""
+
+    first: Ranks
+    period: int
+    stride: int
 
 
 class _Written(Group, omit_defaults=True):
-    first_rank: int = 0
-    rank_stride: int = 0
+    pattern: _Pattern | None = None
 
 
 @lru_cache(maxsize=1024)
-def _spaced(first: int, stride: int, size: int) -> tuple[int, ...]:
+def _expanded(pattern: _Pattern, size: int) -> Ranks:
     """One tuple serves all of a group's members."""
-    if not (first >= 0 and stride > 0 and first + stride * (size - 1) <= MAX_WORLD):
+    if not (0 < pattern.period <= len(pattern.first) <= size <= MAX_WORLD):
         return ()
-    return tuple(range(first, first + stride * size, stride))
+    ranks = list(pattern.first)
+    while len(ranks) < size:
+        ranks.append(ranks[-pattern.period] + pattern.stride)
+    return tuple(ranks) if min(ranks) >= 0 and max(ranks) <= MAX_WORLD else ()
+
+
+def _pattern_of(ranks: Ranks) -> _Pattern | None:
+    first, sample = ranks[:_LONGEST_LIST], range(_LONGEST_LIST, min(len(ranks), 2 * _LONGEST_LIST))
+    for period in range(1, _LONGEST_LIST // 2 + 1):
+        pattern = _Pattern(first, period, ranks[-1] - ranks[-1 - period])
+        if all(ranks[place] - ranks[place - period] == pattern.stride for place in sample):
+            expanded = _expanded(pattern, len(ranks))
+            if expanded is ranks or expanded == ranks:
+                return pattern
+    return None
 
 
 def encode_groups(groups: list[Group]) -> str:
     written = [_Written(*msgspec.structs.astuple(group)) for group in groups]
     for group in written:
-        ranks = group.ranks
-        if len(ranks) == group.size > _LONGEST_LIST:
-            spaced = _spaced(ranks[0], ranks[1] - ranks[0], len(ranks))
-            if ranks is spaced or ranks == spaced:
-                group.ranks, group.first_rank, group.rank_stride = (), ranks[0], ranks[1] - ranks[0]
+        if len(group.ranks) == group.size > _LONGEST_LIST and (pattern := _pattern_of(group.ranks)):
+            group.ranks, group.pattern = (), pattern
     return msgspec.json.encode(written).decode()
 
 
@@ -41,7 +60,7 @@ def decode_groups(text: str) -> list[Group]:
         Group(
             name=group.name,
             size=group.size,
-            ranks=group.ranks or _spaced(group.first_rank, group.rank_stride, group.size),
+            ranks=_expanded(group.pattern, group.size) if group.pattern else group.ranks,
             description=group.description,
             position=group.position,
             pointer=group.pointer,

@@ -32,6 +32,7 @@ _LOW = [low + high for high in _BYTES[128:] for low in _BYTES[128:]]  # the firs
 _COMM_PLACES = [(Comm.__struct_fields__.index(name), getattr(Comm(), name), *attr) for name, attr in COMM_ATTRS.items()]
 _WIRE_PLACES = [(Wire.__struct_fields__.index(name), getattr(Wire(), name), *attr) for name, attr in WIRE_ATTRS.items()]
 _SELDOM_REPEATED = frozenset({"comm_sequence", "comm_batch", "comm_call", "comm_wait"})
+_NO_COST = None, None, None
 _remembered = lru_cache(maxsize=1 << 14)
 
 
@@ -83,11 +84,6 @@ def _dependencies(key: bytes, lists: Sequence[tuple[int, ...]]) -> list[bytes]:
     for place in [place for place, size in enumerate(map(len, lists)) if size > 1]:
         pieces[place] = _field(key, b"".join(map(varint, lists[place])))
     return pieces
-
-
-@_remembered
-def _duration(value: int) -> bytes:
-    return _DURATION + varint(value) if value else b""
 
 
 @_remembered
@@ -240,7 +236,7 @@ def encode_nodes(nodes: list[Node], micros: list[int], origin: int | None) -> li
         _dependencies(_CTRL_DEPS, f["parents"]),
         _dependencies(_DATA_DEPS, sources),
         _start_micros(f["start"], origin or 0),
-        map(_duration, micros),
+        _numbers((_DURATION,) * 11, [time or -1 for time in micros]),
         encode_payloads(f["payload"]),
     ]
     if origin is None:
@@ -253,8 +249,11 @@ def encode_nodes(nodes: list[Node], micros: list[int], origin: int | None) -> li
             [_edge_attrs(edges) if edges else b"" for edges in f["edges"]],
         ]
     columns += [
-        map(_cost, f["num_ops"], f["tensor_size"], f["kernel"]),
+        [
+            b"" if cost == _NO_COST else _cost(*cost)
+            for cost in zip(f["num_ops"], f["tensor_size"], f["kernel"], strict=True)
+        ],
         [_comm(comm) if comm else b"" for comm in f["comm"]],
     ]
     bodies = list(map(b"".join, zip(*columns, strict=True)))
-    return list(map(add, map(_long_varint, map(len, bodies)), bodies))
+    return list(map(add, _numbers((b"",) * 11, list(map(len, bodies))), bodies))

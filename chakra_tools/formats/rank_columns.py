@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from array import array
+import struct
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
-from operator import attrgetter
+from itertools import count
 from typing import TypeVar
 
 import msgspec
@@ -23,7 +24,7 @@ from chakra_tools.model.kinds import COLLECTIVE, INVALID, NO_ROW, ORDER, EdgeKin
 from chakra_tools.records import Operator, Signature
 from chakra_tools.traces.events import OPERATOR
 
-# Each column's type, in the codes that `array` and NumPy share. Rows and places count within the rank.
+# Each column's type, in the codes that `struct` and NumPy share. Rows and places count within the rank.
 COLUMNS = {
     "id": "Q",
     "name": "i",
@@ -88,10 +89,10 @@ def columns_of_any(rank: int, graph: Graph) -> Columns:
 
 def columns_of(graph: Graph, defects: Iterable[Finding] = ()) -> Columns:
     nodes = graph.nodes
-    ids = list(map(attrgetter("id"), nodes))
+    ids = [node.id for node in nodes]
     row_of = dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))  # the first of a shared id wins
-    names, name = _numbered(map(attrgetter("name"), nodes))
-    lanes, lane = _numbered(map(attrgetter("on_host", "device", "lane"), nodes))
+    names, name = _numbered([node.name for node in nodes])
+    lanes, lane = _numbered([(node.on_host, node.device, node.lane) for node in nodes])
     operators, operator = _operators(nodes)
     costed = [row for row, node in enumerate(nodes) if node.tensor_size is not None or node.kernel or node.num_ops]
     kernels, kernel = _numbered([nodes[row].kernel or Kernel() for row in costed])
@@ -118,7 +119,7 @@ def columns_of(graph: Graph, defects: Iterable[Finding] = ()) -> Columns:
         "cost_flops": [_figure(nodes[row].num_ops) for row in costed],
         "cost_bytes": [_figure(nodes[row].tensor_size) for row in costed],
     }
-    columns = {key: array(code, values[key]).tobytes() for key, code in COLUMNS.items()}
+    columns = {key: struct.Struct(f"={len(values[key])}{code}").pack(*values[key]) for key, code in COLUMNS.items()}
     lists = {"names": names, "lanes": lanes, "operators": operators, "kernels": kernels}
     columns.update({key: msgspec.msgpack.encode(items) for key, items in lists.items()})
     return columns | {"head": encode_head(graph.info, calls, defects)}
@@ -128,11 +129,11 @@ def _figure(value: int | None) -> int:
     return -1 if value is None else min(value, _LARGEST)
 
 
-def _numbered(values: Iterable[Value]) -> tuple[list[Value], list[int]]:
+def _numbered(values: list[Value]) -> tuple[list[Value], list[int]]:
     """The distinct values, and the place of each value among them."""
-    values = list(values)
-    places = {value: place for place, value in enumerate(dict.fromkeys(values))}
-    return list(places), list(map(places.__getitem__, values))
+    places: dict[Value, int] = defaultdict(count().__next__)
+    numbers = list(map(places.__getitem__, values))
+    return list(places), numbers
 
 
 def _operators(nodes: list[Node]) -> tuple[list[OperatorCall], list[int]]:
