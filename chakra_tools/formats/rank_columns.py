@@ -98,31 +98,35 @@ def columns_of(graph: Graph, defects: Iterable[Finding] = ()) -> Columns:
     kernels, kernel = _numbered([nodes[row].kernel or Kernel() for row in costed])
     communicating = [row for row, node in enumerate(nodes) if node.comm]
     calls = calls_of(nodes[row] for row in communicating)
-    values = {
-        "id": ids,
-        "name": name,
-        "lane": lane,
-        "role": [_ROLES.get(node.role, 0) for node in nodes],
-        "type": [node.type if 0 <= node.type <= COLLECTIVE else INVALID for node in nodes],
-        "operator": operator,
-        "parent": [row_of.get(node.parents[0], NO_ROW) if node.parents else NO_ROW for node in nodes],
-        "start": [node.start for node in nodes],
-        "length": [node.inclusive for node in nodes],
-        "duration": [node.duration for node in nodes],
-        **_edges(nodes, row_of),
-        "call_node": communicating,
-        "call_issuer": [row_of.get(call.issued_by or NO_ROW, NO_ROW) for call in calls],
-        "call_waiter": [row_of.get(call.awaited_by or NO_ROW, NO_ROW) for call in calls],
-        "call_carrier": [row_of.get(call.batch or NO_ROW, NO_ROW) for call in calls],
-        "cost_node": costed,
-        "cost_kernel": kernel,
-        "cost_flops": [_figure(nodes[row].num_ops) for row in costed],
-        "cost_bytes": [_figure(nodes[row].tensor_size) for row in costed],
-    }
+    values = {"id": ids, "name": name, "lane": lane, "operator": operator}
+    values |= _plain_columns(nodes, row_of) | _edges(nodes, row_of)
+    values |= {"call_node": communicating, **_nodes_of_calls(calls, row_of)}
+    values |= {"cost_node": costed, "cost_kernel": kernel}
+    values["cost_flops"] = [_figure(nodes[row].num_ops) for row in costed]
+    values["cost_bytes"] = [_figure(nodes[row].tensor_size) for row in costed]
     columns = {key: struct.Struct(f"={len(values[key])}{code}").pack(*values[key]) for key, code in COLUMNS.items()}
     lists = {"names": names, "lanes": lanes, "operators": operators, "kernels": kernels}
     columns.update({key: msgspec.msgpack.encode(items) for key, items in lists.items()})
     return columns | {"head": encode_head(graph.info, calls, defects)}
+
+
+def _plain_columns(nodes: list[Node], row_of: dict[int, int]) -> dict[str, list[int]]:
+    return {
+        "role": [_ROLES.get(node.role, 0) for node in nodes],
+        "type": [node.type if 0 <= node.type <= COLLECTIVE else INVALID for node in nodes],
+        "parent": [row_of.get(node.parents[0], NO_ROW) if node.parents else NO_ROW for node in nodes],
+        "start": [node.start for node in nodes],
+        "length": [node.inclusive for node in nodes],
+        "duration": [node.duration for node in nodes],
+    }
+
+
+def _nodes_of_calls(calls: list[Comm], row_of: dict[int, int]) -> dict[str, list[int]]:
+    return {
+        "call_issuer": [row_of.get(call.issued_by or NO_ROW, NO_ROW) for call in calls],
+        "call_waiter": [row_of.get(call.awaited_by or NO_ROW, NO_ROW) for call in calls],
+        "call_carrier": [row_of.get(call.batch or NO_ROW, NO_ROW) for call in calls],
+    }
 
 
 def _figure(value: int | None) -> int:

@@ -50,16 +50,23 @@ class Region:
             and (self.from_us is None or node.start - first >= self.from_us * 1000)
             and (self.to_us is None or node.start - first <= self.to_us * 1000)
         }
-        neighbours = defaultdict(set)
-        for node in graph.nodes:
-            for source in (*node.after, *(edge.source for edge in node.edges), *node.parents[: not node.on_host]):
-                neighbours[node.id].add(source)
-                neighbours[source].add(node.id)
-        frontier, hops = chosen, self.hops if self.hops is not None else 3 if self.around else int(bool(self.match))
-        while frontier and hops:
-            frontier, hops = {other for node in frontier for other in neighbours[node]} - chosen, hops - 1
-            chosen = chosen | frontier
+        usual_hops = 3 if self.around else int(bool(self.match))
+        chosen = _widened(graph, chosen, usual_hops if self.hops is None else self.hops)
         return [node for node in graph.nodes if node.id in chosen]
+
+
+def _widened(graph: Graph, chosen: set[int], hops: int) -> set[int]:
+    neighbours = defaultdict(set)
+    for node in graph.nodes:
+        launching_operator = () if node.on_host else node.parents[:1]
+        for source in (*node.after, *(edge.source for edge in node.edges), *launching_operator):
+            neighbours[node.id].add(source)
+            neighbours[source].add(node.id)
+    frontier = chosen
+    while frontier and hops:
+        frontier, hops = {other for node in frontier for other in neighbours[node]} - chosen, hops - 1
+        chosen = chosen | frontier
+    return chosen
 
 
 @dataclass
