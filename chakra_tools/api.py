@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING
 
 from chakra_tools.errors import ChakraError, require
-from chakra_tools.files import PathLike, refuse_overwrite
+from chakra_tools.files import PathLike, guarding
 from chakra_tools.formats.job_files import groups_path
 from chakra_tools.memory import collector_paused
 from chakra_tools.model.job import Graphs, Job
@@ -101,9 +101,8 @@ class LoadedJob(_Tables):
         from chakra_tools.analysis.report import analyse
 
         require(isinstance(page, str | os.PathLike | None), "page", page, "the path of an HTML file")
-        if page is not None:
-            refuse_overwrite(page, [*self._inputs, *{source.path for source in self._graphs.sources}])
-        with collector_paused():
+        inputs = [*self._inputs, *{source.path for source in self._graphs.sources}]
+        with guarding(inputs, [page]), collector_paused():
             report = analyse(self.prefix, self._baseline, step)
             if page is not None:
                 from chakra_tools.render.page import write_page

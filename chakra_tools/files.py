@@ -1,10 +1,13 @@
-"""Write a file whole or not at all."""
+"""Write files whole or not at all, and never over an input."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
+import sys
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,13 +16,66 @@ from chakra_tools.errors import ChakraError
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 _BUFFER = 1 << 18
+_NAME_LENGTH = 100
+_inputs: ContextVar[frozenset[tuple[int, int] | None]] = ContextVar("inputs", default=frozenset())
 
 
-def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
-    for source in inputs:
-        with contextlib.suppress(OSError):
-            if source is not None and os.path.samefile(output, source):
-                raise ChakraError(f"The output {output} is also an input.", "Choose another output path.")
+class StandardStream(str):
+    """What "-" stands for. Its text is for messages."""
+
+
+STANDARD_INPUT, STANDARD_OUTPUT = StandardStream("standard input"), StandardStream("standard output")
+
+
+class WriteError(ChakraError):
+    def __init__(self, path: PathLike, error: OSError) -> None:
+        super().__init__(
+            f"Cannot write {path}: {error.strerror or error}.",
+            "All earlier files are unchanged. Free some space or choose another output path.",
+        )
+
+
+@contextlib.contextmanager
+def guarding(inputs: Iterable[PathLike | None], outputs: Iterable[PathLike | None] = ()) -> Iterator[None]:
+    """Within it, no write lands on an input. Outputs that are known beforehand are refused before any work."""
+    token = _inputs.set(_inputs.get() | ({_identity(path) for path in inputs if path} - {None}))
+    try:
+        named = [path for path in outputs if path is not None]
+        for path in named:
+            _check_output(path)
+        if len({os.path.realpath(path) for path in named}) < len(named):
+            raise ChakraError(f"Two outputs are both {named[-1]}.", "Give each a path of its own.")
+        for folder, name in (os.path.split(os.path.realpath(path)) for path in named):
+            clear_partials(folder, re.escape(name[:_NAME_LENGTH]))
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def _identity(path: PathLike) -> tuple[int, int] | None:
+    if isinstance(path, StandardStream) or not os.path.isfile(path):
+        return None
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def _check_output(path: PathLike) -> None:
+    if not os.fspath(path):
+        raise ChakraError("The output's path is empty.", "Give a file name.")
+    if _identity(path) in _inputs.get():
+        raise ChakraError(f"The output {path} is also an input.", "Choose another output path.")
+
+
+def partial_path(target: Path) -> Path:
+    return target.with_name(f".{target.name[:_NAME_LENGTH]}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
+
+
+def clear_partials(folder: PathLike, names: str) -> None:
+    """Remove what a killed run left of the files whose names match."""
+    left = re.compile(rf"\.(?:{names})\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
+    with contextlib.suppress(OSError):
+        for name in filter(left.fullmatch, os.listdir(folder)):
+            os.remove(os.path.join(folder, name))
 
 
 @contextlib.contextmanager
@@ -34,10 +90,6 @@ def write_text(path: PathLike, text: str) -> None:
         stream.write(text.encode(errors="backslashreplace"))
 
 
-def partial_path(target: Path) -> Path:
-    return target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
-
-
 class Batch:
     """Files that appear together, so that a failure never leaves a mix of old and new ranks."""
 
@@ -46,23 +98,57 @@ class Batch:
 
     @contextlib.contextmanager
     def open(self, path: PathLike) -> Iterator[BinaryIO]:
-        target = Path(path)
+        """The stream can always seek."""
+        _check_output(path)
         try:
-            if target.exists() and not target.is_file():
-                # A pipe or a device must not be replaced by a rename; a folder fails here.
-                with target.open("wb") as stream:
+            if path is STANDARD_OUTPUT or (os.path.exists(path) and not os.path.isfile(path)):
+                with _spooled(path) as stream:
                     yield stream
                 return
-            target = Path(os.path.realpath(target))
+            target = Path(os.path.realpath(path))
             target.parent.mkdir(parents=True, exist_ok=True)
-            partial = partial_path(target)
-            self.moves.append((partial, target))
-            with partial.open("wb", buffering=_BUFFER) as stream:
+            self.moves.append((partial_path(target), target))
+            with self.moves[-1][0].open("wb", buffering=_BUFFER) as stream:
                 yield stream
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise _cannot_write(path, error) from error
+            raise WriteError(path, error) from error
+
+    def commit(self) -> None:
+        """Earlier files are set aside until all new ones are in place."""
+        done: list[tuple[Path, Path | None]] = []
+        try:
+            for partial, target in self.moves:
+                if len(self.moves) > 1:
+                    done.append((target, target.replace(partial_path(target)) if target.exists() else None))
+                partial.replace(target)
+        except BaseException as error:
+            for placed, earlier in reversed(done):
+                if earlier:
+                    earlier.replace(placed)
+                else:
+                    placed.unlink(missing_ok=True)
+            if isinstance(error, OSError):
+                raise WriteError(target, error) from error
+            raise
+        for _, earlier in done:
+            if earlier:
+                earlier.unlink()
+
+
+@contextlib.contextmanager
+def _spooled(path: PathLike) -> Iterator[BinaryIO]:
+    """A pipe or a device must not be replaced by a rename; a folder fails here."""
+    import shutil
+    import tempfile
+
+    standard = contextlib.nullcontext(sys.stdout.buffer) if path is STANDARD_OUTPUT else None
+    with standard or open(path, "wb") as target, tempfile.TemporaryFile() as spool:
+        yield spool
+        spool.seek(0)
+        shutil.copyfileobj(spool, target)
+        target.flush()
 
 
 @contextlib.contextmanager
@@ -70,19 +156,8 @@ def whole_files() -> Iterator[Batch]:
     batch = Batch()
     try:
         yield batch
-        for partial, target in batch.moves:
-            try:
-                partial.replace(target)
-            except OSError as error:
-                raise _cannot_write(target, error) from error
+        batch.commit()
     finally:
         for partial, _ in batch.moves:
             with contextlib.suppress(OSError):
                 partial.unlink()
-
-
-def _cannot_write(path: PathLike, error: OSError) -> ChakraError:
-    return ChakraError(
-        f"Cannot write {path}: {error.strerror or error}.",
-        "Any earlier file there is unchanged. Free some space or choose another output path.",
-    )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-_NUMBER = re.compile(r"[-+]?[\d,.]+ ?(%|[kMGT]?B(/s)?|ms)?|-|")
+_NUMBER = re.compile(r"[-+]?[\d,.]+ ?(%|[kMGT]?B(/s)?|ms)?|-|unknown|")
 
 
 def ms(nanoseconds: float) -> str:

@@ -9,12 +9,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.fsdp import fully_shard
 from torch.profiler import record_function
 
 import chakra_tools
 
-WIDTH, BATCH = 128, 32
+WIDTH, BATCH, MICROBATCHES = 128, 32, 4
+PIPELINES = {"gpipe": pipelining.ScheduleGPipe, "1f1b": pipelining.Schedule1F1B}
 
 
 class SplitLayer(nn.Module):
@@ -71,10 +73,45 @@ def every_other_call():
         dist.send(x, 0, tag=7)
 
 
+def pipeline_step(mode):
+    """Each rank holds one stage of real matmuls."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    layers = nn.Sequential(*(nn.Linear(4 * WIDTH, 4 * WIDTH) for _ in range(2)))
+    stage = pipelining.PipelineStage(layers, rank, world, torch.device("cpu"))
+    schedule = PIPELINES[mode](stage, MICROBATCHES, loss_fn=nn.functional.mse_loss)
+    batch = torch.randn(MICROBATCHES * 4 * BATCH, 4 * WIDTH)
+    inputs = [batch] if rank == 0 else []
+    return lambda: schedule.step(*inputs, target=batch if rank == world - 1 else None)
+
+
+def replicated_step(mode, load):
+    model = build(mode)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step():
+        with record_function("load batch"):
+            time.sleep(load)
+            batch = torch.randn(BATCH, WIDTH, dtype=torch.bfloat16)
+        with record_function("forward"):
+            loss = model(batch).float().square().mean()
+        if mode == "experts":
+            route_tokens()
+        elif mode == "all-calls":
+            every_other_call()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(loss.detach())
+
+    return step
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--mode", choices=["hybrid", "ddp", "fsdp", "experts", "all-calls"], default="hybrid")
+    parser.add_argument(
+        "--mode", choices=["hybrid", "ddp", "fsdp", "experts", "all-calls", *PIPELINES], default="hybrid"
+    )
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--load-ms", type=float, nargs="+", default=[0.0], help="each rank's time in 'load batch'")
     parser.add_argument("--gzip", action="store_true")
@@ -82,28 +119,15 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo")
-    model = build(options.mode)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     load = options.load_ms[dist.get_rank() % len(options.load_ms)] / 1000
+    step = pipeline_step(options.mode) if options.mode in PIPELINES else replicated_step(options.mode, load)
     folder = options.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)  # Kineto writes the path of its file into it
 
     with chakra_tools.capture(".", skip=3, steps=options.steps) as recorder:
         for _ in range(3 + options.steps):
-            with record_function("load batch"):
-                time.sleep(load)
-                batch = torch.randn(BATCH, WIDTH, dtype=torch.bfloat16)
-            with record_function("forward"):
-                loss = model(batch).float().square().mean()
-            if options.mode == "experts":
-                route_tokens()
-            elif options.mode == "all-calls":
-                every_other_call()
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            dist.all_reduce(loss.detach())
+            step()
             recorder.step()
 
     for path in map(Path, (recorder.host_trace, recorder.device_trace) if options.gzip else ()):

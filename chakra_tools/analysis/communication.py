@@ -31,7 +31,7 @@ class GroupCalls:
     kind: str
     ranks: int
     calls: int  # this and the next three are means over the ranks that make such calls
-    bytes: int
+    bytes: int | None  # None unless all are known
     waiting_us: float
     transfer_us: float
     bus_bandwidth_gbs: float | None
@@ -65,7 +65,9 @@ def calls_by_group(step: TypicalStep) -> list[GroupCalls]:
     for (group, kind), rows in alike.items():
         members = len(job.members.get(group, ())) or int(group == _ALONE)
         calls, size, waiting, transfer = (figures[:, rows].sum(axis=1) / len(set(rank_index[rows].tolist()))).tolist()
-        bandwidth = size * bus_factor(kind, members) / transfer if transfer and size and members > 1 else None
+        is_known = all(job.calls.records[row].bytes >= 0 for row in rows)
+        has_bandwidth = is_known and transfer and size and members > 1
+        bandwidth = size * bus_factor(kind, members) / transfer if has_bandwidth else None
         found.append(
             GroupCalls(
                 group=group,
@@ -73,7 +75,7 @@ def calls_by_group(step: TypicalStep) -> list[GroupCalls]:
                 kind=kind,
                 ranks=members,
                 calls=max(1, round(calls)),
-                bytes=int(size),
+                bytes=int(size) if is_known else None,
                 waiting_us=waiting / 1000,
                 transfer_us=transfer / 1000,
                 bus_bandwidth_gbs=bandwidth,

@@ -44,14 +44,14 @@ def tables_of(files: Files, groups: Groups) -> Graphs:
 
 
 def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Finding], Groups]:
-    defined, world = dict(groups), world_size(_view(files))
+    defined, world = dict(groups), world_size(view_of_files(files))
     changes = [change for rank, graph in files.items() for change in repair_rank(rank, graph, defined, world)]
     changes += [change for rank, graph in files.items() for change in close_graph(rank, graph)]
     tables = tables_of(files, groups)
     if check_graphs(tables).ok or tables.defects:
         return changes, groups
 
-    view = _view(files)
+    view = view_of_files(files)
     ends = _sort_calls(view, tables)
     before = {(rank, call.node): call.copy().wire for rank, one in view.items() for call in one.calls}
     adopt_foreign(view, defined)
@@ -70,7 +70,7 @@ def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Find
     return changes, agreement.groups
 
 
-def _view(files: Files) -> JobView:
+def view_of_files(files: Files) -> JobView:
     return {rank: RankView(graph.info, calls_of(graph.nodes)) for rank, graph in files.items()}
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shlex
 from dataclasses import dataclass
+from numbers import Integral, Real
 
+from chakra_tools.errors import require
 from chakra_tools.files import Batch, PathLike
 from chakra_tools.formats.job_files import groups_path
 from chakra_tools.notes import Notes
@@ -23,6 +26,13 @@ class Cluster:
     gpus_per_node: int = 8
     intra_node_bandwidth: float = 300.0
     inter_node_bandwidth: float = 50.0
+
+    def __post_init__(self) -> None:
+        count = self.gpus_per_node
+        require(isinstance(count, Integral) and count > 0, "gpus_per_node", count, "a positive whole number")
+        for name in ("intra_node_bandwidth", "inter_node_bandwidth"):
+            value = getattr(self, name)
+            require(isinstance(value, Real) and 0 < float(value) < math.inf, name, value, "a positive number of GB/s")
 
 
 def _dimensions(ranks: int, cluster: Cluster, notes: Notes) -> list[tuple[int, float, float]]:

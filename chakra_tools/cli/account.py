@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chakra_tools.cli.terminal import say, say_json
+from chakra_tools.files import STANDARD_OUTPUT
 from chakra_tools.notes import Note
 from chakra_tools.text import percent
 
@@ -37,9 +38,10 @@ class RankAccount:
         yield from (f"  {note}" for note in self.notes)
 
     def show(self, as_json: bool, log_level: str = "INFO") -> None:
+        aside = self.output is STANDARD_OUTPUT
         if as_json:
-            say_json(self)
+            say_json(replace(self, output=str(self.output)), err=aside)
         elif log_level.upper() in ("DEBUG", "INFO"):
-            say("\n".join(self.lines()))  # in one piece, since ranks share a terminal
+            say("\n".join(self.lines()), err=aside)  # in one piece, since ranks share a terminal
         elif self.notes:
             say("\n".join(f"{self.output}: {note}" for note in self.notes), err=True)

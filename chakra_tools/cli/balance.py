@@ -6,19 +6,20 @@ from typing import Any
 
 import click
 
-from chakra_tools.cli.common import POSITIVE, byte_size, json_option, plain_errors, rank_set
+from chakra_tools.cli.common import Command, byte_size, finite, json_option, rank_set
 from chakra_tools.cli.terminal import say_all, say_json
 from chakra_tools.text import Table, ms, short, size
 
 
-@click.command("balance")
+@click.command("balance", cls=Command)
 @click.argument("prefix")
 @click.option("--units", metavar="REGEX", required=True, help="The operators or annotated regions to place.")
-@click.option("--ranks", type=POSITIVE, required=True, help="The number of ranks to place them on.")
+@click.option("--ranks", type=click.IntRange(1, 100_000), required=True, help="The number of ranks to place them on.")
 @click.option("--memory", type=byte_size, metavar="SIZE", help="Room for weights on a rank, as in 80GB.")
 @click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
+    callback=finite,
     default=2.0,
     show_default=True,
     help="Percent of time that lower memory may cost.",
@@ -27,7 +28,6 @@ from chakra_tools.text import Table, ms, short, size
     "--from-ranks", type=rank_set, metavar="LIST", help="Take the units of these traced ranks.  [default: one replica]"
 )
 @json_option
-@plain_errors
 def command(prefix: str, tolerance: float, as_json: bool, **options: Any) -> None:
     """Plan which rank should hold which part of the model."""
     from chakra_tools.pipeline.loading import load_job

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from chakra_tools.cli.common import HELP, LOG_LEVELS, POSITIVE, json_option, plain_errors, reading_options
+from chakra_tools.cli.common import HELP, LOG_LEVELS, POSITIVE, Command, finite, guard, json_option, reading_options
 from chakra_tools.cli.et_converter import convert_linked, convert_workload
 from chakra_tools.cli.terminal import say
 from chakra_tools.cli.trace_link import link_to_file
@@ -14,7 +14,7 @@ _input = click.option("--input_filename", metavar="FILE", required=True)
 _output = click.option("--output_filename", metavar="FILE", required=True)
 
 
-@click.command(context_settings=HELP)
+@click.command(context_settings=HELP, cls=Command)
 @click.option("--rank", type=click.IntRange(0, 1 << 22), help="Used if the trace does not record its rank.")
 @click.option("--chakra-host-trace", metavar="FILE", help="The execution trace.")
 @click.option("--chakra-device-trace", metavar="FILE", required=True, help="The Kineto trace.")
@@ -22,7 +22,6 @@ _output = click.option("--output_filename", metavar="FILE", required=True)
 @click.option("--log-level", type=LOG_LEVELS, default="INFO")
 @reading_options
 @json_option
-@plain_errors
 def trace_link(
     rank: int | None,
     chakra_host_trace: str | None,
@@ -45,14 +44,13 @@ def converter(context: click.Context, log_filename: str | None) -> None:
     context.obj = log_filename
 
 
-@converter.command("PyTorch")
+@converter.command("PyTorch", cls=Command)
 @click.option("--input", "source", metavar="FILE", required=True, help="Linked JSON.")
 @click.option("--output", metavar="FILE", required=True)
 @click.option("--simulate", is_flag=True, help="Also run the graph by ASTRA-sim's rules, and list each node's times.")
 @reading_options
 @json_option
 @click.pass_obj
-@plain_errors
 def _pytorch(
     log: str | None, source: str, output: str, simulate: bool, strict: bool, max_size: int | None, as_json: bool
 ) -> None:
@@ -60,37 +58,34 @@ def _pytorch(
     convert_linked(source, output, None, log, strict, max_size, as_json, simulate)
 
 
-@converter.command("Text")
+@converter.command("Text", cls=Command)
 @click.option("--input", "source", metavar="FILE", required=True, help="An ASTRA-sim 1.0 workload.")
 @click.option("--output", metavar="PREFIX", required=True)
 @click.option("--num-npus", type=POSITIVE, required=True)
 @click.option("--num-passes", type=POSITIVE, default=1)
 @json_option
 @click.pass_obj
-@plain_errors
 def _text(log: str | None, source: str, output: str, num_npus: int, num_passes: int, as_json: bool) -> None:
     """From a text workload."""
     convert_workload(source, output, num_npus, num_passes, None, log, as_json)
 
 
-@click.command(context_settings=HELP)
+@click.command(context_settings=HELP, cls=Command)
 @_input
 @_output
-@plain_errors
 def jsonizer(input_filename: str, output_filename: str) -> None:
     """Write each message of an .et file in protobuf's JSON mapping, one after another."""
-    from chakra_tools.files import refuse_overwrite, whole_file
+    from chakra_tools.files import whole_file
     from chakra_tools.render.dump import protobuf_json
 
-    refuse_overwrite(output_filename, [input_filename])
+    guard([input_filename], [output_filename])
     with whole_file(output_filename) as stream:
         stream.writelines(text.encode() for text in protobuf_json(input_filename))
 
 
-@click.command(context_settings=HELP)
+@click.command(context_settings=HELP, cls=Command)
 @_input
 @_output
-@plain_errors
 def visualizer(input_filename: str, output_filename: str) -> None:
     """Draw a whole .et file as .dot, .pdf or .graphml. `chakra draw` can pick a region."""
     from chakra_tools.render.drawing import Region, draw
@@ -98,26 +93,28 @@ def visualizer(input_filename: str, output_filename: str) -> None:
     draw(input_filename, output_filename, Region(), most_laid_out=None)
 
 
-@click.command(context_settings=HELP)
+@click.command(context_settings=HELP, cls=Command)
 @_input
 @_output
 @click.option("--num_npus", type=POSITIVE, required=True)
 @click.option(
-    "--npu_frequency", type=click.FloatRange(min=0, min_open=True), required=True, help="MHz; ASTRA-sim's is 1000."
+    "--npu_frequency",
+    type=click.FloatRange(min=0, min_open=True),
+    callback=finite,
+    required=True,
+    help="MHz; ASTRA-sim's is 1000.",
 )
 @click.option("--log_filename", metavar="FILE", help="Write the account here too.")
-@plain_errors
 def timeline_visualizer(
     input_filename: str, output_filename: str, num_npus: int, npu_frequency: float, log_filename: str | None
 ) -> None:
     """Turn a simulator's log into a Chrome trace, in microseconds."""
     from chakra_tools.compat.log_timeline import convert_log
-    from chakra_tools.files import refuse_overwrite, write_text
+    from chakra_tools.files import write_text
     from chakra_tools.notes import Notes
 
     notes = Notes()
-    if log_filename:
-        refuse_overwrite(log_filename, [input_filename])
+    guard([input_filename], [output_filename, log_filename])
     count = convert_log(input_filename, output_filename, num_npus, npu_frequency, notes)
     account = "\n".join([f"{output_filename}: {count:,} events", *map(str, notes)])
     if log_filename:
@@ -125,12 +122,11 @@ def timeline_visualizer(
     say(account)
 
 
-@click.command(context_settings=HELP)
+@click.command(context_settings=HELP, cls=Command)
 @click.option("--num_npus", type=POSITIVE, default=64, show_default=True)
 @click.option("--default_runtime", type=_COUNT, default=5, show_default=True, help="Microseconds.")
 @click.option("--default_tensor_size", type=_COUNT, default=1024, show_default=True, help="Bytes.")
 @click.option("--default_comm_size", type=_COUNT, default=65536, show_default=True, help="Bytes.")
-@plain_errors
 def generator(num_npus: int, default_runtime: int, default_tensor_size: int, default_comm_size: int) -> None:
     """Write one- and two-node example graphs into the current folder."""
     from chakra_tools.compat.examples import write_examples

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from chakra_tools.cli.common import groups_option, json_option, plain_errors
+from chakra_tools.cli.common import Command, groups_option, json_option
 from chakra_tools.cli.terminal import say, say_json
 
 if TYPE_CHECKING:
@@ -29,11 +29,10 @@ def finding_lines(label: str, findings: list[Finding]) -> Iterator[str]:
             yield f"{label}: {count - _MOST_ALIKE:,} more of the kind {code}; --json lists them all"
 
 
-@click.command("check")
+@click.command("check", cls=Command)
 @click.argument("prefix")
 @groups_option
 @json_option
-@plain_errors
 def command(prefix: str, groups: str | None, as_json: bool) -> None:
     """Find what would make ASTRA-sim abort, hang or skip. Exits 1 on a fault."""
     from chakra_tools.pipeline.checks import check_job

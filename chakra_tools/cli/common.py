@@ -3,47 +3,87 @@
 from __future__ import annotations
 
 import atexit
-import functools
+import contextlib
 import gc
+import math
 import os
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import click
 
-from chakra_tools.cli.terminal import harmless, showing_progress
+from chakra_tools.cli.terminal import discard, harmless, say_json, showing_progress
 from chakra_tools.errors import ChakraError
+from chakra_tools.files import STANDARD_INPUT, STANDARD_OUTPUT, PathLike, guarding
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 HELP = {"help_option_names": ["-h", "--help"]}
 LOG_LEVELS = click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False)
+MOST_RANKS = 1 << 20
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
-def plain_errors(command: Function) -> Function:
-    @functools.wraps(command)
-    def run(*args: Any, **kwargs: Any) -> Any:
+class Command(click.Command):
+    """Errors come without tracebacks, and with --json also as JSON."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _told_as_json("--json" in args):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-ups run
         gc.disable()  # our records hold no cycles, and each collection would walk all of them
         atexit.register(gc.freeze)
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we multiply no matrices, and its threads are slow to start
         try:
-            with showing_progress():
-                return command(*args, **kwargs)
-        except ChakraError as error:
-            raise click.ClickException(harmless(str(error))) from error
-        except MemoryError:
-            raise click.ClickException("Out of memory. Use a larger machine, or trace fewer steps.") from None
-        except BrokenPipeError:  # the reader, such as head, has seen enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return None
+            with _told_as_json(bool(ctx.params.get("as_json"))), _plain_errors(), showing_progress():
+                return super().invoke(ctx)
         finally:
             signal.signal(signal.SIGTERM, previous)
 
-    return run  # type: ignore[return-value]
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except ChakraError as error:
+        raise click.ClickException(harmless(str(error))) from error
+    except MemoryError:
+        raise click.ClickException("Out of memory. Use a larger machine, or trace fewer steps.") from None
+    except BrokenPipeError:  # the reader of a dump or a graph has seen enough
+        discard(sys.stdout)
+
+
+@contextlib.contextmanager
+def _told_as_json(wanted: bool) -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException as error:
+        if wanted:
+            say_json({"ok": False, "error": error.format_message()})
+        raise
+
+
+def guard(inputs: list[PathLike | None], outputs: list[PathLike | None]) -> None:
+    """For the rest of the command."""
+    click.get_current_context().with_resource(guarding(inputs, outputs))
+
+
+def input_named(name: str) -> str:
+    return STANDARD_INPUT if name == "-" else name
+
+
+def output_named(name: str) -> str:
+    return STANDARD_OUTPUT if name == "-" else name
+
+
+def finite(_context: click.Context, _option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter(f"{value} is not a finite number.")
+    return value
 
 
 def byte_size(text: str) -> int:
@@ -59,6 +99,8 @@ def rank_set(text: str) -> set[int]:
         found = re.fullmatch(r"\s*(\d{1,7})(?:-(\d{1,7}))?\s*", part)
         if not found or int(found.group(1)) > int(found.group(2) or found.group(1)):
             raise click.BadParameter(f"{text!r} is not a list of ranks such as 0,2-5.")
+        if int(found.group(2) or found.group(1)) >= MOST_RANKS:
+            raise click.BadParameter(f"{part!r} goes past the limit of {MOST_RANKS:,} ranks.")
         ranks.update(range(int(found.group(1)), int(found.group(2) or found.group(1)) + 1))
     return ranks
 
@@ -74,4 +116,5 @@ def reading_options(command: Function) -> Function:
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 groups_option = click.option("--groups", metavar="FILE", help="The groups file.  [default: PREFIX.groups.json]")
 step_option = click.option("--step", type=int, metavar="N", help="Take this step rather than the typical one.")
+comm_kernels_option = click.option("--comm-kernels", metavar="REGEX", help="Further kernels that communicate.")
 POSITIVE = click.IntRange(min=1)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from chakra_tools import progress
-from chakra_tools.cli.common import POSITIVE, json_option, plain_errors, reading_options
+from chakra_tools.cli.common import POSITIVE, Command, comm_kernels_option, json_option, reading_options
 from chakra_tools.cli.terminal import say, say_all, say_json
 from chakra_tools.text import Table, ms, percent, rank_list
 
@@ -22,7 +22,7 @@ _BANDWIDTH = click.FloatRange(min=0, min_open=True)
 _MOST_LINES = 20
 
 
-@click.command("convert")
+@click.command("convert", cls=Command)
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("-o", "--output", "prefix", metavar="PREFIX", required=True, help="Write PREFIX.<rank>.et.")
 @click.option("-j", "--jobs", type=POSITIVE, help="Ranks at a time; 1 runs in-process.  [default: as many as fit]")
@@ -39,9 +39,10 @@ _MOST_LINES = 20
 @click.option("--gpus-per-node", type=POSITIVE, default=8, show_default=True, help="For the network file.")
 @click.option("--intra-node-bandwidth", type=_BANDWIDTH, default=300.0, show_default=True, help="GB/s within a node.")
 @click.option("--inter-node-bandwidth", type=_BANDWIDTH, default=50.0, show_default=True, help="GB/s between nodes.")
+@comm_kernels_option
+@click.option("--ignore-clocks", is_flag=True, help="Take the ranks for one run, however far apart their clocks are.")
 @reading_options
 @json_option
-@plain_errors
 def command(
     gpus_per_node: int, intra_node_bandwidth: float, inter_node_bandwidth: float, as_json: bool, **options: Any
 ) -> None:
@@ -73,7 +74,7 @@ def _lines(result: ConvertResult) -> Iterator[str | Table]:
     if result.astra_sim_command:
         yield f"\nRun it in ASTRA-sim with:\n  {result.astra_sim_command}"
     if result.ranks:
-        header = ("rank", "operators", "matched", "device events", "costed", "profiled", "own replay", "error", "")
+        header = ("rank", "operators", "matched", "device events", "costed", "profiled", "replay", "error", "")
         rows = [
             (
                 r.rank,

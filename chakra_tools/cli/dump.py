@@ -6,14 +6,13 @@ import sys
 
 import click
 
-from chakra_tools.cli.common import plain_errors
+from chakra_tools.cli.common import Command
 
 
-@click.command("dump")
+@click.command("dump", cls=Command)
 @click.argument("file")
-@click.option("--json", is_flag=True, expose_value=False, help="Changes nothing: the output is always JSON.")
-@plain_errors
-def command(file: str) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Give a failure as JSON too.")
+def command(file: str, as_json: bool) -> None:
     """Print an .et file as JSON Lines: its metadata, then each node."""
     from chakra_tools.render.dump import json_lines
 

@@ -6,24 +6,37 @@ from typing import TYPE_CHECKING
 
 import click
 
-from chakra_tools.cli.common import HELP, POSITIVE, json_option, plain_errors, reading_options
+from chakra_tools.cli.common import (
+    HELP,
+    POSITIVE,
+    Command,
+    comm_kernels_option,
+    guard,
+    input_named,
+    json_option,
+    output_named,
+    reading_options,
+)
 from chakra_tools.cli.terminal import say, say_json
+from chakra_tools.files import STANDARD_OUTPUT
 
 if TYPE_CHECKING:
     from chakra_tools.formats.node import Graph
 
 
-@click.command(context_settings=HELP)
+@click.command(context_settings=HELP, cls=Command)
 @click.option("--input_type", type=click.Choice(["PyTorch", "Text"], case_sensitive=False), default="PyTorch")
-@click.option("--input_filename", metavar="FILE", required=True, help="Linked JSON, or a text workload.")
-@click.option("--output_filename", metavar="FILE", required=True, help="The .et file; for Text, a prefix.")
+@click.option(
+    "--input_filename", metavar="FILE", required=True, help="Linked JSON, or a text workload; - is standard input."
+)
+@click.option("--output_filename", metavar="FILE", required=True, help="The .et file, or -; for Text, a prefix.")
 @click.option("--num_dims", type=click.IntRange(1, 64), help="Network dimensions that each collective involves.")
 @click.option("--num_npus", type=POSITIVE, help="For Text: the number of ranks.")
 @click.option("--num_passes", type=POSITIVE, default=1, help="For Text: the number of training passes.")
 @click.option("--log_filename", metavar="FILE", help="Write the account here too.")
+@comm_kernels_option
 @reading_options
 @json_option
-@plain_errors
 def main(
     input_type: str,
     input_filename: str,
@@ -32,27 +45,38 @@ def main(
     num_npus: int | None,
     num_passes: int,
     log_filename: str | None,
+    comm_kernels: str | None,
     strict: bool,
     max_size: int | None,
     as_json: bool,
 ) -> None:
     """Turn one rank's linked JSON, or a text workload, into Chakra graphs."""
     if input_type.lower() == "pytorch":
-        convert_linked(input_filename, output_filename, num_dims, log_filename, strict, max_size, as_json)
+        convert_linked(
+            input_filename,
+            output_filename,
+            num_dims,
+            log_filename,
+            strict,
+            max_size,
+            as_json,
+            comm_kernels=comm_kernels,
+        )
     elif num_npus is None:
         raise click.UsageError("--input_type Text needs --num_npus.")
     else:
-        convert_workload(input_filename, output_filename, num_npus, num_passes, num_dims, log_filename, as_json)
+        convert_workload(
+            input_named(input_filename), output_filename, num_npus, num_passes, num_dims, log_filename, as_json
+        )
 
 
 def convert_workload(
     source: str, prefix: str, ranks: int, passes: int, dims: int | None, log: str | None, as_json: bool
 ) -> None:
     from chakra_tools.compat.text_graph import convert_text
-    from chakra_tools.files import refuse_overwrite, write_text
+    from chakra_tools.files import write_text
 
-    if log:
-        refuse_overwrite(log, [source])
+    guard([source], [log])
     result = convert_text(source, prefix, ranks, passes, dims)
     account = "\n  ".join([f"{prefix}: {result.ranks:,} ranks of {result.nodes:,} nodes", *map(str, result.notes)])
     if log:
@@ -72,18 +96,19 @@ def convert_linked(
     max_size: int | None,
     as_json: bool,
     simulate: bool = False,
+    comm_kernels: str | None = None,
 ) -> None:
     from chakra_tools.cli.account import RankAccount
     from chakra_tools.convert.converter import convert
-    from chakra_tools.files import refuse_overwrite, write_text
+    from chakra_tools.files import write_text
     from chakra_tools.formats.node_order import earliest_ends
     from chakra_tools.formats.writer import write_graph
     from chakra_tools.link.reader import read_linked
     from chakra_tools.traces.source import ReadOptions
 
-    for path in filter(None, (output, log)):
-        refuse_overwrite(path, [source])
-    graph = convert(read_linked(source, ReadOptions(strict, max_size)), num_dims)
+    source, output = input_named(source), output_named(output)
+    guard([source], [output, log])
+    graph = convert(read_linked(source, ReadOptions(strict, max_size)), num_dims, comm_kernels)
     write_graph(graph, output)
     info, figures = graph.info, graph.info.account
     account = RankAccount(
@@ -104,7 +129,7 @@ def convert_linked(
         write_text(log, "\n".join([*account.lines(), *simulation]) + "\n")
     account.show(as_json)
     if simulation and not as_json:
-        say("\n".join(simulation[-1:] if log else simulation))
+        say("\n".join(simulation[-1:] if log else simulation), err=output is STANDARD_OUTPUT)
 
 
 def _simulation(graph: Graph) -> list[str]:

@@ -7,21 +7,21 @@ import sys
 import click
 
 from chakra_tools.cli.check import finding_lines
-from chakra_tools.cli.common import groups_option, json_option, plain_errors
+from chakra_tools.cli.common import Command, groups_option, json_option
 from chakra_tools.cli.terminal import say, say_json
 
 
-@click.command("repair")
+@click.command("repair", cls=Command)
 @click.argument("prefix")
 @click.option("-o", "--output", metavar="PREFIX", required=True, help="Where to write the mended graphs.")
+@click.option("--accept-edits", is_flag=True, help="Take graphs whose checksum is wrong as edited on purpose.")
 @groups_option
 @json_option
-@plain_errors
-def command(prefix: str, output: str, groups: str | None, as_json: bool) -> None:
+def command(prefix: str, output: str, accept_edits: bool, groups: str | None, as_json: bool) -> None:
     """Write mended copies of a job's graphs. Exits 1 if a fault is left."""
     from chakra_tools.pipeline.checks import repair_job
 
-    result = repair_job(prefix, output, groups=groups)
+    result = repair_job(prefix, output, groups=groups, accept_edits=accept_edits)
     if as_json:
         say_json(result)
     else:

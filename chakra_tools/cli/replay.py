@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from chakra_tools.cli.common import groups_option, json_option, plain_errors, rank_set, step_option
+from chakra_tools.cli.common import Command, groups_option, json_option, rank_set, step_option
 from chakra_tools.cli.terminal import say_all, say_json
 from chakra_tools.text import Table, ms, percent
 
@@ -29,7 +29,7 @@ def operator_speed(text: str) -> tuple[str, float]:
     return group_speed(text)
 
 
-@click.command("replay")
+@click.command("replay", cls=Command)
 @click.argument("prefix")
 @click.option("--slots", is_flag=True, help="As ASTRA-sim: one host, compute and communication node at a time.")
 @click.option("--gpu-speed", type=float, default=1.0, metavar="X", help="Device work is X times as fast.")
@@ -61,7 +61,6 @@ def operator_speed(text: str) -> tuple[str, float]:
 @step_option
 @groups_option
 @json_option
-@plain_errors
 def command(
     prefix: str,
     slots: bool,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -29,7 +30,19 @@ def _printable(text: str, stream: object) -> str:
 
 
 def say(text: str, err: bool = False) -> None:
-    click.echo(_printable(text, sys.stderr if err else sys.stdout), err=err)
+    _echo(_printable(text, sys.stderr if err else sys.stdout), err)
+
+
+def _echo(message: str | bytes, err: bool) -> None:
+    """A reader such as head may have seen enough. The command goes on, so that its exit status holds."""
+    try:
+        click.echo(message, err=err)
+    except BrokenPipeError:
+        discard(sys.stderr if err else sys.stdout)
+
+
+def discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say_all(blocks: Iterable[str | Table]) -> None:
@@ -54,11 +67,11 @@ def _draw(table: Table) -> None:
     rich.console.Console().print(drawn)
 
 
-def say_json(value: object) -> None:
+def say_json(value: object, err: bool = False) -> None:
     import msgspec
     import orjson
 
-    click.echo(orjson.dumps(_in_ascii(msgspec.to_builtins(value, str_keys=True)), option=orjson.OPT_INDENT_2))
+    _echo(orjson.dumps(_in_ascii(msgspec.to_builtins(value, str_keys=True)), option=orjson.OPT_INDENT_2), err)
 
 
 def _in_ascii(value: Any) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
-from chakra_tools.cli.common import groups_option, json_option, plain_errors
+from chakra_tools.cli.common import Command, groups_option, guard, json_option
 from chakra_tools.cli.terminal import say_all, say_json
 
 
-@click.command("timeline")
+@click.command("timeline", cls=Command)
 @click.argument("prefix")
 @click.option("-o", "--output", metavar="FILE", required=True, help="The Chrome trace to write.")
 @click.option("--replayed", is_flag=True, help="Show our replay rather than the measured times.")
@@ -16,13 +16,11 @@ from chakra_tools.cli.terminal import say_all, say_json
 @click.option("--step", type=int, metavar="N", help="Show only this step.")
 @groups_option
 @json_option
-@plain_errors
 def command(
     prefix: str, output: str, replayed: bool, astra_log: str | None, step: int | None, groups: str | None, as_json: bool
 ) -> None:
     """Write all ranks as one trace for Perfetto."""
     from chakra_tools.astra.logged_run import logged_schedule
-    from chakra_tools.files import refuse_overwrite
     from chakra_tools.formats.job_files import job_files
     from chakra_tools.notes import Notes
     from chakra_tools.pipeline.loading import load_job
@@ -33,7 +31,7 @@ def command(
 
     if replayed and astra_log:
         raise click.UsageError("Give --replayed or --astra-log, not both.")
-    refuse_overwrite(output, [*job_files(prefix, groups), astra_log])
+    guard([*job_files(prefix, groups), astra_log], [output])
     job = load_job(prefix, groups)
     notes, place = Notes(job.notes), place_of_step(job, step)
     if not (replayed or astra_log or job.nodes.start.any()):

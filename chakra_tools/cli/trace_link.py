@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import click
 
-from chakra_tools.cli.common import HELP, LOG_LEVELS, json_option, plain_errors, reading_options
+from chakra_tools.cli.common import (
+    HELP,
+    LOG_LEVELS,
+    Command,
+    guard,
+    input_named,
+    json_option,
+    output_named,
+    reading_options,
+)
 
 
-@click.command(context_settings=HELP)
+@click.command(context_settings=HELP, cls=Command)
 @click.option("--pytorch-et-file", metavar="FILE", help="The execution trace. Leave it out if you have none.")
 @click.option("--kineto-file", metavar="FILE", required=True, help="The Kineto trace.")
 @click.option("--output-file", metavar="FILE", required=True, help="The linked JSON to write.")
@@ -15,7 +24,6 @@ from chakra_tools.cli.common import HELP, LOG_LEVELS, json_option, plain_errors,
 @click.option("--log-level", type=LOG_LEVELS, default="INFO", help="Above INFO, print the notes alone.")
 @reading_options
 @json_option
-@plain_errors
 def main(
     pytorch_et_file: str | None,
     kineto_file: str,
@@ -26,7 +34,7 @@ def main(
     max_size: int | None,
     as_json: bool,
 ) -> None:
-    """Join one rank's execution trace and Kineto trace. Inputs may be gzipped."""
+    """Join one rank's execution trace and Kineto trace. Inputs may be gzipped; - is standard input or output."""
     link_to_file(pytorch_et_file, kineto_file, output_file, step, log_level, strict, max_size, as_json)
 
 
@@ -42,12 +50,14 @@ def link_to_file(
     rank: int | None = None,
 ) -> None:
     from chakra_tools.cli.account import RankAccount
-    from chakra_tools.files import refuse_overwrite
     from chakra_tools.link.linker import link_files
     from chakra_tools.link.writer import write_linked
     from chakra_tools.traces.source import ReadOptions
 
-    refuse_overwrite(output, (host, kineto))
+    if host == kineto == "-":
+        raise click.UsageError("Only one of the two traces can come from standard input.")
+    host, kineto, output = host and input_named(host), input_named(kineto), output_named(output)
+    guard([host, kineto], [output])
     trace = link_files(kineto, host, step, ReadOptions(strict, max_size))
     if trace.placement.rank is None:
         trace.placement.rank = rank

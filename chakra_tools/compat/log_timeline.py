@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from chakra_tools.astra.log import LoggedNode, read_log
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import PathLike, refuse_overwrite
+from chakra_tools.files import PathLike
 from chakra_tools.model import kinds
 from chakra_tools.notes import Notes
 from chakra_tools.render.chrome_trace import write_chrome_trace
@@ -20,7 +20,6 @@ def _track(node: LoggedNode) -> int:
 
 
 def convert_log(log: PathLike, output: PathLike, ranks: int, megahertz: float, notes: Notes) -> int:
-    refuse_overwrite(output, [log])
     nodes = read_log(log, notes)
     if (highest := max(node.rank for node in nodes)) >= ranks:
         raise ChakraError(f"{log} has rank {highest}, and --num_npus is {ranks}.", f"Give at least {highest + 1}.")

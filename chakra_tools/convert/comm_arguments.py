@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from math import prod
 from typing import Any
 
 from msgspec import Struct
 
 from chakra_tools.convert.comm_calls import Call
+from chakra_tools.convert.splits import Splits
 from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.traces.distributed import plain_text, rank_number, whole_list
 from chakra_tools.traces.events import NONE, HostEvent
@@ -17,10 +19,15 @@ from chakra_tools.traces.tensors import Argument, Tensor, inputs_of, item_size
 _OUTPUTS_FIRST = ("all_gather", "reduce_scatter", "all_to_all", "gather")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _LARGEST = 1 << 60
+_NO_SPLITS = Splits()
 _HOST_ATTRS = {
-    "dtype": "dtype", "in_msg_nelems": "In msg nelems", "pg_name": "Process Group Name",
-    "pg_desc": "Process Group Description", "pg_size": "Group size",
-}  # fmt: skip
+    "dtype": "dtype",
+    "in_msg_nelems": "In msg nelems",
+    "out_msg_nelems": "Out msg nelems",
+    "pg_name": "Process Group Name",
+    "pg_desc": "Process Group Description",
+    "pg_size": "Group size",
+}
 
 
 class Arguments(Struct):
@@ -39,8 +46,10 @@ class Arguments(Struct):
     local_rank: int = NONE  # the peer, the root, or the caller
     peer: int = NONE
     channel: int = 0
-    in_splits: tuple[int, ...] = ()
-    out_splits: tuple[int, ...] = ()
+    in_splits: Splits = _NO_SPLITS
+    out_splits: Splits = _NO_SPLITS
+    out_elements: int = NONE
+    row_elements: int = 0
     blocking: bool | None = None
 
     @property
@@ -53,6 +62,8 @@ class Arguments(Struct):
     def take_tensors(self, tensors: list[Tensor]) -> None:
         if tensors and self.elements < 0:
             self.elements = sum(tensor.elements for tensor in tensors)
+            if len(tensors) == 1 and tensors[0].shape:
+                self.row_elements = prod(tensors[0].shape[1:])
             if all(tensor.item_size for tensor in tensors):
                 self.exact_bytes = sum(tensor.bytes for tensor in tensors)
         self.item_size = self.item_size or next((tensor.item_size for tensor in tensors), 0)
@@ -83,8 +94,8 @@ def _from_record(found: Arguments, record: HostEvent) -> None:
     args = inputs_of(record.operator)
     if record.operator and record.operator.id:
         name_at = next((place for place, arg in enumerate(args) if arg.type == "String"), 0)
-    else:  # Kineto leaves strings out; calls with data have their tensors first
-        name_at = 4 if args and args[0].type not in ("", "Scalar", "ScalarList") else 3
+    else:  # Kineto leaves strings out; the rank stands just before the name
+        name_at = 4 if len(args) > 3 and args[3].type == "Scalar" else 3
     if name_at < 3 or len(args) < name_at + 3:
         return
     if name_at > 3:
@@ -93,7 +104,7 @@ def _from_record(found: Arguments, record: HostEvent) -> None:
     if isinstance(sequence, list) and len(sequence) == 2:
         sequence, found.is_transfer = sequence[0], bool(sequence[1])
     found.sequence, found.local_rank = _natural(sequence), _natural(local_rank)
-    found.in_splits, found.out_splits = whole_list(in_splits), whole_list(out_splits)
+    found.in_splits, found.out_splits = Splits.of(in_splits), Splits.of(out_splits)
     if isinstance(group, list) and len(group) == 2:
         found.group_name, found.group_description = map(plain_text, group)
     elif isinstance(group, int):
@@ -107,8 +118,12 @@ def _from_record(found: Arguments, record: HostEvent) -> None:
 def _from_named(found: Arguments, named: dict[str, Any]) -> None:
     if not named:
         return
-    if found.elements < 0:
-        found.elements = _natural(named.get("In msg nelems"))
+    # The count goes with the dtype beside it: a complex tensor is recorded as twice as many floats.
+    if found.exact_bytes < 0 and (elements := _natural(named.get("In msg nelems"))) >= 0:
+        found.row_elements *= elements // found.elements if found.elements > 0 else 1
+        found.elements, found.item_size = elements, item_size(str(named.get("dtype"))) or found.item_size
+    if found.out_elements < 0:
+        found.out_elements = _natural(named.get("Out msg nelems"))
     if found.sequence < 0:
         found.sequence = _natural(named.get("Seq"))
     if found.local_rank < 0:
@@ -122,8 +137,8 @@ def _from_named(found: Arguments, named: dict[str, Any]) -> None:
     ranks = whole_list(named.get("Process Group Ranks"))
     found.group_ranks = found.group_ranks or (ranks if len(ranks) == found.group_size else ())
     found.take_stride(named.get("Global rank start"), named.get("Global rank stride"))
-    found.in_splits = found.in_splits or whole_list(named.get("In split size"))
-    found.out_splits = found.out_splits or whole_list(named.get("Out split size"))
+    found.in_splits = found.in_splits.or_else(Splits.of(named.get("In split size")))
+    found.out_splits = found.out_splits.or_else(Splits.of(named.get("Out split size")))
     peer = rank_number(named.get("Dst Rank" if named.get("Collective name") == "send" else "Src Rank"))
     found.peer = found.peer if peer is None else peer
 
@@ -147,15 +162,25 @@ def _from_operator(found: Arguments, kind: str, args: list[Argument], name: str)
         found.channel = max(0, _natural(values[3]))
     elif kind in _ROOTED and found.local_rank < 0:
         found.local_rank = _natural(values[2 if kind == "broadcast" else 3])
-    elif kind == "all_to_all" and not found.in_splits and len(args) > 1:
-        if "base" in name:
-            found.out_splits, found.in_splits = whole_list(values[3]), whole_list(values[4])
-        else:
-            found.out_splits, found.in_splits = (tuple(t.elements for t in arg.tensors) for arg in args[:2])
-        found.group_size = found.group_size or len(found.in_splits)
-    if kind in ("all_gather", "reduce_scatter") and len(args) > 1 and not found.group_size:
-        shard, whole = sorted(sum(t.elements for t in arg.tensors) for arg in args[:2])
+    elif kind == "all_to_all" and len(args) > 1:
+        _splits_from_operator(found, args, is_single="base" in name)
+    elif kind in ("all_gather", "reduce_scatter") and len(args) > 1 and not found.group_size:
+        shard, whole = sorted(map(_elements, args[:2]))
         found.group_size = (rank_number(whole // shard) or 0) if shard and whole % shard == 0 else 0
+
+
+def _splits_from_operator(found: Arguments, args: list[Argument], is_single: bool) -> None:
+    if is_single:
+        received, sent = (Splits.of(args[place].value if place < len(args) else None) for place in (3, 4))
+    else:
+        received, sent = (Splits(tuple(tensor.elements for tensor in arg.tensors)) for arg in args[:2])
+        found.row_elements = 1
+    found.out_splits, found.in_splits = found.out_splits.or_else(received), found.in_splits.or_else(sent)
+    found.group_size = found.group_size or len(sent.first)
+
+
+def _elements(arg: Argument) -> int:
+    return sum(tensor.elements for tensor in arg.tensors)
 
 
 def _natural(value: Any) -> int:

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from chakra_tools.hardware.comm_kernels import function_name
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.record.capture import GROUP_NOTE
 from chakra_tools.records import parse_list
@@ -99,7 +100,7 @@ def find_calls(trace: LinkedTrace) -> Calls:
 @lru_cache(maxsize=4096)
 def _is_comm_kernel(name: str) -> bool:
     """Only says that it communicates, never how."""
-    return bool(_COMM_KERNEL.search(name.partition("(")[0].partition("<")[0]))
+    return bool(_COMM_KERNEL.search(function_name(name)))
 
 
 def _join(outer: Call | None, layer: str, event: HostEvent, index: int, events: list[HostEvent]) -> Call | None:

@@ -10,9 +10,12 @@ from msgspec import Struct
 from chakra_tools.convert.comm_arguments import Arguments, read_arguments
 from chakra_tools.convert.comm_calls import Call, Calls, kind_named
 from chakra_tools.convert.groups import GroupBook
+from chakra_tools.convert.kernel_calls import kernel_calls
+from chakra_tools.convert.splits import bytes_for_each
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.model.comm import Comm
 from chakra_tools.model.kinds import TRANSFER_KINDS
+from chakra_tools.notes import Notes
 from chakra_tools.traces.events import KERNEL, NONE, DeviceOp, HostEvent
 
 _OWN_RANK_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
@@ -38,7 +41,9 @@ class Communication(Struct):
     waits: dict[int, WaitRecord] = {}
 
 
-def describe_communication(trace: LinkedTrace, calls: Calls, book: GroupBook) -> Communication:
+def describe_communication(
+    trace: LinkedTrace, calls: Calls, book: GroupBook, comm_kernels: str | None
+) -> Communication:
     result = Communication()
     _give_spans(trace.events, calls, book, result)
     described = []
@@ -58,24 +63,39 @@ def describe_communication(trace: LinkedTrace, calls: Calls, book: GroupBook) ->
             result.kernels[id(carrier)] = [one]
     _give_batches(trace.events, calls, book, result)
     _match_waits(calls, described, result)
+    others = [op for op in trace.work if id(op) not in result.kernels]
+    for op, comm in kernel_calls(others, trace.events, book, comm_kernels):
+        result.kernels[id(op)] = [Described(comm, Arguments(), op.operator)]
     return result
 
 
 def _describe(call: Call, args: Arguments, book: GroupBook, kernel: DeviceOp | None = None) -> Described:
     group = book.group_of(args, call.noted_group, kernel.stream if kernel else None)
     kind = call.kind or "unknown"
-    comm = Comm(kind, 0 if kind == "barrier" else args.bytes, group.name, args.sequence, channel=args.channel)
+    comm = Comm(kind, 0 if kind == "barrier" else args.bytes, group.name, args.sequence)
+    if call.record is None and not (call.annotation and "ccl:" in call.annotation.name):  # NCCL ignores tags
+        comm.channel = args.channel
     if kind in _OWN_RANK_KINDS:
         if not group.ranks and group.position < 0:
             group.position = args.local_rank
     else:
         comm.local_peer = args.local_rank
         comm.peer = book.global_peer(group, args) if kind in TRANSFER_KINDS else NONE
-    if len({*args.in_splits, *args.out_splits}) > 1 and args.bytes >= 0:
-        # Splits count rows or elements; either way they share out the same bytes.
-        unit = args.bytes // sum(args.in_splits) if sum(args.in_splits) else args.item_size
-        comm.in_splits, comm.out_splits = (tuple(n * unit for n in side) for side in (args.in_splits, args.out_splits))
+    if kind == "all_to_all" and args.bytes >= 0:
+        comm.in_splits, comm.out_splits = _uneven_splits(args, group.size, book.notes)
     return Described(comm, args, call.index)
+
+
+def _uneven_splits(args: Arguments, members: int, notes: Notes) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Splits count rows or elements; either way they share out the same bytes."""
+    sent = bytes_for_each(args.in_splits, args.bytes, args.row_elements * args.item_size, members, notes)
+    rows = sum(args.in_splits.first)
+    row = sum(sent[: len(args.in_splits.first)]) // rows if rows else args.row_elements * args.item_size
+    total = args.out_elements * args.item_size if args.out_elements >= 0 and args.item_size and not row else NONE
+    if args.out_splits.shortened:
+        total = args.out_elements * args.item_size
+    received = bytes_for_each(args.out_splits, total, row, members, notes)
+    return (sent, received) if len({*sent, *received}) > 1 else ((), ())
 
 
 def _give_batches(events: list[HostEvent], calls: Calls, book: GroupBook, result: Communication) -> None:

@@ -11,23 +11,23 @@ from chakra_tools.convert.communication import describe_communication
 from chakra_tools.convert.cost import assign_costs, give_least_cost
 from chakra_tools.convert.groups import GroupBook, lower_rank
 from chakra_tools.convert.program import Program
-from chakra_tools.formats.node import Graph, Node
+from chakra_tools.formats.node import Graph, Node, step_numbers
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.model.info import Account, Info
 from chakra_tools.model.kinds import COLLECTIVE, COMPUTE, MARK, STALL
 from chakra_tools.notes import Notes
 
 
-def convert(trace: LinkedTrace, num_dims: int | None = None) -> Graph:
+def convert(trace: LinkedTrace, num_dims: int | None = None, comm_kernels: str | None = None) -> Graph:
     """Uses up the trace's events, so that memory never holds both them and their nodes."""
     notes = Notes(trace.notes)
     builder, book = Builder(trace, notes), GroupBook(trace.placement, notes)
     calls = find_calls(trace)
-    program = Program(trace, builder, calls, describe_communication(trace, calls, book))
+    program = Program(trace, builder, calls, describe_communication(trace, calls, book, comm_kernels))
     program.run()
     off_host = [node for node in builder.nodes if not node.on_host]
     lower_rank(off_host, book)
-    costed_share = assign_costs(program.streams.computing, builder.nodes)
+    costed_share = assign_costs(program.streams.computing, builder.nodes, notes)
     for node in off_host:
         if node.type == COMPUTE:
             give_least_cost(node)
@@ -48,6 +48,7 @@ def convert(trace: LinkedTrace, num_dims: int | None = None) -> Graph:
         account=account,
         host_header=trace.host_header,
         devices=placement.devices,
+        steps=step_numbers(builder.nodes),
     )
     return Graph(info, builder.nodes)
 

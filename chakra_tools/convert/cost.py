@@ -7,7 +7,9 @@ from collections import defaultdict
 from functools import lru_cache
 
 from chakra_tools.convert.flops import count_flops, formula_for
+from chakra_tools.convert.sparse import is_sparse, touched
 from chakra_tools.formats.node import Node
+from chakra_tools.notes import Notes
 from chakra_tools.records import Operator
 from chakra_tools.traces.events import OPERATOR
 from chakra_tools.traces.tensors import inputs_of, outputs_of
@@ -17,7 +19,7 @@ LEAST = 1  # ASTRA-sim divides by both figures
 _LEAST_AT_TIME_ZERO = 1 << 16  # bytes; ASTRA-sim aborts if a node that starts at time 0 takes under a nanosecond
 _LARGEST = 1 << 62
 _ONLY_WRITES_ITS_FIRST = re.compile(r"aten::(copy_|fill_|zero_|uniform_|normal_|_foreach_copy_|_foreach_zero_)$")
-_READS_WHAT_IT_WRITES = re.compile(r"aten::(embedding|index_select|gather|index|take)$")
+_FASTEST_MEMORY = 20_000  # bytes a nanosecond, beyond any cache
 
 
 def operator_cost(name: str, op: Operator) -> Cost | None:
@@ -33,8 +35,8 @@ def operator_cost(name: str, op: Operator) -> Cost | None:
         return None  # bytes alone would make a matmul look cheap
     if _ONLY_WRITES_ITS_FIRST.match(name):
         return largest.elements, bytes_read
-    if _READS_WHAT_IT_WRITES.match(name) and written:
-        return written[0].elements, min(bytes_read, bytes_written) + bytes_written
+    if is_sparse(name):
+        return touched(name, inputs, outputs)
     return largest.elements, bytes_read + (bytes_written if op.id else largest.bytes)  # Kineto records no outputs
 
 
@@ -51,7 +53,7 @@ def _costed_operator(nodes: list[Node], operator: Node) -> Node:
     return above if formula_for(above.name) else operator
 
 
-def assign_costs(computing: list[Node], nodes: list[Node]) -> float | None:
+def assign_costs(computing: list[Node], nodes: list[Node], notes: Notes) -> float | None:
     """Returns the share of device compute time that got a real cost. Copies that know their size keep it."""
     by_operator = defaultdict(list)
     for node in computing:
@@ -65,7 +67,11 @@ def assign_costs(computing: list[Node], nodes: list[Node]) -> float | None:
             key = operator.name, op.signature, "conv" in operator.name and op.inputs
             if key not in known:
                 known[key] = operator_cost(operator.name, op)
-            if cost := known[key]:
+            cost, time = known[key], sum([node.inclusive + 1000 for node in kernels])
+            if cost and cost[1] > _FASTEST_MEMORY * time:
+                text = "operators too quick to have touched all of their tensors, whose cost is left unknown"
+                notes.count("left out", "cost_implausible", text)
+            elif cost:
                 _share(cost, kernels)
     total = sum(node.inclusive for node in computing)
     return sum(node.inclusive for node in computing if node.tensor_size) / total if total else None

@@ -8,12 +8,14 @@ from collections import Counter
 
 import msgspec
 
-from chakra_tools.astra.lowering import MAX_GROUP_NUMBER, MODELLED, lower, transfer_tag
+from chakra_tools.astra.lowering import MAX_GROUP_NUMBER, MODELLED, UNKNOWN_GROUP, lower, transfer_tag
 from chakra_tools.convert.comm_arguments import Arguments
 from chakra_tools.formats.node import Edge, Node
+from chakra_tools.hardware.comm_kernels import CommKernel
 from chakra_tools.model.kinds import COLLECTIVE, DEFAULT_GROUP, MARK, ORDER, RECV, SEND, TRANSFER_KINDS
 from chakra_tools.notes import Notes
 from chakra_tools.records import Group
+from chakra_tools.text import rank_list
 from chakra_tools.traces.distributed import Placement
 
 UNRECORDED = "@unrecorded"
@@ -36,6 +38,24 @@ class GroupBook:
         if not group.ranks and group.size and group.size == self.placement.world_size:
             group.ranks = tuple(range(group.size))
         return group
+
+    def group_of_kernel(self, kernel: CommKernel, size: int) -> str:
+        """Such a library has a group of its own, most likely over the ranks of one of PyTorch's. Empty if unknown."""
+        name = f"@{kernel.library} of {size}"
+        if name not in self.groups:
+            world = tuple(range(self.placement.world_size or 0))
+            listed = [g for g in self._listed if len(g.ranks) > 1 and size in (0, g.size)]
+            hint = "expert|^ep" if kernel.kind in ("all_to_all", "barrier") else "tensor|^tp"
+            described = [group for group in listed if re.search(hint, group.description, re.IGNORECASE)]
+            fitting = {group.ranks for group in described or listed} or ({world} if size in (0, len(world)) else set())
+            ranks = fitting.pop() if len(fitting) == 1 else ()
+            if not (ranks or size):
+                return ""
+            self.groups[name] = Group(name, size or len(ranks), ranks, kernel.library)
+            if not size and len(ranks) > 1:
+                text = f"the {kernel.library} kernels name no group; taken to be ranks {rank_list(ranks)}"
+                self.notes.say("guessed", "kernel_group", text)
+        return name
 
     def _by_pointer(self, args: Arguments) -> str:
         if args.pointer is None:
@@ -98,7 +118,9 @@ def lower_rank(nodes: list[Node], book: GroupBook) -> None:
     """Make this rank's communication nodes fit for ASTRA-sim, knowing nothing of the other ranks."""
     comms = [(node, node.comm) for node in nodes if node.comm is not None]
     sizes = {name: group.size or book.placement.world_size or 0 for name, group in book.groups.items()}
-    names = dict.fromkeys(c.group for _, c in comms if c.kind in MODELLED and sizes.get(c.group) != 1)
+    names = dict.fromkeys(
+        c.group for _, c in comms if c.group and c.bytes >= 0 and c.kind in MODELLED and sizes[c.group] != 1
+    )
     numbers = number_groups([book.groups[name] for name in names], book.placement.world_size)
     if any(number != DEFAULT_GROUP for number in numbers.values()):
         book.notes.say(
@@ -108,8 +130,9 @@ def lower_rank(nodes: list[Node], book: GroupBook) -> None:
     latest: dict[str, Node] = {}
     for node, comm in comms:
         alone = comm.kind in TRANSFER_KINDS and comm.peer == book.placement.rank
+        obstacle = UNKNOWN_GROUP if comm.kind in MODELLED and not comm.group else ""
         comm.is_mark = node.role == MARK
-        lower(comm, numbers.get(comm.group, DEFAULT_GROUP), 1 if alone else sizes.get(comm.group, 0))
+        lower(comm, numbers.get(comm.group, DEFAULT_GROUP), 1 if alone else sizes.get(comm.group, 0), obstacle)
         node.type = comm.wire.type
         if node.type in (SEND, RECV):
             route = comm.kind, comm.group, comm.peer, comm.channel

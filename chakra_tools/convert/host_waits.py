@@ -45,13 +45,15 @@ class HostWaits:
             return stream.content_before(call.order if record.on_record == NONE else record.on_record), False
         if record is not None and record.stream != NONE:
             return device.stream((record.device, record.stream)).content, False
+        if "Query" in call.name:
+            return self.waits.named_sources(), True
         if "Stream" in call.name or "Queue" in call.name:
             tails = [tail for tail in device.recent_tails() if not tail.comms or device.stream(tail.stream).kernels]
             return [t for t in tails if t.op.end <= call.end + CLOCK_SLACK][:1] + self.waits.named_sources(), True
         if "Event" in call.name:
             done = [works for works in self._at_last_record if all(w.op.end <= call.end + CLOCK_SLACK for w in works)]
             return done[-1] if done else [], True
-        return [stream.tail for stream in device.streams.values() if stream.tail], "Free" in call.name
+        return [stream.tail for stream in device.streams.values() if stream.tail], "Synchronize" not in call.name
 
     def before_launch(self, call: HostEvent, work: list[Work]) -> Awaited | None:
         """What the call had to wait for before it could queue its work."""

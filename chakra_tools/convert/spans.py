@@ -26,6 +26,7 @@ class Span(Struct):
     described: Described
     caller: int  # thread
     issued: int
+    start: int
     awaited_from: int | None = None
     certain: bool = False
     node: int = 0
@@ -61,9 +62,10 @@ def plan_spans(
     spans = []
     for index, one in described.items():
         event, call = events[index], None if one.call == NONE else events[one.call]
-        span = Span(
-            index, event, one, call.thread if call else main, min(call.end, event.start) if call else event.start
-        )
+        issued = min(call.end, event.start) if call else event.start
+        span = Span(index, event, one, call.thread if call else main, issued, event.start)
+        if call and one.comm.kind in TRANSFER_KINDS:  # its data can move within the call, before the span opens
+            span.issued = span.start = min(call.start, event.start)
         if span.caller not in callers:
             callers[span.caller] = _Caller(events, span.caller, window)
         _find_wait(span, event, call, callers[span.caller])
@@ -75,7 +77,10 @@ def _find_wait(span: Span, event: HostEvent, call: HostEvent | None, caller: _Ca
     gap = caller.gap_ending_near(event.end)
     if gap is None:
         return
-    since, blocking = max(gap[0], span.issued), span.described.args.blocking
+    since, blocking = (
+        max(gap[0], span.issued if call is None else min(call.end, event.start)),
+        span.described.args.blocking,
+    )
     around = caller.innermost(since)
     # A transfer's span is closed by the wait for it.
     span.certain = bool(blocking) or span.described.comm.kind in TRANSFER_KINDS or "wait_tensor" in around
@@ -101,7 +106,7 @@ class Spans:
                     after, ready = (before.node,), max(ready, before.end)
             self.tails[event.thread].append(span)
         place = CPU_DEVICE, self.lanes[event.thread]
-        node, span.end = builder.add_device(event.name, SPAN, place, (event.start, event.end), ready, after, edges)
+        node, span.end = builder.add_device(event.name, SPAN, place, (span.start, event.end), ready, after, edges)
         node.parents, node.payload, node.comm = builder.refs[one.call], payload_of(event), one.comm
         one.comm.issued_by = next(iter(node.parents), 0)
         span.node = node.id

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
 from chakra_tools.formats.schema import message
+from chakra_tools.formats.seal import SealCheck
 from chakra_tools.traces.source import ReadOptions, Source, refuse_other_formats
 
 MAX_MESSAGE = 256 << 20
@@ -21,8 +22,9 @@ def damaged(path: PathLike, cause: str) -> ChakraError:
     return ChakraError(f"{path} is a damaged .et file: {cause}.", "Convert the traces again, or copy the file again.")
 
 
-def frames(path: PathLike, options: ReadOptions | None = None) -> Iterator[bytes]:
-    source = Source(path, options or ReadOptions())
+def frames(path: PathLike, accept_edits: bool = False) -> Iterator[bytes]:
+    """A broken seal is an error once all messages have been yielded."""
+    source, seal = Source(path, ReadOptions()), None
     blocks = source.unpacked()
     buffer, at, count = next(blocks, b""), 0, 0
     if re.match(rb'\s*(\[\s*)?\{\s*"\w+"', buffer):
@@ -39,9 +41,14 @@ def frames(path: PathLike, options: ReadOptions | None = None) -> Iterator[bytes
             if missing > 0:
                 if parts[0] or source.gzip_cut_short:
                     raise damaged(path, f"it is cut short after {max(0, count - 1):,} whole nodes")
+                if seal and not accept_edits:
+                    seal.finish(count - 1)
                 return
             buffer, at = b"".join(parts), 0
             size, start = _length(buffer, at, path)
+        if seal:
+            seal.add(buffer[at : start + size])
+        seal = seal or SealCheck(path, buffer[at : start + size])
         at, count = start + size, count + 1
         if count > 1 and not size:
             raise damaged(path, f"node {count - 1:,} is empty")

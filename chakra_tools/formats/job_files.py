@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from chakra_tools.errors import ChakraError, require
-from chakra_tools.files import Batch, PathLike
+from chakra_tools.files import Batch, PathLike, clear_partials
 from chakra_tools.model.comm import Groups
 
 
@@ -22,9 +24,33 @@ def groups_path(prefix: PathLike) -> Path:
 
 def check_prefix(prefix: PathLike) -> None:
     require(isinstance(prefix, str | os.PathLike), "The prefix", prefix, "a path")
+    if not os.fspath(prefix):
+        raise ChakraError("The output's prefix is empty.", "Give the start of a file name, such as out/job.")
     if os.path.basename(prefix) in ("", ".", ".."):
         example = os.path.join(prefix, "job")
         raise ChakraError(f"The prefix {prefix} names a folder.", f"Add the start of a file name, such as {example}.")
+
+
+@contextlib.contextmanager
+def writing_job(prefix: PathLike) -> Iterator[None]:
+    """Keep other writers away from the prefix, and clear what a killed one left."""
+    from filelock import FileLock, Timeout
+
+    check_prefix(prefix)
+    folder, name = os.path.split(os.path.abspath(prefix))
+    with contextlib.ExitStack() as stack:
+        try:
+            os.makedirs(folder, exist_ok=True)
+            stack.enter_context(FileLock(os.path.join(folder, f".{name}.lock"), timeout=0))
+        except Timeout:
+            cause = f"Another command is writing {prefix}."
+            raise ChakraError(cause, "Wait until it ends, or choose another prefix.") from None
+        except OSError as error:
+            raise ChakraError(
+                f"Cannot write in {folder}: {error.strerror}.", "Choose another output prefix."
+            ) from error
+        clear_partials(folder, rf"\.?{re.escape(name)}\.(\d+\.et|\w+\.(json|yml)|columns|cache)")
+        yield
 
 
 def graphs_at(prefix: PathLike) -> dict[int, Path]:
@@ -82,7 +108,7 @@ def groups_of(prefix: PathLike, path: PathLike | None = None) -> Groups:
     require(isinstance(path, str | os.PathLike | None), "groups", path, "the path of a groups file")
     if path is None and not groups_path(prefix).exists():
         return {}
-    return read_groups(path or groups_path(prefix))
+    return read_groups(groups_path(prefix) if path is None else path)
 
 
 def add_groups_file(batch: Batch, prefix: PathLike, groups: Groups) -> None:

@@ -14,6 +14,7 @@ from chakra_tools.model.comm import Comm
 from chakra_tools.model.info import Info, Kernel
 from chakra_tools.model.kinds import COMPUTE, END, GAP, MARK, ORDER, STALL, WAIT
 from chakra_tools.records import Operator
+from chakra_tools.traces.events import ANNOTATION, NUMBERED_STEP, OPERATOR
 
 
 class Edge(msgspec.Struct, frozen=True, gc=False):
@@ -78,6 +79,11 @@ class Graph:
     def time_zero(self) -> int:
         """Our nodes count from the window's start; another tool's count from anywhere."""
         return 0 if self.info.origin is not None else min((node.start for node in self.nodes), default=0)
+
+
+def step_numbers(nodes: Iterable[Node]) -> tuple[int, ...]:
+    names = [node.name for node in nodes if node.role == ANNOTATION or (node.role == OPERATOR and not node.parents)]
+    return tuple([int(found.group(1)) for found in map(NUMBERED_STEP.match, names) if found])
 
 
 def calls_of(nodes: Iterable[Node]) -> list[Comm]:

@@ -23,9 +23,10 @@ from chakra_tools.formats.attributes import (
 )
 from chakra_tools.formats.framing import PARSE_ERRORS, damaged, frames
 from chakra_tools.formats.groups_text import decode_groups
-from chakra_tools.formats.node import Edge, Graph, Node, Stored
+from chakra_tools.formats.node import Edge, Graph, Node, Stored, step_numbers
 from chakra_tools.formats.python_lists import python_literal_list
 from chakra_tools.formats.schema import message, shallow_node
+from chakra_tools.formats.seal import SEAL_ATTRS
 from chakra_tools.model.comm import Comm, Wire
 from chakra_tools.model.info import Account, Info, Kernel
 from chakra_tools.model.kinds import COMM_TYPES
@@ -54,9 +55,9 @@ class _TimeOutOfRangeError(Exception):
     pass
 
 
-def read_graph(path: PathLike, details: bool = True) -> Graph:
+def read_graph(path: PathLike, details: bool = True, accept_edits: bool = False) -> Graph:
     """Without `details`, tensors and unknown attributes are skipped, and the graph must not be written back."""
-    stream = frames(path)
+    stream = frames(path, accept_edits)
     nodes: list[Node] = []
     try:
         info = _info(path, next(stream))
@@ -67,12 +68,18 @@ def read_graph(path: PathLike, details: bool = True) -> Graph:
         raise damaged(path, f"node {error} has a time that is negative, or over 146 years") from error
     except (*PARSE_ERRORS, ValueError, TypeError, KeyError, IndexError) as error:
         raise damaged(path, f"the message after {len(nodes):,} nodes does not parse") from error
+    info.steps = step_numbers(nodes)
     return Graph(info, nodes)
+
+
+def _has_our_seal(metadata: Any) -> bool:
+    return any(attr.name == "format_version" for attr in metadata.attr)
 
 
 def _info(path: PathLike, frame: bytes) -> Info:
     metadata = message("GlobalMetadata").FromString(frame)
-    encoded = [attr.SerializeToString() for attr in metadata.attr]
+    unsealed = [attr for attr in metadata.attr if attr.name not in SEAL_ATTRS or not _has_our_seal(metadata)]
+    encoded = [attr.SerializeToString() for attr in unsealed]
     attrs = dict(map(decode_attribute.__wrapped__, encoded))
     info = Info(version=_typed(metadata.version, str), other_attrs=encoded)
     if "format_version" not in attrs or "origin_ns" not in attrs:
@@ -98,7 +105,7 @@ def _info(path: PathLike, frame: bytes) -> Info:
         raise damaged(path, f"its metadata does not parse ({error})") from error
     info.host_header = {name: attrs[name] for name in HOST_HEADER_ATTRS if name in attrs}
     ours = _OUR_METADATA | HOST_HEADER_ATTRS.keys()
-    info.other_attrs = [data for data, attr in zip(encoded, metadata.attr, strict=True) if attr.name not in ours]
+    info.other_attrs = [data for data, attr in zip(encoded, unsealed, strict=True) if attr.name not in ours]
     return info
 
 

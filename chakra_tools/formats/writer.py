@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import BinaryIO
 
 import msgspec
 
@@ -14,6 +13,7 @@ from chakra_tools.formats.node import Graph, Node
 from chakra_tools.formats.node_bytes import encode_nodes, varint
 from chakra_tools.formats.node_order import earliest_ends
 from chakra_tools.formats.schema import message
+from chakra_tools.formats.seal import Sealer, blank_seal
 from chakra_tools.model.info import Info
 from chakra_tools.traces.distributed import plain_text
 
@@ -38,7 +38,7 @@ def encode_metadata(info: Info) -> bytes:
             ("account", "string", msgspec.json.encode(info.account).decode()),
             ("device_properties", "string", msgspec.json.encode(info.devices).decode() if info.devices else None),
         ]
-        attrs += [encode_attribute.__wrapped__(*attr) for attr in ours if attr[2] is not None]
+        attrs += [encode_attribute.__wrapped__(*attr) for attr in ours if attr[2] is not None] + blank_seal()
     elif info.account.changes:
         attrs.append(encode_attribute(PREDICTION_ATTR, "string_list", tuple(map(plain_text, info.account.changes))))
     metadata = message("GlobalMetadata")(version=info.version)
@@ -63,12 +63,9 @@ def encoded_chunks(
         yield nodes, micros, encode_nodes(nodes, micros, origin)
 
 
-def dump_graph(graph: Graph, stream: BinaryIO) -> None:
-    stream.write(encode_metadata(graph.info))
-    for _, _, frames in encoded_chunks(graph):
-        stream.write(b"".join(frames))
-
-
 def write_graph(graph: Graph, path: PathLike) -> None:
     with whole_file(path) as stream:
-        dump_graph(graph, stream)
+        sealer = Sealer(stream, encode_metadata(graph.info), len(graph.nodes))
+        for _, _, frames in encoded_chunks(graph):
+            sealer.write(b"".join(frames))
+        sealer.finish()

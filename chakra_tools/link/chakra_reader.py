@@ -89,7 +89,9 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
     window = Window(events[0].start, host_end, max([host_end, *(op.end for op in device)]))
     header = host_header(document)
     matching = Matching("Chakra", len(operators) + lost, len(operators))
-    return LinkedTrace(0, window, read_placement({}, untimed), matching, events, device, header, untimed, notes)
+    return LinkedTrace(
+        0, window, read_placement({}, untimed, (), notes), matching, events, device, header, untimed, notes
+    )
 
 
 def _guess_streams(work: list[DeviceOp], notes: Notes) -> None:

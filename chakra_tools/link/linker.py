@@ -6,8 +6,9 @@ from operator import attrgetter
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.link.device_times import mend_device_times
 from chakra_tools.link.model import LinkedTrace, Matching
-from chakra_tools.link.nesting import attach_work, merge_calls, nest, sort_operators
+from chakra_tools.link.nesting import attach_work, close_open_batches, merge_calls, nest, sort_operators
 from chakra_tools.link.twins import BOOKKEEPING, find_twins
 from chakra_tools.link.window import host_span, operators_within, work_within
 from chakra_tools.notes import Notes
@@ -29,6 +30,7 @@ def link_files(
 
 def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: Notes) -> LinkedTrace:
     sort_operators(kineto.operators)
+    mend_device_times(kineto.work, kineto.calls, notes)
     kineto.work.sort(key=attrgetter("start", "correlation", "end"))
     method, twins = "", None
     if host is not None:
@@ -42,6 +44,7 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     work, window = work_within(kineto, start, host_end, notes)
     window.end = max([window.end, *(event.end for event in operators if event.kind is SPAN)])
     events = merge_calls(operators, [call for call in kineto.calls if start <= call.start <= host_end], notes)
+    close_open_batches(operators, notes)
     nest(events)
     attach_work(work, events, notes)
 
@@ -54,7 +57,9 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
                 f"{host.path} does not cover step {step} of {kineto.path}.",
                 "Choose a step that both files cover, or leave the execution trace out.",
             )
-    placement = read_placement(kineto.header, host.operators if host else ())
+    placement = read_placement(
+        kineto.header, host.operators if host else (), (e.comm for e in kineto.operators if e.comm), notes
+    )
     matching = Matching(method, len(operators), matched)
     return LinkedTrace(
         kineto.origin, window, placement, matching, events, work, host.header if host else {}, untimed, notes

@@ -50,6 +50,18 @@ def _adopt(strays: list[HostEvent], operators: list[HostEvent]) -> None:
         call.thread = true_threads.get(call.thread, call.thread)
 
 
+def close_open_batches(operators: list[HostEvent], notes: Notes) -> None:
+    """PyTorch can leave a batch's annotation open until its work is freed. It holds a launch, and no operator."""
+    for place in [place for place, event in enumerate(operators) if event.name.endswith("ccl:coalesced")]:
+        batch = operators[place]
+        for later in range(place + 1, len(operators)):
+            if operators[later].start >= batch.end:
+                break
+            if operators[later].thread == batch.thread:
+                batch.end = operators[later].start
+                notes.count("repaired", "batch_left_open", "coalesced annotations that were left open, closed")
+
+
 def nest(events: list[HostEvent]) -> None:
     """Set `parent` and `exclusive`."""
     stacks: dict[int, list[int]] = defaultdict(list)

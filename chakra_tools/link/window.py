@@ -20,6 +20,8 @@ def host_span(kineto: KinetoTrace, twins: list[HostEvent] | None, step: int | No
         return kineto.work[0].start, kineto.work[0].start
     starts = sorted([event.start for event in events])
     start, end = starts[0], max([event.start if event.kind is SPAN else event.end for event in events])
+    if not kineto.operators and kineto.work:
+        start = min(start, kineto.work[0].start)
     for around in steps if twins else ():
         first = bisect_left(starts, around.start)
         if first < len(starts) and starts[first] < around.end:
@@ -52,7 +54,7 @@ def operators_within(kineto: KinetoTrace, start: int, end: int, notes: Notes) ->
 def work_within(kineto: KinetoTrace, start: int, host_end: int, notes: Notes) -> tuple[list[DeviceOp], Window]:
     """Work launched in the window, and work that held the device during it."""
     launched_at = {call.order: call.start for call in kineto.calls if call.kind is LAUNCH}
-    first_call = min((call.order for call in kineto.calls if call.order != NONE), default=NONE)
+    first_call = min((call.order for call in kineto.calls if call.order > NONE), default=NONE)
     running = [op for op in kineto.work if op.end > start or launched_at.get(op.correlation, start - 1) >= start]
     end = max([host_end, *(op.end for op in running if launched_at.get(op.correlation, host_end + 1) <= host_end)])
     kept = []

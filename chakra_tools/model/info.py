@@ -34,6 +34,7 @@ class Info(msgspec.Struct):
     account: Account = msgspec.field(default_factory=Account)
     host_header: dict[str, Any] = {}
     devices: list[DeviceProperties] = []
+    steps: tuple[int, ...] = ()  # the numbers of its ProfilerSteps
     version: str = "0.0.4"
     other_attrs: list[bytes] = []
 

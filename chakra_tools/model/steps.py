@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from statistics import median
 
@@ -16,10 +15,9 @@ from chakra_tools.model.spans import Spans
 from chakra_tools.model.structure import launchers
 from chakra_tools.model.tables import Array, Steps, rows_where
 from chakra_tools.notes import Notes
-from chakra_tools.traces.events import STEP_PREFIX
+from chakra_tools.traces.events import NUMBERED_STEP, STEP_PREFIX
 
 Marks = dict[int, tuple[int, int]]  # one rank's steps: by number, the start and the end on the host
-_NUMBERED_STEP = re.compile(rf"^{STEP_PREFIX}(\d{{1,18}})$")
 _LEAST_OF_A_STEP = 0.25  # of the usual number of nodes
 _ALWAYS = -(1 << 62), 1 << 62
 
@@ -49,7 +47,7 @@ def find_steps(graphs: Graphs, notes: Notes) -> Steps:
 def _by_profiler(graphs: Graphs) -> list[Marks]:
     """A step lasts until the next one starts."""
     nodes, found = graphs.nodes, []
-    rows = nodes.named(_NUMBERED_STEP)
+    rows = nodes.named(NUMBERED_STEP)
     for index, own in enumerate(nodes.split_by_rank(rows)):
         own = own[nodes.lane[own] == graphs.main_lanes[index]]
         numbers = [int(nodes.name_of(row).removeprefix(STEP_PREFIX)) for row in own.tolist()]

@@ -19,10 +19,13 @@ from chakra_tools.formats.job_files import add_groups_file, file_state, graph_pa
 from chakra_tools.formats.node import calls_of, follow_calls
 from chakra_tools.formats.rank_columns import Columns, columns_of_any, encode_head
 from chakra_tools.model.comm import Groups
-from chakra_tools.notes import Notes
+from chakra_tools.model.kinds import MARK
+from chakra_tools.notes import Note, Notes
 from chakra_tools.pipeline.cache import Remembered
 from chakra_tools.pipeline.splice import splice
 from chakra_tools.pipeline.worker import Task
+from chakra_tools.ranks.meetings import find_meetings
+from chakra_tools.ranks.one_job import CLOCKS_IGNORED, refuse_mixed_ranks
 from chakra_tools.ranks.view import RankView, world_size
 
 
@@ -30,18 +33,30 @@ class AgreedJob:
     """It works on copies: a summary stays as its rank alone saw things, for the next run."""
 
     def __init__(
-        self, done: dict[int, Remembered], failed: Collection[int], given: Groups, lower_all_to_all: bool, notes: Notes
+        self,
+        done: dict[int, Remembered],
+        failed: Collection[int],
+        given: Groups,
+        lower_all_to_all: bool,
+        ignore_clocks: bool,
+        where: str,
+        notes: Notes,
     ) -> None:
         self.done = done
         self.infos = {rank: one.summary.info.copy() for rank, one in done.items()}
         self.nodes = {rank: [entry.copy_of_node() for entry in one.summary.entries] for rank, one in done.items()}
         view = {rank: RankView(self.infos[rank], calls_of(nodes)) for rank, nodes in self.nodes.items()}
+        if ignore_clocks:
+            text = "the ranks were taken for one run whatever their clocks say (--ignore-clocks)"
+            for info in self.infos.values():
+                info.account.notes = [*info.account.notes, Note("warning", text, key=CLOCKS_IGNORED)]
+        refuse_mixed_ranks(view, where)
         self.world = max([world_size(view), *(rank + 1 for rank in failed)])
         for info in self.infos.values():
             info.world_size = self.world
 
         agreement = agree(view, given, notes)
-        self.groups = agreement.groups
+        self.groups, self.meetings = agreement.groups, find_meetings(view, agreement.all_matches, Notes())
         self.inserted: Expansions = {rank: {} for rank in done}
         if lower_all_to_all:
             last_ids = {rank: one.summary.nodes for rank, one in done.items()}
@@ -55,6 +70,18 @@ class AgreedJob:
             account.notes = note_stand_ins((note for note in account.notes if note.key != "groups_file_needed"), calls)
             added = sum(len(call.wire.follows) for call in calls) if len(done) == self.world else 0
             notes.count("inferred", "order_edges", "order edges, which chain the collectives for ASTRA-sim only", added)
+
+    def contradiction(self) -> int:
+        """An upper bound on how far a replay of the whole job can stray from the ranks' own."""
+        moved = 0
+        for one in self.done.values():
+            nodes = ((entry.node, entry.replayed[1]) for entry in one.summary.entries if entry.node.inclusive)
+            own = (
+                abs(end - node.end) + max(0, node.inclusive - node.duration) * (node.role != MARK)
+                for node, end in nodes
+            )
+            moved += max(own, default=0)
+        return moved + self.meetings.contradiction()
 
     def _replayed_spans(self, rank: int) -> Spans:
         spans = {}

@@ -13,6 +13,7 @@ from chakra_tools.model.finding import Finding
 from chakra_tools.notes import Notes
 from chakra_tools.pipeline.loading import load_graphs
 from chakra_tools.progress import tracked
+from chakra_tools.ranks.one_job import refuse_mixed_ranks
 
 if TYPE_CHECKING:
     from chakra_tools.astra.repair import RepairResult
@@ -26,15 +27,18 @@ def check_job(prefix: PathLike, *, groups: PathLike | None = None) -> CheckResul
         return check_files(graphs, unreadable, Path(groups or groups_path(prefix)))
 
 
-def repair_job(prefix: PathLike, output: PathLike, *, groups: PathLike | None = None) -> RepairResult:
+def repair_job(
+    prefix: PathLike, output: PathLike, *, groups: PathLike | None = None, accept_edits: bool = False
+) -> RepairResult:
     """Write mended copies of PREFIX.<rank>.et, and a groups file, at `output`. The input is never touched."""
-    from chakra_tools.astra.repair import RepairResult, repair_graphs, tables_of
+    from chakra_tools.astra.repair import RepairResult, repair_graphs, tables_of, view_of_files
     from chakra_tools.formats.reader import read_graph
     from chakra_tools.pipeline.writing import write_files
 
     paths, notes = find_graphs(prefix), Notes()
     with collector_paused():
-        files = {rank: read_graph(paths[rank]) for rank in tracked(paths, "Reading graphs")}
+        files = {rank: read_graph(paths[rank], accept_edits=accept_edits) for rank in tracked(paths, "Reading graphs")}
+        refuse_mixed_ranks(view_of_files(files), str(prefix))
         changes, listed = repair_graphs(files, groups_of(prefix, groups), notes)
         write_files(files, listed, output, [*paths.values(), groups or groups_path(prefix)])
         faults = check_graphs(tables_of(files, listed)).faults

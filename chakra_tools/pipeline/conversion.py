@@ -13,22 +13,24 @@ from typing import Literal
 
 from chakra_tools.astra.starter_files import Cluster
 from chakra_tools.errors import ChakraError, require
-from chakra_tools.files import PARTIAL_SUFFIX, PathLike, refuse_overwrite
+from chakra_tools.files import PARTIAL_SUFFIX, PathLike, guarding
 from chakra_tools.formats.job_files import (
     check_prefix,
     file_state,
     graph_path,
     graphs_at,
-    groups_path,
     read_groups,
+    writing_job,
 )
-from chakra_tools.model.info import Info
+from chakra_tools.formats.seal import is_intact
 from chakra_tools.notes import Note, Notes
+from chakra_tools.patterns import pattern
 from chakra_tools.pipeline import runners
 from chakra_tools.pipeline.agreed_job import AgreedJob
 from chakra_tools.pipeline.cache import Remembered, inputs_state, load_cache, save_cache
 from chakra_tools.pipeline.discovery import Discovery, discover
-from chakra_tools.pipeline.worker import Summary, Task
+from chakra_tools.pipeline.job_replay import replayed_lengths
+from chakra_tools.pipeline.worker import Task, Unwritten
 from chakra_tools.text import rank_list
 from chakra_tools.traces.source import ReadOptions
 
@@ -79,30 +81,37 @@ def convert_job(
     strict: bool = False,
     max_size: int | None = None,
     progress: Callable[[int, int], None] | None = None,
+    comm_kernels: str | None = None,
+    ignore_clocks: bool = False,
 ) -> ConvertResult:
     """Turn the traces under `paths` into PREFIX.<rank>.et. A rank that fails is in the result, not an exception."""
     _check_arguments(paths, prefix, jobs, step, all_to_all, cluster)
+    require(isinstance(comm_kernels, str | None), "comm_kernels", comm_kernels, "a regular expression")
+    pattern(comm_kernels or "")
     notes, options = Notes(), ReadOptions(strict, max_size)
     given = {} if groups is None else read_groups(groups)
-    refuse_overwrite(groups_path(prefix), [groups])
-    found = discover([paths] if isinstance(paths, str | os.PathLike) else list(paths), options, notes)
-    with _staging(prefix) as stage:
+    paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    found = discover(paths, step, options, notes)
+    with guarding([groups, *found.traces]), writing_job(prefix), _staging(prefix) as stage:
         tasks = [
-            Task(rank, os.path.abspath(kineto), _absolute(host), step, options, str(stage / f"{rank}.et"))
+            Task(rank, os.path.abspath(kineto), _absolute(host), step, options, str(stage / f"{rank}.et"), comm_kernels)
             for rank, (kineto, host) in found.pairs.items()
         ]
         done, fresh = _convert_ranks(tasks, prefix, found, _runner(jobs, scheduler), progress)
-        result = ConvertResult(False, [], _failures(found, prefix), [], found.passed_over, [], None)
-        if done:
-            agreed = AgreedJob(done, found.failures.keys(), given, all_to_all == "transfers", notes)
+        result = ConvertResult(False, [], _failures(found), [], found.passed_over, [], None)
+        if fresh.keys() & done.keys() and (stale := found.failures.keys() & graphs_at(prefix).keys()):
+            cause = f"Nothing was written: {prefix} has an earlier job, whose rank {rank_list(stale)} would stay."
+            result.failures.append(Failure(None, f"{cause}\nMend what failed, or choose another prefix."))
+        elif done:
+            where = ", ".join(map(str, paths[:3]))
+            agreed = AgreedJob(
+                done, found.failures.keys(), given, all_to_all == "transfers", ignore_clocks, where, notes
+            )
             command = agreed.write(prefix, fresh, cluster or Cluster(), notes)
             save_cache(prefix, done)
-            result.missing_ranks = [
-                rank for rank in range(agreed.world) if rank not in done and rank not in found.failures
-            ]
-            result.ranks = [
-                _converted(r, prefix, one.summary, agreed.infos[r], r not in fresh) for r, one in done.items()
-            ]
+            result.missing_ranks = sorted(set(range(agreed.world)) - done.keys() - found.failures.keys())
+            lengths = replayed_lengths(agreed, prefix, notes)
+            result.ranks = [_converted(rank, prefix, agreed, lengths[rank], rank not in fresh) for rank in done]
             result.astra_sim_command = command if len(done) == agreed.world > 1 else None
             _note_coverage(result, found, prefix, strict, notes)
     result.ok, result.notes = not result.failures, list(notes)
@@ -165,15 +174,18 @@ def _convert_ranks(
         rank: one
         for rank, one in cache.items()
         if one.inputs == states.get(rank) and one.output == file_state(graph_path(prefix, rank))
+        if is_intact(graph_path(prefix, rank), one.summary.body)
     }
     todo = [task for task in tasks if task.rank not in done]
-    for task in todo:
-        refuse_overwrite(graph_path(prefix, task.rank), (task.kineto, task.host))
     shared: dict[tuple[int, ...], tuple[int, ...]] = {}
     if progress and todo:
         progress(0, len(todo))
     with contextlib.closing(run(todo)) as results:
         for count, (task, summary) in enumerate(results, 1):
+            if isinstance(summary, Unwritten):
+                raise ChakraError(
+                    summary.replace(task.columns, task.output).replace(task.output, str(graph_path(prefix, task.rank)))
+                )
             if isinstance(summary, str):
                 found.failures[task.rank] = summary
             else:
@@ -185,30 +197,27 @@ def _convert_ranks(
     return dict(sorted(done.items())), {task.rank: task for task in todo}
 
 
-def _converted(rank: int, prefix: PathLike, summary: Summary, info: Info, reused: bool) -> ConvertedRank:
-    account, profiled = info.account, info.profiled or 0
+def _converted(rank: int, prefix: PathLike, agreed: AgreedJob, simulated: int, reused: bool) -> ConvertedRank:
+    account, profiled = agreed.infos[rank].account, agreed.infos[rank].profiled or 0
     return ConvertedRank(
-        rank,
-        str(graph_path(prefix, rank)),
-        reused,
-        account.operators,
-        account.matched,
-        account.device_events,
-        summary.nodes,
-        profiled / 1000,
-        summary.simulated / 1000,
-        summary.simulated / profiled - 1 if profiled else None,
-        account.costed_share,
-        account.notes,
+        rank=rank,
+        output=str(graph_path(prefix, rank)),
+        reused=reused,
+        operators=account.operators,
+        matched=account.matched,
+        device_events=account.device_events,
+        nodes=agreed.done[rank].summary.nodes,
+        profiled_us=profiled / 1000,
+        simulated_us=simulated / 1000,
+        error=simulated / profiled - 1 if profiled else None,
+        costed_share=account.costed_share,
+        notes=account.notes,
     )
 
 
-def _failures(found: Discovery, prefix: PathLike) -> list[Failure]:
+def _failures(found: Discovery) -> list[Failure]:
     failures = [Failure(None, problem) for problem in found.problems]
-    for rank, message in sorted(found.failures.items()):
-        earlier = graph_path(prefix, rank)
-        failures.append(Failure(rank, message + (f"\n{earlier} is from an earlier run." if earlier.exists() else "")))
-    return failures
+    return failures + [Failure(rank, message) for rank, message in sorted(found.failures.items())]
 
 
 def _note_coverage(result: ConvertResult, found: Discovery, prefix: PathLike, strict: bool, notes: Notes) -> None:

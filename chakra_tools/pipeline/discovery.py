@@ -13,15 +13,18 @@ from msgspec import Struct
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PARTIAL_SUFFIX, PathLike
 from chakra_tools.notes import Notes
+from chakra_tools.pipeline.cycles import Files, keep_one_cycle
 from chakra_tools.traces.identity import Identity, identify
-from chakra_tools.traces.source import ReadOptions
+from chakra_tools.traces.source import PackedError, ReadOptions
 
 _RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _LOOKS_LIKE_A_TRACE = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
+_ZIPPED_WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".npz")
 
 
 class Discovery(Struct):
     pairs: dict[int, tuple[Path, Path | None]] = {}  # the Kineto trace, then the host trace
+    traces: list[Path] = []  # all that were found
     failures: dict[int, str] = {}
     problems: list[str] = []  # of no known rank
     passed_over: list[str] = []  # files named like traces, each with the reason
@@ -43,22 +46,17 @@ def _name_pattern(path: Path) -> str:
     return re.sub(r"\d+", "#", path.name)
 
 
-def discover(paths: list[PathLike], options: ReadOptions, notes: Notes) -> Discovery:
+def discover(paths: list[PathLike], step: int | None, options: ReadOptions, notes: Notes) -> Discovery:
     result = Discovery()
     traces: dict[Path, Identity] = {}
-    others: dict[Path, str] = {}
+    others: dict[Path, ChakraError] = {}
     for path in {os.path.realpath(path): path for path in _files(paths)}.values():
         try:
             traces[path] = identify(path, options)
         except ChakraError as error:
-            others[path] = str(error)
-    named, patterns = set(map(Path, paths)), {_name_pattern(path) for path in traces}
-    for path, reason in others.items():
-        if _name_pattern(path) in patterns:  # most likely a rank's trace, damaged
-            result.problems.append(reason)
-        elif _LOOKS_LIKE_A_TRACE.search(path.name) or path in named:
-            result.passed_over.append(reason)
-    notes.count("left out", "not_traces", "files that are no traces", len(others))
+            others[path] = error
+    result.traces = list(traces)
+    _account_for(others, set(map(Path, paths)), result, notes)
     devices = [path for path, identity in traces.items() if not identity.is_host]
     hosts = [path for path, identity in traces.items() if identity.is_host]
     if not devices:
@@ -68,13 +66,29 @@ def discover(paths: list[PathLike], options: ReadOptions, notes: Notes) -> Disco
             f"Found {found} in {', '.join(map(str, paths))}.{reasons}",
             "Each rank needs its Kineto trace, from torch.profiler.",
         )
-    _pair(devices, hosts, traces, result, notes)
+    devices_of_rank, hosts_of_rank = _by_rank(devices, hosts, traces, result, notes)
+    keep_one_cycle(devices_of_rank, hosts_of_rank, traces, step, options, notes)
+    _pair(devices_of_rank, hosts_of_rank, result)
     return result
 
 
-def _pair(
+def _account_for(others: dict[Path, ChakraError], named: set[Path], result: Discovery, notes: Notes) -> None:
+    patterns = set(map(_name_pattern, result.traces))
+    for path, error in others.items():
+        is_packed = isinstance(error, PackedError) and path.suffix not in _ZIPPED_WEIGHTS
+        if _name_pattern(path) in patterns:  # most likely a rank's trace, damaged
+            result.problems.append(str(error))
+        elif is_packed or _LOOKS_LIKE_A_TRACE.search(path.name) or path in named:
+            result.passed_over.append(str(error))
+        if is_packed:
+            notes.count("warning", "packed_files", "packed files that were not read, and may hold traces")
+        else:
+            notes.count("left out", "not_traces", "files that are no traces")
+
+
+def _by_rank(
     devices: list[Path], hosts: list[Path], traces: dict[Path, Identity], result: Discovery, notes: Notes
-) -> None:
+) -> tuple[Files, Files]:
     named = _ranks_from_names(devices) | _ranks_from_names(hosts)
     hosts_of_pid = defaultdict(list)
     for host in hosts:
@@ -109,7 +123,10 @@ def _pair(
             result.problems.append(f"Cannot tell which Kineto trace belongs to {host} (process {traces[host].pid}).")
         else:
             hosts_of_rank[rank].append(host)
+    return devices_of_rank, hosts_of_rank
 
+
+def _pair(devices_of_rank: Files, hosts_of_rank: Files, result: Discovery) -> None:
     for rank in sorted(devices_of_rank.keys() | hosts_of_rank.keys()):
         own_devices, own_hosts = devices_of_rank.get(rank, []), hosts_of_rank.get(rank, [])
         if len(own_devices) > 1 or len(own_hosts) > 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -14,6 +14,8 @@ from chakra_tools.model.finding import Finding
 from chakra_tools.model.job import Graphs, Job, Source
 from chakra_tools.progress import tracked
 from chakra_tools.ranks.assembly import assemble
+from chakra_tools.ranks.one_job import refuse_mixed_ranks
+from chakra_tools.ranks.view import view_of
 
 
 def load_job(prefix: PathLike, groups: PathLike | None = None) -> Job:
@@ -23,9 +25,15 @@ def load_job(prefix: PathLike, groups: PathLike | None = None) -> Job:
     return assemble(graphs)
 
 
-def load_graphs(prefix: PathLike, groups: PathLike | None = None, unreadable: list[Finding] | None = None) -> Graphs:
+def load_graphs(
+    prefix: PathLike,
+    groups: PathLike | None = None,
+    unreadable: list[Finding] | None = None,
+    only: Collection[int] | None = None,
+) -> Graphs:
     """With `unreadable`, a file that cannot be read goes there instead of being an error."""
     sources = {rank: Source(path.absolute(), file_state(path)) for rank, path in find_graphs(prefix).items()}
+    sources = {rank: source for rank, source in sources.items() if only is None or rank in only}
     listed = groups_of(prefix, groups)
     builder = _from_column_file(prefix, sources)
     if builder is None:
@@ -35,7 +43,9 @@ def load_graphs(prefix: PathLike, groups: PathLike | None = None, unreadable: li
                 builder.add(rank, columns, sources[rank])
                 cache.add(rank, columns)
             cache.finish(lambda rank: sources[rank].state)
-    return builder.build(listed)
+    graphs = builder.build(listed)
+    refuse_mixed_ranks(view_of(graphs), str(prefix))
+    return graphs
 
 
 def _from_column_file(prefix: PathLike, sources: dict[int, Source]) -> TablesBuilder | None:

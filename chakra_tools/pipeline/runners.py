@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Generator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.memory import available_memory
 from chakra_tools.pipeline.worker import Summary, Task, convert_rank
 
 if TYPE_CHECKING:
@@ -31,18 +31,6 @@ def default_jobs(tasks: list[Task]) -> int:
 def _unpacked_size(path: str) -> int:
     with open(path, "rb") as stream:
         return os.fstat(stream.fileno()).st_size * (_GZIP_RATIO if stream.read(2) == b"\x1f\x8b" else 1)
-
-
-def available_memory() -> int:
-    limits = [1 << 62]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError, IndexError, ValueError):
-        limits.append(1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
-    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(container_limit).read_text()))
-    return min(limits)
 
 
 def run_here(tasks: list[Task]) -> Results:

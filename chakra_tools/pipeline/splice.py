@@ -9,6 +9,7 @@ import msgspec
 
 from chakra_tools.formats.node import Node
 from chakra_tools.formats.node_bytes import encode_nodes
+from chakra_tools.formats.seal import Sealer
 from chakra_tools.formats.writer import encode_metadata
 from chakra_tools.model.info import Info
 from chakra_tools.pipeline.worker import Summary
@@ -18,11 +19,13 @@ _CHUNK = 512  # nodes
 
 
 def splice(
-    source: BinaryIO, target: BinaryIO, summary: Summary, info: Info, nodes: list[Node], inserted: dict[int, list[Node]]
+    source: BinaryIO, stream: BinaryIO, summary: Summary, info: Info, nodes: list[Node], inserted: dict[int, list[Node]]
 ) -> None:
     """`nodes` are the summary's entries as the ranks agreed on them. The summary then describes the new file."""
     source.seek(summary.body)
-    summary.body = position = target.write(encode_metadata(info))
+    metadata = encode_metadata(info)
+    target = Sealer(stream, metadata, summary.nodes + sum(map(len, inserted.values())))
+    summary.body = position = len(metadata)
     for first in range(0, len(nodes), _CHUNK):
         chunk = list(zip(summary.entries[first : first + _CHUNK], nodes[first : first + _CHUNK], strict=True))
         resume, payloads = source.tell(), []
@@ -42,9 +45,10 @@ def splice(
             entry.offset, entry.length, entry.payload = position, len(data), (data.rindex(payload), len(payload))
             position += target.write(data)
     _copy(source, target, 1 << 62)
+    target.finish()
 
 
-def _copy(source: BinaryIO, target: BinaryIO, size: int) -> int:
+def _copy(source: BinaryIO, target: Sealer, size: int) -> int:
     copied = 0
     while copied < size and (block := source.read(min(_BLOCK, size - copied))):
         copied += target.write(block)

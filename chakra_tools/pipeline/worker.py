@@ -9,7 +9,7 @@ import msgspec
 
 from chakra_tools.convert.converter import convert
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import whole_file
+from chakra_tools.files import WriteError, whole_file
 from chakra_tools.formats.node import Graph, Node
 from chakra_tools.formats.node_bytes import encode_payloads
 from chakra_tools.formats.node_order import earliest_ends
@@ -29,6 +29,7 @@ class Task:
     step: int | None
     options: ReadOptions
     output: str
+    comm_kernels: str | None = None
 
     @property
     def columns(self) -> str:
@@ -61,11 +62,17 @@ class Summary(msgspec.Struct):
     entries: list[Entry]
 
 
+class Unwritten(str):
+    """The message of a failure that is the disk's, not the rank's."""
+
+
 def convert_rank(task: Task) -> Summary | str:
     """A failure comes back as its message, since it must not stop the other ranks."""
     try:
         with collector_paused():
             return _convert(task)
+    except WriteError as error:
+        return Unwritten(error)
     except ChakraError as error:
         return str(error)
     except MemoryError:
@@ -75,7 +82,7 @@ def convert_rank(task: Task) -> Summary | str:
 def _convert(task: Task) -> Summary:
     trace = link_files(task.kineto, task.host, task.step, task.options)
     trace.placement.rank = task.rank
-    graph = convert(trace)
+    graph = convert(trace, comm_kernels=task.comm_kernels)
     del trace
     ends = earliest_ends(graph.nodes)
     metadata = encode_metadata(graph.info)

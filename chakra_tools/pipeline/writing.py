@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import PathLike, refuse_overwrite, whole_files
+from chakra_tools.files import PathLike, guarding, whole_files
 from chakra_tools.formats.column_file import ColumnWriter
 from chakra_tools.formats.defects import stand_in_order
-from chakra_tools.formats.job_files import add_groups_file, check_prefix, file_state, graph_path, graphs_at, groups_path
+from chakra_tools.formats.job_files import add_groups_file, file_state, graph_path, graphs_at, writing_job
 from chakra_tools.formats.node import Edge, Graph, Node, calls_of, follow_calls
 from chakra_tools.formats.node_bytes import encode_nodes, encode_payloads
 from chakra_tools.formats.node_order import topological
 from chakra_tools.formats.rank_columns import Columns, columns_of, columns_of_any, encode_head
 from chakra_tools.formats.reader import read_graph
+from chakra_tools.formats.seal import Sealer
 from chakra_tools.formats.writer import encode_metadata, encoded_chunks
 from chakra_tools.model.comm import Comm, Groups
 from chakra_tools.model.info import Info
@@ -29,20 +29,19 @@ from chakra_tools.progress import tracked
 from chakra_tools.ranks.view import view_of
 from chakra_tools.text import rank_list
 
-Encoded = tuple[int, bytes, Columns]  # a rank, its .et file and its columns
+Encoded = tuple[int, list[bytes], Columns]  # a rank, the messages of its .et file, and its columns
 
 
 def write_files(files: Mapping[int, Graph], groups: Groups, prefix: PathLike, inputs: list[PathLike]) -> None:
     """Graphs as the codec holds them."""
-    _check_output(list(files), prefix, inputs)
-    encoded = ((rank, b"".join(_frames(graph)[0]), columns_of_any(rank, graph)) for rank, graph in files.items())
-    _write(encoded, groups, prefix)
+    encoded = ((rank, _frames(graph)[0], columns_of_any(rank, graph)) for rank, graph in files.items())
+    _write(list(files), encoded, groups, prefix, inputs)
 
 
 def write_graphs(graphs: Graphs, prefix: PathLike, inputs: list[PathLike]) -> None:
     """The tables, with what they leave out taken from the files that they were read from."""
-    _check_output(list(graphs.ranks), prefix, [*inputs, *{source.path for source in graphs.sources}])
-    _write(_encoded_ranks(graphs), graphs.groups, prefix)
+    sources = [source.path for source in set(graphs.sources)]
+    _write(list(graphs.ranks), _encoded_ranks(graphs), graphs.groups, prefix, [*inputs, *sources])
 
 
 def read_source(source: Source) -> Graph:
@@ -51,27 +50,24 @@ def read_source(source: Source) -> Graph:
     return read_graph(source.path)
 
 
-def _check_output(ranks: list[int], prefix: PathLike, inputs: list[PathLike]) -> None:
-    check_prefix(prefix)
-    existing, read = graphs_at(prefix), {file_state(path): path for path in inputs}
-    for path in filter(Path.exists, [*existing.values(), groups_path(prefix)]):
-        refuse_overwrite(path, [read.get(file_state(path))])
-    if strangers := existing.keys() - set(ranks):
-        raise ChakraError(
-            f"{prefix} already has ranks {rank_list(strangers)}, which would be taken for part of this job.",
-            "Remove those files, or choose another prefix.",
-        )
-
-
-def _write(ranks: Iterator[Encoded], groups: Groups, prefix: PathLike) -> None:
+def _write(
+    ranks: list[int], encoded: Iterator[Encoded], groups: Groups, prefix: PathLike, inputs: list[PathLike]
+) -> None:
     """All files appear together."""
-    with ColumnWriter(prefix) as cache:
+    with guarding(inputs), writing_job(prefix), ColumnWriter(prefix) as cache:
+        if strangers := graphs_at(prefix).keys() - set(ranks):
+            raise ChakraError(
+                f"{prefix} already has ranks {rank_list(strangers)}, which would be taken for part of this job.",
+                "Remove those files, or choose another prefix.",
+            )
         with whole_files() as batch:
-            for rank, data, columns in ranks:
-                with batch.open(graph_path(prefix, rank)) as stream:
-                    stream.write(data)
-                cache.add(rank, columns)
             add_groups_file(batch, prefix, groups)
+            for rank, frames, columns in encoded:
+                with batch.open(graph_path(prefix, rank)) as stream:
+                    sealer = Sealer(stream, frames[0], len(frames) - 1)
+                    sealer.write(b"".join(frames[1:]))
+                    sealer.finish()
+                cache.add(rank, columns)
         cache.finish(lambda rank: file_state(graph_path(prefix, rank)))
 
 
@@ -91,7 +87,7 @@ class _Template(NamedTuple):
     columns: Columns
     calls: list[tuple[int, Node, int]]  # the place, the node and the microseconds of each
 
-    def replica(self, info: Info, records: list[Comm]) -> tuple[bytes, Columns]:
+    def replica(self, info: Info, records: list[Comm]) -> tuple[list[bytes], Columns]:
         by_id = {record.node: record.copy() for record in records}
         nodes = [msgspec.structs.replace(node, comm=by_id[node.id]) for _, node, _ in self.calls]
         follow_calls(nodes)
@@ -99,7 +95,7 @@ class _Template(NamedTuple):
         encoded = encode_nodes(nodes, [micros for _, _, micros in self.calls], info.origin) if nodes else []
         for (place, _, _), frame in zip(self.calls, encoded, strict=True):
             frames[place + 1] = frame
-        return b"".join(frames), self.columns | {"head": encode_head(info, calls_of(nodes))}
+        return frames, self.columns | {"head": encode_head(info, calls_of(nodes))}
 
 
 def _encoded_ranks(graphs: Graphs) -> Iterator[Encoded]:

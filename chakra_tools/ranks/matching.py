@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from itertools import pairwise
 from statistics import median
 
 from msgspec import Struct
@@ -32,6 +33,7 @@ def kind_of(match: Match) -> str:
 class _Side(Struct):
     rank: int
     origin: int | None
+    steps: tuple[int, ...]
     calls: list[Comm]
 
     def keys(self, with_size: bool) -> list[tuple[str, int]]:
@@ -97,7 +99,7 @@ def _match(
     if any(rank not in view for rank in ranks):
         matches.untraced += [call for own in calls.values() for call in own]
         return []
-    sides = [_Side(rank, view[rank].info.origin, calls.get(rank, [])) for rank in ranks]
+    sides = [_Side(rank, view[rank].info.origin, view[rank].info.steps, calls.get(rank, [])) for rank in ranks]
     reference = max(sides, key=lambda side: len(side.calls))
     found: list[Match] = [{} for _ in reference.calls]
     aligner = _Aligner(reference, by_sequence)
@@ -127,6 +129,8 @@ class _Aligner:
         count = len(side.calls)
         if side is self.reference or not count:
             return list(range(count))
+        if side.steps and side.steps == self.reference.steps and side.keys(True) == self.keys[True]:
+            return list(range(count))  # the same calls in the same steps: order outranks numbers and times
         kinds = side.keys(False)
         if places := self._by_sequence(side, kinds):
             return places
@@ -134,7 +138,7 @@ class _Aligner:
         spans = side.spans()
         for with_size in (True, False):
             keys = side.keys(with_size)
-            if keys == self.keys[with_size] and (not timed or 2 * self._overlaps(spans, 0) > count):
+            if keys == self.keys[with_size] and (not timed or self._in_order_will_do(spans)):
                 return list(range(count))
             if Counter(keys) == Counter(self.keys[with_size]) and keys != self.keys[with_size] and not timed:
                 return _by_occurrence(keys, self.keys[with_size])
@@ -146,7 +150,27 @@ class _Aligner:
     def _by_sequence(self, side: _Side, kinds: list[tuple[str, int]]) -> list[int | None]:
         places = [self.by_sequence.get(call.sequence) for call in side.calls] if self.by_sequence else []
         found = [(place, kind) for place, kind in zip(places, kinds, strict=False) if place is not None]
-        return places if found and all(self.keys[False][place] == kind for place, kind in found) else []
+        if not found or any(self.keys[False][place] != kind for place, kind in found):
+            return []
+        # Numbers that a process counts over all its groups skip differently on each rank.
+        numbers = [call.sequence for call in side.calls], list(self.by_sequence)
+        first, last = max(map(min, numbers)), min(map(max, numbers))
+        own, others = ({number for number in one if first <= number <= last} for one in numbers)
+        return places if 4 * len(own ^ others) <= len(own | others) and not self._skips_alone(*numbers) else []
+
+    @staticmethod
+    def _skips_alone(own: list[int], others: list[int]) -> bool:
+        strides = [median(b - a for a, b in pairwise(numbers)) for numbers in (own, others) if len(numbers) > 1]
+        return len(set(strides)) > 1
+
+    def _in_order_will_do(self, spans: list[tuple[int, int]]) -> bool:
+        """A send may end before its receive starts, so on a route a few that overlap are enough."""
+        overlaps = self._overlaps(spans, 0)
+        if self.reference.calls[0].kind not in TRANSFER_KINDS:
+            return 2 * overlaps > len(spans)
+        sends, receives = (self.spans, spans) if self.reference.calls[0].kind == "send" else (spans, self.spans)
+        is_causal = all(send[0] <= receive[1] + _OVERLAP_SLACK for send, receive in zip(sends, receives, strict=True))
+        return 2 * overlaps > len(spans) or (overlaps > 0 and is_causal)
 
     def _overlaps(self, spans: list[tuple[int, int]], shift: int) -> int:
         pairs = zip(spans[max(0, -shift) :], self.spans[max(0, shift) :], strict=False)

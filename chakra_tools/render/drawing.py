@@ -12,7 +12,7 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import PathLike, refuse_overwrite, whole_file
+from chakra_tools.files import PathLike, guarding, whole_file
 from chakra_tools.formats.node import Graph, Node
 from chakra_tools.formats.reader import read_graph
 from chakra_tools.model.kinds import ORDER
@@ -135,7 +135,6 @@ def draw(path: PathLike, output: PathLike, region: Region, most_laid_out: int | 
     suffix = Path(output).suffix.lower()
     if suffix not in FORMATS:
         raise ChakraError(f"Cannot tell the format of {output}.", f"End its name in {', '.join(FORMATS)}.")
-    refuse_overwrite(output, [path])
     graph = read_graph(path, details=False)
     nodes = region.pick(graph)
     if not nodes and graph.nodes:
@@ -148,7 +147,7 @@ def draw(path: PathLike, output: PathLike, region: Region, most_laid_out: int | 
                 "Pick a region with --around, --match or --from-us and --to-us, or write .graphml or .dot.",
             )
         data = _lay_out(data, suffix[1:], output)
-    with whole_file(output) as stream:
+    with guarding([path], [output]), whole_file(output) as stream:
         stream.write(data)
     return Drawing(str(output), len(nodes), len(graph.nodes) - len(nodes))
 

@@ -140,7 +140,7 @@ def sections(report: Report) -> Iterator[Section]:
                     c.kind,
                     str(c.ranks or "-"),
                     f"{c.calls:,}",
-                    size(c.bytes),
+                    "unknown" if c.bytes is None else size(c.bytes),
                     _us(c.waiting_us),
                     _us(c.transfer_us),
                     "-" if c.bus_bandwidth_gbs is None else f"{size(c.bus_bandwidth_gbs * 1e9)}/s",

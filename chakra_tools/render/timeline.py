@@ -127,7 +127,11 @@ class _Timeline:
             event["args"] = {"id": node_id, "critical": critical}
             events.append(event)
         for place, call in self._calls(rows):
-            events[place]["args"] |= {"call": call.kind, "bytes": call.bytes, "group": call.group}
+            events[place]["args"] |= {
+                "call": call.kind,
+                "bytes": call.bytes if call.bytes >= 0 else None,
+                "group": call.group,
+            }
         return events
 
     def _arrows(self, index: int, rows: Array, track_of: list[int], numbers: Iterator[int]) -> Iterator[Event]:

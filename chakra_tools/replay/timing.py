@@ -9,6 +9,7 @@ import numpy as np
 from chakra_tools.model.job import Graphs, Job
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.tables import Array, Table, places_in
+from chakra_tools.replay.late_waits import end_when_done
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,8 @@ def measured_timing(job: Job) -> Timing:
         length, duration = nodes.length[calls.node], nodes.duration[calls.node]
         measured = np.where(calls.carrier == NO_ROW, np.minimum(length, duration), length)
         transfer = np.maximum(0, measured - _measured_waiting(job, carrier))
+        if not job.changes:  # a prediction's transfers end when they are done
+            end_when_done(job, work, transfer)
     else:
         work[calls.node], transfer = 0, nodes.duration[calls.node]
         transfer[job.collectives.call] = job.collectives.least(transfer[job.collectives.call])

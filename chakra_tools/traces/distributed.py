@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
+from chakra_tools.notes import Notes
 from chakra_tools.records import DeviceProperties, Group, Operator, parse_list
 from chakra_tools.traces.host import integer
 
 GROUPS_NODE = "## process_group:init ##"
 MAX_WORLD = 1 << 22
+_UNROOTED = re.compile(r"all_?reduce|all_?gather|reduce_scatter|all_to_all")
 
 
 class Placement(msgspec.Struct, omit_defaults=True):
@@ -37,7 +40,26 @@ def whole_list(value: Any) -> tuple[int, ...]:
     return ()
 
 
-def read_placement(kineto_header: dict[str, Any], operators: Iterable[Operator]) -> Placement:
+def caller_rank(named: dict[str, Any]) -> int | None:
+    """The global rank that made a call, from Kineto's named arguments. Only unrooted collectives name it."""
+    if not _UNROOTED.search(str(named.get("Collective name"))):
+        return None
+    local, ranks = rank_number(named.get("Rank")), whole_list(named.get("Process Group Ranks"))
+    first, stride = rank_number(named.get("Global rank start")), rank_number(named.get("Global rank stride"))
+    if local is None:
+        return None
+    return ranks[local] if local < len(ranks) else first + local * stride if first is not None and stride else None
+
+
+def is_on_demand(info: Any) -> bool:
+    """Such a trace's rank comes from its first call, and is the root or the peer if that call has one."""
+    groups = info.get("pg_config") if isinstance(info, dict) else None
+    return isinstance(groups, list) and any(isinstance(g, dict) and isinstance(g.get("ranks"), str) for g in groups)
+
+
+def read_placement(
+    kineto_header: dict[str, Any], operators: Iterable[Operator], calls: Iterable[dict[str, Any]], notes: Notes
+) -> Placement:
     info = kineto_header.get("distributedInfo")
     info = info if isinstance(info, dict) else {}
     placement = Placement(
@@ -46,6 +68,11 @@ def read_placement(kineto_header: dict[str, Any], operators: Iterable[Operator])
         plain_text(info.get("backend")),
         plain_text(kineto_header.get("host_name")),
     )
+    called_as = next((rank for rank in map(caller_rank, calls) if rank is not None), None)
+    if is_on_demand(info) and called_as not in (None, placement.rank):
+        text = f"the trace says rank {placement.rank}, but its collectives show that it is rank {called_as}"
+        notes.say("repaired", "rank_from_calls", text)
+        placement.rank = called_as
     placement.devices = _devices(kineto_header.get("deviceProperties"))
     entries = list(info["pg_config"]) if isinstance(info.get("pg_config"), list) else []
     for operator in operators:

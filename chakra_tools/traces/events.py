@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import msgspec
@@ -25,6 +26,7 @@ MEMSET = "gpu_memset"
 
 NONE = -1
 STEP_PREFIX = "ProfilerStep#"
+NUMBERED_STEP = re.compile(rf"^{STEP_PREFIX}(\d{{1,18}})$")
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 
 

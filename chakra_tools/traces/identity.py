@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
+from typing import Any
 
 from msgspec import Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
 from chakra_tools.notes import Notes
-from chakra_tools.traces.distributed import rank_number
+from chakra_tools.traces.distributed import caller_rank, is_on_demand, rank_number
 from chakra_tools.traces.document import Document
 from chakra_tools.traces.source import ReadOptions, Source
 
@@ -18,6 +20,7 @@ _OPERATOR = re.compile(rb'"cat"\s*:\s*"(?:cpu_op|user_annotation|Operator)"')
 _PID = re.compile(rb'"pid"\s*:\s*"?(\d{1,18})')
 _RANK = re.compile(rb'"distributedInfo"\s*:\s*\{.{0,1000000}?"rank"\s*:\s*(\d{1,9})', re.DOTALL)
 _TIMED_NODE = re.compile(rb'"(?:inclusive_dur|dur)"\s*:')
+_STEP = re.compile(rb'"ProfilerStep#(\d{1,18})"')
 _OVERLAP = 1 << 16
 _PID_SAMPLE = 9
 
@@ -45,7 +48,29 @@ def identify(path: PathLike, options: ReadOptions) -> Identity:
     rank = (
         rank_number(info.get("rank")) if isinstance(info, dict) else _search(path, options, _RANK, b'"distributedInfo"')
     )
+    if is_on_demand(info) or (info is None and rank is not None):  # such traces also have it after the events
+        rank = _rank_of_calls(path, options, rank)
     return Identity(False, _operator_pid(head) or _first_operator_pid(path, options), rank_number(rank))
+
+
+class _Named(Struct):
+    args: dict[str, Any] | None = None
+
+
+def _rank_of_calls(path: PathLike, options: ReadOptions, claimed: int | None) -> int | None:
+    with contextlib.closing(Document(path, options, Notes())) as document:
+        ranks = (caller_rank(event.args) for batch in document.batches(_Named) for event in batch if event.args)
+        return next((rank for rank in ranks if rank is not None), claimed)
+
+
+def steps_in(path: PathLike, options: ReadOptions) -> frozenset[int]:
+    """The numbers of its ProfilerSteps."""
+    found: set[int] = set()
+    rest = b""
+    for block in Source(path, options).text():
+        found.update(map(int, _STEP.findall(rest + block)))
+        rest = block[-64:]
+    return frozenset(found)
 
 
 def _operator_pid(text: bytes) -> int | None:

@@ -19,6 +19,7 @@ from chakra_tools.traces.distributed import whole_list
 from chakra_tools.traces.document import Document, file_name
 from chakra_tools.traces.events import NONE, DeviceOp, HostEvent, SyncRecord
 from chakra_tools.traces.host import integer
+from chakra_tools.traces.runtime_calls import Call, keep_calls
 from chakra_tools.traces.source import ReadOptions
 
 _CALL, _SYNC_RECORD, _NOT_WORK = "call", "sync record", "not work"
@@ -29,12 +30,7 @@ _CATEGORIES = {
     **dict.fromkeys(("gpu_user_annotation", "cuda_event", "python_function", "trace", "overhead"), _NOT_WORK),
 }  # fmt: skip
 _DEVICE_KINDS = (ev.KERNEL, ev.COPY, ev.MEMSET)
-_CALL_KINDS = (
-    (ev.STREAM_WAIT, re.compile(r"StreamWaitEvent")),
-    (ev.EVENT_RECORD, re.compile(r"EventRecord")),
-    (ev.SYNC, re.compile(r"Synchronize|^(cuda|hip)Free$|QueueFinish|EventWait$|WaitForEvents")),
-)
-_LAUNCHES_KERNEL = re.compile(r"Launch(Cooperative)?Kernel")
+_VENDORS_WAITS = ("event_wait", "event_record")
 _SPAN_PREFIXES = ("gloo:", "mpi:")
 _LATEST = 1 << 62  # nanoseconds; beyond it a time is garbage
 _DAY = 86_400 * 10**9
@@ -45,6 +41,7 @@ _BAD_TIME = "bad_time"
 _ABSENT = Raw(b"")
 COMM_ARGS = {
     "collective": "Collective name", "dtype": "dtype", "in_elements": "In msg nelems",
+    "out_elements": "Out msg nelems",
     "in_splits": "In split size", "out_splits": "Out split size", "group_size": "Group size",
     "group_name": "Process Group Name", "group_id": "Process Group ID",
     "group_description": "Process Group Description", "group_ranks": "Process Group Ranks",
@@ -81,6 +78,7 @@ class _Args(msgspec.Struct, gc=False, rename=COMM_ARGS | _OTHER_ARGS):
     collective: Any = None
     dtype: Any = None
     in_elements: Any = None
+    out_elements: Any = None
     in_splits: Any = None
     out_splits: Any = None
     group_size: Any = None
@@ -149,13 +147,15 @@ class _Reader:
         self.names: dict[str | None, tuple[str, bool]] = {}  # one copy of each, and whether it names a span
         self.threads: dict[int | str | None, int] = {}
         self.shapes: dict[tuple[bytes, int | None], Operator] = {}
-        self.calls: list[tuple[str, int, int, int, int | None, int]] = []
+        self.calls: list[Call] = []
+        self.processes: set[int | str | None] = set()  # that ran operators, not only annotations
         self.syncs: dict[int | None, SyncRecord] = {}
         self.skipped: Counter[tuple[str, str]] = Counter()  # by the key and the text of a note
 
     def read(self, batch: list[Any], exact: bool) -> None:
         kinds, names, threads, shapes, no_args = self.kinds, self.names, self.threads, self.shapes, _Args()
         operators, calls, pids, origin = self.trace.operators, self.calls, self.trace.pids, self.origin
+        processes = self.processes
         for e in batch:
             if e.ph != "X":
                 continue
@@ -186,7 +186,7 @@ class _Reader:
             if kind is _CALL:
                 calls.append((name, thread, start, end, args.correlation, external_id))
             elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
-                pids.add(e.pid)
+                (processes if kind is ev.OPERATOR else pids).add(e.pid)
                 recorded = None
                 if args.types:
                     key = b"\0".join((args.dims or args.old_dims, args.types, args.concrete)), args.fw_tid
@@ -211,8 +211,8 @@ class _Reader:
         if kind is not None:
             self.kinds[category] = kind
             return kind
-        if args.correlation is not None and args.stream is not None:
-            return ev.KERNEL  # another vendor's device work
+        if args.stream is not None and (args.correlation is not None or lower.startswith("mtia_")):
+            return ev.KERNEL if args.on_stream is None else _SYNC_RECORD  # another vendor's device work, or its wait
         self.skipped["unknown_category", f"events of the unknown category {category!r}"] += 1
         return _NOT_WORK
 
@@ -235,6 +235,11 @@ class _Reader:
     def device_record(self, event: _Event, args: _Args, op: DeviceOp) -> None:
         op.device = _small(event.pid if args.device is None else args.device, 0)
         op.stream = _small(args.stream, self.threads[event.tid])
+        if event.cat not in self.kinds and (op.kind is _SYNC_RECORD or op.name in _VENDORS_WAITS):
+            op.kind = _SYNC_RECORD
+            self.skipped[
+                "device_waits", "a device's own waits and event records, from its work (they become edges)"
+            ] += 1
         if op.kind is _SYNC_RECORD:
             record = SyncRecord(op.device, op.stream, _small(args.on_stream, NONE), _small(args.on_record, NONE))
             self.syncs[args.correlation] = record
@@ -251,22 +256,6 @@ class _Reader:
         if operators and max(operators[0].start, operators[-1].start) - zero > _DAY:
             self.trace.operators = [event for event in operators if event.start > zero]
             self.skipped[_BAD_TIME, "operators with time 0"] += len(operators) - len(self.trace.operators)
-
-    def keep_calls(self) -> None:
-        launched = {op.correlation for op in self.trace.work}
-        kinds: dict[str, str] = {}
-        for name, thread, start, end, correlation, external_id in self.calls:
-            kind = ev.LAUNCH if correlation in launched else kinds.get(name)
-            if kind is None:
-                kind = kinds[name] = next((kind for kind, pattern in _CALL_KINDS if pattern.search(name)), "")
-            if kind:
-                order = NONE if correlation is None else correlation
-                call = HostEvent(name, kind, thread, start, end, order, external_id)
-                call.sync = self.syncs.get(correlation) if kind is not ev.LAUNCH else None
-                self.trace.calls.append(call)
-            elif "Launch" in name and _LAUNCHES_KERNEL.search(name):
-                text = "launch calls with no recorded kernel (their host time is kept)"
-                self.skipped["launch_without_kernel", text] += 1
 
 
 def _small(value: Any, default: int) -> int:
@@ -299,9 +288,14 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
     exact = bool(_EPOCH_FRACTION.search(document.head))
     for batch in document.batches(_EpochEvent if exact else _Event):
         reader.read(batch, exact)
-    reader.keep_calls()
     reader.drop_untimed_operators()
     trace = reader.trace
+    if len(reader.processes) > 1:
+        raise ChakraError(
+            f"{path} holds the operators of {len(reader.processes)} processes, as a merged trace does.",
+            "Give each rank's own file, as its profiler wrote it.",
+        )
+    trace.calls = keep_calls(reader.calls, trace.work, trace.operators, reader.syncs, notes)
     if not trace.operators and not trace.work:
         raise ChakraError(
             f"{path} holds no operators and no device work; most likely the profiler never left its warm-up.",
@@ -311,6 +305,6 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
         if options.strict and count and key == _BAD_TIME:
             raise ChakraError(f"{path} is damaged: it has {count} {what}.", "Leave --strict out to go on without them.")
         notes.count("left out", key, f"{file_name(path)}: {what}", count)
-    trace.header = document.header
+    trace.header, trace.pids = document.header, trace.pids | reader.processes
     trace.origin = _small(document.header.get("baseTimeNanoseconds"), 0) + (reader.origin or 0)
     return trace

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import PathLike
+from chakra_tools.files import STANDARD_INPUT, PathLike
 
 BLOCK = 1 << 18
 DEFAULT_MAX_SIZE = 32 << 30
@@ -20,11 +20,21 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _OTHER_FORMATS = {
     b"version https://git-lfs": ("a Git LFS pointer, not the file itself", "Fetch it with `git lfs pull`."),
     b"<": ("a web page or XML", "Download the raw file, not the page that shows it."),
-    b"PK\x03\x04": ("a zip archive", "Unpack it first."),
-    b"\x28\xb5\x2f\xfd": ("packed with zstd", "Unpack it first; only gzip is read directly."),
-    b"\xfd7zXZ": ("packed with xz", "Unpack it first; only gzip is read directly."),
-    b"BZh": ("packed with bzip2", "Unpack it first; only gzip is read directly."),
 }
+_PACKINGS = {  # by the place and the bytes of their mark
+    (0, b"PK\x03\x04"): "a zip archive",
+    (257, b"ustar"): "a tar archive",
+    (0, b"7z\xbc\xaf"): "a 7z archive",
+    (0, b"\x28\xb5\x2f\xfd"): "packed with zstd",
+    (0, b"\xfd7zXZ"): "packed with xz",
+    (0, b"BZh"): "packed with bzip2",
+    (0, b"\x04\x22\x4d\x18"): "packed with lz4",
+    (0, _GZIP_MAGIC): "gzipped twice",
+}
+
+
+class PackedError(ChakraError):
+    """What is inside may well be a trace."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +49,9 @@ def refuse_other_formats(path: PathLike, head: bytes) -> None:
     for magic, (what, advice) in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise ChakraError(f"{path} is {what}.", advice)
-    if head[257:262] == b"ustar":
-        raise ChakraError(f"{path} is a tar archive.", "Unpack it first.")
+    for (place, magic), what in _PACKINGS.items():
+        if head.startswith(magic, place):
+            raise PackedError(f"{path} is {what}.", "Unpack it first; only gzip is read directly.")
 
 
 class Source:
@@ -54,7 +65,8 @@ class Source:
     def unpacked(self) -> Generator[bytes, None, None]:
         limit = self.options.max_size or DEFAULT_MAX_SIZE
         try:
-            with open(self.path, "rb") as stream:
+            is_piped = self.path is STANDARD_INPUT
+            with open(0 if is_piped else self.path, "rb", closefd=not is_piped) as stream:
                 packed = stream.peek(2)[:2] == _GZIP_MAGIC
                 if not packed and os.fstat(stream.fileno()).st_size > limit:
                     raise self._too_large(f"is larger than the limit of {limit:,} bytes")

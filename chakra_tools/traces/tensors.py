@@ -13,12 +13,12 @@ from chakra_tools.traces.kineto import recorded_values
 
 _ITEM_SIZES = {
     1: "bool|byte|char|signed char|unsigned char|float8_.*|float4_.*|q?u?int8|"
-    "quint[24]x[24]|bits(8|[124]x[248])|u?int[1-7]",
+    "quint[24]x[24]|bits(8|[124]x[248])|u?int[1-7]|dummy_u?int1_7_t<\\d>",
     2: "half|b?float16|short|short int|short unsigned int|unsigned short|u?int16|bits16",
-    4: "float|float32|int|unsigned int|q?u?int32|complex<half>|complexhalf",
+    4: "float|float32|int|unsigned int|q?u?int32|complex<(half|bfloat16)>|complexhalf|b?complex32",
     8: "double|float64|long|long int|long long|long unsigned int|unsigned long( long)?|_*u?int64|"
-    "complex<float>|complexfloat",
-    16: "complex<double>|complexdouble",
+    "complex<float>|complexfloat|complex64",
+    16: "complex<double>|complexdouble|complex128",
 }
 _shared_list = lru_cache(maxsize=1024)(parse_list)  # for lists that nobody changes
 
@@ -44,7 +44,7 @@ class Argument(NamedTuple):
 @lru_cache(maxsize=1024)
 def item_size(dtype: str) -> int:
     """Bytes an element, for C++ and scalar-type spellings alike; 0 if unknown."""
-    name = re.sub(r"c10::|torch\.|struct |class ", "", dtype).lower()
+    name = re.sub(r"c10::|at::|torch\.|struct |class ", "", dtype).lower()
     return next((size for size, names in _ITEM_SIZES.items() if re.fullmatch(names, name)), 0)
 
 

@@ -44,7 +44,7 @@ class BalanceResult:
 
 def place_greedily(units: list[Unit], ranks: int, cap: int | None) -> Plan | None:
     """The slowest unit first, each on the least busy rank that has room."""
-    places = [Placed(rank, 0, 0, []) for rank in range(ranks)]
+    places = [Placed(rank, 0, 0, []) for rank in range(min(ranks, len(units)))]
     for unit in sorted(units, key=lambda unit: (-unit.time_us, -unit.bytes)):
         roomy = [place for place in places if cap is None or place.bytes + unit.bytes <= cap]
         if not roomy:
@@ -77,6 +77,8 @@ def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float)
             best, high = plan, plan.peak_bytes
         else:
             low = cap + 1
+    for plan in (greedy, best):
+        plan.ranks += [Placed(rank, 0, 0, []) for rank in range(len(plan.ranks), ranks)]
     return BalanceResult(units, greedy, best, runs, [])
 
 

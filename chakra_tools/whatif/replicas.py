@@ -55,7 +55,7 @@ def group_roles(job: Job) -> dict[str, GroupRole]:
             role = roles[call.group]
             role.description = descriptions.get(call.group, "")
             role.exchanges |= call.kind in ("all_to_all", *TRANSFER_KINDS)
-            if call.kind in ("all_reduce", "reduce_scatter") and call.bytes >= _LEAST_TENSOR:
+            if call.kind in ("all_reduce", "reduce_scatter") and not 0 <= call.bytes < _LEAST_TENSOR:
                 role.reduces_in_forward += is_forward
                 role.reduces_gradients |= trains and not is_forward
     return dict(roles)
@@ -64,7 +64,12 @@ def group_roles(job: Job) -> dict[str, GroupRole]:
 def data_parallel_peers(job: Job, name: str | None = None) -> dict[int, tuple[int, ...]]:
     """For each rank, the ranks that hold the same part of the model, in the order of their replicas."""
     roles = group_roles(job)
-    found = _data_parallel_groups(roles) if name is None else _named_groups(job, name, roles)
+    try:
+        found = _data_parallel_groups(roles) if name is None else _named_groups(job, name, roles)
+    except ChakraError as error:
+        if not any(call.bytes < 0 and call.group in roles for call in job.calls.records):
+            raise
+        raise ChakraError(error.cause, "The calls' sizes would tell more: trace with record_shapes=True.") from error
     peers: dict[int, tuple[int, ...]] = {}
     for group in sorted(found):
         ranks = tuple(sorted(job.members[group]))

@@ -8,6 +8,7 @@ import numpy as np
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.network import RING_KINDS, bus_factor
+from chakra_tools.memory import available_memory
 from chakra_tools.model.comm import Comm, Members
 from chakra_tools.model.job import Job
 from chakra_tools.model.tables import Array, Collectives
@@ -17,11 +18,13 @@ from chakra_tools.ranks.view import RankView, view_of, world_size
 from chakra_tools.records import Group
 from chakra_tools.replay.plan import make_plan
 from chakra_tools.replay.run import Run
-from chakra_tools.text import rank_list
+from chakra_tools.text import rank_list, size
 from chakra_tools.whatif.common import require_our_graphs
 from chakra_tools.whatif.copies import copy_ranks
 from chakra_tools.whatif.replicas import data_parallel_peers, group_roles
 from chakra_tools.whatif.speeds import whole
+
+_NODE_BYTES, _CALL_BYTES, _RANK_BYTES = 150, 1500, 10_000  # at the peak of scaling and writing
 
 
 @dataclass
@@ -40,19 +43,19 @@ class Layout:
 
 def _lay_out(peers: dict[int, tuple[int, ...]], ranks: int) -> Layout:
     world, traced = len(peers), len(peers[0])
-    size = world // traced
-    if ranks % size or ranks < world:
-        fitting = max(world, ranks // size * size)
+    each = world // traced
+    if ranks % each or ranks < world:
+        fitting = max(world, ranks // each * each)
         raise ChakraError(
-            f"{ranks} ranks do not fit: the job has {traced} replicas of {size} ranks, and replicas can only be added.",
-            f"Choose a multiple of {size} from {world} up, such as {fitting} or {fitting + size}.",
+            f"{ranks} ranks do not fit: the job has {traced} replicas of {each} ranks, and replicas can only be added.",
+            f"Choose a multiple of {each} from {world} up, such as {fitting} or {fitting + each}.",
         )
     layout = Layout({rank: own.index(rank) for rank, own in peers.items()}, {})
     layout.copies = {rank: {replica: rank} for rank, replica in layout.replica_of.items()}
     templates = [[rank for rank in sorted(peers) if layout.replica_of[rank] == replica] for replica in range(traced)]
-    for replica in range(traced, ranks // size):
+    for replica in range(traced, ranks // each):
         for place, rank in enumerate(templates[replica % traced]):
-            layout.copies[rank][replica] = replica * size + place
+            layout.copies[rank][replica] = replica * each + place
     return layout
 
 
@@ -62,7 +65,17 @@ def add_replicas(run: Run, ranks: int, data_parallel_group: str | None, notes: N
     require_our_graphs(job, "chakra scale")
     if missing := set(range(world_size(view_of(job)))).difference(job.ranks):
         raise ChakraError(f"Ranks {rank_list(missing)} were not traced.", "Scaling needs the graphs of a whole job.")
+    _refuse_too_large(job, ranks)
     return replicate(run, ranks, data_parallel_peers(job, data_parallel_group), notes)
+
+
+def _refuse_too_large(job: Job, ranks: int) -> None:
+    for_each_rank = (_NODE_BYTES * len(job.nodes) + _CALL_BYTES * len(job.calls)) // len(job.ranks) + _RANK_BYTES
+    if ranks * for_each_rank > (free := available_memory()):
+        raise ChakraError(
+            f"{ranks:,} ranks would need about {size(ranks * for_each_rank)} of memory, and {size(free)} are free.",
+            f"About {free // for_each_rank:,} ranks fit.",
+        )
 
 
 def replicate(run: Run, ranks: int, peers: dict[int, tuple[int, ...]], notes: Notes) -> tuple[Run, Array]:

@@ -1,0 +1,50 @@
+"""Communication that only a kernel's name shows."""
+
+from __future__ import annotations
+
+import re
+
+from chakra_tools.convert.comm_calls import kind_named
+from chakra_tools.convert.groups import GroupBook
+from chakra_tools.hardware.comm_kernels import CommKernel, comm_kernel_named, function_name, members_named
+from chakra_tools.model.comm import Comm
+from chakra_tools.patterns import pattern
+from chakra_tools.traces.events import KERNEL, NONE, DeviceOp, HostEvent
+from chakra_tools.traces.tensors import inputs_of
+
+_NAMED_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+
+
+def kernel_calls(
+    work: list[DeviceOp], events: list[HostEvent], book: GroupBook, further: str | None
+) -> list[tuple[DeviceOp, Comm]]:
+    """`further` is the user's pattern for kernels that we do not know."""
+    wanted = None if further is None else pattern(further)
+    known = {name: _known(name, wanted) for name in {op.name for op in work}}
+    found = []
+    for op in work:
+        if op.kind is KERNEL and (kernel := known[op.name]):
+            size = 0 if kernel.kind == "barrier" else _bytes(kernel.kind, op, events)
+            group = "" if kernel.kind == "unknown" else book.group_of_kernel(kernel, members_named(kernel, op.name))
+            found.append((op, Comm(kernel.kind, size, group)))
+            book.notes.count("inferred", "comm_kernels", f"kernels that communicate, by their names ({kernel.library})")
+    if wanted and not any(wanted.search(op.name) for op, _ in found):
+        book.notes.say("warning", "no_effect", f"--comm-kernels {further!r} matches no further kernel")
+    return found
+
+
+def _known(name: str, wanted: re.Pattern[str] | None) -> CommKernel | None:
+    known = comm_kernel_named(name)
+    if known or not (wanted and wanted.search(name)):
+        return known
+    kind = kind_named(function_name(name))
+    return CommKernel("--comm-kernels", kind if kind in _NAMED_KINDS else "custom", "")
+
+
+def _bytes(kind: str, op: DeviceOp, events: list[HostEvent]) -> int:
+    """An operator named for the collective has its input first. What an all-to-all sends depends on the data."""
+    operator = None if op.operator == NONE else events[op.operator]
+    if operator is None or kind not in ("all_reduce", "reduce_scatter") or kind_named(operator.name) != kind:
+        return NONE
+    sizes = [tensor.bytes for arg in inputs_of(operator.operator) for tensor in arg.tensors]
+    return sizes[0] if sizes and 0 < sizes[0] < 1 << 60 else NONE
