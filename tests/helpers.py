@@ -100,6 +100,15 @@ class Trace:
         self.record(name, at, data or tensor(256), **more)
         return self.launch("ncclKernel_SendRecv", at + 2, start, dur, stream)
 
+    def named_call(self, name, at, start, dur, *inputs, elements=256, local=None, group="0", **named):
+        """As Kineto alone records it, from PyTorch 2.4 on."""
+        size = self.info["world_size"]
+        named = {"Collective name": name, "dtype": "Float", "In msg nelems": elements, "Group size": size} | named
+        named |= {"Process Group Name": group, "Process Group Ranks": str(list(range(size)))}
+        named["Rank"] = self.rank if local is None else local
+        self.op(f"c10d::{name}", at, 10, *inputs).op("record_param_comms", at + 1, 8, twin=False, named=named)
+        return self if start is None else self.launch("ncclKernel", at + 2, start, dur, 20)
+
     def wait(self, at, seq=1, group="0"):
         self.record("wait", at, seq=seq, group=group, dur=4).call("cudaStreamWaitEvent", at + 1)
         return self

@@ -102,7 +102,7 @@ def test_a_wrong_argument_is_named(sample, call):
 def reads(monkeypatch):
     """The names of the graphs that are read."""
     names, read = [], reader.read_graph
-    monkeypatch.setattr(reader, "read_graph", lambda path: names.append(path.name) or read(path))
+    monkeypatch.setattr(reader, "read_graph", lambda path, **more: names.append(path.name) or read(path, **more))
     return names
 
 

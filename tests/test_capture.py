@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from helpers import comms, read_job, said
 
-from chakra_tools import WhatIf, capture, check_job, convert_job, replay_job
+from chakra_tools import WhatIf, capture, check_job, convert_job, load, replay_job
 from sample_traces.torchrun import train
 
 torch = pytest.importorskip("torch")
@@ -40,6 +40,21 @@ def test_a_real_run_goes_from_capture_to_replay(tmp_path, mode, ranks, calls):
     found = Counter((node.comm.kind, members[node.comm.group]) for node in comms(graph))
     assert {call: found[call] for call in calls} == calls
     assert all(rank.change > 0 for rank in replay_job(tmp_path / "job", WhatIf(network_speed=0.1)).ranks)
+
+
+@pytest.mark.parametrize("mode", ["gpipe", "1f1b"])
+def test_a_real_pipeline_is_paired_in_order(tmp_path, mode):
+    train(tmp_path / "t", 2, f"--mode={mode}")
+    result = convert_job(tmp_path / "t", tmp_path / "job", jobs=1)
+    assert check_job(tmp_path / "job").ok and all(abs(rank.error) < 0.001 for rank in result.ranks)
+    job = load(tmp_path / "job")
+    calls = job.collectives().sort_values("start_us")
+    for sender in (0, 1):
+        sends = calls[(calls["rank"] == sender) & (calls["kind"] == "send")]
+        receives = calls[(calls["rank"] != sender) & (calls["kind"] == "recv")]
+        assert len(sends) == 2 * 4 and list(sends["collective"]) == list(receives["collective"])
+        assert set(sends["bytes"]) == {128 * 512 * 4}
+    assert all(rank.phases_us["bubble"] > 0 for rank in job.report().ranks)
 
 
 def test_both_traces_are_whole_after_an_exception(tmp_path):

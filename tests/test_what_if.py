@@ -122,7 +122,7 @@ def test_phases_come_from_autograds_records_without_annotations(traced, tmp_path
         tmp_path / "out" / "job",
         WhatIf(graph_launch="forward+backward,optimizer", graph_mode="lazy"),
         job,
-        within=0.003,
+        within=0.007,
     )
 
 

@@ -47,6 +47,14 @@ class _Caller:
         gaps = [(marks[place - 1], marks[place]) for place in range(first, last + 1)]
         return max(gaps, key=lambda gap: min(gap[1], time) - gap[0], default=None)
 
+    def gap_at(self, time: int) -> tuple[int, int] | None:
+        """An operator that computes until then is no gap."""
+        place = bisect_left(self.marks, time)
+        if not 0 < place < len(self.marks):
+            return self.gap_ending_near(time)
+        since = self.marks[place - 1]
+        return time if self.innermost(since).startswith("aten::") else since, self.marks[place]
+
     def innermost(self, time: int) -> str:
         place = bisect_right(self.events, time, key=lambda event: event.start)
         event = self.events[place - 1] if place else None
@@ -74,7 +82,8 @@ def plan_spans(
 
 
 def _find_wait(span: Span, event: HostEvent, call: HostEvent | None, caller: _Caller) -> None:
-    gap = caller.gap_ending_near(event.end)
+    is_transfer = span.described.comm.kind in TRANSFER_KINDS  # its span is closed by the wait for it
+    gap = caller.gap_at(event.end) if is_transfer else caller.gap_ending_near(event.end)
     if gap is None:
         return
     since, blocking = (
@@ -82,8 +91,7 @@ def _find_wait(span: Span, event: HostEvent, call: HostEvent | None, caller: _Ca
         span.described.args.blocking,
     )
     around = caller.innermost(since)
-    # A transfer's span is closed by the wait for it.
-    span.certain = bool(blocking) or span.described.comm.kind in TRANSFER_KINDS or "wait_tensor" in around
+    span.certain = bool(blocking) or is_transfer or "wait_tensor" in around
     prompt = gap[1] - event.end <= max(_LATE_WAKE, (event.end - since) // 4) and not around.startswith("aten::")
     if span.certain or prompt or (blocking is None and call is not None and gap[0] == call.end):
         span.awaited_from = since

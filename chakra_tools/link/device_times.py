@@ -52,7 +52,7 @@ def mend_device_times(work: list[DeviceOp], calls: list[HostEvent], notes: Notes
         if offset := _clock_offset(launched, found):
             _shift(own, offset)
             text = f"the clock of device {device} is {abs(offset) / 1000:,.1f} µs {'late' if offset > 0 else 'early'}"
-            notes.say("repaired", "device_clock", f"{text}; its events were shifted")
+            notes.say("repaired", "device_clock", f"{text}; this clock skew was taken out")
         clipped += _mend_between_syncs(launched, found, notes)
         _move_behind_launch(launched, notes)
     for op, claimed in clipped[:_MOST_NAMED]:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Results = Generator[tuple[Task, Summary | str], None, None]
 _BASE_MEMORY = 60_000_000
 _GZIP_RATIO = 30
+_FORKS = sys.platform == "linux"
 
 
 def default_jobs(tasks: list[Task]) -> int:
@@ -43,7 +44,7 @@ def run_in_processes(tasks: list[Task], jobs: int) -> Results:
     import multiprocessing
     from multiprocessing.connection import wait
 
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    context: Any = multiprocessing.get_context("fork" if _FORKS else "spawn")
     queued = tasks[::-1]
     workers: dict[Any, Any] = {}  # processes, by our end of their pipe
     busy: dict[Any, Task] = {}
@@ -54,7 +55,8 @@ def run_in_processes(tasks: list[Task], jobs: int) -> Results:
                 if pipe is None:
                     pipe, theirs = context.Pipe()
                     workers[pipe] = context.Process(target=_serve, args=(theirs,), daemon=True)
-                    workers[pipe].start()
+                    with _signals_held():
+                        workers[pipe].start()
                     theirs.close()
                 busy[pipe] = queued.pop()
                 with contextlib.suppress(OSError):  # if it has died, the read below says so
@@ -71,6 +73,21 @@ def run_in_processes(tasks: list[Task], jobs: int) -> Results:
             if process.pid is not None:
                 process.kill()
                 process.join()
+
+
+@contextlib.contextmanager
+def _signals_held() -> Generator[None, None, None]:
+    """An interrupt within one of the hooks around a fork would be printed, and then ignored."""
+    _mask_signals("SIG_BLOCK")
+    try:
+        yield
+    finally:
+        _mask_signals("SIG_UNBLOCK")
+
+
+def _mask_signals(how: str) -> None:
+    if _FORKS:
+        signal.pthread_sigmask(getattr(signal, how), (signal.SIGINT, signal.SIGTERM))
 
 
 def _death_of(process: Any) -> str:
@@ -95,6 +112,7 @@ def _serve(pipe: Connection) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C for all
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _mask_signals("SIG_UNBLOCK")
     threading.Thread(target=die_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from chakra_tools.errors import ChakraError
+
 GROUP_NOTE = "chakra_tools.group:"  # the annotation that names a call's group
 
 
@@ -34,9 +36,15 @@ def capture(
     """
     if skip < 0 or (steps is not None and steps < 1):
         raise ValueError("skip must be 0 or more, and steps 1 or more")
+    import inspect
+
     import torch
     from torch import profiler
 
+    if "execution_trace_observer" not in inspect.signature(profiler.profile).parameters:
+        raise ChakraError(
+            f"capture needs PyTorch 2.3 or later, and this is {torch.__version__}.", "Use torch.profiler itself."
+        )
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if rank is None:
         rank = torch.distributed.get_rank() if distributed else int(os.environ.get("RANK", "0"))
@@ -84,8 +92,14 @@ def capture(
 @contextlib.contextmanager
 def _groups_noted(torch: Any) -> Iterator[None]:
     """Gloo records no group. A kernel in front of each c10d operator sees every call, also DDP's from C++."""
+    import inspect
+
     groups = torch.distributed.distributed_c10d._world.pg_map
     if not any("gloo" in torch.distributed.get_backend_config(group) for group in groups):
+        yield
+        return
+    if "with_keyset" not in inspect.signature(torch.library.Library.impl).parameters:
+        warnings.warn("Before PyTorch 2.4, the group of each Gloo call cannot be recorded.", stacklevel=2)
         yield
         return
     library = torch.library.Library("c10d", "IMPL")
