@@ -26,6 +26,7 @@ from chakra_tools.whatif.prediction import Figures, played, predict, predict_wid
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from chakra_tools.analysis.diff import Diff
     from chakra_tools.analysis.frames import Frames
     from chakra_tools.analysis.report import Report
 
@@ -109,6 +110,15 @@ class LoadedJob(_Tables):
 
                 write_page(report, self._baseline.run, step, page)
         return report
+
+    def diff(self, other: LoadedJob | ReplayResult) -> Diff:
+        """What differs from this job's typical step in the other's."""
+        from chakra_tools.analysis.diff import compare
+
+        other = other.job if isinstance(other, ReplayResult) else other
+        require(isinstance(other, LoadedJob), "other", other, "a job from load(), or a replay's result")
+        with collector_paused():
+            return compare((self.prefix, other.prefix), (self._baseline.run, other._baseline.run))
 
     def scale(self, ranks: int, *, data_parallel_group: str | None = None) -> ScaledJob:
         """The job with more data-parallel replicas, `ranks` ranks in all."""

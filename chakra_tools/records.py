@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 EMPTY_LIST = b"[]"
 DeviceProperties = dict[str, int | str]  # one GPU, as Kineto describes it
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
 _decode = msgspec.json.Decoder().decode
 
 
@@ -54,6 +55,14 @@ class Group(msgspec.Struct, omit_defaults=True):
     description: str = ""
     position: int = -1  # this rank's place in the group, where only that is known
     pointer: int = 0
+
+
+class Profiling(msgspec.Struct, omit_defaults=True, frozen=True):
+    """What a rank's trace tells of the profiler's cost. Times are nanoseconds."""
+
+    unprofiled_step: _Count | None = None  # as `capture` timed it
+    frames: _Count = 0  # Python calls that it recorded in the window
+    removed: bool = False  # the graph is a prediction without it
 
 
 def parse_json(text: bytes | str) -> Any:

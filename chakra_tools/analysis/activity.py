@@ -11,13 +11,14 @@ import numpy as np
 from chakra_tools.analysis.typical_step import TypicalStep
 from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, NO_ROW, TRANSFER_KINDS, Role
 from chakra_tools.model.phases import OTHER, PHASES
+from chakra_tools.model.stalls import IN_A_GRAPH
 from chakra_tools.model.structure import host_syncs
 from chakra_tools.model.tables import Array, is_any_of, places_in
 from chakra_tools.replay.host_time import replayed_time, split_by_owner, times_of
 from chakra_tools.replay.schedule import NEVER
 
 # Where several things go on at once, the first of these tells what the moment is.
-COMPUTE, BUBBLE, COMMUNICATION, DISPATCH, STALL, IDLE = range(6)
+COMPUTE, BUBBLE, COMMUNICATION, DISPATCH, GRAPH_STALL, STALL, IDLE = range(7)
 
 
 class Stretches(NamedTuple):
@@ -45,6 +46,7 @@ class Activity:
     def __init__(self, step: TypicalStep) -> None:
         self.step, self.job, self.schedule = step, step.job, step.schedule
         self.syncs = self.job.nodes.split_by_rank(host_syncs(self.job))
+        self.graph_stalls = step.stalls.row[step.stalls.cause == IN_A_GRAPH]
         self.first_off_host = np.searchsorted(self.job.nodes.off_host, self.job.nodes.first)
 
     def moments(self, rank_index: int, start: int, end: int) -> Moments:
@@ -66,7 +68,7 @@ class Activity:
         kind = np.full(len(cuts) - 1, IDLE)
         phase = host_phases[np.searchsorted(np.maximum.accumulate(changes), cuts[:-1], side="right") - 1]
         communicates = np.zeros(len(kind), dtype=bool)
-        for one in (STALL, DISPATCH, COMMUNICATION, BUBBLE, COMPUTE):
+        for one in (STALL, GRAPH_STALL, DISPATCH, COMMUNICATION, BUBBLE, COMPUTE):
             holder = _holders(stretches, one, cuts[:-1])
             held = holder != NO_ROW
             own_phase = stretches.phase[holder[held]]
@@ -106,6 +108,7 @@ class Activity:
         kind = np.where(self.job.is_call[rows], COMMUNICATION, COMPUTE)
         kind[self.job.nodes.role[rows] == Role.STALL] = STALL
         busy_from = np.where(kind == STALL, self.schedule.start(rows), busy_from)
+        kind[places_in(self.graph_stalls, rows) != NO_ROW] = GRAPH_STALL
         phase = self.step.phases.off_host[own]
         return _joined(
             Stretches(busy_from, self.schedule.end[rows], kind, phase),

@@ -7,12 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chakra_tools.analysis.activity import BUBBLE, COMMUNICATION, COMPUTE, DISPATCH, IDLE, STALL, Activity, Moments
+from chakra_tools.analysis.activity import (
+    BUBBLE,
+    COMMUNICATION,
+    COMPUTE,
+    DISPATCH,
+    GRAPH_STALL,
+    IDLE,
+    STALL,
+    Activity,
+    Moments,
+)
 from chakra_tools.analysis.typical_step import TypicalStep
 from chakra_tools.model.phases import PHASES
 from chakra_tools.progress import tracked
 
-_IDLE_CAUSES = "host", "after_host_sync", "dispatch", "unexplained"
+_IDLE_CAUSES = "host", "after_host_sync", "dispatch", "unexplained", "unrecorded_graph"
 
 
 @dataclass
@@ -62,6 +72,7 @@ def _times(moments: Moments) -> dict[str, int]:
         "after_host_sync": drained,
         "dispatch": kind == DISPATCH,
         "unexplained": kind == STALL,
+        "unrecorded_graph": kind == GRAPH_STALL,
         "bubble": kind == BUBBLE,
         **{name: (moments.phase == place) & (kind != BUBBLE) for place, name in enumerate(PHASES)},
     }

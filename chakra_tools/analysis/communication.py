@@ -30,7 +30,8 @@ class GroupCalls:
     description: str
     kind: str
     ranks: int
-    calls: int  # this and the next three are means over the ranks that make such calls
+    callers: int  # the traced ranks that make such calls
+    calls: int  # this and the next three are means over them
     bytes: int | None  # None unless all are known
     waiting_us: float
     transfer_us: float
@@ -64,7 +65,8 @@ def calls_by_group(step: TypicalStep) -> list[GroupCalls]:
     rank_index, found = job.nodes.rank_index(job.calls.node), []
     for (group, kind), rows in alike.items():
         members = len(job.members.get(group, ())) or int(group == _ALONE)
-        calls, size, waiting, transfer = (figures[:, rows].sum(axis=1) / len(set(rank_index[rows].tolist()))).tolist()
+        callers = len(set(rank_index[rows].tolist()))
+        calls, size, waiting, transfer = (figures[:, rows].sum(axis=1) / callers).tolist()
         is_known = all(job.calls.records[row].bytes >= 0 for row in rows)
         has_bandwidth = is_known and transfer and size and members > 1
         bandwidth = size * bus_factor(kind, members) / transfer if has_bandwidth else None
@@ -74,6 +76,7 @@ def calls_by_group(step: TypicalStep) -> list[GroupCalls]:
                 description=descriptions.get(group, ""),
                 kind=kind,
                 ranks=members,
+                callers=callers,
                 calls=max(1, round(calls)),
                 bytes=int(size) if is_known else None,
                 waiting_us=waiting / 1000,

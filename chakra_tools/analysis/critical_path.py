@@ -15,7 +15,8 @@ from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.naming import operators_of
 from chakra_tools.model.phases import STEP_RECORD
-from chakra_tools.model.tables import Array
+from chakra_tools.model.stalls import STALL_NAMES
+from chakra_tools.model.tables import Array, places_in
 from chakra_tools.replay.host_time import split_by_owner, times_of
 from chakra_tools.replay.periods import Carry, step_ends
 from chakra_tools.replay.schedule import NEVER, Schedule
@@ -36,7 +37,7 @@ class Path(NamedTuple):
 @dataclass
 class PathShare:
     operator: str
-    kind: str  # host, compute or communication
+    kind: str  # host, compute, communication or stall
     time_us: float
     share: float
     ranks: list[int]
@@ -103,7 +104,7 @@ def by_operator(step: TypicalStep) -> list[PathShare]:
     for place, start, end in step.bounds(index):
         path = walker.walk(_last_node(job, step.schedule, index, place), start)
         path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
-        for operator, kind, rank_index, time in (*_on_the_host(step, path), *_elsewhere(job, path)):
+        for operator, kind, rank_index, time in (*_on_the_host(step, path), *_elsewhere(step, path)):
             if time:
                 times[operator, kind] += time / len(step.bounds(index))
                 ranks[operator, kind].add(job.ranks[rank_index])
@@ -126,13 +127,16 @@ def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
         yield _GAP if gap else name, "compute" if compute else "host", index, time
 
 
-def _elsewhere(job: Job, path: Path) -> Iterator[_Share]:
-    nodes = job.nodes
+def _elsewhere(step: TypicalStep, path: Path) -> Iterator[_Share]:
+    job, nodes = step.job, step.job.nodes
     path = Path(*(column[~nodes.on_host[path.row]] for column in path))
     calls = np.where(job.is_call[path.row], np.searchsorted(job.calls.node, path.row), NO_ROW)
-    columns = operators_of(nodes, path.row), calls, nodes.rank_index(path.row), path.end - path.start
-    for name, call, index, time in zip(*(column.tolist() for column in columns), strict=True):
-        if call == NO_ROW:
+    stalls = np.append(step.stalls.cause, NO_ROW)[places_in(step.stalls.row, path.row)]
+    columns = operators_of(nodes, path.row), calls, stalls, nodes.rank_index(path.row), path.end - path.start
+    for name, call, stall, index, time in zip(*(column.tolist() for column in columns), strict=True):
+        if stall != NO_ROW:
+            yield STALL_NAMES[stall], "stall", index, time
+        elif call == NO_ROW:
             yield nodes.names[name], "compute", index, time
         else:
             yield job.calls.records[call].kind, "communication", index, time

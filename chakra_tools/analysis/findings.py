@@ -12,15 +12,16 @@ from typing import NamedTuple
 from chakra_tools.analysis.breakdown import RankTime
 from chakra_tools.analysis.communication import Straggler
 from chakra_tools.analysis.hot_spots import HotSpot
-from chakra_tools.notes import Notes
 from chakra_tools.progress import tracked
 from chakra_tools.replay.run import Run
 from chakra_tools.text import ms, rank_list, short
 from chakra_tools.whatif.changes import apply
+from chakra_tools.whatif.doubts import doubts_of, step_range, variants_of
 from chakra_tools.whatif.options import WhatIf
 
 _MOST = 5
 _STRAGGLING = 1.5  # times the waiting that a rank causes on average
+_WIDE = 0.2  # of a saving; a narrower range goes unsaid
 WORTH_SAYING = 0.005  # of the step
 
 
@@ -30,6 +31,7 @@ class Opportunity:
     saving_us: float
     share: float
     command: str
+    saving_range_us: list[float]  # low and high
 
 
 class Candidate(NamedTuple):
@@ -86,14 +88,21 @@ def _mean_step(times: list[RankTime]) -> float:
     return fmean(time.step_us for time in times) or 1
 
 
-def try_out(run: Run, candidates: list[Candidate], prefix: str, place: int | None, before: float) -> list[Opportunity]:
-    """`before` is the step time without a change."""
-    step_flags = [] if place is None else ["--step", str(run.job.steps.numbers[place])]
-    best: dict[str, Opportunity] = {}
-    for topic, text, what_if, flags in tracked(candidates, "Trying what-ifs"):
-        saving = before - apply(run, what_if, Notes())[0].periods(place).of_job
-        if saving > WORTH_SAYING * before and (topic not in best or saving / 1000 > best[topic].saving_us):
-            sentence = f"{text} would save {ms(saving)} ({saving / before:.1%})."
-            command = shlex.join(["chakra", "replay", prefix, *flags, *step_flags])
-            best[topic] = Opportunity(sentence, saving / 1000, saving / before, command)
-    return sorted(best.values(), key=lambda one: -one.saving_us)[:_MOST]
+def try_out(run: Run, candidates: list[Candidate], command: list[str], place: int | None) -> list[Opportunity]:
+    """`command` replays the run as it is."""
+    before = run.periods(place).of_job
+    best: dict[str, tuple[float, Candidate]] = {}
+    for candidate in tracked(candidates, "Trying what-ifs"):
+        saving = before - apply(run, candidate.what_if).run.periods(place).of_job
+        if saving > max(WORTH_SAYING * before, best.get(candidate.topic, (0.0,))[0]):
+            best[candidate.topic] = saving, candidate
+    found = []
+    for saving, (_, text, what_if, flags) in sorted(best.values(), key=lambda one: -one[0])[:_MOST]:
+        doubts = doubts_of(variants_of(run, apply(run, what_if), what_if), before - saving, (1.0, 1.0), place)
+        most, least = (before - step * 1000 for step in step_range((before - saving) / 1000, doubts))
+        sentence = f"{text} would save {ms(saving)} ({saving / before:.1%})."
+        if most - least > _WIDE * saving:
+            sentence += f" It could be {ms(least)} to {ms(most)}, mainly from {doubts[0].text}."
+        line = shlex.join([*command[:3], *flags, *command[3:]])
+        found.append(Opportunity(sentence, saving / 1000, saving / before, line, [least / 1000, most / 1000]))
+    return found

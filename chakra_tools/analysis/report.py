@@ -13,11 +13,14 @@ from chakra_tools.analysis.communication import GroupCalls, Straggler, calls_by_
 from chakra_tools.analysis.critical_path import PathShare, by_operator
 from chakra_tools.analysis.hot_spots import HotSpot, blocking_syncs, kernels
 from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.hardware.profiler import WORTH_A_WARNING
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import EdgeKind
-from chakra_tools.notes import merge_notes
+from chakra_tools.notes import Notes, merge_notes
+from chakra_tools.ranks.profiler_share import profiler_share
 from chakra_tools.replay.periods import place_of_step
-from chakra_tools.replay.run import Baseline, profiled_steps
+from chakra_tools.replay.run import Baseline, Run, profiled_steps
+from chakra_tools.whatif.no_profiler import without_profiler
 from chakra_tools.whatif.prediction import ReplayedStep
 
 _GRAPHABLE = "forward", "backward", "optimizer"
@@ -26,6 +29,7 @@ _GRAPHABLE = "forward", "backward", "optimizer"
 @dataclass
 class Trust:
     worst_replay_error: float | None
+    profiler_share: float  # of the step, roughly
     match_rate: float | None  # None without host traces
     recorded_edges: dict[str, int]
     inferred_edges: dict[str, int]
@@ -46,6 +50,7 @@ class Report:
 
     prefix: str
     step_us: float
+    unprofiled_step_us: float | None  # given where the profiler matters; the findings are then of this step
     of_steps: list[int]  # the step that was asked for, or the one or two in the middle
     steps: list[ReplayedStep]  # each on its slowest rank
     phases: list[PhaseTime]
@@ -67,6 +72,7 @@ def analyse(prefix: str, baseline: Baseline, number: int | None) -> Report:
     report = Report(
         prefix=prefix,
         step_us=step.periods.of_job / 1000,
+        unprofiled_step_us=None,
         of_steps=[job.steps.numbers[place] for place in step.places],
         steps=_steps(baseline),
         phases=_phases(times),
@@ -80,15 +86,26 @@ def analyse(prefix: str, baseline: Baseline, number: int | None) -> Report:
         kernels=kernels(step),
         trust=_trust(baseline),
     )
-    graphable, before = [name for name in _GRAPHABLE if len(step.phases.spans(name)[0].start)], step.periods.of_job
+    graphable = [name for name in _GRAPHABLE if len(step.phases.spans(name)[0].start)]
     del step  # a large job has room for one replay at a time
-    candidates = list(findings.of_any_job(times, report.stragglers, bool(report.kernels)))
+    run, late = baseline.run, report.stragglers
+    command = ["chakra", "replay", prefix, *([] if number is None else ["--step", str(number)])]
+    if report.trust.profiler_share > WORTH_A_WARNING:
+        run, command = without_profiler(run, None, Notes()).run, [*command, "--without-profiler"]
+        report.unprofiled_step_us, times, late = _shared_out(run, place)
+    candidates = list(findings.of_any_job(times, late, bool(report.kernels)))
     if report.kernels:
         candidates += findings.of_a_device(times, report.kernels[0])
     if report.kernels and job.is_ours.all():
         candidates += findings.of_the_program(times, report.host_syncs, graphable)
-    report.findings = findings.try_out(baseline.run, candidates, prefix, place, before)
+    report.findings = findings.try_out(run, candidates, command, place)
     return report
+
+
+def _shared_out(run: Run, place: int | None) -> tuple[float, list[RankTime], list[Straggler]]:
+    step = TypicalStep(run, place)
+    times = share_out(step)
+    return step.periods.of_job / 1000, times, stragglers(step, times)
 
 
 def _steps(baseline: Baseline) -> list[ReplayedStep]:
@@ -117,6 +134,7 @@ def _trust(baseline: Baseline) -> Trust:
     notes = {rank: [note for note in info.account.notes if note.kind != "inferred"] for rank, info in of_ranks}
     return Trust(
         worst_replay_error=max(errors, key=abs, default=None),
+        profiler_share=profiler_share(job.infos),
         match_rate=sum(account.matched for account in accounts) / operators if operators else None,
         recorded_edges=_edge_counts(job, inferred=False),
         inferred_edges=_edge_counts(job, inferred=True),

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from chakra_tools.model.phases import Phases
+from chakra_tools.model.stalls import find_stalls
 from chakra_tools.model.structure import Waits
 from chakra_tools.model.tables import Array
 from chakra_tools.replay.run import Run
@@ -19,6 +20,7 @@ class TypicalStep:
         self.job, self.periods = run.job, run.periods(place)
         self.schedule = self.periods.player.schedule(self.periods.release)
         self.waits, self.phases = Waits(run.job), Phases(run.job)
+        self.stalls = find_stalls(run.job)
 
     @cached_property
     def places(self) -> list[int]:

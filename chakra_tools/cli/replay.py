@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,13 @@ def group_speed(text: str) -> tuple[str, float]:
         raise click.BadParameter(f"{number!r} is not a number.") from None
 
 
+def microseconds(text: str) -> float:
+    found = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?|\.\d+)\s*(s|ms|us|µs)\s*", text)
+    if not found or not float(found.group(1)):
+        raise click.BadParameter(f"{text!r} is not a time with its unit, such as 117ms or 1.5s.")
+    return float(found.group(1)) * {"s": 1e6, "ms": 1e3}.get(found.group(2), 1)
+
+
 def operator_speed(text: str) -> tuple[str, float]:
     if not text.rpartition("=")[0]:
         raise click.BadParameter(f"{text!r} is not of the form REGEX=X.")
@@ -32,6 +40,14 @@ def operator_speed(text: str) -> tuple[str, float]:
 @click.command("replay", cls=Command)
 @click.argument("prefix")
 @click.option("--slots", is_flag=True, help="As ASTRA-sim: one host, compute and communication node at a time.")
+@click.option("--without-profiler", is_flag=True, help="Take the profiler's own cost out, before any other change.")
+@click.option(
+    "--step-time",
+    "step_time_us",
+    type=microseconds,
+    metavar="TIME",
+    help="The same, fitted to this unprofiled step, as in 117ms.",
+)
 @click.option("--gpu-speed", type=float, default=1.0, metavar="X", help="Device work is X times as fast.")
 @click.option("--host-speed", type=float, default=1.0, metavar="X", help="Host work is X times as fast.")
 @click.option(
@@ -104,6 +120,11 @@ def _lines(result: Figures, step: int | None) -> Iterator[str | Table]:
         yield f"Predicted for: {'; '.join(result.changes)}"
     else:
         yield f"{subject}: {ms(after * 1000)}"
+    if result.unprofiled_step_us not in (None, after):
+        yield f"Without the profiler alone: {ms((result.unprofiled_step_us or 0) * 1000)}"
+    if result.doubts:
+        low, high = result.step_range_us
+        yield f"Range: {ms(low * 1000)} to {ms(high * 1000)}, mainly from {result.doubts[0].text}"
     yield from map(str, result.notes)
     header = ["rank", "step", "window: profiled", "simulated", "error"]
     if result.changes:

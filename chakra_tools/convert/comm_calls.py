@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from chakra_tools.hardware.comm_kernels import function_name
 from chakra_tools.link.model import LinkedTrace
-from chakra_tools.record.capture import GROUP_NOTE
+from chakra_tools.record.gloo_groups import GROUP_NOTE
 from chakra_tools.records import parse_list
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, SPAN, STREAM_WAIT, DeviceOp, HostEvent
 from chakra_tools.traces.tensors import inputs_of

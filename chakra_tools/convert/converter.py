@@ -48,6 +48,7 @@ def convert(trace: LinkedTrace, num_dims: int | None = None, comm_kernels: str |
         account=account,
         host_header=trace.host_header,
         devices=placement.devices,
+        profiling=trace.profiling,
         steps=step_numbers(builder.nodes),
     )
     return Graph(info, builder.nodes)

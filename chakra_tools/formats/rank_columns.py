@@ -15,6 +15,7 @@ from chakra_tools.formats.defects import find_defects, stand_in_order
 from chakra_tools.formats.groups_text import decode_groups, encode_groups
 from chakra_tools.formats.node import Graph, Node, Stored, calls_of
 from chakra_tools.formats.node_order import topological
+from chakra_tools.formats.overhead import estimate_overhead
 from chakra_tools.formats.python_lists import python_list
 from chakra_tools.formats.reader import stored_texts
 from chakra_tools.model.comm import Comm
@@ -88,6 +89,7 @@ def columns_of_any(rank: int, graph: Graph) -> Columns:
 
 
 def columns_of(graph: Graph, defects: Iterable[Finding] = ()) -> Columns:
+    """Also sets `graph.info.overhead`."""
     nodes = graph.nodes
     ids = [node.id for node in nodes]
     row_of = dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))  # the first of a shared id wins
@@ -98,6 +100,7 @@ def columns_of(graph: Graph, defects: Iterable[Finding] = ()) -> Columns:
     kernels, kernel = _numbered([nodes[row].kernel or Kernel() for row in costed])
     communicating = [row for row, node in enumerate(nodes) if node.comm]
     calls = calls_of(nodes[row] for row in communicating)
+    graph.info.overhead = estimate_overhead(graph, operators, operator, [nodes[row] for row in costed])
     values = {"id": ids, "name": name, "lane": lane, "operator": operator}
     values |= _plain_columns(nodes, row_of) | _edges(nodes, row_of)
     values |= {"call_node": communicating, **_nodes_of_calls(calls, row_of)}

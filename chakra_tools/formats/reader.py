@@ -30,7 +30,7 @@ from chakra_tools.formats.seal import SEAL_ATTRS
 from chakra_tools.model.comm import Comm, Wire
 from chakra_tools.model.info import Account, Info, Kernel
 from chakra_tools.model.kinds import COMM_TYPES
-from chakra_tools.records import DeviceProperties
+from chakra_tools.records import DeviceProperties, Profiling
 from chakra_tools.traces.distributed import MAX_WORLD
 
 _SHARED_ATTRS = {"is_cpu_op", "num_ops", "tensor_size"}
@@ -47,6 +47,7 @@ _OUR_METADATA = {
     "groups",
     "account",
     "device_properties",
+    "profiling",
 }
 _LATEST = 1 << 62
 
@@ -99,6 +100,7 @@ def _info(path: PathLike, frame: bytes) -> Info:
     try:
         info.groups = decode_groups(attrs["groups"])
         info.devices = msgspec.json.decode(attrs.get("device_properties", "[]"), type=list[DeviceProperties])
+        info.profiling = msgspec.json.decode(attrs.get("profiling", "{}"), type=Profiling)
         info.account = msgspec.json.decode(attrs["account"], type=Account)
         msgspec.msgpack.encode(info)  # fails on numbers that no column file could hold
     except (msgspec.DecodeError, OverflowError) as error:

@@ -36,6 +36,7 @@ def encode_metadata(info: Info) -> bytes:
             ("host_name", "string", info.host_name or None),
             ("groups", "string", encode_groups(info.groups)),
             ("account", "string", msgspec.json.encode(info.account).decode()),
+            ("profiling", "string", msgspec.json.encode(info.profiling).decode()),
             ("device_properties", "string", msgspec.json.encode(info.devices).decode() if info.devices else None),
         ]
         attrs += [encode_attribute.__wrapped__(*attr) for attr in ours if attr[2] is not None] + blank_seal()

@@ -8,6 +8,7 @@ import msgspec
 
 from chakra_tools.link.model import Matching, Window
 from chakra_tools.notes import Note
+from chakra_tools.records import Profiling
 from chakra_tools.traces.distributed import Placement
 from chakra_tools.traces.events import NONE, SyncRecord
 from chakra_tools.traces.host import NestedNode
@@ -25,6 +26,7 @@ class FileLink(msgspec.Struct):
     host_header: dict[str, Any]
     notes: list[Note]
     node_count: int
+    profiling: Profiling = msgspec.field(default_factory=Profiling)
 
 
 class NodeLink(msgspec.Struct, gc=False, omit_defaults=True):

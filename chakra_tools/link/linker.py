@@ -9,13 +9,15 @@ from chakra_tools.files import PathLike
 from chakra_tools.link.device_times import mend_device_times
 from chakra_tools.link.model import LinkedTrace, Matching
 from chakra_tools.link.nesting import attach_work, close_open_batches, merge_calls, nest, sort_operators
+from chakra_tools.link.split_twins import twins_in_each_step
 from chakra_tools.link.twins import BOOKKEEPING, find_twins
 from chakra_tools.link.window import host_span, operators_within, work_within
 from chakra_tools.notes import Notes
-from chakra_tools.records import Operator
+from chakra_tools.record.capture import CAPTURE_KEY
+from chakra_tools.records import Operator, Profiling
 from chakra_tools.traces.distributed import GROUPS_NODE, read_placement
 from chakra_tools.traces.events import SPAN, HostEvent
-from chakra_tools.traces.host import HostTrace, read_host_trace
+from chakra_tools.traces.host import HostTrace, integer, read_host_trace
 from chakra_tools.traces.kineto import KinetoTrace, read_kineto_trace
 from chakra_tools.traces.source import ReadOptions
 
@@ -32,14 +34,19 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     sort_operators(kineto.operators)
     mend_device_times(kineto.work, kineto.calls, notes)
     kineto.work.sort(key=attrgetter("start", "correlation", "end"))
-    method, twins = "", None
+    captured = kineto.header.get(CAPTURE_KEY)
+    captured = captured if isinstance(captured, dict) else {}
+    method, twins, is_split = "", None, captured.get("detail") == "split"
     if host is not None:
-        pairs, method = find_twins(host, kineto, notes)
+        if is_split:
+            pairs, method = twins_in_each_step(host, kineto, notes), "alignment with another step"
+        else:
+            pairs, method = find_twins(host, kineto, notes)
         for operator, event in pairs:
             event.operator = operator
         twins = [event for _, event in pairs]
         del pairs
-    start, host_end = host_span(kineto, twins, step)
+    start, host_end = host_span(kineto, None if is_split else twins, step)
     operators = operators_within(kineto, start, host_end, notes)
     work, window = work_within(kineto, start, host_end, notes)
     window.end = max([window.end, *(event.end for event in operators if event.kind is SPAN)])
@@ -61,8 +68,11 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
         kineto.header, host.operators if host else (), (e.comm for e in kineto.operators if e.comm), notes
     )
     matching = Matching(method, len(operators), matched)
+    unprofiled = integer(captured.get("unprofiled_step_ns"), 0)
+    frames = kineto.frames * len(operators) // max(1, len(kineto.operators))
+    profiling = Profiling(unprofiled if 0 < unprofiled < 1 << 60 else None, frames)
     return LinkedTrace(
-        kineto.origin, window, placement, matching, events, work, host.header if host else {}, untimed, notes
+        kineto.origin, window, placement, matching, events, work, host.header if host else {}, untimed, notes, profiling
     )
 
 

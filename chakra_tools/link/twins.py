@@ -27,10 +27,7 @@ _SHAPE_SAMPLE = 50
 
 def find_twins(host: HostTrace, kineto: KinetoTrace, notes: Notes) -> tuple[Twins, str]:
     """The twins, and how they were found. `kineto.operators` must be in order of start."""
-    pid = integer(host.header.get("pid"), NONE)
-    known = {integer(pid, NONE) for pid in kineto.pids} - {NONE}
-    if pid != NONE and known and pid not in known:
-        _refuse(host, kineto, f"the first is of process {pid}, the second of process {rank_list(known)}")
+    refuse_other_process(host, kineto)
     operators = [op for op in host.operators if not op.name.startswith(BOOKKEEPING)]
     if not operators:
         raise ChakraError(
@@ -55,6 +52,13 @@ def find_twins(host: HostTrace, kineto: KinetoTrace, notes: Notes) -> tuple[Twin
     if different > max(2, compared * _LEAST_AGREEMENT):
         _refuse(host, kineto, f"{different} of {compared} sampled operators have other input shapes")
     return twins, method
+
+
+def refuse_other_process(host: HostTrace, kineto: KinetoTrace) -> None:
+    pid = integer(host.header.get("pid"), NONE)
+    known = {integer(pid, NONE) for pid in kineto.pids} - {NONE}
+    if pid != NONE and known and pid not in known:
+        _refuse(host, kineto, f"the first is of process {pid}, the second of process {rank_list(known)}")
 
 
 def _refuse(host: HostTrace, kineto: KinetoTrace, evidence: str) -> NoReturn:
@@ -83,11 +87,11 @@ def _by_id(operators: list[Operator], events: list[HostEvent]) -> tuple[Twins, i
 
 def _by_sequence_or_name(operators: list[Operator], events: list[HostEvent], notes: Notes) -> tuple[Twins, int]:
     numbered = any(event.sequence >= 0 for event in events) and any(op.seq_id >= 0 for op in operators)
-    twins, expected, ambiguous = _by_alignment(operators, events, numbered)
+    twins, expected, ambiguous = by_alignment(operators, events, numbered)
     sliver = len(twins) < min(_LEAST_OVERLAP, len(operators), len(events))
     if numbered and (sliver or len(twins) < _CLOSE_AGREEMENT * expected):
         # Older profilers could not record both traces at once, so people recorded one step of each.
-        by_name, expected_by_name, ambiguous_by_name = _by_alignment(operators, events, False)
+        by_name, expected_by_name, ambiguous_by_name = by_alignment(operators, events, False)
         if len(by_name) > len(twins) and len(by_name) >= _CLOSE_AGREEMENT * expected_by_name:
             twins, expected, ambiguous = by_name, expected_by_name, ambiguous_by_name
             notes.say(
@@ -105,7 +109,7 @@ def _by_sequence_or_name(operators: list[Operator], events: list[HostEvent], not
     return twins, expected
 
 
-def _by_alignment(operators: list[Operator], events: list[HostEvent], numbered: bool) -> tuple[Twins, int, bool]:
+def by_alignment(operators: list[Operator], events: list[HostEvent], numbered: bool) -> tuple[Twins, int, bool]:
     # A span has its caller's thread in one file and a worker's in the other, so spans form a thread of their own.
     span_names = {event.name for event in events if event.kind is SPAN}
     host_threads: dict[int | None, list[Operator]] = defaultdict(list)

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from chakra_tools.hardware.profiler import Overhead
 from chakra_tools.notes import Note
-from chakra_tools.records import DeviceProperties, Group
+from chakra_tools.records import DeviceProperties, Group, Profiling
+
+_NO_OVERHEAD = Overhead()
 
 
 class Account(msgspec.Struct):
@@ -35,6 +38,8 @@ class Info(msgspec.Struct):
     host_header: dict[str, Any] = {}
     devices: list[DeviceProperties] = []
     steps: tuple[int, ...] = ()  # the numbers of its ProfilerSteps
+    profiling: Profiling = msgspec.field(default_factory=Profiling)
+    overhead: Overhead = _NO_OVERHEAD  # worked out from its nodes, and not in its file
     version: str = "0.0.4"
     other_attrs: list[bytes] = []
 

@@ -31,6 +31,7 @@ from chakra_tools.pipeline.cache import Remembered, inputs_state, load_cache, sa
 from chakra_tools.pipeline.discovery import Discovery, discover
 from chakra_tools.pipeline.job_replay import replayed_lengths
 from chakra_tools.pipeline.worker import Task, Unwritten
+from chakra_tools.ranks.profiler_share import warn_of_profiler
 from chakra_tools.text import rank_list
 from chakra_tools.traces.source import ReadOptions
 
@@ -113,6 +114,7 @@ def convert_job(
             lengths = replayed_lengths(agreed, prefix, notes)
             result.ranks = [_converted(rank, prefix, agreed, lengths[rank], rank not in fresh) for rank in done]
             result.astra_sim_command = command if len(done) == agreed.world > 1 else None
+            warn_of_profiler(agreed.infos.values(), notes)
             _note_coverage(result, found, prefix, strict, notes)
     result.ok, result.notes = not result.failures, list(notes)
     return result

@@ -21,10 +21,12 @@ from chakra_tools.formats.rank_columns import Columns, columns_of, columns_of_an
 from chakra_tools.formats.reader import read_graph
 from chakra_tools.formats.seal import Sealer
 from chakra_tools.formats.writer import encode_metadata, encoded_chunks
+from chakra_tools.hardware.profiler import Overhead
 from chakra_tools.model.comm import Comm, Groups
 from chakra_tools.model.info import Info
 from chakra_tools.model.job import Graphs, Source
-from chakra_tools.model.kinds import EdgeKind, Role
+from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
+from chakra_tools.model.tables import Array, Nodes, is_any_of
 from chakra_tools.progress import tracked
 from chakra_tools.ranks.view import view_of
 from chakra_tools.text import rank_list
@@ -85,9 +87,11 @@ class _Template(NamedTuple):
 
     frames: list[bytes]
     columns: Columns
+    overhead: Overhead
     calls: list[tuple[int, Node, int]]  # the place, the node and the microseconds of each
 
     def replica(self, info: Info, records: list[Comm]) -> tuple[list[bytes], Columns]:
+        info = msgspec.structs.replace(info, overhead=self.overhead)
         by_id = {record.node: record.copy() for record in records}
         nodes = [msgspec.structs.replace(node, comm=by_id[node.id]) for _, node, _ in self.calls]
         follow_calls(nodes)
@@ -125,25 +129,35 @@ def _template(graph: Graph) -> _Template:
     nodes = [graph.nodes[place] for place in places]
     for node, payload in zip(nodes, encode_payloads(node.payload for node in nodes), strict=True):
         node.payload = payload
-    return _Template(frames, columns, [(place, graph.nodes[place], micros[place]) for place in places])
+    return _Template(
+        frames, columns, graph.info.overhead, [(place, graph.nodes[place], micros[place]) for place in places]
+    )
 
 
 def _graph_of(graphs: Graphs, index: int, source: Graph, records: list[Comm]) -> Graph:
     nodes, rows = graphs.nodes, graphs.nodes.by_rank[index]
     stored, calls = {node.id: node for node in source.nodes}, {record.node: record.copy() for record in records}
     ids, made = nodes.ids[index].tolist(), []
-    columns = nodes.start[rows], nodes.length[rows], nodes.duration[rows], nodes.lanes.number[nodes.lane[rows]]
+    lanes = nodes.lanes.number[nodes.lane[rows]]
+    columns = nodes.start[rows], nodes.length[rows], nodes.duration[rows], lanes, _exclusive(nodes, rows)
     for row, (node_id, *values) in enumerate(
         zip(ids, *(column.tolist() for column in columns), strict=True), rows.start
     ):
         old = stored.get(node_id) or Node(node_id, nodes.name_of(row), Role(nodes.role[row]).name.lower(), on_host=True)
-        start, length, duration, lane = values
-        own_part = old.exclusive * length // old.inclusive if old.inclusive else length
+        start, length, duration, lane, own_part = values
         new = {"start": start, "inclusive": length, "exclusive": own_part, "duration": duration, "lane": lane}
         made.append(msgspec.structs.replace(old, after=(), edges=(), comm=calls.get(node_id), **new))
     _add_edges(graphs, rows, made)
     follow_calls(made)
-    return Graph(graphs.infos[index], made)
+    return Graph(graphs.infos[index].copy(), made)
+
+
+def _exclusive(nodes: Nodes, rows: slice) -> Array:
+    """Each event's length without the operators in it."""
+    length, parent = nodes.length[rows], nodes.parent[rows]
+    inner = is_any_of(nodes.role[rows], Role.OPERATOR, Role.ANNOTATION) & (parent != NO_ROW)
+    within = np.bincount(parent[inner] - rows.start, length[inner], len(length)).astype(np.int64)
+    return np.where(length > within, length - within, 0)
 
 
 def _add_edges(graphs: Graphs, rows: slice, made: list[Node]) -> None:

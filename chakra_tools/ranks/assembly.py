@@ -7,6 +7,7 @@ from dataclasses import fields
 import numpy as np
 
 from chakra_tools.model.job import Graphs, Job
+from chakra_tools.model.stalls import note_stalls
 from chakra_tools.model.steps import find_steps
 from chakra_tools.model.tables import Collectives
 from chakra_tools.model.validate import validate
@@ -14,6 +15,7 @@ from chakra_tools.notes import Notes
 from chakra_tools.ranks.matching import match_calls
 from chakra_tools.ranks.meetings import find_meetings
 from chakra_tools.ranks.membership import resolve_groups
+from chakra_tools.ranks.profiler_share import warn_of_profiler
 from chakra_tools.ranks.view import adopt_foreign, view_of
 
 
@@ -32,6 +34,8 @@ def assemble(graphs: Graphs) -> Job:
     rows = {id(call): row for row, call in enumerate(graphs.calls.records)}
     calls = [[rows[id(call)] for call in match.values()] for match, _ in meetings]
     steps = find_steps(graphs, notes)
+    warn_of_profiler(graphs.infos, notes)
+    note_stalls(graphs, notes)
     job = Job(
         **{field.name: getattr(graphs, field.name) for field in fields(Graphs)},
         members=members,

@@ -1,4 +1,4 @@
-"""Record both traces of a training loop. PyTorch is imported here and nowhere else."""
+"""Record the traces of a training loop."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
-from chakra_tools.errors import ChakraError
+from chakra_tools.errors import ChakraError, require
+from chakra_tools.record.gloo_groups import groups_noted
+from chakra_tools.record.stopwatch import Stopwatch
 
-GROUP_NOTE = "chakra_tools.group:"  # the annotation that names a call's group
+CAPTURE_KEY = "chakra_tools_capture"  # in the Kineto trace's header
+Detail = Literal["full", "split", "light"]
+_TOO_SLOW = 1.2
 
 
 class Recorder:
     """Call `step` at the end of each training step. The files are whole once the recorded steps are over."""
 
-    def __init__(self, host_trace: str, device_trace: str, step: Callable[[], None]) -> None:
+    def __init__(self, host_trace: str | None, device_trace: str, step: Callable[[], None]) -> None:
         self.host_trace = host_trace
         self.device_trace = device_trace
         self._step = step
@@ -27,101 +31,125 @@ class Recorder:
 
 @contextlib.contextmanager
 def capture(
-    folder: str | os.PathLike[str], *, skip: int = 0, steps: int | None = None, rank: int | None = None
+    folder: str | os.PathLike[str],
+    *,
+    skip: int = 0,
+    steps: int | None = None,
+    rank: int | None = None,
+    detail: Detail = "full",
 ) -> Iterator[Recorder]:
-    """Write host.<rank>.json and device.<rank>.json in `folder`.
+    """Write host.<rank>.json and device.<rank>.json in `folder`. Enter it after `init_process_group`.
 
-    The first `skip` steps are left out, and `steps` are recorded; by default, all that the block runs.
-    Enter it after `init_process_group`.
+    The first `skip` steps are only timed, and `steps` are recorded; by default, all that the block runs.
+    With `detail` "split" the execution trace is of the last skipped step, so that it slows no recorded one.
+    With "light" there is none.
     """
     if skip < 0 or (steps is not None and steps < 1):
         raise ValueError("skip must be 0 or more, and steps 1 or more")
-    import inspect
-
+    require(detail in ("full", "split", "light"), "detail", detail, '"full", "split" or "light"')
     import torch
-    from torch import profiler
 
-    if "execution_trace_observer" not in inspect.signature(profiler.profile).parameters:
+    if torch.__version__ < (2, 3):
         raise ChakraError(
-            f"capture needs PyTorch 2.3 or later, and this is {torch.__version__}.", "Use torch.profiler itself."
+            f"capture needs PyTorch 2.3 or later, and this is {torch.__version__}.", "Use torch.profiler."
         )
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if rank is None:
         rank = torch.distributed.get_rank() if distributed else int(os.environ.get("RANK", "0"))
     os.makedirs(folder, exist_ok=True)
     host, device = (os.path.join(folder, f"{kind}.{rank}.json") for kind in ("host", "device"))
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(device)  # an earlier run's would pair with the new host trace
-    observer = profiler.ExecutionTraceObserver()
-    observer.register_callback(host)
-    notes = contextlib.ExitStack()
-
-    def action(step: int) -> Any:
-        if step < skip:
-            return profiler.ProfilerAction.WARMUP if step == skip - 1 else profiler.ProfilerAction.NONE
-        if steps is None or step < skip + steps - 1:
-            return profiler.ProfilerAction.RECORD
-        return profiler.ProfilerAction.RECORD_AND_SAVE if step == skip + steps - 1 else profiler.ProfilerAction.NONE
-
-    def save(profile: Any) -> None:
-        notes.close()
-        observer.unregister_callback()  # stop() alone leaves the file unterminated
-        profile.export_chrome_trace(device)
-
-    profile = profiler.profile(
-        schedule=action,
-        on_trace_ready=save,
-        record_shapes=True,
-        execution_trace_observer=observer,
-        experimental_config=torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=True),
-    )
+    _remove(host, device)  # an earlier run's would pair with a new one
+    loop = _Loop(torch, host, device, max(skip, int(detail == "split")), steps, detail, distributed)
     try:
-        if distributed:
-            notes.enter_context(_groups_noted(torch))
-        with profile:
-            yield Recorder(host, device, profile.step)
+        with loop.profile:
+            loop.begin()
+            yield Recorder(None if detail == "light" else host, device, loop.step)
     finally:
-        notes.close()
-        observer.unregister_callback()
+        loop.stop_observing()
         if not os.path.exists(device):
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(host)
-            warnings.warn(f"Nothing was recorded: the block ended within the {skip} skipped steps.", stacklevel=3)
+            _remove(host)
+            warnings.warn(f"Nothing was recorded: the block ended within the {loop.skip} skipped steps.", stacklevel=3)
+    loop.warn_if_slowed()
 
 
-@contextlib.contextmanager
-def _groups_noted(torch: Any) -> Iterator[None]:
-    """Gloo records no group. A kernel in front of each c10d operator sees every call, also DDP's from C++."""
-    import inspect
+def _remove(*paths: str) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
 
-    groups = torch.distributed.distributed_c10d._world.pg_map
-    if not any("gloo" in torch.distributed.get_backend_config(group) for group in groups):
-        yield
-        return
-    if "with_keyset" not in inspect.signature(torch.library.Library.impl).parameters:
-        warnings.warn("Before PyTorch 2.4, the group of each Gloo call cannot be recorded.", stacklevel=2)
-        yield
-        return
-    library = torch.library.Library("c10d", "IMPL")
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def noting(operator: Any, place: int) -> Callable[..., Any]:
-        def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if keys.has(torch._C.DispatchKey.CPU):
-                group = torch.distributed.ProcessGroup.unbox(args[place])
-                with torch.profiler.record_function(GROUP_NOTE + group.group_name):
-                    pass
-            return operator.redispatch(keys & below, *args, **kwargs)
+class _Loop:
+    def __init__(
+        self, torch: Any, host: str, device: str, skip: int, steps: int | None, detail: Detail, distributed: bool
+    ) -> None:
+        self.torch, self.device, self.skip, self.steps = torch, device, skip, steps
+        self.detail, self.distributed, self.number = detail, distributed, 0
+        self.stopwatch, self.group_notes = Stopwatch(skip, self._wait_for_device), contextlib.ExitStack()
+        self.observer = torch.profiler.ExecutionTraceObserver()
+        if detail != "light":
+            self.observer.register_callback(host)
+        self.profile = torch.profiler.profile(
+            schedule=self._action,
+            on_trace_ready=self._save,
+            record_shapes=True,
+            execution_trace_observer=self.observer if detail == "full" else None,
+            experimental_config=torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=True),
+        )
 
-        return call
+    def begin(self) -> None:
+        if self.number == self.skip:
+            import json
 
-    try:
-        for schema in torch._C._jit_get_all_schemas():
-            names = [argument.name for argument in schema.arguments]
-            if schema.name.startswith("c10d::") and "process_group" in names:
-                name = schema.name.removeprefix("c10d::")
-                operator = getattr(torch.ops.c10d, name).default
-                library.impl(name, noting(operator, names.index("process_group")), "BackendSelect", with_keyset=True)
-        yield
-    finally:
-        library._destroy()
+            plain = self.stopwatch.typical(self.stopwatch.plain) if self.stopwatch.plain else None
+            self.profile.add_metadata_json(
+                CAPTURE_KEY, json.dumps({"detail": self.detail, "unprofiled_step_ns": plain})
+            )
+        if self.distributed and self.number == max(0, self.skip - 1):
+            self.group_notes.enter_context(groups_noted(self.torch))
+        if self.detail == "split" and self.number == self.skip - 1:
+            self.observer.start()
+        self.stopwatch.begin(self.number)
+
+    def step(self) -> None:
+        if self.steps is None or self.number < self.skip + self.steps:
+            self.stopwatch.end(self.number)
+        if self.detail == "split" and self.number == self.skip - 1:
+            self.observer.unregister_callback()
+        self.number += 1
+        self.profile.step()
+        self.begin()
+
+    def stop_observing(self) -> None:
+        self.group_notes.close()
+        self.observer.unregister_callback()  # stop() alone leaves the file unterminated
+
+    def warn_if_slowed(self) -> None:
+        watch = self.stopwatch
+        if (
+            watch.plain
+            and watch.profiled
+            and (ratio := watch.typical(watch.profiled) / watch.typical(watch.plain)) > _TOO_SLOW
+        ):
+            remedy = 'Capture with detail="split", or take' if self.detail == "full" else "Take"
+            text = f"Profiling made the step {ratio - 1:.0%} longer. {remedy} that out with `chakra replay --without-profiler`."
+            warnings.warn(text, stacklevel=4)
+
+    def _action(self, step: int) -> Any:
+        actions, last = self.torch.profiler.ProfilerAction, None if self.steps is None else self.skip + self.steps - 1
+        if step < self.skip:
+            return actions.WARMUP if step == self.skip - 1 else actions.NONE
+        if last is None or step < last:
+            return actions.RECORD
+        return actions.RECORD_AND_SAVE if step == last else actions.NONE
+
+    def _save(self, profile: Any) -> None:
+        self.stop_observing()
+        profile.export_chrome_trace(self.device)
+
+    def _wait_for_device(self) -> bool:
+        """Returns whether there is one in use."""
+        devices = (getattr(self.torch, name, None) for name in ("cuda", "xpu", "mtia"))
+        used = [device for device in devices if device is not None and device.is_initialized()]
+        for device in used:
+            device.synchronize()
+        return bool(used)

@@ -12,10 +12,10 @@ from chakra_tools.analysis.breakdown import RankTime
 from chakra_tools.analysis.report import Report
 from chakra_tools.files import PathLike, write_text
 from chakra_tools.render.page_timeline import timeline_data
-from chakra_tools.render.sections import NO_FINDINGS, PARTS, Section, parts_of, sections, trust_lines
+from chakra_tools.render.sections import NO_FINDINGS, PARTS, Section, parts_of, profiler_line, sections, trust_lines
 from chakra_tools.replay.periods import place_of_step
 from chakra_tools.replay.run import Run
-from chakra_tools.text import is_number, ms, percent, short
+from chakra_tools.text import is_number, ms, short
 
 _MOST_BARS = 16
 
@@ -34,11 +34,11 @@ def as_html(report: Report, timeline: dict[str, Any]) -> str:
         else []
     )
     limits += [f"{timeline['leftOut']:,} short or deeply nested events are left out."] if timeline["leftOut"] else []
-    error = "a prediction" if report.trust.changes else f"replay error {percent(report.trust.worst_replay_error)}"
+    how = "a prediction" if report.trust.changes else "as profiled"
     return Template(assets.joinpath("page.html").read_text(encoding="utf-8")).substitute(
         title=escape(report.prefix),
-        summary=f"{count:,} rank{'s' * (count > 1)} · step time {ms(report.step_us * 1000)} · {error}",
-        findings=_findings(report),
+        summary=f"{count:,} rank{'s' * (count > 1)} · step time {ms(report.step_us * 1000)} · {how}",
+        findings=(f"<p>{escape(warning)}</p>" if (warning := profiler_line(report)) else "") + _findings(report),
         ranks=_section(tables[0], _legend() + _chart(report.ranks)),
         limits=" ".join([*limits, "<code>chakra timeline</code> writes them all."] if limits else []),
         sections="\n".join(map(_section, tables[1:])),

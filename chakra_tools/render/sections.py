@@ -19,6 +19,7 @@ PARTS = (
     "idle: after a sync",
     "idle: dispatch",
     "idle: unexplained",
+    "unrecorded graph",
 )
 _MOST_ROWS, _MOST_RANKS, _MOST_NOTES, _MOST_STEPS = 10, 16, 30, 20
 
@@ -57,11 +58,12 @@ def _ranks_section(times: list[RankTime]) -> Section:
     if len(times) > 1:
         means = map(fmean, zip(*([t.step_us, *parts_of(t)] for t in times), strict=True))
         rows.append(["mean", *map(_us, means)])
+    header = ("rank", "step", *PARTS)
+    if not any(time.idle_us["unrecorded_graph"] for time in times):
+        header, rows = header[:-1], [row[:-1] for row in rows]
     lead = "The parts add up to the step. Communication includes waiting for other ranks."
     lead += " Shown: the ranks with the least and the most exposed communication." if shown is not times else ""
-    return Section(
-        "ranks", "Where each rank's step goes", lead, ("rank", "step", *PARTS), rows, [], len(times) - len(shown)
-    )
+    return Section("ranks", "Where each rank's step goes", lead, header, rows, [], len(times) - len(shown))
 
 
 def _phases_section(report: Report) -> Section:
@@ -94,11 +96,20 @@ def headline(report: Report) -> str:
     return f"Step time: {_us(report.step_us)} ({which}, of {len(report.steps):,} in the trace)"
 
 
+def profiler_line(report: Report) -> str:
+    if report.unprofiled_step_us is None:
+        return ""
+    return (
+        f"Warning: the profiler slowed this run. Without it the step would take about {_us(report.unprofiled_step_us)}. "
+        "The findings are of that step; the tables are as profiled."
+    )
+
+
 def sections(report: Report) -> Iterator[Section]:
     yield _ranks_section(report.ranks)
     yield _phases_section(report)
     yield _steps_section(report)
-    path, kinds = report.critical_path, ("host", "compute", "communication")
+    path, kinds = report.critical_path, ("host", "compute", "communication", "stall")
     mix = ", ".join(f"{sum(p.share for p in path if p.kind == kind):.0%} {kind}" for kind in kinds)
     found = [
         Section(
@@ -169,9 +180,7 @@ def trust_lines(trust: Trust) -> list[str]:
     elif trust.worst_replay_error is None:
         replay = "Replay error: unknown; these graphs record no profiled duration."
     else:
-        replay = (
-            f"Replay error: {percent(trust.worst_replay_error)} on the worst rank. Predictions rest on the edges below."
-        )
+        replay = f"Replay error: {percent(trust.worst_replay_error)} on the worst rank, which shows only that no time was lost."
     matched = "no host traces" if trust.match_rate is None else percent(trust.match_rate, False)
     more = [f"{len(trust.notes) - _MOST_NOTES:,} more notes are in --json."] if len(trust.notes) > _MOST_NOTES else []
     return [
@@ -188,7 +197,7 @@ NO_FINDINGS = f"No what-if that was tried would save more than {WORTH_SAYING:.1%
 
 
 def as_text(report: Report) -> Iterator[str | Table]:
-    yield from (headline(report), "", "Findings (predictions)")
+    yield from (headline(report), *filter(None, [profiler_line(report)]), "", "Findings (predictions)")
     for number, finding in enumerate(report.findings, 1):
         yield from (f"{number}. {finding.text}", f"     {finding.command}".replace("\n", "\\n"))
     if not report.findings:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from chakra_tools.model.info import Info
 from chakra_tools.model.job import Graphs, Job
 from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
 from chakra_tools.model.structure import Waits
@@ -80,8 +81,11 @@ def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
     infos = tuple(info.copy() for info in job.infos)
     for info, offset, lasts in zip(infos, job.offsets.tolist(), rank_lengths.tolist(), strict=True):
         info.account = msgspec.structs.replace(info.account, changes=changes)
+        if changes:  # the measured step is no longer this job's
+            info.profiling = msgspec.structs.replace(info.profiling, unprofiled_step=None)
         if info.origin is not None:
             info.origin, info.profiled = zero + offset, lasts
+    _rescale_overhead(job, schedule, infos)
     return replace(
         job.graphs(),
         infos=infos,
@@ -89,6 +93,18 @@ def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
         edges=_closed_again(job, closing),
         calls=replace(calls, records=records),
     )
+
+
+def _rescale_overhead(job: Job, schedule: Schedule, infos: tuple[Info, ...]) -> None:
+    """The profiler's cost goes with the rest of the host's work."""
+    nodes = job.nodes
+    for info, before, rows in zip(infos, job.infos, nodes.by_rank, strict=True):
+        if info.overhead.event:
+            host = nodes.on_host[rows]
+            ratio = float(schedule.timing.work[rows] @ host) / max(1.0, float(nodes.duration[rows] @ host))
+            share = min(1.0, info.overhead.share * ratio * (before.profiled or 0) / (info.profiled or 1))
+            event, argument = (round(cost * ratio) for cost in info.overhead[:2])
+            info.overhead = info.overhead._replace(event=event, argument=argument, share=share)
 
 
 def _closed_again(job: Job, closing: Array) -> Edges:

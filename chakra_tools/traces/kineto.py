@@ -115,6 +115,7 @@ class KinetoTrace(Struct):
     path: PathLike
     header: dict[str, Any] = {}
     origin: int = 0  # nanoseconds since the epoch at time 0
+    frames: int = 0  # Python calls
     pids: set[int | str | None] = set()
     operators: list[HostEvent] = []
     calls: list[HostEvent] = []  # those that launch, record or wait
@@ -162,6 +163,7 @@ class _Reader:
             args = e.args or no_args
             kind = kinds.get(e.cat) or self.classify(e.cat, args)
             if kind is _NOT_WORK:
+                self.trace.frames += e.cat == "python_function"
                 continue
             ts, duration = e.ts, e.dur
             if type(ts) is int:

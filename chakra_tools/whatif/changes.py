@@ -18,8 +18,9 @@ from chakra_tools.replay.timing import Timing
 from chakra_tools.text import rank_list
 from chakra_tools.whatif import speeds
 from chakra_tools.whatif.compute_stream import collectives_on_compute_stream
-from chakra_tools.whatif.graph_launch import graph_launch
+from chakra_tools.whatif.graph_launch import Savings, graph_launch
 from chakra_tools.whatif.host_syncs import no_host_syncs
+from chakra_tools.whatif.no_profiler import without_profiler
 from chakra_tools.whatif.op_speed import op_speed
 from chakra_tools.whatif.options import WhatIf
 
@@ -39,38 +40,47 @@ class _Speed(NamedTuple):
     make: Callable[..., Timing]  # of a job, a timing, the chosen ranks, and speed=
 
 
-def apply(run: Run, what_if: WhatIf, notes: Notes) -> tuple[Run, list[str]]:
-    """The changed run, and what was changed in words.
+class Changed(NamedTuple):
+    run: Run
+    descriptions: list[str]
+    unprofiled: Run  # before all changes but the profiler's removal
+    unscaled: Timing  # after the edits, and before the speeds
+    profiler_scale: float | None  # of the estimate of its cost, where it was removed and no step time pins it
 
-    Edits take measured stretches out of the work, and speeds multiply what is left. So edits go first, and the order
-    among speeds does not matter.
+
+def apply(run: Run, what_if: WhatIf, notes: Notes | None = None, graph_savings: Savings = "likely") -> Changed:
+    """Edits take measured stretches out of the work, and speeds multiply what is left.
+
+    So edits go first, and the order among speeds does not matter.
     """
-    chosen, changes = _chosen(run.job, what_if), []
-    for edit in _edits(what_if):
+    notes, chosen, changes, first, scale = notes or Notes(), _chosen(run.job, what_if), [], [], None
+    if what_if.removes_profiler:
+        run, fitted_scale, is_fitted = without_profiler(run, what_if.step_time_us, notes)
+        first, scale = ["without the profiler"], None if is_fitted else fitted_scale
+    unprofiled = run
+    for edit in _edits(what_if, graph_savings):
         run = edit.make(run, chosen, notes=notes)
         changes.append(edit.description)
+    unscaled = run.timing
     for subject, speed, make in _speeds(what_if):
         before, run = run.timing, replace(run, timing=make(run.job, run.timing, chosen, speed=speed))
         if speed != 1 and _is_same(before, run.timing):
-            notes.say(
-                "warning",
-                "no_effect",
-                f"making {subject} {speed:g} times as fast changes nothing: there is no such work to speed up",
-            )
+            text = f"making {subject} {speed:g} times as fast changes nothing: there is no such work to speed up"
+            notes.say("warning", "no_effect", text)
         changes.append(f"{subject} {speed:g} times as fast")
     if changes and what_if.ranks is not None:
         changes[-1] += f", on ranks {rank_list(set(what_if.ranks))}"
-    return run, changes
+    return Changed(run, first + changes, unprofiled, unscaled, scale)
 
 
-def _edits(what_if: WhatIf) -> Iterator[_Edit]:
+def _edits(what_if: WhatIf, savings: Savings) -> Iterator[_Edit]:
     if (only := what_if.no_host_syncs) is not None:
         yield _Edit(f"no host syncs{f' in {only}' if only else ''}", partial(no_host_syncs, only=only))
     if what_if.collectives_on_compute_stream:
         yield _Edit("collectives on the compute stream", collectives_on_compute_stream)
     if (plan := what_if.graph_launch) is not None:
         mode = what_if.graph_mode
-        yield _Edit(f"{plan} launched as graphs ({mode})", partial(graph_launch, plan=plan, mode=mode))
+        yield _Edit(f"{plan} launched as graphs ({mode})", partial(graph_launch, plan=plan, mode=mode, savings=savings))
 
 
 def _speeds(what_if: WhatIf) -> Iterator[_Speed]:

@@ -17,16 +17,20 @@ from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
 from chakra_tools.model.naming import outermost_operators
 from chakra_tools.model.phases import Phases
 from chakra_tools.model.spans import NO_SPANS, Spans
+from chakra_tools.model.stalls import UNEXPLAINED, find_stalls
 from chakra_tools.model.structure import Waits, host_syncs
-from chakra_tools.model.tables import Array
+from chakra_tools.model.tables import Array, places_in, rows_where
 from chakra_tools.notes import Notes
 from chakra_tools.replay.run import Run
 from chakra_tools.whatif.common import require_our_graphs
+from chakra_tools.whatif.graphed_callables import left_of_backward, left_of_forward
 from chakra_tools.whatif.host_syncs import without_edges
 from chakra_tools.whatif.lazy_graphs import Break, launch_at_breaks
 
 GraphMode = Literal["replay", "lazy"]
 Piece = tuple[Array, int]  # the host nodes of one graph, and the measured time of its break
+Savings = Literal["least", "likely", "most"]  # the ends are for a prediction's range
+_HOST_LEFT = {"least": 1.5, "likely": 1.0, "most": 0.5}
 _MOST_PHASES_COMPARED = 4
 
 
@@ -47,30 +51,61 @@ def regroupings(plan: str) -> list[str]:
     return ["".join(a + b for a, b in zip(phases, (*joint, ""), strict=True)) for joint in joints]
 
 
-def graph_launch(run: Run, chosen: Array, plan: str, mode: GraphMode, notes: Notes) -> Run:
+def graph_launch(run: Run, chosen: Array, plan: str, mode: GraphMode, savings: Savings, notes: Notes) -> Run:
     require_our_graphs(run.job, "--graph-launch")
-    instances = _instances_by_rank(run.job, chosen, parse_plan(plan))
+    phases, graphs = Phases(run.job), parse_plan(plan)
+    instances = _instances_by_rank(phases, chosen, graphs)
     queued = run.job.edges.target[run.job.edges.of_kind(EdgeKind.QUEUE_WAIT)]
     job = without_edges(run.job, EdgeKind.QUEUE_WAIT, _inside(run.job, instances, queued))  # a graph takes one place
     syncs = _inside(job, instances, host_syncs(job))
     _name_syncs(job, syncs, notes)
 
-    work, waits, breaks = run.timing.work.copy(), Waits(job), []
+    work, waits, breaks, graph_of = run.timing.work.copy(), Waits(job), [], np.full(len(job.nodes), NO_ROW, np.int32)
     is_graph_launch = job.nodes.names_where(lambda name: "Graph" in name)
+    are_callables = ["forward"] in graphs and ["backward"] in graphs
     for index, own_syncs in enumerate(job.nodes.split_by_rank(syncs)):
         cost = _launch_cost(job, work, index, is_graph_launch)
         for rows, end in _pieces(job, index, instances[index], own_syncs):
-            if mode == "replay":
-                work[rows] -= waits.part_before(rows, work[rows], np.array(end))
-                work[rows[0]] += cost
-            else:
+            if mode == "lazy":
                 breaks.append(Break(rows, end, cost))
-    run = replace(run, job=job, timing=replace(run.timing, work=work))
+                continue
+            saved = waits.part_before(rows, work[rows], np.array(end))
+            left = _left_on_the_host(phases, index, rows, saved) if are_callables else np.zeros_like(saved)
+            work[rows] += np.rint(left * _HOST_LEFT[savings]).astype(np.int64) - saved
+            work[rows[0]] += cost
+            graph_of[rows] = rows[0]
+    lag = run.timing.lag if savings == "least" or breaks else _back_to_back(job, graph_of, work, run.timing.lag)
+    run = replace(run, job=job, timing=replace(run.timing, work=work, lag=lag))
     return launch_at_breaks(run, breaks) if breaks else run
 
 
-def _instances_by_rank(job: Job, chosen: Array, graphs: list[list[str]]) -> list[Spans]:
-    phases = Phases(job)
+def _left_on_the_host(phases: Phases, rank_index: int, rows: Array, saved: Array) -> Array:
+    start = phases.nodes.start[rows[:1]]
+    for phase, left_of in (("forward", left_of_forward), ("backward", left_of_backward)):
+        if phases.spans(phase)[rank_index].holds(start)[0]:
+            return left_of(phases.graphs, rows, saved)
+    return np.zeros_like(saved)
+
+
+def _back_to_back(job: Job, graph_of: Array, work: Array, lag: Array) -> Array:
+    """Within a graph a kernel follows the one ahead of it at once. Returns the lags, and takes stalls out of `work`."""
+    edges, launches = job.edges, job.edges.of_kind(EdgeKind.LAUNCH)
+    launches = launches[
+        (graph_of[edges.source[launches]] != NO_ROW) & (places_in(job.nodes.on_gpu, edges.target[launches]) != NO_ROW)
+    ]
+    heads, lag = edges.target[launches], lag.copy()
+    graph_of[heads] = graph_of[edges.source[launches]]
+    stalled = heads[job.nodes.role[heads] == Role.STALL]
+    graph_of[stalled + 1] = graph_of[stalled]  # its work stands right behind a stall
+    stalls = find_stalls(job)
+    work[stalls.row[(stalls.cause == UNEXPLAINED) & (graph_of[stalls.row] != NO_ROW)]] = 0
+    queued = rows_where((edges.kind == int(EdgeKind.PLAIN)) & (lag > 0))
+    graphs = graph_of[edges.source[queued]], graph_of[edges.target[queued]]
+    lag[queued[(graphs[0] == graphs[1]) & (graphs[0] != NO_ROW)]] = 0
+    return lag
+
+
+def _instances_by_rank(phases: Phases, chosen: Array, graphs: list[list[str]]) -> list[Spans]:
     spans = {phase: phases.spans(phase) for joined in graphs for phase in joined}
     for phase in sorted(spans):
         if not any(len(own.start) for own in itertools.compress(spans[phase], chosen)):

@@ -26,6 +26,16 @@ class WhatIf:
     graph_launch: str | None = None  # such as "forward+backward,optimizer"
     graph_mode: Literal["replay", "lazy"] = "replay"
     ranks: Collection[int] | None = None  # the ranks that change; None for all
+    without_profiler: bool = False  # on all ranks, and before every other change
+    step_time_us: float | None = None  # of the unprofiled job; it implies `without_profiler`
+
+    @property
+    def removes_profiler(self) -> bool:
+        return self.without_profiler or self.step_time_us is not None
+
+    @property
+    def network_speeds(self) -> list[float]:
+        return [self.network_speed, *(self.network_speed * speed for speed in self.group_speeds.values())]
 
     def __post_init__(self) -> None:
         for name in ("gpu_speed", "host_speed", "network_speed"):
@@ -41,6 +51,14 @@ class WhatIf:
         require(on_stream in (False, True), "collectives_on_compute_stream", on_stream, "True or False")
         require(isinstance(plan, str | None), "graph_launch", plan, 'text such as "forward+backward,optimizer"')
         require(self.graph_mode in ("replay", "lazy"), "graph_mode", self.graph_mode, '"replay" or "lazy"')
+        require(self.without_profiler in (False, True), "without_profiler", self.without_profiler, "True or False")
+        time = self.step_time_us
+        require(
+            time is None or (isinstance(time, Real) and 0 < float(time) < 1e15),
+            "step_time_us",
+            time,
+            "a positive number",
+        )
         fits = isinstance(self.ranks, Collection) and all(isinstance(rank, Integral) for rank in self.ranks)
         require(fits or self.ranks is None, "ranks", self.ranks, "a list of ranks, or None for all")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ import numpy as np
 from chakra_tools.model.job import Job
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Note, Notes
+from chakra_tools.ranks.profiler_share import PROFILER_OVERHEAD
 from chakra_tools.replay.periods import place_of_step
 from chakra_tools.replay.run import Baseline, Run, Window, profiled_steps, window_of
 from chakra_tools.whatif.changes import apply
+from chakra_tools.whatif.doubts import Doubt, Variant, doubts_of, spread_of, step_range, variants_of
 from chakra_tools.whatif.graph_launch import regroupings
 from chakra_tools.whatif.options import WhatIf
 
@@ -48,6 +51,9 @@ class Figures:
     ranks: list[ReplayedRank]
     changes: list[str]  # with any, the result is a prediction
     notes: list[Note]
+    step_range_us: list[float] = field(default_factory=list)  # low and high
+    doubts: list[Doubt] = field(default_factory=list)  # what the range comes from, the widest first
+    unprofiled_step_us: float | None = None  # with the profiler taken out, and no other change
     graph_plans: dict[str, float] = field(default_factory=dict)  # the slowest window for each way to join the phases
 
 
@@ -63,20 +69,33 @@ def predict(baseline: Baseline, what_if: WhatIf, slots: bool, step: int | None) 
         before = _outcome(played(baseline.run, slots, changed=False), place)
     else:
         before = Outcome(baseline.window, baseline.run.periods(place).of_ranks)
-    changed = Notes(baseline.lag_notes)
-    run, changes = apply(baseline.run, what_if, changed)
-    after = _outcome(played(run, slots), place) if changes else before
-    figures = _figures(run.job, before, after, place)
-    figures.changes, figures.notes = job.changes + changes, [*notes, *(changed if changes else ())]
+    own_notes = Notes(baseline.lag_notes)
+    changed = apply(baseline.run, what_if, own_notes)
+    run, changes = changed.run, changed.descriptions
+    figures = _figures(run.job, before, _outcome(played(run, slots), place) if changes else before, place)
+    figures.changes = job.changes + changes
+    figures.notes = [note for note in notes if not (what_if.removes_profiler and note.key == PROFILER_OVERHEAD)]
+    figures.notes += own_notes if changes else ()
+    if what_if.removes_profiler:
+        figures.unprofiled_step_us = played(changed.unprofiled, slots).periods(place).of_job / 1000
+    variants = ((cause, played(one, slots)) for cause, one in variants_of(baseline.run, changed, what_if))
+    _add_range(figures, variants, baseline.window, place)
     for plan in regroupings(what_if.graph_launch) if what_if.graph_launch else ():
-        other = played(apply(baseline.run, replace(what_if, graph_launch=plan), Notes())[0], slots)
+        regrouped = replace(what_if, graph_launch=plan, without_profiler=False, step_time_us=None)
+        other = played(apply(changed.unprofiled, regrouped).run, slots)
         figures.graph_plans[plan] = int((other.schedule().rank_ends() - job.offsets).max()) / 1000
     return figures, run
 
 
+def _add_range(figures: Figures, variants: Iterable[Variant], traced: Window, place: int | None) -> None:
+    spread = spread_of(traced.steps) if place is None else (1.0, 1.0)
+    figures.doubts = doubts_of(variants, figures.step_us * 1000, spread, place)
+    figures.step_range_us = step_range(figures.step_us, figures.doubts)
+
+
 def predict_wider(baseline: Baseline, ranks: int, data_parallel_group: str | None) -> tuple[Figures, Run]:
     """Each rank's baseline is that of the rank which it copies."""
-    from chakra_tools.whatif.scale import add_replicas
+    from chakra_tools.whatif.scale import add_replicas, bound_by_latency
 
     job = baseline.run.job
     notes = Notes([*job.notes, *baseline.lag_notes])
@@ -84,6 +103,7 @@ def predict_wider(baseline: Baseline, ranks: int, data_parallel_group: str | Non
     window = Window(baseline.window.lengths[copied], baseline.window.steps[copied])
     figures = _figures(run.job, Outcome(window, baseline.run.periods().of_ranks[copied]), _outcome(run, None), None)
     figures.changes, figures.notes = [*job.changes, f"scaled from {len(job.ranks)} to {ranks} ranks"], list(notes)
+    _add_range(figures, [("network", bound_by_latency(baseline.run, run))], baseline.window, None)
     return figures, run
 
 

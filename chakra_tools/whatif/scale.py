@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -67,6 +68,19 @@ def add_replicas(run: Run, ranks: int, data_parallel_group: str | None, notes: N
         raise ChakraError(f"Ranks {rank_list(missing)} were not traced.", "Scaling needs the graphs of a whole job.")
     _refuse_too_large(job, ranks)
     return replicate(run, ranks, data_parallel_peers(job, data_parallel_group), notes)
+
+
+def bound_by_latency(traced: Run, wider: Run) -> Run:
+    """The wider run if each widened call's time grew as a tree's depth does."""
+
+    def growth(call: Comm) -> float:
+        before, after = (len(run.job.members.get(call.group, ())) for run in (traced, wider))
+        if not 1 < before < after:
+            return 1.0
+        return max(1.0, math.log(after, before) * bus_factor(call.kind, before) / bus_factor(call.kind, after))
+
+    transfer = whole(wider.timing.transfer * np.array(list(map(growth, wider.job.calls.records))))
+    return replace(wider, timing=replace(wider.timing, transfer=transfer))
 
 
 def _refuse_too_large(job: Job, ranks: int) -> None:

@@ -63,6 +63,7 @@ class Work:
     meetings: list[tuple[list[Work], int]] = field(default_factory=list)  # who has come so far, and how many must
     category: str = "kernel"
     call: Event | None = None
+    replayed: bool = False  # as part of a graph
     start: int | None = None
     end: int | None = None
 
@@ -140,7 +141,7 @@ class Machine:
         if self._graph:
             call = self.call("cudaGraphLaunch", 2 * LAUNCH_CALL)
             for work in self._graph:
-                work.call = call
+                work.call, work.replayed = call, mode == "replay"
             self._graph = []
 
     def record_event(self, stream: int) -> tuple[int, int, list[Work]]:

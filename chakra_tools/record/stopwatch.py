@@ -1,0 +1,34 @@
+"""Time a loop's steps without the profiler, and with it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+
+class Stopwatch:
+    """The first skipped steps are cold, and the last warms the profiler up. Those between are timed."""
+
+    def __init__(self, skip: int, wait_for_device: Callable[[], bool]) -> None:
+        self.skip, self.wait_for_device = skip, wait_for_device
+        self.timed = range(max(1, skip // 4), skip - 1)
+        self.plain: list[int] = []  # nanoseconds
+        self.profiled: list[int] = []
+        self.began, self.has_device = 0, False
+
+    def begin(self, step: int) -> None:
+        if self.timed and step == self.timed[0]:
+            self.wait_for_device()
+        self.began = time.perf_counter_ns()
+
+    def end(self, step: int) -> None:
+        if self.timed and step == self.timed[-1]:
+            self.has_device = self.wait_for_device()
+        if step in self.timed or step >= self.skip:
+            (self.plain if step < self.skip else self.profiled).append(time.perf_counter_ns() - self.began)
+
+    def typical(self, times: list[int]) -> int:
+        """A host that runs ahead of its device shows the step time only in the mean."""
+        ordered = sorted(times)
+        middle = ordered if self.has_device else ordered[(len(times) - 1) // 2 : len(times) // 2 + 1]
+        return sum(middle) // len(middle)
