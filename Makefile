@@ -41,7 +41,7 @@ bench-commands:
 
 bench-prediction: torch
 	$(BIN)/python -m benchmarks.synthetic_predictions
-	$(BIN)/python -m benchmarks.gloo_delay
+	$(BIN)/python -m benchmarks.real_predictions
 
 FUZZ_SECONDS ?= 120
 fuzz: $(VENV)/.product

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from chakra_tools.formats.node import Graph, Node
-from chakra_tools.hardware.profiler import IDLE_OPERATORS, Overhead, Sample, overhead_from, weight_of
+from chakra_tools.hardware.profiler import IDLE_OPERATORS, OUTER_WEIGHT, Overhead, Sample, overhead_from, weight_of
 from chakra_tools.model.info import OperatorCall
 from chakra_tools.model.kinds import NO_ROW
 
@@ -26,6 +26,10 @@ def estimate_overhead(graph: Graph, operators: list[OperatorCall], of_node: list
         return cost._replace(share=max(0.0, 1 - info.profiling.unprofiled_step * len(info.steps) / info.profiled))
     kernels = [node.inclusive for node in costed if node.kernel]
     total = info.profiling.frames * cost.frame + len(kernels) * cost.event
-    total += sum(n * (cost.event + cost.argument * weights[at]) for at, n in Counter(of_node).items() if at != NO_ROW)
+    total += sum(
+        n * (cost.event + cost.argument * (weights[at] + OUTER_WEIGHT))
+        for at, n in Counter(of_node).items()
+        if at != NO_ROW
+    )
     # While the device computes, a slow host costs nothing.
     return cost._replace(share=max(0, min(total, info.profiled - sum(kernels))) / info.profiled)

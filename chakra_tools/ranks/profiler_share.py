@@ -18,5 +18,5 @@ def profiler_share(infos: Iterable[Info]) -> float:
 
 def warn_of_profiler(infos: Iterable[Info], notes: Notes) -> None:
     if (share := profiler_share(infos)) > WORTH_A_WARNING:
-        text = f"about {share:.0%} of this step is the profiler's own cost; `chakra replay --without-profiler` takes it out"
+        text = f"about {share:.0%} of this step is the profiler's; `chakra replay --without-profiler` takes it out"
         notes.say("warning", PROFILER_OVERHEAD, text)

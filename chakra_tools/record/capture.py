@@ -131,8 +131,8 @@ class _Loop:
             and (ratio := watch.typical(watch.profiled) / watch.typical(watch.plain)) > _TOO_SLOW
         ):
             remedy = 'Capture with detail="split", or take' if self.detail == "full" else "Take"
-            text = f"Profiling made the step {ratio - 1:.0%} longer. {remedy} that out with `chakra replay --without-profiler`."
-            warnings.warn(text, stacklevel=4)
+            remedy += " that out with `chakra replay --without-profiler`."
+            warnings.warn(f"Profiling made the step {ratio - 1:.0%} longer. {remedy}", stacklevel=4)
 
     def _action(self, step: int) -> Any:
         actions, last = self.torch.profiler.ProfilerAction, None if self.steps is None else self.skip + self.steps - 1

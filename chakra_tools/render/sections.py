@@ -58,7 +58,7 @@ def _ranks_section(times: list[RankTime]) -> Section:
     if len(times) > 1:
         means = map(fmean, zip(*([t.step_us, *parts_of(t)] for t in times), strict=True))
         rows.append(["mean", *map(_us, means)])
-    header = ("rank", "step", *PARTS)
+    header = ["rank", "step", *PARTS]
     if not any(time.idle_us["unrecorded_graph"] for time in times):
         header, rows = header[:-1], [row[:-1] for row in rows]
     lead = "The parts add up to the step. Communication includes waiting for other ranks."
@@ -100,7 +100,7 @@ def profiler_line(report: Report) -> str:
     if report.unprofiled_step_us is None:
         return ""
     return (
-        f"Warning: the profiler slowed this run. Without it the step would take about {_us(report.unprofiled_step_us)}. "
+        f"Warning: the profiler slowed this run. Without it a step would take about {_us(report.unprofiled_step_us)}. "
         "The findings are of that step; the tables are as profiled."
     )
 
@@ -180,7 +180,7 @@ def trust_lines(trust: Trust) -> list[str]:
     elif trust.worst_replay_error is None:
         replay = "Replay error: unknown; these graphs record no profiled duration."
     else:
-        replay = f"Replay error: {percent(trust.worst_replay_error)} on the worst rank, which shows only that no time was lost."
+        replay = f"Replay error: {percent(trust.worst_replay_error)}, which shows only that no time was lost."
     matched = "no host traces" if trust.match_rate is None else percent(trust.match_rate, False)
     more = [f"{len(trust.notes) - _MOST_NOTES:,} more notes are in --json."] if len(trust.notes) > _MOST_NOTES else []
     return [

@@ -15,10 +15,10 @@ from chakra_tools.replay.run import Run
 from chakra_tools.whatif.changes import Changed, apply
 from chakra_tools.whatif.no_profiler import scaled_removal
 from chakra_tools.whatif.options import WhatIf
-from chakra_tools.whatif.speeds import whole
+from chakra_tools.whatif.speeds import host_speed, whole
 
 _NEGLIGIBLE = 0.001  # of the ranks' windows
-_ESTIMATE_SCALES = 0.85, 2.0  # the estimate misses what cold caches cost, so it errs low
+_ESTIMATE_SCALES = 0.75, 3.0  # little of a larger one can be taken, as no event gives more than it has
 TEXTS = {
     "steps": "how much the traced steps differ",
     "stalls": "stalls, which may or may not change",
@@ -60,11 +60,11 @@ def step_range(step_us: float, doubts: list[Doubt]) -> list[float]:
 
 
 def spread_of(steps: Array) -> tuple[float, float]:
-    """The quartiles of the steps' periods over their median. The first step has no period."""
+    """The first and the last decile of the steps' periods, over their median. The first step has no period."""
     periods = steps[:, 1:].max(axis=0)
     if len(periods) < 2 or not periods.min():
         return 1.0, 1.0
-    low, middle, high = np.percentile(periods, (25, 50, 75)).tolist()
+    low, middle, high = np.percentile(periods, (10, 50, 90)).tolist()
     return low / middle, high / middle
 
 
@@ -79,6 +79,10 @@ def variants_of(traced: Run, changed: Changed, what_if: WhatIf) -> Iterator[Vari
     if changed.profiler_scale is not None:
         for scale in _ESTIMATE_SCALES:
             yield "profiler", apply(scaled_removal(traced, changed.profiler_scale * scale), rest).run
+    elif what_if.removes_profiler and len(changed.descriptions) > 1:  # the whole is known, but not where it lay
+        speed = traced.periods().of_job / max(1.0, changed.unprofiled.periods().of_job)
+        evenly = host_speed(traced.job, traced.timing, np.ones(len(traced.job.ranks), dtype=bool), speed)
+        yield "profiler", apply(replace(traced, timing=evenly), rest).run
     if what_if.graph_launch is not None and what_if.graph_mode == "replay":
         for doubt in ("least", "most"):
             yield "graphs", apply(changed.unprofiled, rest, graph_savings=doubt).run

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.hardware.profiler import Overhead, weight_of
+from chakra_tools.hardware.profiler import CHEAP_MARGIN, CHEAP_OPERATORS, OUTER_WEIGHT, Overhead, weight_of
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.structure import Waits
@@ -119,10 +119,11 @@ def _removed(run: Run, charges: Iterable[_Charges], scale: float) -> Run:
 
 
 def _charges(job: Job) -> Iterator[_Charges]:
-    waits, weights = Waits(job), np.array([*(weight_of(call.types) for call in job.operators), weight_of("")])
+    weights = [weight_of(call.types) * (CHEAP_MARGIN if call.name in CHEAP_OPERATORS else 1) for call in job.operators]
+    waits, by_operator = Waits(job), np.array([*weights, weight_of("")])
     ranks = max(1, _BLOCK * len(job.ranks) // len(job.nodes))
     for first in range(0, len(job.ranks), ranks):
-        yield _of_ranks(job, waits, weights, range(first, min(first + ranks, len(job.ranks))))
+        yield _of_ranks(job, waits, by_operator, range(first, min(first + ranks, len(job.ranks))))
 
 
 def _of_ranks(job: Job, waits: Waits, weights: Array, indexes: range) -> _Charges:
@@ -140,7 +141,7 @@ def _of_ranks(job: Job, waits: Waits, weights: Array, indexes: range) -> _Charge
     event, argument = np.array([info.overhead[:2] for info in infos], dtype=float).T
     is_operator = nodes.on_host[rows] & is_any_of(role, Role.OPERATOR, Role.ANNOTATION)
     around = np.where(parent == NO_ROW, count + rank, parent - rows.start)[is_operator]
-    charge = np.bincount(around, event[rank[is_operator]] / 2, len(own_time)).astype(float)
+    charge = np.bincount(around, (event / 2 + OUTER_WEIGHT * argument)[rank[is_operator]], len(own_time)).astype(float)
     charge[:count] += is_operator * (event[rank] / 2 + argument[rank] * weights[nodes.operator[rows]])
     charge[:count] += is_any_of(role, *_CALLS) * event[rank]
 

@@ -72,14 +72,15 @@ def predict(baseline: Baseline, what_if: WhatIf, slots: bool, step: int | None) 
     own_notes = Notes(baseline.lag_notes)
     changed = apply(baseline.run, what_if, own_notes)
     run, changes = changed.run, changed.descriptions
-    figures = _figures(run.job, before, _outcome(played(run, slots), place) if changes else before, place)
+    after = _outcome(played(run, slots), place) if changes else before
+    figures = _figures(run.job, before, after, place)
     figures.changes = job.changes + changes
     figures.notes = [note for note in notes if not (what_if.removes_profiler and note.key == PROFILER_OVERHEAD)]
     figures.notes += own_notes if changes else ()
     if what_if.removes_profiler:
         figures.unprofiled_step_us = played(changed.unprofiled, slots).periods(place).of_job / 1000
     variants = ((cause, played(one, slots)) for cause, one in variants_of(baseline.run, changed, what_if))
-    _add_range(figures, variants, baseline.window, place)
+    _add_range(figures, variants, after.window, place)
     for plan in regroupings(what_if.graph_launch) if what_if.graph_launch else ():
         regrouped = replace(what_if, graph_launch=plan, without_profiler=False, step_time_us=None)
         other = played(apply(changed.unprofiled, regrouped).run, slots)
@@ -87,8 +88,8 @@ def predict(baseline: Baseline, what_if: WhatIf, slots: bool, step: int | None) 
     return figures, run
 
 
-def _add_range(figures: Figures, variants: Iterable[Variant], traced: Window, place: int | None) -> None:
-    spread = spread_of(traced.steps) if place is None else (1.0, 1.0)
+def _add_range(figures: Figures, variants: Iterable[Variant], window: Window, place: int | None) -> None:
+    spread = spread_of(window.steps) if place is None else (1.0, 1.0)
     figures.doubts = doubts_of(variants, figures.step_us * 1000, spread, place)
     figures.step_range_us = step_range(figures.step_us, figures.doubts)
 

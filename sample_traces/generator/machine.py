@@ -63,7 +63,7 @@ class Work:
     meetings: list[tuple[list[Work], int]] = field(default_factory=list)  # who has come so far, and how many must
     category: str = "kernel"
     call: Event | None = None
-    replayed: bool = False  # as part of a graph
+    graph: Event | None = None  # the launch of the graph that it is replayed in
     start: int | None = None
     end: int | None = None
 
@@ -82,6 +82,7 @@ class Machine:
         self._graph: list[Work] = []
         self._open: dict[int, list[Event]] = defaultdict(list)
         self._tails: dict[int, Work] = {}
+        self._last_started: dict[int, Work] = {}
         self._awaited: dict[int, list[Work]] = defaultdict(list)
         self._queues: dict[int, deque[Work]] = defaultdict(deque)
         self._free_at: dict[int, int] = defaultdict(int)
@@ -141,7 +142,7 @@ class Machine:
         if self._graph:
             call = self.call("cudaGraphLaunch", 2 * LAUNCH_CALL)
             for work in self._graph:
-                work.call, work.replayed = call, mode == "replay"
+                work.call, work.graph = call, call if mode == "replay" else None
             self._graph = []
 
     def record_event(self, stream: int) -> tuple[int, int, list[Work]]:
@@ -165,6 +166,11 @@ class Machine:
         call.end = self.now
         self.host_waits.append((call, last))
 
+    def _gap_before(self, work: Work) -> int:
+        before, self._last_started[work.stream] = self._last_started.get(work.stream), work
+        in_one_graph = before is not None and work.graph is not None and before.graph is work.graph
+        return 0 if in_one_graph else self.hardware.queued_gap
+
     def advance_device(self) -> bool:
         """Run what can run. Says whether anything did."""
         moved = False
@@ -176,7 +182,7 @@ class Machine:
                         break
                     work.start = max(
                         work.call.end + self.hardware.launch_latency,
-                        self._free_at[stream] + self.hardware.queued_gap,
+                        self._free_at[stream] + self._gap_before(work),
                         *(other.end + self.hardware.stream_handover for other in work.waits),
                     )
                     moved = True
