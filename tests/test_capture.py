@@ -1,12 +1,20 @@
 """Real runs under torchrun with Gloo on loopback, from capture to replay."""
 
 import json
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
-from helpers import comms, read_job, said
+from helpers import comms, keys, read_job, said
 
 from chakra_tools import WhatIf, capture, check_job, convert_job, load, replay_job
+from chakra_tools.convert.converter import convert
+from chakra_tools.formats.reader import stored_attributes
+from chakra_tools.link.linker import link_files
+from chakra_tools.link.reader import read_linked
+from chakra_tools.link.writer import write_linked
+from chakra_tools.record import stopwatch
 from sample_traces.torchrun import train
 
 torch = pytest.importorskip("torch")
@@ -72,3 +80,51 @@ def test_a_block_that_ends_within_the_skipped_steps_warns_and_leaves_no_file(tmp
     with pytest.warns(UserWarning, match="Nothing was recorded"), capture(tmp_path, skip=3) as recorder:
         recorder.step()
     assert list(tmp_path.iterdir()) == []
+
+
+def record(folder, sleep=0.0, **options):
+    with capture(folder, **options) as recorder:
+        for _ in range(options["skip"] + options["steps"]):
+            time.sleep(sleep)
+            for _ in range(100):
+                torch.ones(3).t()
+            recorder.step()
+    return convert_job(folder, folder / "out" / "job", strict=True).ranks[0], read_job(folder / "out" / "job")[0]
+
+
+@pytest.mark.filterwarnings("ignore:Profiling made")
+def test_split_has_one_steps_execution_trace_serve_every_recorded_step(tmp_path):
+    rank, graph = record(tmp_path, skip=2, steps=3, detail="split")
+    names = [node["name"] for node in json.loads((tmp_path / "host.0.json").read_text())["nodes"]]
+    assert names.count("aten::ones") == 100 and graph.info.steps == (2, 3, 4)
+    assert rank.operators - rank.matched == 3  # the steps' own annotations
+    assert {stored_attributes(node)["op_schema"][:10] for node in graph.nodes if node.name == "aten::ones"} == {
+        "aten::ones"
+    }
+    linked = link_files(tmp_path / "device.0.json", tmp_path / "host.0.json")
+    write_linked(linked, tmp_path / "out" / "linked.json")
+    assert len(convert(read_linked(tmp_path / "out" / "linked.json")).nodes) == len(graph.nodes)
+
+
+@pytest.mark.filterwarnings("ignore:Profiling made")
+def test_light_has_no_execution_trace_and_the_skipped_steps_time_is_stored(tmp_path):
+    rank, graph = record(tmp_path, sleep=0.02, skip=4, steps=1, detail="light")
+    assert rank.matched == 0 and not (tmp_path / "host.0.json").exists()
+    assert graph.info.profiling.unprofiled_step >= 20e6
+    assert "profiler_fitted" in keys(load(tmp_path / "out" / "job").replay(WhatIf(without_profiler=True)).notes)
+
+
+def test_a_profile_that_slows_the_step_is_warned_of(tmp_path, monkeypatch):
+    clock = iter([0, 10, 20, 20, 30, 45, 45])  # each step's start, and the ends of steps 1 and 3
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter_ns=lambda: next(clock)))
+    with pytest.warns(UserWarning, match='50% longer. Capture with detail="split"'):
+        record(tmp_path, skip=3, steps=1)
+
+
+def test_the_device_is_waited_for_only_at_the_two_ends_of_the_timed_steps():
+    waited = []
+    watch = stopwatch.Stopwatch(8, lambda: waited.append(step) or True)
+    for step in range(10):
+        watch.begin(step)
+        watch.end(step)
+    assert (waited, len(watch.plain), len(watch.profiled)) == ([2, 6], 5, 2)

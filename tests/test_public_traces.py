@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ancestry, chakra, chakra_json, invoke, replayed_us, said
 
+from benchmarks.real_predictions import PAIRS
 from chakra_tools import WhatIf, check_job, convert_job, load, repair_job, replay_job
 from chakra_tools.cli import et_converter, trace_link
 from chakra_tools.convert.converter import convert
@@ -142,3 +143,10 @@ def test_ddps_window_is_three_steps(public, tmp_path):
 def test_dlrms_step_halves_when_all_is_twice_as_fast(public, tmp_path):
     result = job_of(public / "dlrm-8gpu", tmp_path).replay(WhatIf(gpu_speed=2, host_speed=2, network_speed=2))
     assert result.step_us / result.baseline_step_us == pytest.approx(0.5, abs=0.005)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_real_change_is_predicted_within_a_tenth(public, tmp_path, name):
+    what_if, truth = PAIRS[name]
+    job = job_of(public.parent / "measured" / name / "before", tmp_path)
+    assert job.replay(what_if).step_us == pytest.approx(truth, rel=0.1)

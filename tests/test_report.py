@@ -79,7 +79,8 @@ def test_parts_add_up_and_each_findings_command_shows_its_saving(tmp_path, folde
     assert savings == sorted(savings, reverse=True) != []
     for finding in report["findings"]:
         replay = chakra_json(*shlex.split(finding["command"])[1:])
-        assert replay["baseline_step_us"] - replay["step_us"] == pytest.approx(finding["saving_us"])
+        before = replay["unprofiled_step_us"] or replay["baseline_step_us"]
+        assert before - replay["step_us"] == pytest.approx(finding["saving_us"])
 
 
 def test_the_critical_path_is_unbroken_across_ranks(sample):
