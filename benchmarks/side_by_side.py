@@ -2,15 +2,15 @@
 
 import sys
 
-from chakra_tools.astra.runnable import runnable_graphs
-from chakra_tools.notes import Notes
 from chakra_tools.pipeline.loading import load_job
 from chakra_tools.pipeline.writing import write_graphs
 from chakra_tools.replay.run import measured_run
-from chakra_tools.whatif.scale import replicate
+from chakra_tools.whatif.layout import lay_out
+from chakra_tools.whatif.predicted_graphs import predicted_graphs
+from chakra_tools.whatif.replicas import Replicas
 
 if __name__ == "__main__":
     prefix, ranks, output = sys.argv[1:]
     job = load_job(prefix)
-    wider, _ = replicate(measured_run(job), int(ranks), {rank: (rank,) for rank in job.ranks}, Notes())
-    write_graphs(runnable_graphs(wider, [], Notes()), output, [])
+    layout = lay_out(job, Replicas({rank: (rank,) for rank in job.ranks}, set()), int(ranks))
+    write_graphs(predicted_graphs(measured_run(job), [], job.infos[0].machine, layout), output, [])

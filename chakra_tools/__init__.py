@@ -13,7 +13,7 @@ from chakra_tools.record.capture import capture
 
 if TYPE_CHECKING:
     from chakra_tools.api import load, replay_job
-    from chakra_tools.astra.starter_files import Cluster
+    from chakra_tools.hardware.cluster import Cluster
     from chakra_tools.pipeline.checks import check_job, repair_job
     from chakra_tools.pipeline.conversion import convert_job
     from chakra_tools.whatif.options import WhatIf
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Cluster": "astra.starter_files",
+    "Cluster": "hardware.cluster",
     "WhatIf": "whatif.options",
     "check_job": "pipeline.checks",
     "convert_job": "pipeline.conversion",

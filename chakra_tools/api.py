@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property, partial
-from importlib.util import find_spec
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from chakra_tools.errors import ChakraError, require
+from chakra_tools.errors import require, require_extra
 from chakra_tools.files import PathLike, guarding
 from chakra_tools.formats.job_files import groups_path
 from chakra_tools.memory import collector_paused
@@ -20,8 +19,9 @@ from chakra_tools.pipeline.loading import load_job
 from chakra_tools.ranks.assembly import assemble
 from chakra_tools.replay.retiming import event_times
 from chakra_tools.replay.run import Baseline, Run, baseline_of, measured_run
+from chakra_tools.traces.distributed import MAX_WORLD
 from chakra_tools.whatif.options import WhatIf
-from chakra_tools.whatif.prediction import Figures, played, predict, predict_wider, steps_by_rank
+from chakra_tools.whatif.prediction import Figures, played, predict, steps_by_rank
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from chakra_tools.analysis.diff import Diff
     from chakra_tools.analysis.frames import Frames
     from chakra_tools.analysis.report import Report
+    from chakra_tools.analysis.sweep import Sweep
+    from chakra_tools.pipeline.writing import Saved
+    from chakra_tools.whatif.layout import Layout
 
 
 def load(prefix: PathLike, *, groups: PathLike | None = None) -> LoadedJob:
@@ -50,7 +53,7 @@ def replay_job(
     """Load and replay in one. With `output`, write the replayed run as graphs there."""
     result = load(prefix, groups=groups).replay(what_if, slots=slots, step=step)
     if output is not None:
-        result.save(output)
+        result.saved(result.save(output))
     return result
 
 
@@ -91,8 +94,7 @@ class LoadedJob(_Tables):
         require(isinstance(what_if, WhatIf | None), "what_if", what_if, "a chakra_tools.WhatIf")
         require(slots in (False, True), "slots", slots, "True or False")
         with collector_paused():
-            figures, run = predict(self._baseline, what_if or WhatIf(), slots, step)
-        return _result(self, figures, run, slots)
+            return _predicted(self, what_if or WhatIf(), slots, step, None)
 
     def report(self, *, step: int | None = None, page: PathLike | None = None) -> Report:
         """Where the typical step goes, or the step of that number, and what would shorten it.
@@ -120,32 +122,50 @@ class LoadedJob(_Tables):
         with collector_paused():
             return compare((self.prefix, other.prefix), (self._baseline.run, other._baseline.run))
 
-    def scale(self, ranks: int, *, data_parallel_group: str | None = None) -> ScaledJob:
-        """The job with more data-parallel replicas, `ranks` ranks in all."""
-        require(isinstance(ranks, Integral) and ranks > 0, "ranks", ranks, "the number of ranks in all")
-        group = data_parallel_group
-        require(isinstance(group, str | None), "data_parallel_group", group, 'a group\'s name, such as "0"')
-        with collector_paused():
-            figures, run = predict_wider(self._baseline, int(ranks), group)
-        return ScaledJob(_result(self, figures, run, slots=False))
+    def scale(self, ranks: int, what_if: WhatIf | None = None, *, data_parallel_group: str | None = None) -> ScaledJob:
+        """The job with more data-parallel replicas, `ranks` ranks in all. Its graphs are made when first needed."""
+        from chakra_tools.whatif.layout import lay_out
+        from chakra_tools.whatif.replicas import find_replicas
 
-    def save(self, prefix: PathLike) -> None:
-        """Write PREFIX.<rank>.et and PREFIX.groups.json."""
+        _check_scaling([ranks], what_if, data_parallel_group)
+        notes = Notes()
+        with collector_paused():
+            layout = lay_out(self._job, find_replicas(self._job, data_parallel_group, notes), int(ranks))
+            prediction = _predicted(self, what_if or WhatIf(), False, None, layout)
+        notes.say("guessed", "groups_widened", f"widened groups: {', '.join(layout.widened)}")
+        prediction.notes += notes
+        return ScaledJob(prediction, layout)
+
+    def sweep(
+        self, what_if: WhatIf | None = None, *, data_parallel_group: str | None = None, **axes: list[Any]
+    ) -> Sweep:
+        """Predict every combination. An axis is `ranks`, `gpu`, or one of a Cluster's four settings."""
+        from chakra_tools.analysis.sweep import AXES, sweep
+
+        for name, values in axes.items():
+            require(name in AXES, "An axis", name, f"one of {', '.join(AXES)}")
+            require(isinstance(values, list | tuple | range) and len(values) > 0, name, values, "a list of values")
+        _check_scaling(axes.get("ranks", []), what_if, data_parallel_group)
+        with collector_paused():
+            return sweep(self.prefix, self._baseline, what_if or WhatIf(), axes, data_parallel_group)
+
+    def save(self, prefix: PathLike) -> Saved:
+        """Write PREFIX.<rank>.et, PREFIX.groups.json and ASTRA-sim's starter files."""
         from chakra_tools.pipeline.writing import write_graphs
 
         with collector_paused():
-            write_graphs(self._graphs, prefix, self._inputs)
+            return write_graphs(self._graphs, prefix, self._inputs)
 
     def steps(self) -> DataFrame:
         """A row for each step of each rank."""
-        _require_pandas()
+        require_extra("pandas", "Frames need")
         from chakra_tools.analysis.frames import steps_frame
 
         steps = steps_by_rank(self._job, self._baseline.window, None)
         return steps_frame(dict(zip(self.ranks, steps, strict=True)))
 
     def _frames(self) -> Frames:
-        _require_pandas()
+        require_extra("pandas", "Frames need")
         from chakra_tools.analysis.frames import Frames
 
         return Frames(self._job, measured_run(self._job).schedule(), self._job.start_in_rank, self._job.nodes.length)
@@ -164,11 +184,25 @@ class LoadedJob(_Tables):
 
 
 class ScaledJob(LoadedJob):
-    """`prediction` sets it against the job that it was scaled from."""
+    """`prediction` sets it against the job that it was scaled from. It lists the traced ranks, which stand for all."""
 
-    def __init__(self, prediction: ReplayResult) -> None:
+    def __init__(self, prediction: ReplayResult, layout: Layout) -> None:
         super().__init__(prediction.job.prefix, prediction.job._made, prediction.job._inputs)
-        self.prediction = prediction
+        self.prediction, self._layout = prediction, layout
+
+    def __repr__(self) -> str:
+        return f"<job {self.prefix}, scaled to {self._layout.ranks:,} ranks>"
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(range(self._layout.ranks))
+
+    def _of_all_ranks(self) -> Figures:
+        from chakra_tools.whatif.scale import copied_ranks
+
+        traced = {rank.rank: rank for rank in self.prediction.ranks}
+        origins = enumerate(copied_ranks(tuple(traced), self._layout))
+        return replace(self.prediction, ranks=[replace(traced[model], rank=rank) for rank, (model, _) in origins])
 
 
 class ReplayResult(Figures, _Tables):
@@ -177,19 +211,19 @@ class ReplayResult(Figures, _Tables):
     job: LoadedJob  # the replayed run, as a job of its own
     _played: Callable[[], Run]
 
-    def save(self, prefix: PathLike) -> None:
+    def save(self, prefix: PathLike) -> Saved:
         """Write the replayed run as graphs."""
-        self.job.save(prefix)
+        return self.job.save(prefix)
 
     def steps(self) -> DataFrame:
         """A row for each step of each rank."""
-        _require_pandas()
+        require_extra("pandas", "Frames need")
         from chakra_tools.analysis.frames import steps_frame
 
         return steps_frame({rank.rank: rank.steps for rank in self.ranks})
 
     def _frames(self) -> Frames:
-        _require_pandas()
+        require_extra("pandas", "Frames need")
         from chakra_tools.analysis.frames import Frames
 
         run = self._played().lagless()
@@ -197,19 +231,27 @@ class ReplayResult(Figures, _Tables):
         return Frames(run.job, schedule, *event_times(schedule, range(len(run.job.ranks))))
 
 
-def _result(source: LoadedJob, figures: Figures, run: Run, slots: bool) -> ReplayResult:
+def _predicted(
+    source: LoadedJob, what_if: WhatIf, slots: bool, step: int | None, layout: Layout | None
+) -> ReplayResult:
+    figures, changed = predict(source._baseline, what_if, slots, step, layout)
+    run, machine = changed.run, changed.move.machine if changed.move else source._job.infos[0].machine
     result = ReplayResult(**{field.name: getattr(figures, field.name) for field in fields(figures)})
-    result.job = LoadedJob(source.prefix, partial(_graphs_of, run, list(figures.changes)), source._inputs)
+
+    def graphs() -> Graphs:
+        from chakra_tools.whatif.predicted_graphs import predicted_graphs, with_network_speed
+
+        speed = what_if.network_speed if what_if.ranks is None else 1
+        return predicted_graphs(run, list(figures.changes), with_network_speed(machine, speed), layout)
+
+    result.job = LoadedJob(source.prefix, graphs, [*source._inputs, *what_if.files])
     result._played = partial(played, run, slots, changed=figures.changes != source._job.changes)
     return result
 
 
-def _graphs_of(run: Run, changes: list[str]) -> Graphs:
-    from chakra_tools.astra.runnable import runnable_graphs
-
-    return runnable_graphs(run, changes, Notes())
-
-
-def _require_pandas() -> None:
-    if not find_spec("pandas"):
-        raise ChakraError("Frames need pandas, which is not installed.", "Run: pip install 'chakra-tools[pandas]'")
+def _check_scaling(counts: list[int], what_if: object, group: object) -> None:
+    for ranks in counts:
+        fits = isinstance(ranks, Integral) and 0 < ranks <= MAX_WORLD
+        require(fits, "ranks", ranks, f"the number of ranks in all, up to {MAX_WORLD:,}")
+    require(isinstance(what_if, WhatIf | None), "what_if", what_if, "a chakra_tools.WhatIf")
+    require(isinstance(group, str | None), "data_parallel_group", group, 'a group\'s name, such as "0"')

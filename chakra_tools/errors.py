@@ -19,3 +19,11 @@ def require(holds: bool, name: str, value: object, wanted: str) -> None:
     """For the arguments of public functions."""
     if not holds:
         raise ChakraError(f"{name} cannot be {value!r:.80}.", f"It must be {wanted}.")
+
+
+def require_extra(module: str, what: str) -> None:
+    """Each optional module comes with the extra of its name."""
+    from importlib.util import find_spec
+
+    if not find_spec(module):
+        raise ChakraError(f"{what} {module}, which is not installed.", f"Run: pip install 'chakra-tools[{module}]'")

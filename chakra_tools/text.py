@@ -64,3 +64,12 @@ class Table(NamedTuple):
             "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
             for row in rows
         )
+
+
+def bandwidth_in(text: str) -> float:
+    """GB/s, from such as 50, 50GB/s or 400Gb/s."""
+    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(?:([MGT])(B/s|Bps|b/s|bps|bit/s))?\s*", text)
+    if not found or not float(found.group(1)):
+        raise ValueError(f"{text!r} is not a bandwidth such as 50, 50GB/s or 400Gb/s.")
+    number, prefix, unit = found.groups("")
+    return float(number) * {"M": 1e-3, "T": 1e3}.get(prefix, 1) / (8 if unit.startswith("b") else 1)

@@ -44,12 +44,12 @@ def plain(value):
 
 
 class Trace:
-    def __init__(self, folder, rank=0, world=2, groups=(), ids=True, late=0):
+    def __init__(self, folder, rank=0, world=2, groups=(), ids=True, late=0, devices=()):
         self.folder, self.rank, self.ids, self.late = Path(folder), rank, ids, late
         self.info = {"backend": "nccl", "rank": rank, "world_size": world}
         self.info["pg_config"] = [{"pg_name": n, "pg_size": len(r), "ranks": list(r)} for n, r in dict(groups).items()]
         self.events, self.nodes, self.correlation = [], [], 1000
-        self.pid = PID + rank
+        self.pid, self.devices = PID + rank, list(devices)
 
     def span(self, cat, name, start, dur, tid, **args):
         pid = 0 if cat in ("kernel", "gpu_memcpy", "gpu_memset", "cuda_sync") else self.pid
@@ -114,7 +114,8 @@ class Trace:
         return self
 
     def kineto_text(self):
-        return json.dumps({"distributedInfo": self.info, "traceEvents": self.events})
+        devices = {"deviceProperties": self.devices} if self.devices else {}
+        return json.dumps({"distributedInfo": self.info, **devices, "traceEvents": self.events})
 
     def host_text(self, schema="1.1.1-chakra.0.0.4"):
         return json.dumps({"schema": schema, "pid": self.pid, "nodes": self.nodes})

@@ -51,7 +51,7 @@ def test_groups_are_told_by_their_calls_and_a_name_settles_the_rest(tmp_path):
     experts = without_descriptions(tmp_path / "b", Job(stages=(1,), microbatches=1, experts=True))
     args = "scale", experts, "--ranks", 8, "-o", tmp_path / "w2"
     assert "--data-parallel-group" in chakra(*args, status=1)
-    assert "tensor parallel" in chakra(*args, "--data-parallel-group", "1", status=1)
+    assert "tensor parallel" in chakra(*args[:4], "--data-parallel-group", "1")
     chakra(*args, "--data-parallel-group", "5")
     assert check_job(tmp_path / "w2").ok
 
@@ -59,7 +59,7 @@ def test_groups_are_told_by_their_calls_and_a_name_settles_the_rest(tmp_path):
 def test_scale_refuses_with_the_reason(sample, tmp_path):
     assert "multiple of 4" in chakra("scale", sample, "--ranks", 10, "-o", tmp_path / "w", status=1)
     only_tensor = without_descriptions(tmp_path, Job(tensor=4, data=1, stages=(1,), microbatches=1))
-    assert "never widened" in chakra("scale", only_tensor, "--ranks", 8, "-o", tmp_path / "w", status=1)
+    assert "looks tensor parallel" in chakra("scale", only_tensor, "--ranks", 8, "-o", tmp_path / "w", status=1)
     assert not list(tmp_path.glob("w*"))
 
 

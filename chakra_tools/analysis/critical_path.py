@@ -100,13 +100,13 @@ def by_operator(step: TypicalStep) -> list[PathShare]:
     """The path through the slowest rank's step."""
     job, index, walker = step.job, step.periods.slowest, _Walker(step.schedule, step.periods.carry)
     times: dict[tuple[str, str], float] = defaultdict(float)
-    ranks = defaultdict(set)
-    for place, start, end in step.bounds(index):
+    ranks, bounds = defaultdict(set), step.bounds(index)
+    for place, start, end in bounds:
         path = walker.walk(_last_node(job, step.schedule, index, place), start)
         path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
         for operator, kind, rank_index, time in (*_on_the_host(step, path), *_elsewhere(step, path)):
             if time:
-                times[operator, kind] += time / len(step.bounds(index))
+                times[operator, kind] += time / len(bounds)
                 ranks[operator, kind].add(job.ranks[rank_index])
     total, ordered = sum(times.values()), sorted(times, key=lambda key: -times[key])
     return [PathShare(*key, times[key] / 1000, times[key] / total, sorted(ranks[key])) for key in ordered]

@@ -11,7 +11,9 @@ import numpy as np
 from chakra_tools.astra.pairing import Pairing
 from chakra_tools.astra.rank_faults import rank_faults, valid_group_name
 from chakra_tools.astra.slots import COMPUTE_SLOT, NO_SLOT
+from chakra_tools.astra.starter_files import network_file_faults
 from chakra_tools.astra.trial import Trial
+from chakra_tools.files import PathLike
 from chakra_tools.model.comm import Groups
 from chakra_tools.model.finding import Finding
 from chakra_tools.model.job import Graphs
@@ -28,7 +30,7 @@ class CheckResult:
     warnings: list[Finding]
 
 
-def check_files(graphs: Graphs, unreadable: list[Finding], groups_file: Path) -> CheckResult:
+def check_files(graphs: Graphs, unreadable: list[Finding], groups_file: Path, network: PathLike | None) -> CheckResult:
     """Also how the job lies on disk."""
     packed = [
         Finding("gzipped", f"{source.path} is gzipped; ASTRA-sim reads only plain files", rank)
@@ -37,6 +39,8 @@ def check_files(graphs: Graphs, unreadable: list[Finding], groups_file: Path) ->
     ]
     result = check_graphs(graphs, unreadable)
     result.faults[:0] = packed
+    if network is not None and not any(fault.code == "missing_ranks" for fault in result.faults):
+        result.faults += network_file_faults(network, len(graphs.ranks) + len(unreadable))
     if graphs.groups and "empty" in str(groups_file):  # a relative path can avoid a folder's name, but not the file's
         text = f'ASTRA-sim ignores a groups file whose path contains "empty": {groups_file}'
         (result.faults if "empty" in groups_file.name else result.warnings).append(Finding("groups_ignored", text))

@@ -20,7 +20,10 @@ from chakra_tools.replay.timing import Timing
 
 def runnable_graphs(run: Run, changes: list[str], notes: Notes) -> Graphs:
     """The run as graphs of its own."""
-    graphs = as_measured(run.job, run.lagless().schedule(), changes)
+    return agreed(as_measured(run.job, run.lagless().schedule(), changes), notes)
+
+
+def agreed(graphs: Graphs, notes: Notes) -> Graphs:
     view, nodes, calls = view_of(graphs), graphs.nodes, graphs.calls
     agreement = agree(view, {}, Notes())
     timed = np.where(calls.carrier == NO_ROW, calls.node, calls.carrier)

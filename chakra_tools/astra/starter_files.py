@@ -5,74 +5,52 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import shlex
-from dataclasses import dataclass
-from numbers import Integral, Real
+from collections.abc import Iterator
+from pathlib import Path
 
-from chakra_tools.errors import require
+from chakra_tools.astra.network_layout import dimensions_for, split_in_two, traffic_of
 from chakra_tools.files import Batch, PathLike
 from chakra_tools.formats.job_files import groups_path
+from chakra_tools.hardware.cluster import network_of
+from chakra_tools.hardware.machine import gpu_in
+from chakra_tools.model.comm import Groups
+from chakra_tools.model.finding import Finding
 from chakra_tools.notes import Notes
+from chakra_tools.ranks.view import JobView, world_size
 
 PROGRAM = "AstraSim_Analytical_Congestion_Unaware"
-_LATENCY_WITHIN, _LATENCY_BETWEEN = 500.0, 2000.0  # nanoseconds
 _USUAL_OPEN_FILES = 1000
+_USUAL_TFLOPS, _USUAL_MEMORY_BANDWIDTH = 312, 1600
+_COUNTS = re.compile(r"^\s*npus_count\s*:\s*(\[[\d,\s]*\]|(?:-\s*\d+\s*)+)", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """The machines to simulate. Bandwidths are GB/s for each GPU."""
-
-    gpus_per_node: int = 8
-    intra_node_bandwidth: float = 300.0
-    inter_node_bandwidth: float = 50.0
-
-    def __post_init__(self) -> None:
-        count = self.gpus_per_node
-        require(isinstance(count, Integral) and count > 0, "gpus_per_node", count, "a positive whole number")
-        for name in ("intra_node_bandwidth", "inter_node_bandwidth"):
-            value = getattr(self, name)
-            require(isinstance(value, Real) and 0 < float(value) < math.inf, name, value, "a positive number of GB/s")
+def network_path(prefix: PathLike) -> Path:
+    return Path(f"{os.fspath(prefix)}.network.yml")
 
 
-def _dimensions(ranks: int, cluster: Cluster, notes: Notes) -> list[tuple[int, float, float]]:
-    per_node = cluster.gpus_per_node
-    if ranks <= per_node:
-        return [(ranks, cluster.intra_node_bandwidth, _LATENCY_WITHIN)]
-    if per_node == 1 or ranks % per_node:
-        if per_node > 1:
-            notes.say(
-                "warning",
-                "nodes_not_filled",
-                f"{ranks} ranks do not fill nodes of {per_node}; the network file has one flat level",
-            )
-        return [(ranks, cluster.inter_node_bandwidth, _LATENCY_BETWEEN)]
-    return [
-        (per_node, cluster.intra_node_bandwidth, _LATENCY_WITHIN),
-        (ranks // per_node, cluster.inter_node_bandwidth, _LATENCY_BETWEEN),
-    ]
+def network_file_faults(path: PathLike, ranks: int) -> Iterator[Finding]:
+    try:
+        found = _COUNTS.search(re.sub("#.*", "", Path(path).read_text("utf-8-sig")))
+    except (OSError, UnicodeError) as error:
+        yield Finding("network_unreadable", f"cannot read the network file {path}: {error}")
+        return
+    if not found:
+        yield Finding("network_unreadable", f"{path} has no list npus_count, so it is no network file of ASTRA-sim's")
+    elif (count := math.prod(map(int, re.findall(r"\d{1,9}", found.group(1))))) != ranks:
+        fate = "run only that many, and exit 0" if count < ranks else "abort"
+        yield Finding("network_size", f"{path} has {count:,} ranks and the job has {ranks:,}; ASTRA-sim would {fate}")
 
 
-def _split(ranks: int, bandwidth: float, latency: float, notes: Notes) -> list[tuple[int, float, float]]:
-    """With subgroups on one dimension ASTRA-sim crashes as it exits. Two alike give any two ranks the same link."""
-    factor = next((factor for factor in range(2, ranks) if ranks % factor == 0), None)
-    if factor is None:
-        notes.say(
-            "warning",
-            "flat_network_subgroups",
-            "with subgroups on a flat network ASTRA-sim can crash as it exits, after its results",
-        )
-        return [(ranks, bandwidth, latency)]
-    return [(ranks // factor, bandwidth, latency), (factor, bandwidth, latency)]
-
-
-def add_starter_files(
-    batch: Batch, prefix: PathLike, ranks: int, has_groups: bool, cluster: Cluster, notes: Notes
-) -> str:
-    """Returns the command."""
-    dimensions = _dimensions(ranks, cluster, notes)
-    if has_groups and len(dimensions) == 1:
-        dimensions = _split(*dimensions[0], notes)
+def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Groups, notes: Notes) -> str:
+    """They describe the machine that the graphs record. Returns the command."""
+    info, ranks = next(iter(view.values())).info, world_size(view)
+    gpu, _ = gpu_in(info.machine, info.devices)
+    network_meant = network_of(gpu, info.machine.cluster.over(info.machine.planned))
+    dimensions = dimensions_for(ranks, network_meant, traffic_of(view, groups, ranks), notes)
+    if groups and len(dimensions) == 1:
+        dimensions = split_in_two(dimensions[0], notes)
     counts, bandwidths, latencies = ([*map(str, column)] for column in zip(*dimensions, strict=True))
     network = (
         f"topology: [ {', '.join(['Switch'] * len(dimensions))} ]\n"
@@ -89,13 +67,13 @@ def add_starter_files(
             f"{name}-implementation": ["ring"] * len(dimensions)
             for name in ("all-reduce", "all-gather", "reduce-scatter")
         },
-        "all-to-all-implementation": ["direct"] * len(dimensions),
+        "all-to-all-implementation": ["direct1"] * len(dimensions),  # "direct" sends to all peers at full speed each
         "collective-optimization": "localBWAware",
-        "local-mem-bw": 1600,
+        "local-mem-bw": round(gpu.memory_bandwidth) if gpu else _USUAL_MEMORY_BANDWIDTH,
         "boost-mode": 0,
         "replay-only": 0,
         "roofline-enabled": 0,
-        "peak-perf": 312,
+        "peak-perf": gpu.tflops.get("float16", max(gpu.tflops.values(), default=0)) if gpu else _USUAL_TFLOPS,
         "trace-enabled": 0,
     }
     files = {
@@ -109,7 +87,7 @@ def add_starter_files(
         with batch.open(f"{base}.{suffix}") as stream:
             stream.write(text.encode())
         words.append(f"--{flag}-configuration={base}.{suffix}")
-    if has_groups:
+    if groups:
         words.append(f"--comm-group-configuration={groups_path(base)}")
         if "empty" in base:
             notes.say(

@@ -32,12 +32,13 @@ def finding_lines(label: str, findings: list[Finding]) -> Iterator[str]:
 @click.command("check", cls=Command)
 @click.argument("prefix")
 @groups_option
+@click.option("--network", metavar="FILE", help="ASTRA-sim's network file.  [default: PREFIX.network.yml]")
 @json_option
-def command(prefix: str, groups: str | None, as_json: bool) -> None:
+def command(prefix: str, groups: str | None, network: str | None, as_json: bool) -> None:
     """Find what would make ASTRA-sim abort, hang or skip. Exits 1 on a fault."""
     from chakra_tools.pipeline.checks import check_job
 
-    result = check_job(prefix, groups=groups)
+    result = check_job(prefix, groups=groups, network=network)
     if as_json:
         say_json(result)
     else:

@@ -5,20 +5,21 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from chakra_tools import progress
-from chakra_tools.cli.common import POSITIVE, Command, comm_kernels_option, json_option, reading_options
+from chakra_tools.cli.common import POSITIVE, Command, comm_kernels_option, guard, json_option, reading_options
+from chakra_tools.cli.hardware_options import cluster_options
 from chakra_tools.cli.terminal import say, say_all, say_json
 from chakra_tools.text import Table, ms, percent, rank_list
 
 if TYPE_CHECKING:
     from chakra_tools.pipeline.conversion import ConvertResult
 
-_BANDWIDTH = click.FloatRange(min=0, min_open=True)
 _MOST_LINES = 20
 
 
@@ -36,23 +37,20 @@ _MOST_LINES = 20
     show_default=True,
     help="Keep it a collective of one size, or lower it to sends and receives.",
 )
-@click.option("--gpus-per-node", type=POSITIVE, default=8, show_default=True, help="For the network file.")
-@click.option("--intra-node-bandwidth", type=_BANDWIDTH, default=300.0, show_default=True, help="GB/s within a node.")
-@click.option("--inter-node-bandwidth", type=_BANDWIDTH, default=50.0, show_default=True, help="GB/s between nodes.")
+@cluster_options()
 @comm_kernels_option
 @click.option("--ignore-clocks", is_flag=True, help="Take the ranks for one run, however far apart their clocks are.")
 @reading_options
 @json_option
-def command(
-    gpus_per_node: int, intra_node_bandwidth: float, inter_node_bandwidth: float, as_json: bool, **options: Any
-) -> None:
-    """Turn a job's traces into graphs. Folders are searched."""
-    from chakra_tools.astra.starter_files import Cluster
+def command(cluster: str | None, as_json: bool, **options: Any) -> None:
+    """Turn a job's traces into graphs. Folders are searched. The cluster's flags go into ASTRA-sim's network file."""
+    from chakra_tools.hardware.cluster import Cluster, cluster_given
     from chakra_tools.pipeline.conversion import convert_job
 
-    cluster = Cluster(gpus_per_node, intra_node_bandwidth, inter_node_bandwidth)
+    guard([cluster], [])
+    planned = cluster_given(cluster, Cluster(*(options.pop(field.name) for field in fields(Cluster))))
     tell = progress.listener.get()
-    result = convert_job(cluster=cluster, progress=partial(tell, "Converting") if tell else None, **options)
+    result = convert_job(cluster=planned, progress=partial(tell, "Converting") if tell else None, **options)
     if as_json:
         say_json(result)
     else:

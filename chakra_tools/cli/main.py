@@ -4,7 +4,21 @@ from __future__ import annotations
 
 import click
 
-from chakra_tools.cli import balance, check, convert, diff, draw, dump, repair, replay, report, scale, timeline
+from chakra_tools.cli import (
+    balance,
+    check,
+    convert,
+    diff,
+    draw,
+    dump,
+    gpus,
+    repair,
+    replay,
+    report,
+    scale,
+    sweep,
+    timeline,
+)
 from chakra_tools.cli.common import HELP
 
 
@@ -14,5 +28,5 @@ def main() -> None:
     """From PyTorch traces to Chakra graphs, replays and predictions. PREFIX stands for PREFIX.<rank>.et."""
 
 
-for module in (convert, check, repair, replay, scale, balance, report, diff, timeline, dump, draw):
+for module in (convert, check, repair, replay, scale, sweep, gpus, balance, report, diff, timeline, dump, draw):
     main.add_command(module.command)

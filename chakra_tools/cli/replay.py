@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from chakra_tools.cli.common import Command, groups_option, json_option, rank_set, step_option
+from chakra_tools.cli.hardware_options import cluster_options, gpu_option, profiler_options, traced_gpu_option
 from chakra_tools.cli.terminal import say_all, say_json
 from chakra_tools.text import Table, ms, percent
 
@@ -24,13 +24,6 @@ def group_speed(text: str) -> tuple[str, float]:
         raise click.BadParameter(f"{number!r} is not a number.") from None
 
 
-def microseconds(text: str) -> float:
-    found = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?|\.\d+)\s*(s|ms|us|µs)\s*", text)
-    if not found or not float(found.group(1)):
-        raise click.BadParameter(f"{text!r} is not a time with its unit, such as 117ms or 1.5s.")
-    return float(found.group(1)) * {"s": 1e6, "ms": 1e3}.get(found.group(2), 1)
-
-
 def operator_speed(text: str) -> tuple[str, float]:
     if not text.rpartition("=")[0]:
         raise click.BadParameter(f"{text!r} is not of the form REGEX=X.")
@@ -40,14 +33,10 @@ def operator_speed(text: str) -> tuple[str, float]:
 @click.command("replay", cls=Command)
 @click.argument("prefix")
 @click.option("--slots", is_flag=True, help="As ASTRA-sim: one host, compute and communication node at a time.")
-@click.option("--without-profiler", is_flag=True, help="Take the profiler's own cost out, before any other change.")
-@click.option(
-    "--step-time",
-    "step_time_us",
-    type=microseconds,
-    metavar="TIME",
-    help="The same, fitted to this unprofiled step, as in 117ms.",
-)
+@profiler_options
+@gpu_option
+@traced_gpu_option
+@cluster_options()
 @click.option("--gpu-speed", type=float, default=1.0, metavar="X", help="Device work is X times as fast.")
 @click.option("--host-speed", type=float, default=1.0, metavar="X", help="Host work is X times as fast.")
 @click.option(
@@ -133,6 +122,8 @@ def _lines(result: Figures, step: int | None) -> Iterator[str | Table]:
     if result.graph_plans:
         plans = [(plan, ms(us * 1000)) for plan, us in sorted(result.graph_plans.items(), key=lambda plan: plan[1])]
         yield from ("", Table(("other ways to break the phases", "slowest window"), plans))
+    if result.astra_sim_command:
+        yield f"\nRun it in ASTRA-sim with:\n  {result.astra_sim_command}"
 
 
 def _row(rank: ReplayedRank, is_changed: bool) -> list[object]:

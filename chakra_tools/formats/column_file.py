@@ -19,7 +19,7 @@ import msgspec
 from chakra_tools.files import PathLike, partial_path
 from chakra_tools.formats.rank_columns import Columns
 
-_LAYOUT = f"5 {sys.byteorder}"  # to be raised with any change to what a rank's columns hold
+_LAYOUT = f"6 {sys.byteorder}"  # to be raised with any change to what a rank's columns hold
 Block = tuple[int, int, int]  # its offset, length and checksum
 _FOOTER = struct.Struct("<QQI")
 _MOST_KEPT = 64 << 20  # bytes of blocks that are kept for the next rank

@@ -27,6 +27,7 @@ from chakra_tools.formats.node import Edge, Graph, Node, Stored, step_numbers
 from chakra_tools.formats.python_lists import python_literal_list
 from chakra_tools.formats.schema import message, shallow_node
 from chakra_tools.formats.seal import SEAL_ATTRS
+from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.comm import Comm, Wire
 from chakra_tools.model.info import Account, Info, Kernel
 from chakra_tools.model.kinds import COMM_TYPES
@@ -48,6 +49,7 @@ _OUR_METADATA = {
     "account",
     "device_properties",
     "profiling",
+    "machine",
 }
 _LATEST = 1 << 62
 
@@ -101,9 +103,10 @@ def _info(path: PathLike, frame: bytes) -> Info:
         info.groups = decode_groups(attrs["groups"])
         info.devices = msgspec.json.decode(attrs.get("device_properties", "[]"), type=list[DeviceProperties])
         info.profiling = msgspec.json.decode(attrs.get("profiling", "{}"), type=Profiling)
+        info.machine = msgspec.json.decode(attrs.get("machine", "{}"), type=Machine)
         info.account = msgspec.json.decode(attrs["account"], type=Account)
         msgspec.msgpack.encode(info)  # fails on numbers that no column file could hold
-    except (msgspec.DecodeError, OverflowError) as error:
+    except (msgspec.DecodeError, OverflowError, ChakraError) as error:
         raise damaged(path, f"its metadata does not parse ({error})") from error
     info.host_header = {name: attrs[name] for name in HOST_HEADER_ATTRS if name in attrs}
     ours = _OUR_METADATA | HOST_HEADER_ATTRS.keys()

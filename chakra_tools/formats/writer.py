@@ -14,6 +14,7 @@ from chakra_tools.formats.node_bytes import encode_nodes, varint
 from chakra_tools.formats.node_order import earliest_ends
 from chakra_tools.formats.schema import message
 from chakra_tools.formats.seal import Sealer, blank_seal
+from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.info import Info
 from chakra_tools.traces.distributed import plain_text
 
@@ -38,6 +39,7 @@ def encode_metadata(info: Info) -> bytes:
             ("account", "string", msgspec.json.encode(info.account).decode()),
             ("profiling", "string", msgspec.json.encode(info.profiling).decode()),
             ("device_properties", "string", msgspec.json.encode(info.devices).decode() if info.devices else None),
+            ("machine", "string", msgspec.json.encode(info.machine).decode() if info.machine != Machine() else None),
         ]
         attrs += [encode_attribute.__wrapped__(*attr) for attr in ours if attr[2] is not None] + blank_seal()
     elif info.account.changes:

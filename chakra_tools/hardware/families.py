@@ -9,7 +9,7 @@ from functools import lru_cache
 _FAMILIES = {
     "attention": r"attention|attn|flash_(fwd|bwd)|fmha|sdpa",
     "convolution": r"conv(olution|_depthwise|_transpose|\dd|olve)|[wd]grad_|fprop|winograd|miopen.*conv",
-    "matmul": r"gemm|gemv|matmul|nvjet|^cijk_|aten::(_\w+_)?(b?mm|addmm_?|baddbmm_?|(add)?mv|dot|linear)$",
+    "matmul": r"(?<!fb)gemm|gemv|matmul|nvjet|^cijk_|aten::(_\w+_)?(b?mm|addmm_?|baddbmm_?|(add)?mv|dot|linear)$",
     "embedding": r"embedding",
     "normalization": r"(layer|batch|group|rms|instance)_?norm|\bbn_(fw|bw)",
     "softmax": r"softmax",

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from chakra_tools.hardware.machine import Machine
 from chakra_tools.hardware.profiler import Overhead
 from chakra_tools.notes import Note
 from chakra_tools.records import DeviceProperties, Group, Profiling
 
-_NO_OVERHEAD = Overhead()
+_NO_OVERHEAD, _NO_MACHINE = Overhead(), Machine()
 
 
 class Account(msgspec.Struct):
@@ -39,6 +40,7 @@ class Info(msgspec.Struct):
     devices: list[DeviceProperties] = []
     steps: tuple[int, ...] = ()  # the numbers of its ProfilerSteps
     profiling: Profiling = msgspec.field(default_factory=Profiling)
+    machine: Machine = _NO_MACHINE
     overhead: Overhead = _NO_OVERHEAD  # worked out from its nodes, and not in its file
     version: str = "0.0.4"
     other_attrs: list[bytes] = []

@@ -12,13 +12,15 @@ from chakra_tools.astra.agreement import agree
 from chakra_tools.astra.all_to_all import Expansions, lower_to_transfers
 from chakra_tools.astra.lowering import note_stand_ins
 from chakra_tools.astra.ordering import Spans, order_by_times
-from chakra_tools.astra.starter_files import Cluster, add_starter_files
+from chakra_tools.astra.starter_files import add_starter_files
 from chakra_tools.files import Batch, PathLike, whole_files
 from chakra_tools.formats.column_file import ColumnReader, ColumnWriter, open_columns
 from chakra_tools.formats.job_files import add_groups_file, file_state, graph_path
 from chakra_tools.formats.node import calls_of, follow_calls
 from chakra_tools.formats.rank_columns import Columns, columns_of_any, encode_head
-from chakra_tools.model.comm import Groups
+from chakra_tools.hardware.cluster import Cluster
+from chakra_tools.hardware.machine import Machine
+from chakra_tools.model.comm import Comm, Groups
 from chakra_tools.model.kinds import MARK
 from chakra_tools.notes import Note, Notes
 from chakra_tools.pipeline.cache import Remembered
@@ -39,6 +41,7 @@ class AgreedJob:
         given: Groups,
         lower_all_to_all: bool,
         ignore_clocks: bool,
+        cluster: Cluster,
         where: str,
         notes: Notes,
     ) -> None:
@@ -53,7 +56,7 @@ class AgreedJob:
         refuse_mixed_ranks(view, where)
         self.world = max([world_size(view), *(rank + 1 for rank in failed)])
         for info in self.infos.values():
-            info.world_size = self.world
+            info.world_size, info.machine = self.world, Machine(planned=cluster)
 
         agreement = agree(view, given, notes)
         self.groups, self.meetings = agreement.groups, find_meetings(view, agreement.all_matches, Notes())
@@ -90,7 +93,7 @@ class AgreedJob:
             spans.update({node.id: entry.replayed for node in nodes})
         return spans
 
-    def write(self, prefix: PathLike, fresh: dict[int, Task], cluster: Cluster, notes: Notes) -> str:
+    def write(self, prefix: PathLike, fresh: dict[int, Task], notes: Notes) -> str:
         """Returns the command that runs it in ASTRA-sim."""
         to_read_back = []
         with ColumnWriter(prefix) as cache:
@@ -102,7 +105,8 @@ class AgreedJob:
                         to_read_back.append(rank)
                     self._add_graph(batch, rank, graph_path(prefix, rank), fresh.get(rank))
                 add_groups_file(batch, prefix, self.groups)
-                command = add_starter_files(batch, prefix, self.world, bool(self.groups), cluster, notes)
+                view = {rank: RankView(self.infos[rank], self._calls(rank)) for rank in self.done}
+                command = add_starter_files(batch, prefix, view, self.groups, notes)
             for rank in to_read_back:
                 from chakra_tools.formats.reader import read_graph
 
@@ -111,6 +115,10 @@ class AgreedJob:
                 one.output = file_state(graph_path(prefix, rank))
             cache.finish(lambda rank: self.done[rank].output)
         return command
+
+    def _calls(self, rank: int) -> list[Comm]:
+        nodes = (one for node in self.nodes[rank] for one in (node, *self.inserted[rank].get(node.id, ())))
+        return list({id(node.comm): node.comm for node in nodes if node.comm}.values())
 
     def _columns(self, rank: int, task: Task | None, earlier: ColumnReader) -> Columns | None:
         """Those of its worker, or of the run before. None if lowering, now or then, gave it other nodes."""

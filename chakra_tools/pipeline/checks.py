@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from chakra_tools.astra.checking import CheckResult, check_files, check_graphs
+from chakra_tools.astra.starter_files import network_path
 from chakra_tools.files import PathLike
 from chakra_tools.formats.job_files import find_graphs, groups_of, groups_path
 from chakra_tools.memory import collector_paused
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
     from chakra_tools.astra.repair import RepairResult
 
 
-def check_job(prefix: PathLike, *, groups: PathLike | None = None) -> CheckResult:
-    """Check PREFIX.<rank>.et, from any tool, against ASTRA-sim's rules."""
+def check_job(prefix: PathLike, *, groups: PathLike | None = None, network: PathLike | None = None) -> CheckResult:
+    """Check PREFIX.<rank>.et, from any tool, against ASTRA-sim's rules. `network` defaults to PREFIX.network.yml."""
+    if network is None and network_path(prefix).exists():
+        network = network_path(prefix)
     unreadable: list[Finding] = []
     with collector_paused():
         graphs = load_graphs(prefix, groups, unreadable)
-        return check_files(graphs, unreadable, Path(groups or groups_path(prefix)))
+        return check_files(graphs, unreadable, Path(groups or groups_path(prefix)), network)
 
 
 def repair_job(

@@ -11,7 +11,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
-from chakra_tools.astra.starter_files import Cluster
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.files import PARTIAL_SUFFIX, PathLike, guarding
 from chakra_tools.formats.job_files import (
@@ -23,6 +22,7 @@ from chakra_tools.formats.job_files import (
     writing_job,
 )
 from chakra_tools.formats.seal import is_intact
+from chakra_tools.hardware.cluster import UNSAID, Cluster
 from chakra_tools.notes import Note, Notes
 from chakra_tools.patterns import pattern
 from chakra_tools.pipeline import runners
@@ -106,9 +106,16 @@ def convert_job(
         elif done:
             where = ", ".join(map(str, paths[:3]))
             agreed = AgreedJob(
-                done, found.failures.keys(), given, all_to_all == "transfers", ignore_clocks, where, notes
+                done,
+                found.failures.keys(),
+                given,
+                all_to_all == "transfers",
+                ignore_clocks,
+                cluster or UNSAID,
+                where,
+                notes,
             )
-            command = agreed.write(prefix, fresh, cluster or Cluster(), notes)
+            command = agreed.write(prefix, fresh, notes)
             save_cache(prefix, done)
             result.missing_ranks = sorted(set(range(agreed.world)) - done.keys() - found.failures.keys())
             lengths = replayed_lengths(agreed, prefix, notes)

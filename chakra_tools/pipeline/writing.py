@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from chakra_tools.astra.starter_files import add_starter_files
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import PathLike, guarding, whole_files
+from chakra_tools.files import Batch, PathLike, guarding, whole_files
 from chakra_tools.formats.column_file import ColumnWriter
 from chakra_tools.formats.defects import stand_in_order
 from chakra_tools.formats.job_files import add_groups_file, file_state, graph_path, graphs_at, writing_job
@@ -27,11 +29,18 @@ from chakra_tools.model.info import Info
 from chakra_tools.model.job import Graphs, Source
 from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
 from chakra_tools.model.tables import Array, Nodes, is_any_of
+from chakra_tools.notes import Note, Notes
 from chakra_tools.progress import tracked
-from chakra_tools.ranks.view import view_of
+from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.text import rank_list
 
 Encoded = tuple[int, list[bytes], Columns]  # a rank, the messages of its .et file, and its columns
+
+
+@dataclass
+class Saved:
+    astra_sim_command: str | None  # None for a part of a job, which ASTRA-sim cannot run
+    notes: list[Note]
 
 
 def write_files(files: Mapping[int, Graph], groups: Groups, prefix: PathLike, inputs: list[PathLike]) -> None:
@@ -40,10 +49,18 @@ def write_files(files: Mapping[int, Graph], groups: Groups, prefix: PathLike, in
     _write(list(files), encoded, groups, prefix, inputs)
 
 
-def write_graphs(graphs: Graphs, prefix: PathLike, inputs: list[PathLike]) -> None:
-    """The tables, with what they leave out taken from the files that they were read from."""
-    sources = [source.path for source in set(graphs.sources)]
-    _write(list(graphs.ranks), _encoded_ranks(graphs), graphs.groups, prefix, [*inputs, *sources])
+def write_graphs(graphs: Graphs, prefix: PathLike, inputs: list[PathLike]) -> Saved:
+    """The tables, with what they leave out taken from the files that they were read from; and the starter files."""
+    sources, view, saved = [source.path for source in set(graphs.sources)], view_of(graphs), Saved(None, [])
+
+    def add_starters(batch: Batch) -> None:
+        notes = Notes()
+        command = add_starter_files(batch, prefix, view, graphs.groups, notes)
+        if len(view) == world_size(view) > 1:
+            saved.astra_sim_command, saved.notes = command, list(notes)
+
+    _write(list(graphs.ranks), _encoded_ranks(graphs), graphs.groups, prefix, [*inputs, *sources], add_starters)
+    return saved
 
 
 def read_source(source: Source) -> Graph:
@@ -53,7 +70,12 @@ def read_source(source: Source) -> Graph:
 
 
 def _write(
-    ranks: list[int], encoded: Iterator[Encoded], groups: Groups, prefix: PathLike, inputs: list[PathLike]
+    ranks: list[int],
+    encoded: Iterator[Encoded],
+    groups: Groups,
+    prefix: PathLike,
+    inputs: list[PathLike],
+    add_more: Callable[[Batch], None] = lambda _: None,
 ) -> None:
     """All files appear together."""
     with guarding(inputs), writing_job(prefix), ColumnWriter(prefix) as cache:
@@ -64,6 +86,7 @@ def _write(
             )
         with whole_files() as batch:
             add_groups_file(batch, prefix, groups)
+            add_more(batch)
             for rank, frames, columns in encoded:
                 with batch.open(graph_path(prefix, rank)) as stream:
                     sealer = Sealer(stream, frames[0], len(frames) - 1)

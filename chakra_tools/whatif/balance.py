@@ -12,7 +12,7 @@ from chakra_tools.patterns import pattern
 from chakra_tools.pipeline.writing import read_source
 from chakra_tools.text import rank_list, size
 from chakra_tools.whatif.common import require_our_graphs
-from chakra_tools.whatif.replicas import data_parallel_peers
+from chakra_tools.whatif.replicas import find_replicas
 from chakra_tools.whatif.units import Unit, find_units
 
 _PRECISION = 1000  # the search stops within this fraction of the peak
@@ -112,7 +112,8 @@ def _units_of(job: Job, units: str, ranks: Collection[int]) -> dict[int, list[Un
 
 def _units_of_one_replica(job: Job, units: str, notes: Notes) -> dict[int, list[Unit]]:
     try:
-        ranks = [rank for rank, peers in data_parallel_peers(job).items() if peers[0] == rank]
+        peers = find_replicas(job, None, Notes()).peers
+        ranks = [rank for rank in job.ranks if rank == min(set(peers[rank]).intersection(job.ranks))]
     except ChakraError:
         ranks = list(job.ranks)
     by_rank = _units_of(job, units, ranks)

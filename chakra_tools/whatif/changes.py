@@ -20,6 +20,8 @@ from chakra_tools.whatif import speeds
 from chakra_tools.whatif.compute_stream import collectives_on_compute_stream
 from chakra_tools.whatif.graph_launch import Savings, graph_launch
 from chakra_tools.whatif.host_syncs import no_host_syncs
+from chakra_tools.whatif.link_sharing import with_shared_links
+from chakra_tools.whatif.move import Move
 from chakra_tools.whatif.no_profiler import without_profiler
 from chakra_tools.whatif.op_speed import op_speed
 from chakra_tools.whatif.options import WhatIf
@@ -44,16 +46,19 @@ class Changed(NamedTuple):
     run: Run
     descriptions: list[str]
     unprofiled: Run  # before all changes but the profiler's removal
-    unscaled: Timing  # after the edits, and before the speeds
+    unscaled: Timing  # after the edits and the move, and before the speeds
     profiler_scale: float | None  # of the estimate of its cost, where it was removed and no step time pins it
+    move: Move | None
 
 
-def apply(run: Run, what_if: WhatIf, notes: Notes | None = None, graph_savings: Savings = "likely") -> Changed:
-    """Edits take measured stretches out of the work, and speeds multiply what is left.
+def apply(
+    run: Run, what_if: WhatIf, notes: Notes | None = None, graph_savings: Savings = "likely", move: Move | None = None
+) -> Changed:
+    """Edits take measured stretches out of the work; the move to other hardware and the speeds multiply what is left.
 
-    So edits go first, and the order among speeds does not matter.
+    So edits go first, and the order among the rest does not matter. `move` stands for the what-if's hardware.
     """
-    notes, chosen, changes, first, scale = notes or Notes(), _chosen(run.job, what_if), [], [], None
+    notes, chosen, changes, first, scale = notes or Notes(), chosen_ranks(run.job, what_if), [], [], None
     if what_if.removes_profiler:
         run, fitted_scale, is_fitted = without_profiler(run, what_if.step_time_us, notes)
         first, scale = ["without the profiler"], None if is_fitted else fitted_scale
@@ -61,6 +66,9 @@ def apply(run: Run, what_if: WhatIf, notes: Notes | None = None, graph_savings: 
     for edit in _edits(what_if, graph_savings):
         run = edit.make(run, chosen, notes=notes)
         changes.append(edit.description)
+    if move is not None:
+        run = move.applied(run)
+        changes += move.descriptions
     unscaled = run.timing
     for subject, speed, make in _speeds(what_if):
         before, run = run.timing, replace(run, timing=make(run.job, run.timing, chosen, speed=speed))
@@ -68,9 +76,11 @@ def apply(run: Run, what_if: WhatIf, notes: Notes | None = None, graph_savings: 
             text = f"making {subject} {speed:g} times as fast changes nothing: there is no such work to speed up"
             notes.say("warning", "no_effect", text)
         changes.append(f"{subject} {speed:g} times as fast")
+    if move and move.calls and move.calls.links and move.calls.shared is not None:
+        run = with_shared_links(run, move.calls.links, move.calls.shared)
     if changes and what_if.ranks is not None:
         changes[-1] += f", on ranks {rank_list(set(what_if.ranks))}"
-    return Changed(run, first + changes, unprofiled, unscaled, scale)
+    return Changed(run, first + changes, unprofiled, unscaled, scale, move)
 
 
 def _edits(what_if: WhatIf, savings: Savings) -> Iterator[_Edit]:
@@ -96,7 +106,7 @@ def _speeds(what_if: WhatIf) -> Iterator[_Speed]:
         yield _Speed(f"transfers of group {group}", float(speed), partial(speeds.network_speed, group=group))
 
 
-def _chosen(job: Job, what_if: WhatIf) -> Array:
+def chosen_ranks(job: Job, what_if: WhatIf) -> Array:
     wanted = set(job.ranks if what_if.ranks is None else what_if.ranks)
     if absent := wanted.difference(job.ranks):
         raise ChakraError(f"The job has no rank {rank_list(absent)}.", f"Its ranks are {rank_list(job.ranks)}.")

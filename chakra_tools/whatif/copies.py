@@ -1,4 +1,4 @@
-"""A run whose ranks are copies of another's. Their calls still name the old groups, and meet no one."""
+"""Graphs whose ranks are copies of others'. Their calls still name the old groups."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from chakra_tools.model.job import Job
+from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW
-from chakra_tools.model.tables import Array, Calls, Collectives, Costs, Edges, Lanes, Nodes
-from chakra_tools.replay.timing import Timing
+from chakra_tools.model.tables import Array, Calls, Costs, Edges, Lanes, Nodes
 
 
 class _Copier:
@@ -30,16 +29,15 @@ class _Copier:
         return np.where(old == NO_ROW, old, old + np.repeat(of.shift, self.sizes))
 
 
-def copy_ranks(job: Job, timing: Timing, copied: Array) -> tuple[Job, Timing, Array]:
-    """`copied` has a rank index for each new rank. Also returns how far each rank's calls have moved."""
+def copy_ranks(job: Graphs, copied: Array) -> Graphs:
+    """`copied` has a rank index for each new rank."""
 
     def copier(rows: Array) -> _Copier:
         return _Copier(np.searchsorted(rows, job.nodes.first), copied)
 
     nodes, edges, calls = _Copier(job.nodes.first, copied), copier(job.edges.target), copier(job.calls.node)
-    costs, tails, off_host = copier(job.costs.node), copier(job.steps.tails), copier(job.nodes.off_host)
-    indexes, steps = copied.tolist(), job.steps
-    wider = replace(
+    costs, indexes = copier(job.costs.node), copied.tolist()
+    return replace(
         job,
         ranks=tuple(range(len(indexes))),
         infos=tuple(job.infos[index].copy() for index in indexes),
@@ -63,27 +61,7 @@ def copy_ranks(job: Job, timing: Timing, copied: Array) -> tuple[Job, Timing, Ar
             costs.rows(job.costs.node, nodes),
             *map(costs.values, (job.costs.kernel, job.costs.flops, job.costs.bytes)),
         ),
-        collectives=Collectives.of([], []),
-        offsets=job.offsets[copied],
-        clock_offsets=job.clock_offsets[copied],
-        steps=replace(
-            steps,
-            start=steps.start[copied],
-            end=steps.end[copied],
-            of_node=nodes.values(steps.of_node),
-            tails=tails.rows(steps.tails, nodes),
-            tail_ends_step=tails.values(steps.tail_ends_step),
-            tail_inside=tails.values(steps.tail_inside),
-        ),
     )
-    timing = Timing(
-        work=nodes.values(timing.work),
-        transfer=calls.values(timing.transfer),
-        lag=edges.values(timing.lag),
-        lead=off_host.values(timing.lead),
-        queue_lag=off_host.values(timing.queue_lag),
-    )
-    return wider, timing, calls.shift
 
 
 def _nodes(old: Nodes, nodes: _Copier, copied: Array) -> Nodes:

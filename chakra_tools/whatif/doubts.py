@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -27,6 +28,9 @@ TEXTS = {
     "profiler": "the estimate of the profiler's cost",
     "graphs": "what a graph really saves",
     "network": "latency, which grows with a group",
+    "gpu_model": "the model of kernels on another GPU",
+    "network_model": "the model of calls on another network",
+    "bandwidth": "the bandwidth between nodes, which was not given",
 }
 Variant = tuple[str, Run]
 
@@ -74,18 +78,21 @@ def variants_of(traced: Run, changed: Changed, what_if: WhatIf) -> Iterator[Vari
     yield from _stalls(changed, what_if)
     yield from _untraced_peers(changed, what_if)
     rest = replace(what_if, without_profiler=False, step_time_us=None)
+    again = partial(apply, what_if=rest, move=changed.move)
+    for cause, move in changed.move.others if changed.move else ():
+        yield cause, again(changed.unprofiled, move=move).run
     if (unguessed := _without_guesses(changed.unprofiled)) is not None:
-        yield "guessed_edges", apply(unguessed, rest).run
+        yield "guessed_edges", again(unguessed).run
     if changed.profiler_scale is not None:
         for scale in _ESTIMATE_SCALES:
-            yield "profiler", apply(scaled_removal(traced, changed.profiler_scale * scale), rest).run
+            yield "profiler", again(scaled_removal(traced, changed.profiler_scale * scale)).run
     elif what_if.removes_profiler and len(changed.descriptions) > 1:  # the whole is known, but not where it lay
         speed = traced.periods().of_job / max(1.0, changed.unprofiled.periods().of_job)
         evenly = host_speed(traced.job, traced.timing, np.ones(len(traced.job.ranks), dtype=bool), speed)
-        yield "profiler", apply(replace(traced, timing=evenly), rest).run
+        yield "profiler", again(replace(traced, timing=evenly)).run
     if what_if.graph_launch is not None and what_if.graph_mode == "replay":
         for doubt in ("least", "most"):
-            yield "graphs", apply(changed.unprofiled, rest, graph_savings=doubt).run
+            yield "graphs", again(changed.unprofiled, graph_savings=doubt).run
 
 
 def _matters(job: Job, times: Array) -> bool:
@@ -95,6 +102,14 @@ def _matters(job: Job, times: Array) -> bool:
 def _extremes(speeds: Iterable[float]) -> set[float]:
     listed = list(speeds)
     return {min(listed), max(listed)}
+
+
+def _gpu_gain(changed: Changed) -> float:
+    """How many times as fast another GPU makes the kernels, in all."""
+    if changed.move is None or changed.move.kernels is None:
+        return 1.0
+    lengths = changed.run.job.nodes.length[changed.run.job.computing] + 1
+    return float(lengths.sum() / (lengths @ changed.move.kernels))
 
 
 def _stalls(changed: Changed, what_if: WhatIf) -> Iterator[Variant]:
@@ -108,7 +123,7 @@ def _stalls(changed: Changed, what_if: WhatIf) -> Iterator[Variant]:
         *what_if.op_speeds.values(),
         *(what_if.network_speeds if len(run.job.calls) else ()),
     ]
-    of_others = [1.0, what_if.host_speed, *of_graphs]
+    of_others = [1.0, what_if.host_speed, *of_graphs, _gpu_gain(changed) * what_if.gpu_speed]
     for extreme in (min, max):
         work = run.timing.work.copy()
         work[stalls.row] = whole(
@@ -134,7 +149,7 @@ def _untraced_peers(changed: Changed, what_if: WhatIf) -> Iterator[Variant]:
     np.minimum.at(quickest, like, measured[rows])
     sure = np.where(np.bincount(like) > 1, quickest, 0)[like]
     as_predicted = run.timing.transfer[rows] / np.maximum(measured[rows], 1)
-    speeds = [what_if.gpu_speed, what_if.host_speed, *what_if.op_speeds.values()]
+    speeds = [what_if.gpu_speed, what_if.host_speed, _gpu_gain(changed), *what_if.op_speeds.values()]
     skew_may_go = what_if.removes_profiler or what_if.graph_launch is not None or what_if.no_host_syncs is not None
     for speed in _extremes([*speeds, np.inf] if skew_may_go else speeds):
         transfer = run.timing.transfer.copy()

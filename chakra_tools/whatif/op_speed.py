@@ -15,7 +15,7 @@ from chakra_tools.model.tables import Array, is_any_of
 from chakra_tools.patterns import pattern
 from chakra_tools.replay.timing import Timing
 from chakra_tools.whatif.common import among
-from chakra_tools.whatif.speeds import whole
+from chakra_tools.whatif.speeds import slower_kernels, whole
 
 
 def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) -> Timing:
@@ -35,14 +35,9 @@ def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) 
     affected = _launched_from(job, inside)
     affected[matching[~nodes.on_host[matching]]] = True
     transfer = np.where(affected[job.calls.node], whole(timing.transfer / speed), timing.transfer)
-    places = np.flatnonzero(affected[nodes.off_host] & ~job.is_call[nodes.off_host])
-    places = places[~is_any_of(nodes.role[nodes.off_host[places]], *FILLERS)]
-    rows = nodes.off_host[places]
-    # A kernel that overlapped the one ahead of it has less work than length, and all of its length changes.
-    hidden = np.maximum(0, nodes.length[rows] - nodes.duration[rows])
-    busy = np.maximum(0, work[rows] - timing.lead[places]) + hidden
-    work[rows] = np.maximum(0, work[rows] - busy + whole(busy / speed))
-    return replace(timing, work=work, transfer=transfer)
+    rows = nodes.off_host[affected[nodes.off_host] & ~job.is_call[nodes.off_host]]
+    rows = rows[~is_any_of(nodes.role[rows], *FILLERS)]
+    return slower_kernels(job, replace(timing, work=work, transfer=transfer), rows, 1 / speed)
 
 
 def _within(job: Job, rank_index: int, regions: Array) -> tuple[Array, Array]:

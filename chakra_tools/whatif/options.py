@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Literal
 
 from chakra_tools.errors import ChakraError, require
+from chakra_tools.files import PathLike
+from chakra_tools.hardware.cluster import Cluster, cluster_given, in_gb_per_second
+from chakra_tools.hardware.gpu import Gpu, gpu_named
 
 _SLOWEST, _FASTEST = 1e-6, 1e12
 
@@ -28,6 +33,31 @@ class WhatIf:
     ranks: Collection[int] | None = None  # the ranks that change; None for all
     without_profiler: bool = False  # on all ranks, and before every other change
     step_time_us: float | None = None  # of the unprofiled job; it implies `without_profiler`
+    gpu: PathLike | None = None  # a name, or a file
+    traced_gpu: PathLike | None = None
+    gpus_per_node: int | None = None
+    intra_node_bandwidth: float | str | None = None  # GB/s for each GPU, or such as "400Gb/s"
+    inter_node_bandwidth: float | str | None = None
+    inter_node_latency: float | None = None  # microseconds
+    cluster: Cluster | PathLike | None = None  # the four above outrank it
+
+    @cached_property
+    def target_gpu(self) -> Gpu | None:
+        return None if self.gpu is None else gpu_named(self.gpu)
+
+    @cached_property
+    def source_gpu(self) -> Gpu | None:
+        return None if self.traced_gpu is None else gpu_named(self.traced_gpu)
+
+    @cached_property
+    def target_cluster(self) -> Cluster:
+        within, between = map(in_gb_per_second, (self.intra_node_bandwidth, self.inter_node_bandwidth))
+        return cluster_given(self.cluster, Cluster(self.gpus_per_node, within, between, self.inter_node_latency))
+
+    @property
+    def files(self) -> list[PathLike]:
+        """What it may read."""
+        return [one for one in (self.gpu, self.traced_gpu, self.cluster) if isinstance(one, str | os.PathLike)]
 
     @property
     def removes_profiler(self) -> bool:
@@ -61,6 +91,10 @@ class WhatIf:
         )
         fits = isinstance(self.ranks, Collection) and all(isinstance(rank, Integral) for rank in self.ranks)
         require(fits or self.ranks is None, "ranks", self.ranks, "a list of ranks, or None for all")
+        for name, kinds in (("gpu", ()), ("traced_gpu", ()), ("cluster", (Cluster,))):
+            value = getattr(self, name)
+            require(value is None or isinstance(value, (str, os.PathLike, *kinds)), name, value, "a name or a path")
+        _ = self.target_gpu, self.source_gpu, self.target_cluster  # so that a bad one is refused at once
 
 
 def _require_speed(name: str, speed: object) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,15 @@ from chakra_tools.notes import Note, Notes
 from chakra_tools.ranks.profiler_share import PROFILER_OVERHEAD
 from chakra_tools.replay.periods import place_of_step
 from chakra_tools.replay.run import Baseline, Run, Window, profiled_steps, window_of
-from chakra_tools.whatif.changes import apply
+from chakra_tools.whatif.changes import Changed, apply, chosen_ranks
 from chakra_tools.whatif.doubts import Doubt, Variant, doubts_of, spread_of, step_range, variants_of
 from chakra_tools.whatif.graph_launch import regroupings
+from chakra_tools.whatif.layout import Layout
+from chakra_tools.whatif.move import Origin
 from chakra_tools.whatif.options import WhatIf
+
+if TYPE_CHECKING:
+    from chakra_tools.pipeline.writing import Saved
 
 
 @dataclass
@@ -55,6 +60,12 @@ class Figures:
     doubts: list[Doubt] = field(default_factory=list)  # what the range comes from, the widest first
     unprofiled_step_us: float | None = None  # with the profiler taken out, and no other change
     graph_plans: dict[str, float] = field(default_factory=dict)  # the slowest window for each way to join the phases
+    modelled_by: dict[str, float] = field(default_factory=dict)  # on another GPU: each way's share of device time
+    astra_sim_command: str | None = None  # where the run was written as a whole job
+
+    def saved(self, saved: Saved) -> Figures:
+        self.astra_sim_command, self.notes = saved.astra_sim_command, [*self.notes, *saved.notes]
+        return self
 
 
 class Outcome(NamedTuple):
@@ -62,19 +73,22 @@ class Outcome(NamedTuple):
     periods: Array  # by rank index
 
 
-def predict(baseline: Baseline, what_if: WhatIf, slots: bool, step: int | None) -> tuple[Figures, Run]:
-    """Also returns the changed run, without slots."""
+def predict(
+    baseline: Baseline, what_if: WhatIf, slots: bool, step: int | None, layout: Layout | None = None
+) -> tuple[Figures, Changed]:
+    """With a layout, the traced ranks stand for all of its replicas."""
     job, place, notes = baseline.run.job, place_of_step(baseline.run.job, step), Notes(baseline.run.job.notes)
     if slots:
         before = _outcome(played(baseline.run, slots, changed=False), place)
     else:
         before = Outcome(baseline.window, baseline.run.periods(place).of_ranks)
     own_notes = Notes(baseline.lag_notes)
-    changed = apply(baseline.run, what_if, own_notes)
+    move = Origin(baseline.run, what_if.source_gpu).move(what_if, chosen_ranks(job, what_if), layout, own_notes)
+    changed = apply(baseline.run, what_if, own_notes, move=move)
     run, changes = changed.run, changed.descriptions
     after = _outcome(played(run, slots), place) if changes else before
     figures = _figures(run.job, before, after, place)
-    figures.changes = job.changes + changes
+    figures.changes, figures.modelled_by = job.changes + changes, move.ways if move else {}
     figures.notes = [note for note in notes if not (what_if.removes_profiler and note.key == PROFILER_OVERHEAD)]
     figures.notes += own_notes if changes else ()
     if what_if.removes_profiler:
@@ -83,29 +97,15 @@ def predict(baseline: Baseline, what_if: WhatIf, slots: bool, step: int | None) 
     _add_range(figures, variants, after.window, place)
     for plan in regroupings(what_if.graph_launch) if what_if.graph_launch else ():
         regrouped = replace(what_if, graph_launch=plan, without_profiler=False, step_time_us=None)
-        other = played(apply(changed.unprofiled, regrouped).run, slots)
+        other = played(apply(changed.unprofiled, regrouped, move=move).run, slots)
         figures.graph_plans[plan] = int((other.schedule().rank_ends() - job.offsets).max()) / 1000
-    return figures, run
+    return figures, changed
 
 
 def _add_range(figures: Figures, variants: Iterable[Variant], window: Window, place: int | None) -> None:
     spread = spread_of(window.steps) if place is None else (1.0, 1.0)
     figures.doubts = doubts_of(variants, figures.step_us * 1000, spread, place)
     figures.step_range_us = step_range(figures.step_us, figures.doubts)
-
-
-def predict_wider(baseline: Baseline, ranks: int, data_parallel_group: str | None) -> tuple[Figures, Run]:
-    """Each rank's baseline is that of the rank which it copies."""
-    from chakra_tools.whatif.scale import add_replicas, bound_by_latency
-
-    job = baseline.run.job
-    notes = Notes([*job.notes, *baseline.lag_notes])
-    run, copied = add_replicas(baseline.run, ranks, data_parallel_group, notes)
-    window = Window(baseline.window.lengths[copied], baseline.window.steps[copied])
-    figures = _figures(run.job, Outcome(window, baseline.run.periods().of_ranks[copied]), _outcome(run, None), None)
-    figures.changes, figures.notes = [*job.changes, f"scaled from {len(job.ranks)} to {ranks} ranks"], list(notes)
-    _add_range(figures, [("network", bound_by_latency(baseline.run, run))], baseline.window, None)
-    return figures, run
 
 
 def played(run: Run, slots: bool, changed: bool = True) -> Run:

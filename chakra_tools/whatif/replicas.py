@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, TRANSFER_KINDS
 from chakra_tools.model.phases import Phases
-from chakra_tools.ranks.view import view_of
+from chakra_tools.notes import Notes
+from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.text import rank_list
-from chakra_tools.whatif.common import groups_named
+from chakra_tools.whatif.common import groups_named, require_our_graphs
 
 _DATA = re.compile(r"data|(?<![a-z])(fs)?d?dp(?![a-z])|replicate", re.IGNORECASE)
 _TENSOR = re.compile(r"tensor|(?<![a-z])tp(?![a-z])", re.IGNORECASE)
@@ -61,30 +63,51 @@ def group_roles(job: Job) -> dict[str, GroupRole]:
     return dict(roles)
 
 
-def data_parallel_peers(job: Job, name: str | None = None) -> dict[int, tuple[int, ...]]:
-    """For each rank, the ranks that hold the same part of the model, in the order of their replicas."""
-    roles = group_roles(job)
+class Replicas(NamedTuple):
+    peers: dict[int, tuple[int, ...]]  # for each rank: those that hold the same part of the model, by replica
+    tensor_parallel: set[str]  # groups that must stay within a replica
+
+
+def find_replicas(job: Job, name: str | None, notes: Notes) -> Replicas:
+    require_our_graphs(job, "chakra scale")
+    roles, world = group_roles(job), world_size(view_of(job))
     try:
-        found = _data_parallel_groups(roles) if name is None else _named_groups(job, name, roles)
+        found = _data_parallel_groups(roles) if name is None else _named_groups(job, name, roles, notes)
     except ChakraError as error:
         if not any(call.bytes < 0 and call.group in roles for call in job.calls.records):
             raise
-        raise ChakraError(error.cause, "The calls' sizes would tell more: trace with record_shapes=True.") from error
+        advice = f"{error.advice} The calls' sizes would tell more: trace with record_shapes=True."
+        raise ChakraError(error.cause, advice) from error
     peers: dict[int, tuple[int, ...]] = {}
     for group in sorted(found):
         ranks = tuple(sorted(job.members[group]))
         for rank in ranks:
             if peers.setdefault(rank, ranks) is not ranks and peers[rank] != ranks:
-                raise _in_doubt(
+                why = (
                     f"group {group} (ranks {rank_list(ranks)}) and ranks {rank_list(peers[rank])} both reduce gradients"
                 )
-    if peers.keys() != set(job.ranks) or len({len(ranks) for ranks in peers.values()}) > 1:
-        raise _in_doubt(f"groups {', '.join(sorted(found)[:12])} do not share out all the ranks evenly")
-    return peers
+                raise _in_doubt(why, name)
+    if len(job.ranks) < world:
+        peers = _spaced_alike(next(iter(peers.values())), world) | peers
+        text = "the ranks that were not traced are taken to be like the traced ones; a slower one would set the pace"
+        notes.say("guessed", "ranks_alike", text)
+    parts = set(peers.values())
+    if peers.keys() != set(range(world)) or len(set(map(len, parts))) > 1 or sum(map(len, parts)) != world:
+        raise _in_doubt(f"groups {', '.join(sorted(found)[:12])} do not share out all the ranks evenly", name)
+    return Replicas(peers, {group for group, role in roles.items() if role.is_tensor_parallel} - found)
 
 
-def _in_doubt(why: str) -> ChakraError:
-    return ChakraError(f"Cannot tell which group is data parallel: {why}.", _NAME_IT)
+def _spaced_alike(group: tuple[int, ...], world: int) -> dict[int, tuple[int, ...]]:
+    """The groups of a regular mesh, of which this is one."""
+    stride = group[1] - group[0]
+    span = stride * len(group)
+    groups = (tuple(range(first, first + span, stride)) for first in range(world) if first % span < stride)
+    return {rank: ranks for ranks in groups for rank in ranks}
+
+
+def _in_doubt(why: str, named: str | None = None) -> ChakraError:
+    advice = _NAME_IT if named is None else "Name a group that has one rank of each replica."
+    return ChakraError(f"Cannot tell which group is data parallel: {why}.", advice)
 
 
 def _usable(roles: dict[str, GroupRole]) -> dict[str, GroupRole]:
@@ -100,22 +123,25 @@ def _data_parallel_groups(roles: dict[str, GroupRole]) -> set[str]:
         raise _in_doubt(
             f"each of {sorted(usable)[:12]} also exchanges data, or is named for another kind of parallelism"
         )
-    why = "no group reduces gradients" + (", and a tensor-parallel one is never widened" if usable != roles else "")
-    raise ChakraError(
-        f"The job has no data-parallel group: {why}.", f"Trace a run with two or more replicas. {_NAME_IT}"
-    )
+    why = "no group reduces gradients" + (", and one looks tensor parallel" if usable != roles else "")
+    advice = "Trace a run with two or more replicas." + (f" {_NAME_IT}" if roles else "")
+    raise ChakraError(f"The job has no data-parallel group: {why}.", advice)
 
 
-def _named_groups(job: Job, name: str, roles: dict[str, GroupRole]) -> set[str]:
-    found, usable = groups_named(job, name), _usable(roles)
-    if unfit := sorted(found - usable.keys()):
-        why = (
-            "is tensor parallel, and is never widened"
-            if unfit[0] in roles
-            else "has one member, so it has no transfer to go by"
-        )
+def _named_groups(job: Job, name: str, roles: dict[str, GroupRole], notes: Notes) -> set[str]:
+    """The user is believed."""
+    found = groups_named(job, name)
+    if unfit := sorted(found - roles.keys()):
+        why = "has one member, so it has no transfer to go by" if unfit[0] in job.members else "has unknown members"
         raise ChakraError(f"Group {unfit[0]} {why}.", "Trace a run with two or more replicas, and name their group.")
-    return found | _counterparts(job, found, usable)
+    for group in sorted(found):
+        if roles[group].is_tensor_parallel:
+            text = (
+                f"group {group} looks tensor parallel; if it is, more members would share its work, and this is wrong"
+            )
+            notes.say("warning", "looks_tensor_parallel", text)
+    looks = roles[min(found)].is_tensor_parallel
+    return found | _counterparts(job, found, {g: role for g, role in roles.items() if role.is_tensor_parallel == looks})
 
 
 def _counterparts(job: Job, named: set[str], usable: dict[str, GroupRole]) -> set[str]:

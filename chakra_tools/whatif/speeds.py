@@ -26,6 +26,15 @@ def gpu_speed(job: Job, timing: Timing, chosen: Array, speed: float) -> Timing:
     return replace(timing, work=work, lead=lead)
 
 
+def slower_kernels(job: Job, timing: Timing, rows: Array, ratio: Array | float) -> Timing:
+    """A kernel that overlapped the one ahead of it has less work than length, and all of its length changes."""
+    nodes, work = job.nodes, timing.work.copy()
+    hidden = np.maximum(0, nodes.length[rows] - nodes.duration[rows])
+    busy = np.maximum(0, work[rows] - timing.lead[np.searchsorted(nodes.off_host, rows)]) + hidden
+    work[rows] = np.maximum(0, work[rows] - busy + whole(busy * ratio))
+    return replace(timing, work=work)
+
+
 def host_speed(job: Job, timing: Timing, chosen: Array, speed: float) -> Timing:
     nodes, work = job.nodes, timing.work.copy()
     for index in np.flatnonzero(chosen).tolist():

@@ -1,0 +1,92 @@
+"""Lay ASTRA-sim's network out so that the calls which go between nodes feel the slow link.
+
+It charges a hop to the first dimension in which two ranks differ, and runs a subgroup as one flat ring. So a hop is
+slow only between ranks that agree in the first dimension, whatever nodes they are on.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from chakra_tools.hardware.call_time import Network
+from chakra_tools.model.comm import Groups
+from chakra_tools.model.kinds import BROADCAST, COLLECTIVE, SEND
+from chakra_tools.notes import Notes
+from chakra_tools.ranks.view import JobView
+
+_LATENCY_WITHIN = 500.0  # nanoseconds
+
+
+class Dimension(NamedTuple):
+    ranks: int
+    bandwidth: float
+    latency: float
+
+
+class Traffic(NamedTuple):
+    members: tuple[int, ...]
+    calls: int
+    bytes: int
+    is_world: bool  # such a collective goes dimension by dimension
+
+
+def traffic_of(view: JobView, groups: Groups, world: int) -> list[Traffic]:
+    calls, sizes = Counter[str | tuple[int, int]](), Counter[str | tuple[int, int]]()
+    for rank, one in view.items():
+        for wire in (call.wire for call in one.calls):
+            if wire.type == SEND or (wire.type == COLLECTIVE and wire.comm_type != BROADCAST):
+                route = (rank, wire.comm_dst or 0) if wire.type == SEND else wire.pg_name or ""
+                calls[route] += 1
+                sizes[route] += wire.comm_size or 0
+    found = []
+    for route, count in calls.items():
+        members = route if isinstance(route, tuple) else tuple(groups.get(route, range(world)))
+        found.append(Traffic(members, count, sizes[route], isinstance(route, str) and len(members) == world))
+    return found
+
+
+def _is_misjudged(traffic: Traffic, first: int, per_node: int) -> bool:
+    ranks = traffic.members
+    if traffic.is_world:
+        return first != per_node
+    feels_it = any((rank - before) % first == 0 for before, rank in zip((ranks[-1], *ranks), ranks, strict=False))
+    return feels_it != (len({rank // per_node for rank in ranks}) > 1)
+
+
+def dimensions_for(ranks: int, network: Network, traffic: list[Traffic], notes: Notes) -> list[Dimension]:
+    per_node = network.gpus_per_node
+    if ranks <= per_node:
+        return [Dimension(ranks, network.intra, _LATENCY_WITHIN)]
+    if ranks % per_node:
+        text = f"{ranks} ranks do not fill nodes of {per_node}, so the network file is only near to that cluster"
+        notes.say("warning", "nodes_not_filled", text)
+    wrong = {
+        first: [one for one in traffic if _is_misjudged(one, first, per_node)]
+        for first in range(per_node, 0, -1)
+        if per_node % first == 0 and ranks % first == 0
+    }
+    first = min(wrong, key=lambda first: sum(one.bytes for one in wrong[first]))
+    crossing = [one for one in wrong[first] if len({rank // per_node for rank in one.members}) > 1 and not one.is_world]
+    too_fast = sum(one.calls for one in crossing)
+    text = (
+        "calls between nodes that will not feel --inter-node-bandwidth in ASTRA-sim, in the best layout of its network"
+    )
+    notes.count("warning", "slow_link_unfelt", text, too_fast)
+    text = "calls that ASTRA-sim will charge to the link between nodes for hops within a node"
+    notes.count("warning", "slow_link_overfelt", text, sum(one.calls for one in wrong[first]) - too_fast)
+    if 1 < first < per_node:
+        text = f"the network's first dimension has {first} ranks, not {per_node}, so that subgroups feel the slow link"
+        notes.say("replaced", "network_laid_out", text)
+    slow = Dimension(ranks // first, network.inter, network.latency * 1000)
+    return [Dimension(first, network.intra, _LATENCY_WITHIN), slow] if first > 1 else [slow]
+
+
+def split_in_two(flat: Dimension, notes: Notes) -> list[Dimension]:
+    """With subgroups on one dimension ASTRA-sim crashes as it exits. Two alike give any two ranks the same link."""
+    factor = next((factor for factor in range(2, flat.ranks) if flat.ranks % factor == 0), None)
+    if factor is None:
+        text = "with subgroups on a flat network ASTRA-sim can crash as it exits, after its results"
+        notes.say("warning", "flat_network_subgroups", text)
+        return [flat]
+    return [flat._replace(ranks=flat.ranks // factor), flat._replace(ranks=factor)]

@@ -1,0 +1,60 @@
+"""The flags that name a GPU and a cluster, and those that take the profiler out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from chakra_tools.cli.common import Function
+from chakra_tools.text import bandwidth_in
+
+_CLUSTER: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "--gpus-per-node": (int, "N", "GPUs in each node."),
+    "--intra-node-bandwidth": (bandwidth_in, "GB/S", "For each GPU, within a node.  [default: the GPU's]"),
+    "--inter-node-bandwidth": (bandwidth_in, "GB/S", "For each GPU, between nodes, as in 50 or 400Gb/s."),
+    "--inter-node-latency": (lambda text: microseconds(text, "us"), "TIME", "Of a hop between nodes, as in 5us."),
+}
+
+
+def microseconds(text: str, usual_unit: str = "") -> float:
+    found = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?|\.\d+)\s*(s|ms|us|µs|ns)?\s*", text)
+    if not found or not (usual_unit or (found.group(2) and float(found.group(1)))):
+        raise click.BadParameter(f"{text!r} is not a time with its unit, such as 117ms or 1.5s.")
+    return float(found.group(1)) * {"s": 1e6, "ms": 1e3, "ns": 1e-3}.get(found.group(2), 1)
+
+
+def list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: list(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
+
+
+def cluster_options(as_lists: bool = False) -> Callable[[Function], Function]:
+    def add(command: Function) -> Function:
+        command = click.option("--cluster", metavar="FILE", help="The same four settings, as JSON.")(command)
+        for flag, (parse, metavar, text) in reversed(_CLUSTER.items()):
+            kind, metavar = (list_of(parse), f"{metavar},...") if as_lists else (parse, metavar)
+            command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
+        return command
+
+    return add
+
+
+def profiler_options(command: Function) -> Function:
+    without = click.option(
+        "--without-profiler", is_flag=True, help="Take the profiler's own cost out, before any other change."
+    )
+    fitted = click.option(
+        "--step-time",
+        "step_time_us",
+        type=microseconds,
+        metavar="TIME",
+        help="The same, fitted to this unprofiled step, as in 117ms.",
+    )
+    return without(fitted(command))
+
+
+gpu_option = click.option("--gpu", metavar="NAME|FILE", help="Run on this GPU; `chakra gpus` lists them.")
+traced_gpu_option = click.option("--traced-gpu", metavar="NAME|FILE", help="The GPU of the trace, if it does not say.")
+group_option = click.option("--data-parallel-group", metavar="NAME", help="PyTorch's name for one such group.")

@@ -1,0 +1,106 @@
+"""The machines that a job runs on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+
+import msgspec
+
+from chakra_tools.errors import ChakraError, require
+from chakra_tools.files import PathLike
+from chakra_tools.hardware.call_time import USUAL_LATENCY, Network
+from chakra_tools.hardware.gpu import Gpu, read_data
+from chakra_tools.text import bandwidth_in
+
+_LARGEST = 1e9
+_WORDS = {
+    "gpus_per_node": "{} GPUs a node",
+    "intra_node_bandwidth": "{:g} GB/s within a node",
+    "inter_node_bandwidth": "{:g} GB/s between nodes",
+    "inter_node_latency": "{:g} us a hop between nodes",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Bandwidths are GB/s for each GPU, and the latency is microseconds. None leaves it to the GPU, or as traced."""
+
+    gpus_per_node: int | None = 8
+    intra_node_bandwidth: float | None = 300.0
+    inter_node_bandwidth: float | None = 50.0
+    inter_node_latency: float | None = None
+
+    def __post_init__(self) -> None:
+        count = self.gpus_per_node
+        require(
+            count is None or (isinstance(count, Integral) and 0 < count < _LARGEST),
+            "gpus_per_node",
+            count,
+            "a positive whole number",
+        )
+        for name in ("intra_node_bandwidth", "inter_node_bandwidth", "inter_node_latency"):
+            value, least = getattr(self, name), 0 if name.endswith("latency") else 1e-6
+            require(
+                value is None or (isinstance(value, Real) and least <= float(value) < _LARGEST),
+                name,
+                value,
+                "a positive number",
+            )
+
+    def over(self, other: Cluster) -> Cluster:
+        """What this one leaves open comes from the other."""
+        return replace(other, **self.given())  # type: ignore[arg-type]
+
+    def given(self) -> dict[str, float]:
+        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
+
+    def descriptions(self) -> list[str]:
+        return [_WORDS[name].format(value) for name, value in self.given().items()]
+
+
+UNSAID = Cluster(None, None, None)
+
+
+def cluster_of(gpu: Gpu | None) -> Cluster:
+    return Cluster() if gpu is None else Cluster(gpu.gpus_per_node, gpu.link)
+
+
+def network_of(gpu: Gpu | None, cluster: Cluster) -> Network:
+    """What the cluster leaves open is the GPU's, or else the usual."""
+    values = cluster.over(cluster_of(gpu)).given()
+    return Network(
+        fabric=gpu.fabric if gpu else "a100",
+        gpus_per_node=int(values["gpus_per_node"]),
+        intra=values["intra_node_bandwidth"],
+        inter=values["inter_node_bandwidth"],
+        latency=float(values.get("inter_node_latency", USUAL_LATENCY)),
+        per_peer=gpu.link_per_peer / gpu.link if gpu and gpu.link_per_peer else None,
+    )
+
+
+def cluster_given(file: Cluster | PathLike | None, flags: Cluster) -> Cluster:
+    """Flags outrank the file."""
+    return flags if file is None else flags.over(file if isinstance(file, Cluster) else read_cluster(file))
+
+
+class _ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
+    gpus_per_node: int | None = None
+    intra_node_bandwidth: float | str | None = None
+    inter_node_bandwidth: float | str | None = None
+    inter_node_latency: float | None = None
+
+
+def in_gb_per_second(bandwidth: float | str | None) -> float | None:
+    try:
+        return bandwidth_in(bandwidth) if isinstance(bandwidth, str) else bandwidth
+    except ValueError as error:
+        raise ChakraError(str(error)) from error
+
+
+def read_cluster(path: PathLike) -> Cluster:
+    count, within, between, latency = msgspec.structs.astuple(read_data(path, _ClusterFile, "cluster"))
+    try:
+        return Cluster(count, in_gb_per_second(within), in_gb_per_second(between), latency)
+    except ChakraError as error:
+        raise ChakraError(f"In {path}: {error.cause}", error.advice) from error

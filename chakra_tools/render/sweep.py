@@ -1,0 +1,63 @@
+"""A sweep as a table, as CSV, and as a page."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+from chakra_tools.analysis.sweep import Point, Sweep
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike, write_text
+from chakra_tools.text import Table, ms
+
+AXIS_NAMES = {
+    "gpu": "GPU",
+    "ranks": "ranks",
+    "gpus_per_node": "GPUs a node",
+    "intra_node_bandwidth": "GB/s within",
+    "inter_node_bandwidth": "GB/s between",
+    "inter_node_latency": "µs between",
+}
+
+
+def setting(point: Point, axis: str) -> str:
+    value = getattr(point, axis)
+    return "-" if value is None else value if isinstance(value, str) else f"{value:,.10g}"
+
+
+def as_table(sweep: Sweep) -> Table:
+    axes = [axis for axis in AXIS_NAMES if axis in ("gpu", "ranks", *sweep.axes)]
+    rows = [
+        (
+            *(setting(point, axis) for axis in axes),
+            *(ms(us * 1000) for us in (point.step_us, *point.step_range_us)),
+            f"{point.scaling_efficiency:.0%}",
+            f"{point.limited_by} ({point.limit_share:.0%})",
+        )
+        for point in sweep.points
+    ]
+    return Table((*map(AXIS_NAMES.__getitem__, axes), "step", "low", "high", "efficiency", "limited by"), rows)
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet would run a GPU's name that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+
+def write_csv(sweep: Sweep, path: PathLike) -> None:
+    rows, text = [point.row() for point in sweep.points], io.StringIO()
+    csv.writer(text).writerows([rows[0], *(map(_as_text, row.values()) for row in rows)])
+    write_text(path, text.getvalue())
+
+
+def writer_for(path: PathLike) -> Callable[[Sweep, PathLike], None]:
+    suffix = Path(path).suffix.lower()
+    if suffix in (".html", ".htm"):
+        from chakra_tools.render.sweep_page import write_sweep_page
+
+        return write_sweep_page
+    if suffix != ".csv":
+        raise ChakraError(f"Cannot tell what to write to {path}.", "End its name in .csv or .html.")
+    return write_csv
