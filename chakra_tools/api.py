@@ -21,7 +21,7 @@ from chakra_tools.replay.retiming import event_times
 from chakra_tools.replay.run import Baseline, Run, baseline_of, measured_run
 from chakra_tools.traces.distributed import MAX_WORLD
 from chakra_tools.whatif.options import WhatIf
-from chakra_tools.whatif.prediction import Figures, played, predict, steps_by_rank
+from chakra_tools.whatif.prediction import Figures, kept_range, played, predict, steps_by_rank
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -242,7 +242,9 @@ def _predicted(
         from chakra_tools.whatif.predicted_graphs import predicted_graphs, with_network_speed
 
         speed = what_if.network_speed if what_if.ranks is None else 1
-        return predicted_graphs(run, list(figures.changes), with_network_speed(machine, speed), layout)
+        return predicted_graphs(
+            run, list(figures.changes), with_network_speed(machine, speed), layout, kept_range(figures)
+        )
 
     result.job = LoadedJob(source.prefix, graphs, [*source._inputs, *what_if.files])
     result._played = partial(played, run, slots, changed=figures.changes != source._job.changes)

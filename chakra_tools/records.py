@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -63,6 +63,25 @@ class Profiling(msgspec.Struct, omit_defaults=True, frozen=True):
     unprofiled_step: _Count | None = None  # as `capture` timed it
     frames: _Count = 0  # Python calls that it recorded in the window
     removed: bool = False  # the graph is a prediction without it
+
+
+class Site(msgspec.Struct, array_like=True):
+    """Where in the user's program some operators were called."""
+
+    module: str
+    source: str
+    at: list[_Count]  # indexes of events in a linked trace; ids of nodes in a graph
+
+
+class Memory(msgspec.Struct, omit_defaults=True):
+    """What a rank's tensors took on its GPU, or in a CPU job on its host. Figures are bytes."""
+
+    found_by: Literal["kineto", "lifetimes", "dry_run"]
+    peak: _Count
+    curve: list[tuple[_Count, _Count]]  # the most, from each event or node to the next of the list
+    parts: dict[str, _Count] = {}  # at the peak
+    reserved: _Count | None = None
+    is_partial: bool = False  # it lacks what was allocated before the profile
 
 
 def parse_json(text: bytes | str) -> Any:

@@ -6,11 +6,17 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-_NUMBER = re.compile(r"[-+]?[\d,.]+ ?(%|[kMGT]?B(/s)?|ms)?|-|unknown|")
+_NUMBER = re.compile(r"(at least )?[-+]?[\d,.]+ ?(%|[kMGT]?B(/s)?|ms)?|-|unknown|")
 
 
 def ms(nanoseconds: float) -> str:
     return f"{nanoseconds / 1e6:,.3f} ms"
+
+
+def rough_ms(nanoseconds: float) -> str:
+    """For sentences: three digits or so."""
+    time = nanoseconds / 1e6
+    return f"{time:,.0f} ms" if time >= 100 else f"{time:.3g} ms"
 
 
 def percent(share: float | None, signed: bool = True) -> str:

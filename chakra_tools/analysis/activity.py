@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.analysis.typical_step import Replayed
 from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, NO_ROW, TRANSFER_KINDS, Role
 from chakra_tools.model.phases import OTHER, PHASES
 from chakra_tools.model.stalls import IN_A_GRAPH
@@ -18,7 +18,7 @@ from chakra_tools.replay.host_time import replayed_time, split_by_owner, times_o
 from chakra_tools.replay.schedule import NEVER
 
 # Where several things go on at once, the first of these tells what the moment is.
-COMPUTE, BUBBLE, COMMUNICATION, DISPATCH, GRAPH_STALL, STALL, IDLE = range(7)
+COMPUTE, BUBBLE, WAITING, COMMUNICATION, DISPATCH, GRAPH_STALL, STALL, IDLE = range(8)
 
 
 class Stretches(NamedTuple):
@@ -43,11 +43,12 @@ class Moments:
 
 
 class Activity:
-    def __init__(self, step: TypicalStep) -> None:
+    def __init__(self, step: Replayed) -> None:
         self.step, self.job, self.schedule = step, step.job, step.schedule
         self.syncs = self.job.nodes.split_by_rank(host_syncs(self.job))
         self.graph_stalls = step.stalls.row[step.stalls.cause == IN_A_GRAPH]
         self.first_off_host = np.searchsorted(self.job.nodes.off_host, self.job.nodes.first)
+        self.first_call = np.searchsorted(self.job.calls.node, self.job.nodes.first)
 
     def moments(self, rank_index: int, start: int, end: int) -> Moments:
         stretches = self._off_host(rank_index)
@@ -55,7 +56,7 @@ class Activity:
             stretches = _joined(stretches, self._host_compute(rank_index))
         changes, host_phases = self._host_phases(rank_index)
         wakes = self.schedule.start(self.syncs[rank_index])
-        if self.step.periods.carry:  # its next turn may begin before it ends
+        if self.step.carry:  # its next turn may begin before it ends
             period = end - start
             stretches = _joined(
                 stretches, stretches._replace(start=stretches.start + period, end=stretches.end + period)
@@ -68,7 +69,7 @@ class Activity:
         kind = np.full(len(cuts) - 1, IDLE)
         phase = host_phases[np.searchsorted(np.maximum.accumulate(changes), cuts[:-1], side="right") - 1]
         communicates = np.zeros(len(kind), dtype=bool)
-        for one in (STALL, GRAPH_STALL, DISPATCH, COMMUNICATION, BUBBLE, COMPUTE):
+        for one in (STALL, GRAPH_STALL, DISPATCH, COMMUNICATION, WAITING, BUBBLE, COMPUTE):
             holder = _holders(stretches, one, cuts[:-1])
             held = holder != NO_ROW
             own_phase = stretches.phase[holder[held]]
@@ -94,13 +95,12 @@ class Activity:
         return found
 
     @cached_property
-    def _bubble_ends(self) -> Array:
-        """For each of `nodes.off_host`: when it stops waiting for another stage."""
-        schedule, off_host = self.schedule, self.job.nodes.off_host
-        found, places = schedule.busy_from.copy(), places_in(off_host, self.job.calls.node)
-        waits = self.in_pipeline & (places != NO_ROW)
-        found[places[waits]] += schedule.waiting[waits]
-        return found
+    def _waits(self) -> Stretches:
+        """For each call: from its arrival to its transfer."""
+        arrival, kind = self.schedule.arrival, np.where(self.in_pipeline, BUBBLE, WAITING)
+        places = places_in(self.job.nodes.off_host, self.job.calls.node)
+        phase = np.append(self.step.phases.off_host, NO_ROW)[places]
+        return Stretches(arrival, arrival + self.schedule.waiting * (places != NO_ROW), kind, phase)
 
     def _off_host(self, rank_index: int) -> Stretches:
         own = slice(*self.first_off_host[rank_index : rank_index + 2])
@@ -113,7 +113,7 @@ class Activity:
         return _joined(
             Stretches(busy_from, self.schedule.end[rows], kind, phase),
             Stretches(self.schedule.ready[own], busy_from, np.full(len(rows), DISPATCH), phase),
-            Stretches(self.schedule.busy_from[own], self._bubble_ends[own], np.full(len(rows), BUBBLE), phase),
+            Stretches(*(column[slice(*self.first_call[rank_index : rank_index + 2])] for column in self._waits)),
         )
 
     def _host_compute(self, rank_index: int) -> Stretches:

@@ -15,12 +15,14 @@ from chakra_tools.analysis.activity import (
     GRAPH_STALL,
     IDLE,
     STALL,
+    WAITING,
     Activity,
     Moments,
 )
-from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.analysis.typical_step import Replayed, TypicalStep
 from chakra_tools.model.phases import PHASES
 from chakra_tools.progress import tracked
+from chakra_tools.ranks.stages import stages_of
 
 _IDLE_CAUSES = "host", "after_host_sync", "dispatch", "unexplained", "unrecorded_graph"
 
@@ -34,29 +36,40 @@ class RankTime:
     exposed_comm_us: float
     idle_us: dict[str, float]  # by cause
     phases_us: dict[str, float]  # by phase; a pipeline has "bubble" too
+    waiting_us: float  # the part of the exposed communication that waits for other ranks
+    stage: int | None  # in a pipeline
 
 
 def share_out(step: TypicalStep) -> list[RankTime]:
-    activity, found = Activity(step), []
-    phases = [*PHASES, "bubble"] if activity.in_pipeline.any() else PHASES
-    for index, rank in enumerate(tracked(step.job.ranks, "Analysing")):
-        bounds = step.bounds(index)
+    sharer = Sharer(step)
+    return [
+        sharer.of(index, [bounds[1:] for bounds in step.bounds(index)])
+        for index in tracked(range(len(step.job.ranks)), "Analysing")
+    ]
+
+
+class Sharer:
+    def __init__(self, replayed: Replayed) -> None:
+        self.job, self.activity, self.stages = replayed.job, Activity(replayed), stages_of(replayed.job)
+        self.phases = [*PHASES, "bubble"] if self.activity.in_pipeline.any() else PHASES
+
+    def of(self, index: int, spans: list[tuple[int, int]]) -> RankTime:
+        """The mean of these stretches of a rank's replay."""
         times: Counter[str] = Counter()
-        for _, start, end in bounds:
-            times.update(_times(activity.moments(index, start, end)))
-        us = {part: time / len(bounds) / 1000 for part, time in times.items()}
-        found.append(
-            RankTime(
-                rank=rank,
-                step_us=us["step"],
-                compute_us=us["compute"],
-                overlapped_comm_us=us["overlapped"],
-                exposed_comm_us=us["exposed"],
-                idle_us={cause: us[cause] for cause in _IDLE_CAUSES},
-                phases_us={phase: us[phase] for phase in phases},
-            )
+        for start, end in spans:
+            times.update(_times(self.activity.moments(index, start, end)))
+        us = {part: time / len(spans) / 1000 for part, time in times.items()}
+        return RankTime(
+            rank=self.job.ranks[index],
+            step_us=us["step"],
+            compute_us=us["compute"],
+            overlapped_comm_us=us["overlapped"],
+            exposed_comm_us=us["exposed"],
+            idle_us={cause: us[cause] for cause in _IDLE_CAUSES},
+            phases_us={phase: us[phase] for phase in self.phases},
+            waiting_us=us["waiting"],
+            stage=self.stages[index] if self.stages else None,
         )
-    return found
 
 
 def _times(moments: Moments) -> dict[str, int]:
@@ -67,7 +80,8 @@ def _times(moments: Moments) -> dict[str, int]:
     parts = {
         "compute": (kind == COMPUTE) & ~moments.communicates,
         "overlapped": (kind == COMPUTE) & moments.communicates,
-        "exposed": (kind == COMMUNICATION) | (kind == BUBBLE),
+        "exposed": (kind == COMMUNICATION) | (kind == WAITING) | (kind == BUBBLE),
+        "waiting": (kind == WAITING) | (kind == BUBBLE),
         "host": idle & ~drained,
         "after_host_sync": drained,
         "dispatch": kind == DISPATCH,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.analysis.typical_step import Place, TypicalStep, place_of
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.naming import operators_of
@@ -22,7 +22,7 @@ from chakra_tools.replay.periods import Carry, step_ends
 from chakra_tools.replay.schedule import NEVER, Schedule
 
 _GAP = "[host gap]"
-_Share = tuple[str, str, int, int]  # the operator, the kind, the rank index and the time
+_Share = tuple[str, str, int, int, int]  # the operator, the kind, the rank index, the time and the row
 
 
 class Path(NamedTuple):
@@ -41,6 +41,7 @@ class PathShare:
     time_us: float
     share: float
     ranks: list[int]
+    place: Place | None
 
 
 class _Walker:
@@ -100,16 +101,21 @@ def by_operator(step: TypicalStep) -> list[PathShare]:
     """The path through the slowest rank's step."""
     job, index, walker = step.job, step.periods.slowest, _Walker(step.schedule, step.periods.carry)
     times: dict[tuple[str, str], float] = defaultdict(float)
+    longest: dict[tuple[str, str], tuple[int, int]] = defaultdict(lambda: (0, NO_ROW))
     ranks, bounds = defaultdict(set), step.bounds(index)
     for place, start, end in bounds:
         path = walker.walk(_last_node(job, step.schedule, index, place), start)
         path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
-        for operator, kind, rank_index, time in (*_on_the_host(step, path), *_elsewhere(step, path)):
+        for operator, kind, rank_index, time, row in (*_on_the_host(step, path), *_elsewhere(step, path)):
             if time:
                 times[operator, kind] += time / len(bounds)
                 ranks[operator, kind].add(job.ranks[rank_index])
+                longest[operator, kind] = max(longest[operator, kind], (time, row))
     total, ordered = sum(times.values()), sorted(times, key=lambda key: -times[key])
-    return [PathShare(*key, times[key] / 1000, times[key] / total, sorted(ranks[key])) for key in ordered]
+    return [
+        PathShare(*key, times[key] / 1000, times[key] / total, sorted(ranks[key]), place_of(job, longest[key][1]))
+        for key in ordered
+    ]
 
 
 def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
@@ -122,9 +128,9 @@ def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
     is_gap = (pieces.owner == NO_ROW) | nodes.names_where(STEP_RECORD.search)[nodes.name[pieces.owner]]
     computes = ~is_gap & (nodes.role[pieces.owner] == Role.OPERATOR) & job.computes_on_host[rank_index]
     names = [nodes.names[name] for name in operators_of(nodes, pieces.owner).tolist()]
-    columns = is_gap, computes, rank_index, ended - began
-    for name, gap, compute, index, time in zip(names, *(column.tolist() for column in columns), strict=True):
-        yield _GAP if gap else name, "compute" if compute else "host", index, time
+    columns = is_gap, computes, rank_index, ended - began, np.where(is_gap, path.row[pieces.place], pieces.owner)
+    for name, gap, compute, index, time, row in zip(names, *(column.tolist() for column in columns), strict=True):
+        yield _GAP if gap else name, "compute" if compute else "host", index, time, row
 
 
 def _elsewhere(step: TypicalStep, path: Path) -> Iterator[_Share]:
@@ -132,11 +138,11 @@ def _elsewhere(step: TypicalStep, path: Path) -> Iterator[_Share]:
     path = Path(*(column[~nodes.on_host[path.row]] for column in path))
     calls = np.where(job.is_call[path.row], np.searchsorted(job.calls.node, path.row), NO_ROW)
     stalls = np.append(step.stalls.cause, NO_ROW)[places_in(step.stalls.row, path.row)]
-    columns = operators_of(nodes, path.row), calls, stalls, nodes.rank_index(path.row), path.end - path.start
-    for name, call, stall, index, time in zip(*(column.tolist() for column in columns), strict=True):
+    columns = operators_of(nodes, path.row), calls, stalls, nodes.rank_index(path.row), path.end - path.start, path.row
+    for name, call, stall, index, time, row in zip(*(column.tolist() for column in columns), strict=True):
         if stall != NO_ROW:
-            yield STALL_NAMES[stall], "stall", index, time
+            yield STALL_NAMES[stall], "stall", index, time, row
         elif call == NO_ROW:
-            yield nodes.names[name], "compute", index, time
+            yield nodes.names[name], "compute", index, time, row
         else:
-            yield job.calls.records[call].kind, "communication", index, time
+            yield job.calls.records[call].kind, "communication", index, time, row

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from chakra_tools.analysis.roofline import flops_on_host
 from chakra_tools.convert.cost import LEAST
-from chakra_tools.convert.flops import count_flops
-from chakra_tools.formats.python_lists import python_literal_list
 from chakra_tools.model.info import OperatorCall
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.phases import PHASES, Phases
 from chakra_tools.model.tables import Array
 from chakra_tools.replay.schedule import Schedule
-from chakra_tools.traces.tensors import Argument, Tensor
 from chakra_tools.whatif.prediction import ReplayedStep
-
-_CALLS_ANOTHER_MATMUL = re.compile("aten::(linear|matmul)")
 
 
 def steps_frame(by_rank: dict[int, list[ReplayedStep]]) -> pd.DataFrame:
@@ -104,7 +98,7 @@ class Frames:
             sums = total(of_kernel, values[kernels].to_numpy(float, na_value=0))
             frame[column] = np.where(sums > 0, sums, np.nan)
         if job.computes_on_host.all():
-            frame["flops"] = frame["calls"] * np.array([_flops_on_host(call) for call in job.operators], dtype=float)
+            frame["flops"] = frame["calls"] * np.array([flops_on_host(call) for call in job.operators], dtype=float)
         return frame.sort_values(["device_us", "self_us"], ascending=False, ignore_index=True)
 
     def _places(self, rows: Array) -> dict[str, Any]:
@@ -141,12 +135,3 @@ def _texts(texts: Sequence[str], places: Array) -> Any:
     distinct = {text: code for code, text in enumerate(dict.fromkeys(filter(None, texts)))}
     codes = np.array([*(distinct.get(text, NO_ROW) for text in texts), NO_ROW])
     return pd.Categorical.from_codes(codes[places], pd.Index(list(distinct), dtype=object))
-
-
-def _flops_on_host(call: OperatorCall) -> int | None:
-    if _CALLS_ANOTHER_MATMUL.fullmatch(call.name):
-        return None
-    shapes = [shape if isinstance(shape, list) else [] for shape in python_literal_list(call.shapes)]
-    sides = [tuple(side for side in shape if isinstance(side, int)) for shape in shapes]
-    counted = count_flops(call.name, [Argument(None, "", [Tensor(one, prod(one), 0)]) for one in sides], [])
-    return counted[0] if counted else None

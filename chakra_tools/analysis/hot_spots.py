@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.analysis.sites import Sites
+from chakra_tools.analysis.typical_step import Place, TypicalStep
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.naming import operators_of, outermost_operators
 from chakra_tools.model.structure import host_syncs
@@ -19,13 +20,21 @@ class HotSpot:
     detail: str  # of a sync, the runtime call; of a kernel, its commonest operator
     calls: int  # over all ranks
     time_us: float  # the mean over ranks
+    calls_per_rank: float
+    place: Place | None
+    source: str = ""  # the line that made the call at `place`
 
 
-def blocking_syncs(step: TypicalStep) -> list[HotSpot]:
-    nodes, rows = step.job.nodes, step.within(host_syncs(step.job))
-    start, before = step.schedule.start(rows), step.job.previous[rows]
+def blocking_syncs(step: TypicalStep, sites: Sites) -> list[HotSpot]:
+    job, rows = step.job, step.within(host_syncs(step.job))
+    start, before = step.schedule.start(rows), job.previous[rows]
     blocked = np.where(before == NO_ROW, 0, start - step.schedule.end[before])
-    return _tally(step, rows, outermost_operators(nodes, rows), nodes.name[rows], blocked)
+    spots = _tally(step, rows, outermost_operators(job.nodes, rows), job.nodes.name[rows], blocked)
+    for spot in spots:
+        if spot.place and len(sites.own):
+            (site,) = sites.of(job.nodes.rows_of(job.ranks.index(spot.place.rank), [spot.place.node]))
+            spot.source = sites.names[site][1]
+    return spots
 
 
 def kernels(step: TypicalStep) -> list[HotSpot]:
@@ -36,11 +45,20 @@ def kernels(step: TypicalStep) -> list[HotSpot]:
 
 def _tally(step: TypicalStep, rows: Array, names: Array, details: Array, times: Array) -> list[HotSpot]:
     """Names and details are places in `Nodes.names`; the place after its last stands for none."""
-    texts, weight = (*step.job.nodes.names, ""), step.weights(rows)
-    calls, totals = np.ceil(np.bincount(names, weight)), np.bincount(names, weight * times) / len(step.job.ranks) / 1000
+    texts, weight, ranks = (*step.job.nodes.names, ""), step.weights(rows), len(step.job.ranks)
+    calls, totals = np.bincount(names, weight), (np.bincount(names, weight * times) / ranks / 1000).tolist()
     pairs, counts = np.unique(names.astype(np.int64) * len(texts) + details, return_counts=True)
     commonest = dict(divmod(pair, len(texts)) for pair in pairs[np.argsort(counts, kind="stable")].tolist())
+    places = step.examples(rows, names, times)
     found = [
-        HotSpot(texts[name], texts[detail], int(calls[name]), float(totals[name])) for name, detail in commonest.items()
+        HotSpot(
+            texts[name],
+            texts[detail],
+            int(np.ceil(calls[name])),
+            totals[name],
+            float(calls[name]) / ranks,
+            places[name],
+        )
+        for name, detail in commonest.items()
     ]
     return sorted(found, key=lambda spot: (-spot.time_us, spot.name))

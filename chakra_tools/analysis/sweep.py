@@ -18,7 +18,7 @@ from chakra_tools.ranks.profiler_share import PROFILER_OVERHEAD
 from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.replay.run import Baseline
 from chakra_tools.whatif.changes import Changed, apply, chosen_ranks
-from chakra_tools.whatif.doubts import doubts_of, spread_of, step_range, variants_of
+from chakra_tools.whatif.doubts import doubts_of, known_spreads, step_range, variants_of
 from chakra_tools.whatif.layout import Layout, lay_out
 from chakra_tools.whatif.move import Origin
 from chakra_tools.whatif.options import WhatIf
@@ -93,7 +93,7 @@ class _Sweeper:
         changed = self.changed(what_if, layout, notes)
         step = TypicalStep(changed.run, None)
         time, variants = step.periods.of_job, variants_of(self.baseline.run, changed, what_if)
-        doubts = doubts_of(variants, time, spread_of(self.baseline.window.steps), None)
+        doubts = doubts_of(variants, time, known_spreads(self.job, self.baseline.window.steps, None), None)
         if (key := repr(settings)) not in self.narrow_steps:
             self.narrow_steps[key] = self.changed(what_if, None, Notes()).run.periods().of_job if layout else time
         shares: Counter[str] = Counter()

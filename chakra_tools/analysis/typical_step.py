@@ -2,25 +2,48 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.phases import Phases
 from chakra_tools.model.stalls import find_stalls
 from chakra_tools.model.structure import Waits
 from chakra_tools.model.tables import Array
+from chakra_tools.replay.periods import Carry
 from chakra_tools.replay.run import Run
+from chakra_tools.replay.schedule import Schedule
 
 
-class TypicalStep:
+@dataclass(frozen=True)
+class Place:
+    """An event that shows what a row or a finding is about."""
+
+    rank: int
+    node: int  # its id
+
+
+def place_of(job: Job, row: int) -> Place | None:
+    return None if row == NO_ROW else Place(job.ranks[job.nodes.rank_index(np.array(row))], job.nodes.id_of(row))
+
+
+class Replayed:
+    """A replay, with what analyses ask of its job."""
+
+    def __init__(self, job: Job, schedule: Schedule, carry: Carry | None = None) -> None:
+        self.job, self.schedule, self.carry = job, schedule, carry
+        self.waits, self.phases, self.stalls = Waits(job), Phases(job), find_stalls(job)
+
+
+class TypicalStep(Replayed):
     """The median step, or the one at `place`. Where two steps share the middle, figures are the mean of both."""
 
     def __init__(self, run: Run, place: int | None) -> None:
-        self.job, self.periods = run.job, run.periods(place)
-        self.schedule = self.periods.player.schedule(self.periods.release)
-        self.waits, self.phases = Waits(run.job), Phases(run.job)
-        self.stalls = find_stalls(run.job)
+        self.periods = run.periods(place)
+        super().__init__(run.job, self.periods.player.schedule(self.periods.release), self.periods.carry)
 
     @cached_property
     def places(self) -> list[int]:
@@ -42,3 +65,17 @@ class TypicalStep:
     def within(self, rows: Array) -> Array:
         found: Array = rows[self.weights(rows) > 0]
         return found
+
+    def longest(self, rows: Array, times: Array) -> Place | None:
+        return place_of(self.job, int(rows[times.argmax()]) if len(rows) else NO_ROW)
+
+    def examples(self, rows: Array, keys: Array, times: Array) -> dict[int, Place | None]:
+        """For each key, its longest row; on the slowest rank if that has any, so that a page needs few ranks."""
+        if not len(rows):
+            return {}
+        score = times + (self.job.nodes.rank_index(rows) == self.periods.slowest) * (float(times.max()) + 1)
+        best = np.full(keys.max() + 1, -np.inf)
+        np.maximum.at(best, keys, score)
+        winners = np.flatnonzero(score == best[keys])[::-1]
+        by_key = dict(zip(keys[winners].tolist(), rows[winners].tolist(), strict=True))
+        return {key: place_of(self.job, row) for key, row in by_key.items()}

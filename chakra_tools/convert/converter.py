@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from chakra_tools.astra.lowering import note_stand_ins
 from chakra_tools.convert.builder import Builder
 from chakra_tools.convert.comm_calls import find_calls
 from chakra_tools.convert.communication import describe_communication
 from chakra_tools.convert.cost import assign_costs, give_least_cost
 from chakra_tools.convert.groups import GroupBook, lower_rank
+from chakra_tools.convert.lifetimes import memory_of
 from chakra_tools.convert.program import Program
 from chakra_tools.formats.node import Graph, Node, step_numbers
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.model.info import Account, Info
 from chakra_tools.model.kinds import COLLECTIVE, COMPUTE, MARK, STALL
 from chakra_tools.notes import Notes
+from chakra_tools.records import Memory, Site
 
 
 def convert(trace: LinkedTrace, num_dims: int | None = None, comm_kernels: str | None = None) -> Graph:
     """Uses up the trace's events, so that memory never holds both them and their nodes."""
     notes = Notes(trace.notes)
     builder, book = Builder(trace, notes), GroupBook(trace.placement, notes)
-    calls = find_calls(trace)
+    calls, memory = find_calls(trace), memory_of(trace)
     program = Program(trace, builder, calls, describe_communication(trace, calls, book, comm_kernels))
     program.run()
     off_host = [node for node in builder.nodes if not node.on_host]
@@ -49,9 +53,19 @@ def convert(trace: LinkedTrace, num_dims: int | None = None, comm_kernels: str |
         host_header=trace.host_header,
         devices=placement.devices,
         profiling=trace.profiling,
+        sites=[Site(site.module, site.source, _node_ids(builder, site.at)) for site in trace.sites],
+        memory=memory and _by_node(builder, memory),
         steps=step_numbers(builder.nodes),
     )
     return Graph(info, builder.nodes)
+
+
+def _node_ids(builder: Builder, events: list[int]) -> list[int]:
+    return [node for event in events if event < len(builder.refs) for node in builder.refs[event]]
+
+
+def _by_node(builder: Builder, memory: Memory) -> Memory:
+    return replace(memory, curve=[(node, size) for event, size in memory.curve for node in _node_ids(builder, [event])])
 
 
 def _account_for(builder: Builder, off_host: list[Node], notes: Notes) -> None:

@@ -31,7 +31,7 @@ from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.comm import Comm, Wire
 from chakra_tools.model.info import Account, Info, Kernel
 from chakra_tools.model.kinds import COMM_TYPES
-from chakra_tools.records import DeviceProperties, Profiling
+from chakra_tools.records import DeviceProperties, Memory, Profiling, Site
 from chakra_tools.traces.distributed import MAX_WORLD
 
 _SHARED_ATTRS = {"is_cpu_op", "num_ops", "tensor_size"}
@@ -50,6 +50,8 @@ _OUR_METADATA = {
     "device_properties",
     "profiling",
     "machine",
+    "sites",
+    "memory",
 }
 _LATEST = 1 << 62
 
@@ -104,6 +106,8 @@ def _info(path: PathLike, frame: bytes) -> Info:
         info.devices = msgspec.json.decode(attrs.get("device_properties", "[]"), type=list[DeviceProperties])
         info.profiling = msgspec.json.decode(attrs.get("profiling", "{}"), type=Profiling)
         info.machine = msgspec.json.decode(attrs.get("machine", "{}"), type=Machine)
+        info.sites = msgspec.json.decode(attrs.get("sites", "[]"), type=list[Site])
+        info.memory = msgspec.json.decode(attrs.get("memory", "null"), type=Memory | None)
         info.account = msgspec.json.decode(attrs["account"], type=Account)
         msgspec.msgpack.encode(info)  # fails on numbers that no column file could hold
     except (msgspec.DecodeError, OverflowError, ChakraError) as error:

@@ -40,6 +40,8 @@ def encode_metadata(info: Info) -> bytes:
             ("profiling", "string", msgspec.json.encode(info.profiling).decode()),
             ("device_properties", "string", msgspec.json.encode(info.devices).decode() if info.devices else None),
             ("machine", "string", msgspec.json.encode(info.machine).decode() if info.machine != Machine() else None),
+            ("sites", "string", msgspec.json.encode(info.sites).decode() if info.sites else None),
+            ("memory", "string", msgspec.json.encode(info.memory).decode() if info.memory else None),
         ]
         attrs += [encode_attribute.__wrapped__(*attr) for attr in ours if attr[2] is not None] + blank_seal()
     elif info.account.changes:

@@ -20,6 +20,7 @@ Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 20)]
 IDEAL_US = 0.25, 1, 4, 16, 64, 256, 2048  # a curve has a point for each of these times at the full rate
 Curve = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=len(IDEAL_US), max_length=len(IDEAL_US))]
 _LARGEST_FILE = 1 << 20
+_USABLE = 0.92
 
 
 class Curves(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -106,6 +107,11 @@ def gpu_of(device: DeviceProperties) -> tuple[Gpu | None, bool]:
     alike = [gpu for gpu in known_gpus() if (gpu.capability, gpu.sms) == (capability, device.get("numSms"))]
     fitting = [gpu for gpu in alike if isinstance(memory, int) and abs(memory / 2**30 / gpu.memory_gb - 1) < 0.1]
     return max(fitting, key=lambda gpu: gpu.link, default=None), True
+
+
+def usable_bytes(gpu: Gpu) -> int:
+    """For tensors: the driver, the libraries and the allocator's gaps take the rest."""
+    return round(gpu.memory_gb * 2**30 * _USABLE)
 
 
 def as_device(gpu: Gpu) -> DeviceProperties:

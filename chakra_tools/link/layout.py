@@ -8,7 +8,7 @@ import msgspec
 
 from chakra_tools.link.model import Matching, Window
 from chakra_tools.notes import Note
-from chakra_tools.records import Profiling
+from chakra_tools.records import Memory, Profiling, Site
 from chakra_tools.traces.distributed import Placement
 from chakra_tools.traces.events import NONE, SyncRecord
 from chakra_tools.traces.host import NestedNode
@@ -27,6 +27,8 @@ class FileLink(msgspec.Struct):
     notes: list[Note]
     node_count: int
     profiling: Profiling = msgspec.field(default_factory=Profiling)
+    sites: list[Site] = []
+    memory: Memory | None = None
 
 
 class NodeLink(msgspec.Struct, gc=False, omit_defaults=True):

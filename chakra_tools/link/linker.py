@@ -9,6 +9,8 @@ from chakra_tools.files import PathLike
 from chakra_tools.link.device_times import mend_device_times
 from chakra_tools.link.model import LinkedTrace, Matching
 from chakra_tools.link.nesting import attach_work, close_open_batches, merge_calls, nest, sort_operators
+from chakra_tools.link.recorded_memory import recorded_memory
+from chakra_tools.link.sites import find_sites
 from chakra_tools.link.split_twins import twins_in_each_step
 from chakra_tools.link.twins import BOOKKEEPING, find_twins
 from chakra_tools.link.window import host_span, operators_within, work_within
@@ -71,9 +73,12 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     unprofiled = integer(captured.get("unprofiled_step_ns"), 0)
     frames = kineto.frames * len(operators) // max(1, len(kineto.operators))
     profiling = Profiling(unprofiled if 0 < unprofiled < 1 << 60 else None, frames)
-    return LinkedTrace(
+    trace = LinkedTrace(
         kineto.origin, window, placement, matching, events, work, host.header if host else {}, untimed, notes, profiling
     )
+    trace.sites = find_sites(events, kineto.users_frames)
+    trace.memory = recorded_memory(kineto.allocations, events, window, on_host=not work)
+    return trace
 
 
 def _host_nodes_within(

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from chakra_tools.notes import Notes
-from chakra_tools.records import Operator, Profiling
+from chakra_tools.records import Memory, Operator, Profiling, Site
 from chakra_tools.traces.distributed import Placement
 from chakra_tools.traces.events import DeviceOp, HostEvent
 
@@ -38,3 +38,5 @@ class LinkedTrace(Struct):
     untimed: list[Operator] = []  # host trace nodes of the window that have no twin
     notes: Notes = field(default_factory=Notes)
     profiling: Profiling = field(default_factory=Profiling)
+    sites: list[Site] = []
+    memory: Memory | None = None

@@ -95,7 +95,7 @@ def _read_ours(document: Document, mended: Notes) -> LinkedTrace:
     notes = Notes([*header.notes, *mended])
     return LinkedTrace(
         header.origin_ns, header.window_ns, header.placement, header.matching, events, work, header.host_header,
-        untimed, notes, header.profiling,
+        untimed, notes, header.profiling, header.sites, header.memory,
     )  # fmt: skip
 
 

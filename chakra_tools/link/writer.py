@@ -115,7 +115,7 @@ def write_linked(trace: LinkedTrace, path: PathLike) -> None:
     count = len(writer.untimed) + len(trace.events) + len(trace.work)
     link = FileLink(
         FORMAT_VERSION, trace.origin, trace.window, trace.placement, trace.matching, trace.host_header,
-        list(trace.notes), count, trace.profiling,
+        list(trace.notes), count, trace.profiling, trace.sites, trace.memory,
     )  # fmt: skip
     header = {"pid": 0, "time": "", "start_ts": 0, "finish_ts": 0} | trace.host_header
     encoder, nodes = msgspec.json.Encoder(), writer.nodes()

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from chakra_tools.hardware.machine import Machine
 from chakra_tools.hardware.profiler import Overhead
 from chakra_tools.notes import Note
-from chakra_tools.records import DeviceProperties, Group, Profiling
+from chakra_tools.records import DeviceProperties, Group, Memory, Profiling, Site
 
+_Ratio = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 _NO_OVERHEAD, _NO_MACHINE = Overhead(), Machine()
 
 
@@ -24,6 +25,7 @@ class Account(msgspec.Struct):
     costed_share: float | None = None  # of device compute time
     notes: list[Note] = []
     changes: list[str] = []  # what-ifs; with any, the graph is a prediction
+    step_range: tuple[_Ratio, _Ratio] = (1.0, 1.0)  # of that prediction, as multiples of its step time
 
 
 class Info(msgspec.Struct):
@@ -41,6 +43,8 @@ class Info(msgspec.Struct):
     steps: tuple[int, ...] = ()  # the numbers of its ProfilerSteps
     profiling: Profiling = msgspec.field(default_factory=Profiling)
     machine: Machine = _NO_MACHINE
+    sites: list[Site] = []
+    memory: Memory | None = None
     overhead: Overhead = _NO_OVERHEAD  # worked out from its nodes, and not in its file
     version: str = "0.0.4"
     other_attrs: list[bytes] = []

@@ -18,7 +18,7 @@ PHASES = ("data", "forward", "backward", "optimizer", "other")
 OTHER = PHASES.index("other")
 STEP_RECORD = re.compile(f"^{STEP_PREFIX}")
 OPTIMIZER_RECORD = re.compile(r"^Optimizer\.step")
-_LOADER_RECORD = re.compile("DataLoader")
+LOADER_RECORD = re.compile("DataLoader")
 _BACKWARD_RECORD = re.compile(f"^{BACKWARD_PREFIX}")
 _OLD_BACKWARD_RECORD = re.compile(r"^\w+Backward\d*$|^torch::autograd::AccumulateGrad$")  # before PyTorch 1.10
 _ENDS_A_BACKWARD_PASS = ("aten::", STEP_PREFIX, "Optimizer.")
@@ -89,7 +89,7 @@ class Phases:
 
     @cached_property
     def _loaders(self) -> list[Array]:
-        return self._records(_LOADER_RECORD)
+        return self._records(LOADER_RECORD)
 
     @cached_property
     def _optimizers(self) -> list[Array]:

@@ -56,6 +56,25 @@ class HostEvent(msgspec.Struct, gc=False):
     exclusive: int = 0
 
 
+class Frame(msgspec.Struct, gc=False):
+    """A Python call."""
+
+    start: int
+    end: int
+    thread: int
+    name: str
+
+
+class Allocation(msgspec.Struct, gc=False):
+    """Or a free. NONE stands for totals that old traces lack."""
+
+    time: int
+    device: tuple[int, int]  # its type, of which 0 is the host, and its number
+    growth: int
+    allocated: int
+    reserved: int
+
+
 class DeviceOp(msgspec.Struct, gc=False):
     name: str
     kind: str

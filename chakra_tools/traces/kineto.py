@@ -7,8 +7,7 @@ import zlib
 from collections import Counter
 from typing import Any
 
-import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -17,10 +16,12 @@ from chakra_tools.records import EMPTY_LIST, Operator, Signature, parse_list
 from chakra_tools.traces import events as ev
 from chakra_tools.traces.distributed import whole_list
 from chakra_tools.traces.document import Document, file_name
-from chakra_tools.traces.events import NONE, DeviceOp, HostEvent, SyncRecord
+from chakra_tools.traces.events import NONE, Allocation, DeviceOp, Frame, HostEvent, SyncRecord
 from chakra_tools.traces.host import integer
+from chakra_tools.traces.kineto_layout import COMM_ARGS, Args, EpochEvent, Event
 from chakra_tools.traces.runtime_calls import Call, keep_calls
 from chakra_tools.traces.source import ReadOptions
+from chakra_tools.traces.stacks import innermost_of, is_users
 
 _CALL, _SYNC_RECORD, _NOT_WORK = "call", "sync record", "not work"
 _CATEGORIES = {
@@ -38,77 +39,6 @@ _LONGEST = 1 << 43  # microseconds; beyond it a float no longer holds three deci
 _LONGEST_FLOAT = float(_LONGEST)
 _EPOCH_FRACTION = re.compile(rb'"ts"\s*:\s*(\d{14,}\.|\d\.\d+[eE]\+?1[3-9])')
 _BAD_TIME = "bad_time"
-_ABSENT = Raw(b"")
-COMM_ARGS = {
-    "collective": "Collective name", "dtype": "dtype", "in_elements": "In msg nelems",
-    "out_elements": "Out msg nelems",
-    "in_splits": "In split size", "out_splits": "Out split size", "group_size": "Group size",
-    "group_name": "Process Group Name", "group_id": "Process Group ID",
-    "group_description": "Process Group Description", "group_ranks": "Process Group Ranks",
-    "rank_start": "Global rank start", "rank_stride": "Global rank stride",
-    "source": "Src Rank", "destination": "Dst Rank", "local_rank": "Rank", "comm_sequence": "Seq",
-}  # fmt: skip
-_OTHER_ARGS = {
-    "external_id": "External id", "old_external_id": "external id", "rf_id": "Record function id", "index": "Ev Idx",
-    "old_index": "Profiler Event Index", "sequence": "Sequence number", "fw_tid": "Fwd thread id",
-    "dims": "Input Dims", "old_dims": "Input dims", "types": "Input type", "concrete": "Concrete Inputs",
-    "on_stream": "wait_on_stream", "on_record": "wait_on_cuda_event_record_corr_id", "size": "bytes",
-}  # fmt: skip
-
-
-class _Args(msgspec.Struct, gc=False, rename=COMM_ARGS | _OTHER_ARGS):
-    external_id: int | None = None
-    rf_id: int | None = None
-    correlation: int | None = None
-    sequence: int | None = None
-    fw_tid: int | None = None
-    concrete: Raw = _ABSENT
-    types: Raw = _ABSENT
-    dims: Raw = _ABSENT
-    index: int | None = None
-    device: Any = None
-    stream: Any = None
-    size: Any = None
-    grid: Any = None
-    old_external_id: int | None = None
-    old_index: int | None = None
-    old_dims: Raw = _ABSENT
-    on_stream: Any = None
-    on_record: Any = None
-    collective: Any = None
-    dtype: Any = None
-    in_elements: Any = None
-    out_elements: Any = None
-    in_splits: Any = None
-    out_splits: Any = None
-    group_size: Any = None
-    group_name: Any = None
-    group_id: Any = None
-    group_description: Any = None
-    group_ranks: Any = None
-    rank_start: Any = None
-    rank_stride: Any = None
-    source: Any = None
-    destination: Any = None
-    local_rank: Any = None
-    comm_sequence: Any = None
-
-
-class _Event(msgspec.Struct, gc=False):
-    ph: str | None = None
-    cat: str | None = None
-    name: str | None = None
-    pid: int | str | None = None
-    tid: int | str | None = None
-    ts: Any = None
-    dur: int | float | None = None
-    args: _Args | None = None
-
-
-class _EpochEvent(_Event, gc=False):
-    """For fractional times counted from the epoch, which a float would round."""
-
-    ts: Raw = _ABSENT
 
 
 class KinetoTrace(Struct):
@@ -116,6 +46,8 @@ class KinetoTrace(Struct):
     header: dict[str, Any] = {}
     origin: int = 0  # nanoseconds since the epoch at time 0
     frames: int = 0  # Python calls
+    users_frames: list[Frame] = []  # those of modules, and of the user's own code
+    allocations: list[Allocation] = []
     pids: set[int | str | None] = set()
     operators: list[HostEvent] = []
     calls: list[HostEvent] = []  # those that launch, record or wait
@@ -154,16 +86,20 @@ class _Reader:
         self.skipped: Counter[tuple[str, str]] = Counter()  # by the key and the text of a note
 
     def read(self, batch: list[Any], exact: bool) -> None:
-        kinds, names, threads, shapes, no_args = self.kinds, self.names, self.threads, self.shapes, _Args()
+        kinds, names, threads, shapes, no_args = self.kinds, self.names, self.threads, self.shapes, Args()
         operators, calls, pids, origin = self.trace.operators, self.calls, self.trace.pids, self.origin
         processes = self.processes
         for e in batch:
             if e.ph != "X":
+                if e.name == "[memory]" and e.args:
+                    self.allocation(_start_of(e.ts, exact), e.args)
                 continue
             args = e.args or no_args
             kind = kinds.get(e.cat) or self.classify(e.cat, args)
             if kind is _NOT_WORK:
-                self.trace.frames += e.cat == "python_function"
+                if e.cat == "python_function":
+                    self.trace.frames += 1
+                    self.frame(e.name, e, exact)
                 continue
             ts, duration = e.ts, e.dur
             if type(ts) is int:
@@ -171,7 +107,7 @@ class _Reader:
             elif type(ts) is float and 0.0 <= ts < _LONGEST_FLOAT:
                 start = int(ts) * 1000 + round(ts % 1 * 1000)
             else:
-                start = nanoseconds(bytes(ts) if exact else ascii(ts).strip("'").encode())
+                start = _start_of(ts, exact)
             if start is None or duration is None or not 0 <= duration < _LONGEST:
                 self.skip_bad(kind)
                 continue
@@ -190,6 +126,8 @@ class _Reader:
             elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
                 (processes if kind is ev.OPERATOR else pids).add(e.pid)
                 recorded = None
+                if args.stack:
+                    self.frame(innermost_of(str(args.stack)), e, exact)
                 if args.types:
                     key = b"\0".join((args.dims or args.old_dims, args.types, args.concrete)), args.fw_tid
                     recorded = shapes.get(key) or self.recorded_shapes(key)
@@ -203,11 +141,22 @@ class _Reader:
             else:
                 self.device_record(e, args, DeviceOp(name, kind, 0, 0, start, end, NONE, external_id))
 
+    def frame(self, name: str | None, event: Event, exact: bool) -> None:
+        if name and is_users(name) and (start := _start_of(event.ts, exact)) and 0 <= (event.dur or 0) < _LONGEST:
+            end = start + round((event.dur or 0) * 1000)
+            self.trace.users_frames.append(Frame(start, end, self.thread(event.tid), name))
+
+    def allocation(self, time: int | None, args: Args) -> None:
+        if time is not None:
+            device = _small(args.device_type, 0), _small(args.device_id, NONE)
+            sizes = _small(args.growth, 0), _small(args.allocated, NONE), _small(args.reserved, NONE)
+            self.trace.allocations.append(Allocation(time, device, *sizes))
+
     def name(self, name: str | None) -> tuple[str, bool]:
         self.names[name] = name or "", (name or "").startswith(_SPAN_PREFIXES)
         return self.names[name]
 
-    def classify(self, category: str | None, args: _Args) -> str:
+    def classify(self, category: str | None, args: Args) -> str:
         lower = (category or "").lower()
         kind = _CATEGORIES.get(lower) or (_CALL if lower.endswith(("_runtime", "_driver")) else None)
         if kind is not None:
@@ -234,7 +183,7 @@ class _Reader:
         self.shapes[key] = Operator(0, "", 0, 0, 0, NONE, concrete or EMPTY_LIST, EMPTY_LIST, signature)
         return self.shapes[key]
 
-    def device_record(self, event: _Event, args: _Args, op: DeviceOp) -> None:
+    def device_record(self, event: Event, args: Args, op: DeviceOp) -> None:
         op.device = _small(event.pid if args.device is None else args.device, 0)
         op.stream = _small(args.stream, self.threads[event.tid])
         if event.cat not in self.kinds and (op.kind is _SYNC_RECORD or op.name in _VENDORS_WAITS):
@@ -260,12 +209,16 @@ class _Reader:
             self.skipped[_BAD_TIME, "operators with time 0"] += len(operators) - len(self.trace.operators)
 
 
+def _start_of(ts: Any, exact: bool) -> int | None:
+    return nanoseconds(bytes(ts) if exact else ascii(ts).strip("'").encode())
+
+
 def _small(value: Any, default: int) -> int:
     number = integer(value, default)
     return NONE if number == 0xFFFFFFFF else number if abs(number) < _LATEST else default
 
 
-def _comm_args(args: _Args) -> dict[str, Any]:
+def _comm_args(args: Args) -> dict[str, Any]:
     return {key: value for name, key in COMM_ARGS.items() if (value := getattr(args, name)) is not None}
 
 
@@ -288,7 +241,7 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
         )
     reader = _Reader(path)
     exact = bool(_EPOCH_FRACTION.search(document.head))
-    for batch in document.batches(_EpochEvent if exact else _Event):
+    for batch in document.batches(EpochEvent if exact else Event):
         reader.read(batch, exact)
     reader.drop_untimed_operators()
     trace = reader.trace
@@ -307,6 +260,10 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
         if options.strict and count and key == _BAD_TIME:
             raise ChakraError(f"{path} is damaged: it has {count} {what}.", "Leave --strict out to go on without them.")
         notes.count("left out", key, f"{file_name(path)}: {what}", count)
+    for record in trace.users_frames:
+        record.start, record.end = record.start - (reader.origin or 0), record.end - (reader.origin or 0)
+    for allocation in trace.allocations:
+        allocation.time -= reader.origin or 0
     trace.header, trace.pids = document.header, trace.pids | reader.processes
     trace.origin = _small(document.header.get("baseTimeNanoseconds"), 0) + (reader.origin or 0)
     return trace

@@ -22,6 +22,7 @@ _NEGLIGIBLE = 0.001  # of the ranks' windows
 _ESTIMATE_SCALES = 0.75, 3.0  # little of a larger one can be taken, as no event gives more than it has
 TEXTS = {
     "steps": "how much the traced steps differ",
+    "prediction": "the prediction that these graphs are",
     "stalls": "stalls, which may or may not change",
     "guessed_edges": "waits that were guessed from the timing",
     "untraced_peers": "waiting for peers that were not traced",
@@ -33,6 +34,7 @@ TEXTS = {
     "bandwidth": "the bandwidth between nodes, which was not given",
 }
 Variant = tuple[str, Run]
+Spreads = dict[str, tuple[float, float]]  # by cause: multiples of the step time, which need no replay
 
 
 @dataclass
@@ -43,11 +45,9 @@ class Doubt:
     high_us: float
 
 
-def doubts_of(
-    variants: Iterable[Variant], step_ns: float, spread: tuple[float, float], place: int | None
-) -> list[Doubt]:
+def doubts_of(variants: Iterable[Variant], step_ns: float, spreads: Spreads, place: int | None) -> list[Doubt]:
     """The widest first."""
-    times = {"steps": [step_ns * ratio for ratio in spread]}
+    times = {cause: [step_ns * ratio for ratio in spread] for cause, spread in spreads.items()}
     for cause, run in variants:
         times.setdefault(cause, []).append(run.periods(place).of_job)
         del run  # a large job has room for one at a time
@@ -63,7 +63,11 @@ def step_range(step_us: float, doubts: list[Doubt]) -> list[float]:
     return [float(low), step_us + sum(doubt.high_us - step_us for doubt in doubts)]
 
 
-def spread_of(steps: Array) -> tuple[float, float]:
+def known_spreads(job: Job, steps: Array, place: int | None) -> Spreads:
+    return {"prediction": job.infos[0].account.step_range} | ({"steps": _spread_of(steps)} if place is None else {})
+
+
+def _spread_of(steps: Array) -> tuple[float, float]:
     """The first and the last decile of the steps' periods, over their median. The first step has no period."""
     periods = steps[:, 1:].max(axis=0)
     if len(periods) < 2 or not periods.min():

@@ -15,12 +15,14 @@ from chakra_tools.whatif.layout import Layout
 from chakra_tools.whatif.scale import add_replicas
 
 
-def predicted_graphs(run: Run, changes: list[str], machine: Machine, layout: Layout | None) -> Graphs:
+def predicted_graphs(
+    run: Run, changes: list[str], machine: Machine, layout: Layout | None, step_range: tuple[float, float] = (1.0, 1.0)
+) -> Graphs:
     graphs = as_measured(run.job, run.lagless().schedule(), changes)
     for info in graphs.infos:
         if machine.gpu and machine.gpu != info.machine.gpu:
             info.devices = [as_device(machine.gpu)]
-        info.machine = machine
+        info.machine, info.account.step_range = machine, step_range
     return agreed(add_replicas(graphs, run.job.members, layout) if layout else graphs, Notes())
 
 

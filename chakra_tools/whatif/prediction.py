@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +14,7 @@ from chakra_tools.ranks.profiler_share import PROFILER_OVERHEAD
 from chakra_tools.replay.periods import place_of_step
 from chakra_tools.replay.run import Baseline, Run, Window, profiled_steps, window_of
 from chakra_tools.whatif.changes import Changed, apply, chosen_ranks
-from chakra_tools.whatif.doubts import Doubt, Variant, doubts_of, spread_of, step_range, variants_of
+from chakra_tools.whatif.doubts import Doubt, doubts_of, known_spreads, step_range, variants_of
 from chakra_tools.whatif.graph_launch import regroupings
 from chakra_tools.whatif.layout import Layout
 from chakra_tools.whatif.move import Origin
@@ -94,7 +93,8 @@ def predict(
     if what_if.removes_profiler:
         figures.unprofiled_step_us = played(changed.unprofiled, slots).periods(place).of_job / 1000
     variants = ((cause, played(one, slots)) for cause, one in variants_of(baseline.run, changed, what_if))
-    _add_range(figures, variants, after.window, place)
+    figures.doubts = doubts_of(variants, figures.step_us * 1000, known_spreads(job, after.window.steps, place), place)
+    figures.step_range_us = step_range(figures.step_us, figures.doubts)
     for plan in regroupings(what_if.graph_launch) if what_if.graph_launch else ():
         regrouped = replace(what_if, graph_launch=plan, without_profiler=False, step_time_us=None)
         other = played(apply(changed.unprofiled, regrouped, move=move).run, slots)
@@ -102,10 +102,11 @@ def predict(
     return figures, changed
 
 
-def _add_range(figures: Figures, variants: Iterable[Variant], window: Window, place: int | None) -> None:
-    spread = spread_of(window.steps) if place is None else (1.0, 1.0)
-    figures.doubts = doubts_of(variants, figures.step_us * 1000, spread, place)
-    figures.step_range_us = step_range(figures.step_us, figures.doubts)
+def kept_range(figures: Figures) -> tuple[float, float]:
+    """As multiples of the step time, and without the steps' own spread, which the graphs still show."""
+    doubts = [doubt for doubt in figures.doubts if doubt.cause != "steps"]
+    low, high = (time / figures.step_us for time in step_range(figures.step_us, doubts)) if figures.step_us else (1, 1)
+    return float(f"{low:.4g}"), float(f"{high:.4g}")
 
 
 def played(run: Run, slots: bool, changed: bool = True) -> Run:

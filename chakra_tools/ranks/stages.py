@@ -1,0 +1,26 @@
+"""Each rank's place in a pipeline."""
+
+from __future__ import annotations
+
+from chakra_tools.model.job import Graphs
+from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL
+from chakra_tools.ranks.view import view_of
+
+
+def stages_of(graphs: Graphs) -> list[int] | None:
+    """By rank index; None without a pipeline. A stage follows the one whose data it needs before it can send any."""
+    follows = {}
+    for rank, one in view_of(graphs).items():
+        transfers = [call for call in one.calls if call.peer >= 0 and call.channel != ALL_TO_ALL_CHANNEL]
+        first = min(transfers, key=lambda call: call.end if call.kind == "recv" else call.start, default=None)
+        if first is not None and first.kind == "recv":
+            follows[rank] = first.peer
+    stages: dict[int, int] = {}
+    for rank in graphs.ranks:
+        chain = [rank]
+        while chain[-1] in follows and chain[-1] not in stages and len(chain) <= len(follows):
+            chain.append(follows[chain[-1]])
+        if chain[-1] not in stages and (chain[-1] in follows or chain[-1] not in graphs.ranks):
+            return None  # a ring, or a stage that was not traced
+        stages.update(zip(reversed(chain), range(stages.get(chain[-1], 0), 1 << 30), strict=False))
+    return [stages[rank] for rank in graphs.ranks] if follows else None
