@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from numbers import Integral
@@ -20,6 +21,7 @@ from chakra_tools.ranks.assembly import assemble
 from chakra_tools.replay.retiming import event_times
 from chakra_tools.replay.run import Baseline, Run, baseline_of, measured_run
 from chakra_tools.traces.distributed import MAX_WORLD
+from chakra_tools.whatif.changes import chosen_ranks
 from chakra_tools.whatif.options import WhatIf
 from chakra_tools.whatif.prediction import Figures, kept_range, played, predict, steps_by_rank
 
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
     from chakra_tools.analysis.sweep import Sweep
     from chakra_tools.pipeline.writing import Saved
     from chakra_tools.whatif.layout import Layout
+
+_MOST_DRAWN_RANKS = 64
 
 
 def load(prefix: PathLike, *, groups: PathLike | None = None) -> LoadedJob:
@@ -96,31 +100,48 @@ class LoadedJob(_Tables):
         with collector_paused():
             return _predicted(self, what_if or WhatIf(), slots, step, None)
 
-    def report(self, *, step: int | None = None, page: PathLike | None = None) -> Report:
+    def report(
+        self,
+        *,
+        step: int | None = None,
+        page: PathLike | None = None,
+        ranks: Collection[int] | None = None,
+        traced_gpu: PathLike | None = None,
+    ) -> Report:
         """Where the typical step goes, or the step of that number, and what would shorten it.
 
-        With `page`, also write it there as HTML.
+        With `page`, also write it there as HTML, with a timeline of `ranks`.
         """
         from chakra_tools.analysis.report import analyse
 
-        require(isinstance(page, str | os.PathLike | None), "page", page, "the path of an HTML file")
-        inputs = [*self._inputs, *{source.path for source in self._graphs.sources}]
-        with guarding(inputs, [page]), collector_paused():
-            report = analyse(self.prefix, self._baseline, step)
+        given = WhatIf(ranks=ranks, traced_gpu=traced_gpu)
+        chosen_ranks(self._job, given)  # so that one which the job lacks is refused at once
+        fits = ranks is None or (page is not None and 0 < len(ranks) <= _MOST_DRAWN_RANKS)
+        require(fits, "ranks", ranks, f"1 to {_MOST_DRAWN_RANKS} ranks for a page to draw")
+        with self._guarding(page, *given.files), collector_paused():
+            report = analyse(self.prefix, self._baseline, step, given.source_gpu)
             if page is not None:
                 from chakra_tools.render.page import write_page
 
-                write_page(report, self._baseline.run, step, page)
+                write_page(report, self._baseline.run, step, ranks, page)
         return report
 
-    def diff(self, other: LoadedJob | ReplayResult) -> Diff:
-        """What differs from this job's typical step in the other's."""
+    def diff(self, other: LoadedJob | ReplayResult, *, page: PathLike | None = None) -> Diff:
+        """What differs from this job's typical step in the other's. With `page`, also write it there as HTML."""
         from chakra_tools.analysis.diff import compare
+        from chakra_tools.render.diff import write_diff_page
 
         other = other.job if isinstance(other, ReplayResult) else other
         require(isinstance(other, LoadedJob), "other", other, "a job from load(), or a replay's result")
-        with collector_paused():
-            return compare((self.prefix, other.prefix), (self._baseline.run, other._baseline.run))
+        with self._guarding(page), other._guarding(page), collector_paused():
+            diff = compare((self.prefix, other.prefix), (self._baseline.run, other._baseline.run))
+            if page is not None:
+                write_diff_page(diff, page)
+        return diff
+
+    def _guarding(self, page: PathLike | None, *inputs: PathLike) -> AbstractContextManager[None]:
+        require(isinstance(page, str | os.PathLike | None), "page", page, "the path of an HTML file")
+        return guarding([*self._inputs, *inputs, *{source.path for source in self._graphs.sources}], [page])
 
     def scale(self, ranks: int, what_if: WhatIf | None = None, *, data_parallel_group: str | None = None) -> ScaledJob:
         """The job with more data-parallel replicas, `ranks` ranks in all. Its graphs are made when first needed."""

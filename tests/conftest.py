@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import SAMPLES, Trace
+from helpers import NASTY, SAMPLES, Trace
 from hypothesis import HealthCheck, settings
 
 from chakra_tools import convert_job
@@ -32,6 +32,14 @@ def sample(tmp_path_factory):
     prefix = tmp_path_factory.mktemp("sample") / "job"
     assert convert_job(SAMPLES / "synthetic-gpu", prefix, jobs=1).ok
     return prefix
+
+
+@pytest.fixture(scope="session")
+def nasty(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nasty")
+    Trace(folder / "t", world=1).op(NASTY, 0, 500).launch(NASTY, 5, 10, 900).write()
+    convert_job(folder / "t", folder / "job")
+    return folder / "job"
 
 
 @pytest.fixture(scope="session")

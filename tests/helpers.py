@@ -25,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_traces"
 EPOCH = 1_700_000_000_000_000
 PID = 77
+NASTY = '</script><img src=x onerror="document.title=1">\x1b[2J\\N&lt;$title{{7*7}}'
 
 
 def tensor(*shape, dtype="float", size=4, storage=9):

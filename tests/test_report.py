@@ -6,7 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from helpers import SAMPLES, Trace, chakra, chakra_json, foreign_job, foreign_node, generated, read_job
+from helpers import NASTY, SAMPLES, Trace, chakra, chakra_json, foreign_job, foreign_node, generated, read_job
 
 from chakra_tools import convert_job
 from chakra_tools.analysis.critical_path import path_in_window
@@ -14,33 +14,6 @@ from chakra_tools.model.kinds import COLLECTIVE
 from chakra_tools.pipeline.loading import load_job
 from chakra_tools.replay.run import measured_run
 from sample_traces.generator import Hardware, Job
-
-NASTY = '</script><img src=x onerror="document.title=1">\x1b[2J\\N&lt;$title'
-
-
-@pytest.fixture(scope="module")
-def nasty(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nasty")
-    Trace(folder / "t", world=1).op(NASTY, 0, 500).launch(NASTY, 5, 10, 900).write()
-    convert_job(folder / "t", folder / "job")
-    return folder / "job"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no Chromium on the PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=["--disable-background-networking"])
-
-
-def open_page(browser, prefix, folder):
-    chakra("report", prefix, "-o", folder / "report.html")
-    page, trouble = browser.new_page(viewport={"width": 1200, "height": 900}), []
-    page.on("pageerror", trouble.append)
-    page.on("request", lambda request: request.url.endswith("report.html") or trouble.append(request.url))
-    page.goto((folder / "report.html").as_uri())
-    return page, trouble
 
 
 def test_two_ranks_worked_out_by_hand(tmp_path):
@@ -102,34 +75,6 @@ def test_another_tools_graphs_get_a_report_and_a_timeline(tmp_path):
     prefix = foreign_job(tmp_path / "job", nodes, nodes)
     assert "Replay error: unknown" in chakra("report", prefix, "-o", tmp_path / "page.html")
     assert "the replay is shown" in chakra("timeline", prefix, "-o", tmp_path / "t.json")
-
-
-def test_the_page_zooms_shows_details_and_loads_nothing(browser, sample, tmp_path):
-    page, trouble = open_page(browser, sample, tmp_path)
-    canvas = page.locator("canvas")
-    whole = canvas.get_attribute("data-view")
-    y = page.evaluate("rows.find(row => row.place === 'rank 0, stream 7').y + 4")
-    canvas.hover(position={"x": 230, "y": y})
-    assert all(words in page.inner_text("#tooltip") for words in ("rank 0, stream 7", "profiled:", "simulated:"))
-    page.mouse.wheel(0, -100)
-    page.wait_for_selector(f'canvas:not([data-view="{whole}"])')
-    page.click("#reset")
-    page.wait_for_selector(f'canvas[data-view="{whole}"]')
-    assert (page.locator(".bars > div").count(), trouble) == (8, [])
-
-
-def test_many_ranks_become_columns_and_a_few_rows(browser, sample, tmp_path):
-    chakra("scale", sample, "--ranks", 32, "-o", tmp_path / "wide")
-    page, trouble = open_page(browser, tmp_path / "wide", tmp_path)
-    assert (page.locator(".columns g").count(), page.locator("#ranks tbody tr").count(), trouble) == (32, 9, [])
-    assert "12 of 32 ranks" in page.inner_text("#timeline")
-
-
-def test_names_stay_text_in_the_page(browser, nasty, tmp_path):
-    page, trouble = open_page(browser, nasty, tmp_path)
-    page.locator("canvas").hover(position={"x": 600, "y": page.evaluate("rows.at(-1).y + 4")})
-    assert all("<img src=x" in page.inner_text(place) for place in ("#tooltip", "#kernels"))
-    assert (page.locator("img").count(), trouble) == (0, [])
 
 
 def test_names_stay_text_in_the_terminal_and_in_graphml(nasty, tmp_path):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.model.job import Job
+from chakra_tools.model.phases import Phases
 from chakra_tools.model.tables import Array
 from chakra_tools.ranks.stages import stages_of
 from chakra_tools.replay.timing import Timing
@@ -19,7 +20,7 @@ class OwnWork(NamedTuple):
     """Nanoseconds, by rank index and step."""
 
     device: Array
-    host: Array
+    host: Array  # without waiting for data, which is the loader's doing
 
 
 def own_work(job: Job, timing: Timing) -> OwnWork:
@@ -29,7 +30,10 @@ def own_work(job: Job, timing: Timing) -> OwnWork:
         return np.bincount(job.steps.of_node[rows] + 1, times, count + 1)[1:]
 
     device = [by_step(rows, timing.work[rows]) for rows in nodes.split_by_rank(job.computing)]
-    host = [by_step(rows, timing.work[rows] * nodes.on_host[rows]) for rows in nodes.by_rank]
+    host = [
+        by_step(rows, timing.work[rows] * (nodes.on_host[rows] & ~loading.holds(nodes.start[rows])))
+        for rows, loading in zip(nodes.by_rank, Phases(job).spans("data"), strict=True)
+    ]
     return OwnWork(np.array(device, dtype=float), np.array(host, dtype=float))
 
 

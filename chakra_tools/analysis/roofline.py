@@ -15,8 +15,8 @@ from chakra_tools.analysis.typical_step import Place, TypicalStep
 from chakra_tools.convert.cost import LEAST
 from chakra_tools.convert.flops import count_flops
 from chakra_tools.formats.python_lists import python_literal_list
-from chakra_tools.hardware.arithmetic import ARITHMETIC_FAMILIES, arithmetic_of
-from chakra_tools.hardware.families import dtype_of_tensors, family_named
+from chakra_tools.hardware.arithmetic import arithmetic_of
+from chakra_tools.hardware.families import ARITHMETIC_FAMILIES, dtype_of_tensors, family_named
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.model.info import Kernel, OperatorCall
 from chakra_tools.model.kinds import NO_ROW, Role
@@ -51,7 +51,8 @@ class Limits:
     gpu: str
     tflops: dict[str, float]  # of the types that the job multiplies in
     tb_per_s: float
-    link_gbs: float
+    link_gbs: float  # to the other GPUs of its node
+    network_gbs: float | None  # to other nodes; only a prediction knows it
     flop_utilisation: float | None  # the time that the step's matmuls, convolutions and attention need at the peak
     flops_known_share: float | None  # of their time; below 1, the utilisation is at least that
 
@@ -157,11 +158,13 @@ def work_of(step: TypicalStep, gpu: Gpu | None) -> tuple[list[Work], list[Work],
     multiplying = [one for one in sums if one.family in ARITHMETIC_FAMILIES]
     at_peak, time = _at_peak(sums, gpu), sum(one.ns for one in multiplying)
     known = sum(one.costed_ns for one in multiplying) / time if time else None
+    cluster = step.job.infos[0].machine.cluster
     limits = Limits(
         gpu=gpu.name,
         tflops={dtype: rate for dtype, rate in gpu.tflops.items() if any(one.dtype == dtype for one in multiplying)},
         tb_per_s=gpu.memory_bandwidth / 1000,
-        link_gbs=gpu.link,
+        link_gbs=cluster.intra_node_bandwidth or gpu.link,
+        network_gbs=cluster.inter_node_bandwidth,
         flop_utilisation=at_peak / max(1, step.periods.of_job) if at_peak and (known or 0) > _ENOUGH else None,
         flops_known_share=known,
     )

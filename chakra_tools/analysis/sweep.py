@@ -10,6 +10,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from chakra_tools.analysis.critical_path import by_operator
+from chakra_tools.analysis.memory import memory_of
 from chakra_tools.analysis.typical_step import TypicalStep
 from chakra_tools.errors import ChakraError, require_extra
 from chakra_tools.notes import Note, Notes
@@ -47,6 +48,8 @@ class Point:
     limited_by: str  # compute, host, communication or stall: what has the most of the critical path
     limit_share: float
     main_doubt: str | None
+    peak_bytes: int | None  # of the fullest rank, as traced
+    fits: bool | None
 
     def row(self) -> dict[str, Any]:
         row = asdict(self)
@@ -102,6 +105,8 @@ class _Sweeper:
         limit, share_of_it = shares.most_common(1)[0] if shares else ("host", 0)
         machine = changed.move.machine if changed.move else self.job.infos[0].machine
         gpu = machine.gpu or self.origin.gpus[0]
+        memory = memory_of(self.job, [gpu] * len(self.job.ranks))
+        fits = [one.fits for one in memory]
         return Point(
             gpu.name if gpu else None,
             layout.ranks if layout else self.world,
@@ -112,6 +117,8 @@ class _Sweeper:
             limited_by=limit,
             limit_share=share_of_it,
             main_doubt=doubts[0].cause if doubts else None,
+            peak_bytes=max((one.peak_bytes for one in memory if one.peak_bytes is not None), default=None),
+            fits=False if False in fits else None if None in fits else True,
         )
 
 

@@ -17,7 +17,7 @@ from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.text import ms, rough_ms, short
 
 DOMINATES = 1 / 3  # of the step
-_WORTH_NAMING = 0.1
+_WORTH_NAMING, _NEGLIGIBLE = 0.1, 0.01
 _BOUNDS = {
     "compute": "the GPU's kernels bound it",
     "host": "the host bounds it",
@@ -60,7 +60,7 @@ def blind_spots(profiled: Picture, real: Picture, command: list[str]) -> list[Op
         share = saving / profiled.step_us
         text = (
             f"The profiler dominates: about {share:.0%} of this step is its cost, {ms(saving * 1000)}. The findings "
-            'below are of the step without it. Capture with detail="split", or give the real step with --step-time.'
+            'below are of the step without it. Capture with detail="split", or give replay the real --step-time.'
         )
         line, place = shlex.join([*command, "--without-profiler"]), place_on_path(profiled.path, "host")
         found.append(Opportunity(text, saving, share, line, [saving, saving], "profiler", [], place))
@@ -88,7 +88,7 @@ def verdict_of(
     if bubble > _WORTH_NAMING:
         what += f", with a pipeline bubble of {bubble:.0%}"
     step = f"A step {'would take' if job.changes else 'takes'} {rough_ms(profiled.step_us * 1000)}"
-    if real is profiled:
+    if real.step_us > (1 - _NEGLIGIBLE) * profiled.step_us:
         first = f"{step}, and {what}."
     else:
         first = f"{step} under the profiler and about {rough_ms(real.step_us * 1000)} without it, where {what}."

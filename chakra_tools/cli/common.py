@@ -114,6 +114,7 @@ def reading_options(command: Function) -> Function:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+page_option = click.option("-o", "--output", metavar="FILE", help="Also write it as one self-contained HTML page.")
 groups_option = click.option("--groups", metavar="FILE", help="The groups file.  [default: PREFIX.groups.json]")
 step_option = click.option("--step", type=int, metavar="N", help="Take this step rather than the typical one.")
 comm_kernels_option = click.option("--comm-kernels", metavar="REGEX", help="Further kernels that communicate.")

@@ -9,6 +9,7 @@ from functools import lru_cache
 from chakra_tools.convert.flops import count_flops, formula_for
 from chakra_tools.convert.sparse import is_sparse, touched
 from chakra_tools.formats.node import Node
+from chakra_tools.hardware.families import ARITHMETIC_FAMILIES
 from chakra_tools.notes import Notes
 from chakra_tools.records import Operator
 from chakra_tools.traces.events import OPERATOR
@@ -53,6 +54,10 @@ def _costed_operator(nodes: list[Node], operator: Node) -> Node:
     return above if formula_for(above.name) else operator
 
 
+def _multiplies(node: Node) -> bool:
+    return node.kernel is not None and node.kernel.family in ARITHMETIC_FAMILIES
+
+
 def assign_costs(computing: list[Node], nodes: list[Node], notes: Notes) -> float | None:
     """Returns the share of device compute time that got a real cost. Copies that know their size keep it."""
     by_operator = defaultdict(list)
@@ -62,6 +67,8 @@ def assign_costs(computing: list[Node], nodes: list[Node], notes: Notes) -> floa
     known: dict[object, Cost | None] = {}
     for operator_id, kernels in by_operator.items():
         operator = nodes[operator_id - 1]
+        if not formula_for(operator.name) and any(map(_multiplies, kernels)):
+            continue  # bytes alone would make it look cheap
         if operator.role is OPERATOR and isinstance(op := operator.payload, Operator):
             # Beside its shapes, a convolution's cost depends on its stride, padding and gradient mask.
             key = operator.name, op.signature, "conv" in operator.name and op.inputs

@@ -7,10 +7,10 @@ import re
 from typing import NamedTuple
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.hardware.families import ARITHMETIC_FAMILIES
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import flops_per_us
 
-ARITHMETIC_FAMILIES = "matmul", "convolution", "attention"
 _ONLY_MOVES_DATA = re.compile(r"nchwtonhwc|nhwctonchw|transpose|splitkreduce|elementwise|padding|im2col|col2im|init")
 _TF32 = re.compile(r"tf32|xf32|s1688gemm(?!.*f16)|cutlass_cudnn.*tfloat")
 _TENSOR_CORES = re.compile(r"nvjet|s16816|s884|^cijk_|flash|fmha|wmma|xmma")

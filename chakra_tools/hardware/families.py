@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+ARITHMETIC_FAMILIES = "matmul", "convolution", "attention"
 # The first that fits wins: a convolution's kernel is often named as a matmul too.
 _FAMILIES = {
     "attention": r"attention|attn|flash_(fwd|bwd)|fmha|sdpa",

@@ -1,118 +1,88 @@
-"""The report as one HTML page that loads nothing. Every name from a trace is escaped on its way in."""
+"""The report as a page."""
 
 from __future__ import annotations
 
-import json
-from html import escape
-from importlib.resources import files
-from string import Template
+from collections.abc import Collection
 from typing import Any
 
-from chakra_tools.analysis.breakdown import RankTime
+import numpy as np
+
+from chakra_tools.analysis.own_work import against_the_others, own_work
 from chakra_tools.analysis.report import Report
-from chakra_tools.files import PathLike, write_text
-from chakra_tools.render.page_timeline import timeline_data
-from chakra_tools.render.sections import NO_FINDINGS, PARTS, Section, parts_of, profiler_line, sections, trust_lines
+from chakra_tools.files import PathLike
+from chakra_tools.render.html import MOST_ROWS, write_html
+from chakra_tools.render.page_timeline import timeline_of
+from chakra_tools.render.report_plots import plots_of
+from chakra_tools.render.report_text import NO_FINDINGS, headline, profiler_line, trust_lines
+from chakra_tools.render.sections import extremes, parts_in, parts_of, sections
 from chakra_tools.replay.periods import place_of_step
 from chakra_tools.replay.run import Run
-from chakra_tools.text import is_number, ms, short
 
-_MOST_BARS = 16
-
-
-def write_page(report: Report, run: Run, step: int | None, path: PathLike) -> None:
-    write_text(path, as_html(report, timeline_data(report, run, place_of_step(run.job, step))))
+_USUALLY_DRAWN, _MOST_BARS, _MOST_RANK_ROWS = 12, 16, 64
+_FEWEST_FOR_A_MAP, _MOST_CELLS = 3, 100_000
+_STANDS_OUT = 1.15
+_SLIGHT = 0.01  # of the step
 
 
-def as_html(report: Report, timeline: dict[str, Any]) -> str:
-    assets = files("chakra_tools.render")
-    tables = list(sections(report))
-    shown, count = len(timeline["ranks"]), len(report.ranks)
-    limits = (
-        [f"It shows {shown} of {count:,} ranks: the slowest, the worst stragglers, and a spread."]
-        if shown < count
-        else []
-    )
-    limits += [f"{timeline['leftOut']:,} short or deeply nested events are left out."] if timeline["leftOut"] else []
-    how = "a prediction" if report.trust.changes else "as profiled"
-    return Template(assets.joinpath("page.html").read_text(encoding="utf-8")).substitute(
-        title=escape(report.prefix),
-        summary=f"{count:,} rank{'s' * (count > 1)} · step time {ms(report.step_us * 1000)} · {how}",
-        findings=(f"<p>{escape(warning)}</p>" if (warning := profiler_line(report)) else "") + _findings(report),
-        ranks=_section(tables[0], _legend() + _chart(report.ranks)),
-        limits=" ".join([*limits, "<code>chakra timeline</code> writes them all."] if limits else []),
-        sections="\n".join(map(_section, tables[1:])),
-        trust="".join(f"<li>{escape(line)}</li>" for line in trust_lines(report.trust)),
-        data=json.dumps(timeline, separators=(",", ":")).replace("<", "\\u003c"),
-        style=assets.joinpath("page.css").read_text(encoding="utf-8"),
-        script=assets.joinpath("page.js").read_text(encoding="utf-8"),
+def write_page(report: Report, run: Run, step: int | None, ranks: Collection[int] | None, path: PathLike) -> None:
+    job = run.job
+    tables = [section.cut(MOST_ROWS) for section in sections(report, _MOST_RANK_ROWS)]
+    plots, maps = plots_of(report, job), _heat_maps(run, report.step_us * 1000)
+    wanted = [finding.place for finding in report.findings] + [place for one in tables for place in one.places]
+    wanted += [dot.place for plot in plots.values() for series in plot.series for dot in series.dots]
+    drawn = _drawn_ranks(report, [one["odd"] for one in maps]) if ranks is None else sorted(ranks)
+    timeline = timeline_of(report, run, place_of_step(job, step), drawn, [one for one in wanted if one is not None])
+    write_html(
+        "report.html",
+        path,
+        report=report,
+        headline=headline(report),
+        profiler_line=profiler_line(report),
+        no_findings=NO_FINDINGS,
+        sections=tables,
+        plots=plots,
+        parts=parts_in(report),
+        bars=[(_label(time.rank, time.stage), parts_of(time)) for time in extremes(report.ranks, _MOST_BARS)],
+        maps=maps,
+        timeline=timeline,
+        trust=trust_lines(report.trust),
     )
 
 
-def _findings(report: Report) -> str:
-    items = (
-        f'<li><span class="saving">&minus;{finding.share:.1%}</span>'
-        f"<div><p>{escape(finding.text)}</p><code>{escape(finding.command)}</code></div></li>"
-        for finding in report.findings
-    )
-    return f'<ol class="findings">{"".join(items)}</ol>' if report.findings else f"<p>{NO_FINDINGS}</p>"
+def _label(rank: int, stage: int | None) -> str:
+    return f"rank {rank}" + ("" if stage is None else f", stage {stage}")
 
 
-def _legend() -> str:
-    keys = (f'<span><i class="part{place}"></i>{name}</span>' for place, name in enumerate(PARTS))
-    return f'<p class="legend">{"".join(keys)}</p>'
+def _drawn_ranks(report: Report, odd: list[int | None]) -> list[int]:
+    """The slowest, the odd ones, those of the findings, the worst stragglers, one of each stage, and a spread."""
+    ranks = [time.rank for time in report.ranks]
+    wanted = [max(report.ranks, key=lambda time: time.step_us).rank, *odd]
+    wanted += [finding.place.rank for finding in report.findings if finding.place]
+    wanted += [one.rank for one in report.stragglers[:2]]
+    wanted += reversed({time.stage: time.rank for time in reversed(report.ranks)}.values())
+    wanted += [*ranks[:: max(1, len(ranks) // 8)], *ranks]
+    return sorted([rank for rank in dict.fromkeys(wanted) if rank is not None][:_USUALLY_DRAWN])
 
 
-def _chart(times: list[RankTime]) -> str:
-    """A bar for each rank; with many ranks, a column."""
-    longest = max(time.step_us for time in times) or 1
-    if len(times) <= _MOST_BARS:
-        rows = []
-        for time in times:
-            parts = (
-                f'<i class="part{place}" style="width:{part / longest:.3%}" '
-                f'title="{PARTS[place]}: {ms(part * 1000)}"></i>'
-                for place, part in enumerate(parts_of(time))
-            )
-            rows.append(f"<span>rank {time.rank}</span><div>{''.join(parts)}</div>")
-        return f'<div class="bars">{"".join(rows)}</div>'
-    columns = []
-    for column, time in enumerate(times):
-        top, shapes = 100.0, []
-        for place, part in enumerate(parts_of(time)):
-            height = 100 * part / longest
-            top -= height
-            shapes += [f'<rect class="part{place}" x="{column}" y="{top:.1f}" width="1" height="{height:.1f}"/>'] * (
-                height > 0.05
-            )
-        columns.append(f"<g><title>rank {time.rank}: {ms(time.step_us * 1000)}</title>{''.join(shapes)}</g>")
-    labels = "".join(f"<span>rank {times[(len(times) - 1) * place // 4].rank}</span>" for place in range(5))
-    return (
-        f'<svg class="columns" viewBox="0 0 {len(times)} 100" preserveAspectRatio="none" role="img" '
-        f'aria-label="The step of each rank">{"".join(columns)}</svg><div class="axis">{labels}</div>'
-    )
-
-
-def _section(section: Section, chart: str = "") -> str:
-    numeric = [all(map(is_number, column)) for column in zip(*section.rows, strict=True)]
-    classes = [' class="number"' if right else "" for right in numeric]
-    head = "".join(f"<th{style}>{escape(name)}</th>" for name, style in zip(section.header, classes, strict=True))
-    heaviest, rows = max(section.weights, default=0) or 1, []
-    for place, row in enumerate(section.rows):
-        cells = [
-            f'<td{style} title="{escape(short(cell, 2000))}">{escape(short(cell, 72))}</td>'
-            if len(cell) > 72
-            else f"<td{style}>{escape(cell)}</td>"
-            for cell, style in zip(row, classes, strict=True)
-        ]
-        cells += [
-            f'<td class="weight"><i style="width:{weight / heaviest:.1%}"></i></td>'
-            for weight in section.weights[place : place + 1]
-        ]
-        rows.append(f"<tr>{''.join(cells)}</tr>")
-    more = f'<p class="lead">And {section.left_out:,} more, in <code>--json</code>.</p>' if section.left_out else ""
-    return (
-        f'<section id="{section.key}"><h2>{escape(section.title)}</h2><p class="lead">{escape(section.lead)}</p>{chart}'
-        f'<div class="scroll"><table><thead><tr>{head}{"<th></th>" * bool(section.weights)}</tr></thead>'
-        f"<tbody>{''.join(rows)}</tbody></table></div>{more}</section>"
-    )
+def _heat_maps(run: Run, step: float) -> list[dict[str, Any]]:
+    job, found = run.job, []
+    if len(job.ranks) < _FEWEST_FOR_A_MAP:
+        return []
+    for part, times in zip(("device", "host"), own_work(job, run.timing), strict=True):
+        if times.max() <= _SLIGHT * step:
+            continue
+        ratios = against_the_others(job, times)
+        index, place = np.unravel_index(ratios.argmax(), ratios.shape)
+        count = max(1, _MOST_CELLS // len(job.ranks))
+        shown = slice(first := max(0, min(int(place) - count // 2, len(job.steps) - count)), first + count)
+        odd = job.ranks[index] if ratios.max() > _STANDS_OUT else None
+        caption = f"No rank's {part} work is over {_STANDS_OUT - 1:.0%} above the others'."
+        if odd is not None:
+            caption = f"Rank {odd} stands out most: its {part} work in step {job.steps.numbers[place]} takes "
+            caption += f"{ratios.max():.2f} times as long as the others'."
+        if count < len(job.steps):
+            caption += f" Shown: {count:,} of {len(job.steps):,} steps."
+        cells = {"ranks": job.ranks, "steps": job.steps.numbers[shown], "part": part}
+        cells["percent"] = np.rint(ratios[:, shown] * 100).astype(int).tolist()
+        found.append({"odd": odd, "step": job.steps.numbers[place], "caption": caption, "cells": cells})
+    return found

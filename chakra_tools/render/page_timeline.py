@@ -1,105 +1,222 @@
-"""The data behind the page's timeline, kept within a budget so that the page stays small and quick."""
+"""The data behind the page's timeline. Lists of times hold differences, in ticks, to stay short."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chakra_tools.analysis.critical_path import path_in_window
 from chakra_tools.analysis.report import Report
+from chakra_tools.analysis.sites import Sites
+from chakra_tools.analysis.typical_step import Place
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import CPU_DEVICE, FILLERS, NO_ROW, Role
-from chakra_tools.model.tables import Array, Nodes, is_any_of
-from chakra_tools.render.timeline import drawn_rows
-from chakra_tools.replay.retiming import event_times
+from chakra_tools.model.tables import Array, is_any_of, places_in
+from chakra_tools.notes import Notes
+from chakra_tools.render.page_events import chosen_events
+from chakra_tools.render.page_runs import ShownRun, as_profiled
+from chakra_tools.render.work_sections import tidy_shapes
 from chakra_tools.replay.run import Run
-from chakra_tools.text import short
+from chakra_tools.text import rank_list, short
+from chakra_tools.whatif.no_profiler import without_profiler
 
-_MOST_SPANS, _MOST_RANKS, _HOST_ROWS = 90_000, 12, 4
-_NAME_BUDGET = 600_000  # characters
+_MOST_EVENTS, _FEWEST_EVENTS, _MOST_CHANGES, _COARSE_STRIP = 150_000, 1000, 60_000, 150
+_MOST_BYTES, _TEXT_BUDGET = 7_500_000, 1_200_000
 _TICK = 100  # nanoseconds
-_HOST, _COMPUTE, _COMM, _IDLE = range(4)
+_HOST, _COMPUTE, _COMM, _SYNC, _STALL = range(5)
 
 
-def timeline_data(report: Report, run: Run, place: int | None) -> dict[str, Any]:
-    """Of the whole window, or of the step at `place`."""
-    job, nodes, schedule = run.job, run.job.nodes, run.schedule()
-    indexes = [job.ranks.index(rank) for rank in _chosen_ranks(report)]
-    replayed_start, replayed_length = event_times(schedule, indexes)
-    critical = path_in_window(job, schedule, place).row
-    zero = 0 if place is None else max(0, int((job.offsets + job.steps.start[:, place]).min()))
-    names: dict[str, int] = {}
-    ranks, left_out = [], 0
-    for index in indexes:
-        rows = _with_a_bar(job, drawn_rows(job, index, place))
-        kept = rows[_depths(nodes, rows) < _HOST_ROWS]
-        kept = np.sort(kept[np.argsort(-nodes.length[kept], kind="stable")[: _MOST_SPANS // len(indexes)]])
-        kept = kept[np.argsort(nodes.start[kept], kind="stable")]
-        left_out += len(rows) - len(kept)
-        start, length = (job.offsets[index] + job.start_in_rank[kept] - zero) // _TICK, nodes.length[kept] // _TICK
-        spans = (
-            [names.setdefault(name, len(names)) for name in _labels(job, kept)],
-            _colours(job, kept) * 2 + np.isin(kept, critical),
-            start,
-            length,
-            (job.offsets[index] + replayed_start[kept] - zero) // _TICK - start,
-            replayed_length[kept] // _TICK - length,
+class Timeline(NamedTuple):
+    data: dict[str, Any]
+    limits: list[str]
+
+
+def timeline_of(
+    report: Report, run: Run, place: int | None, drawn: list[int], wanted: Sequence[Place | int]
+) -> Timeline:
+    """Of the whole window, or of the step at `place`. A rank that is only `wanted` has just its outline."""
+    job, runs = run.job, [ShownRun("replayed", run, place)]
+    if report.unprofiled_step_us is not None:
+        runs.append(ShownRun("without the profiler", without_profiler(run, None, Notes()).run, place))
+    index_of = {rank: index for index, rank in enumerate(job.ranks)}
+    ids: dict[int, list[int]] = {index_of[rank]: [] for rank in drawn}
+    for one in wanted:
+        rank, nodes = (one.rank, [one.node]) if isinstance(one, Place) else (one, [])
+        ids.setdefault(index_of[rank], []).extend(nodes)
+    legs = np.array([leg.row for one in runs for leg in one.legs], dtype=np.int64)
+    needed = np.concatenate([legs, *(job.nodes.rows_of(index, own) for index, own in ids.items())])
+    budget, whole = _MOST_EVENTS, [index_of[rank] for rank in drawn]
+    while True:
+        rows, left_out = chosen_events(job, whole, needed[needed != NO_ROW], place, budget)
+        data = _Writer(report, job, runs, rows, budget / _MOST_EVENTS).data(set(ids), whole)
+        if (size := _size_of(data)) <= _MOST_BYTES or budget < _FEWEST_EVENTS:
+            return Timeline(data, _limits(len(drawn), len(job.ranks), left_out, runs[0]))
+        budget = int(budget * min(0.9, _MOST_BYTES / size))
+
+
+def _size_of(data: dict[str, Any]) -> int:
+    """As the page holds it: with what HTML could misread escaped."""
+    text = json.dumps(data, separators=(",", ":"))
+    return len(text) + 5 * sum(map(text.count, "<>&'"))
+
+
+def _limits(drawn: int, ranks: int, events: int, run: ShownRun) -> list[str]:
+    found = []
+    if drawn < ranks:
+        found.append(f"It draws {drawn} of {ranks:,} ranks, and others in outline where a link leads; --ranks chooses.")
+    if events:
+        found.append(
+            f"{events:,} short events are left out; --step or fewer --ranks make room, and chakra timeline has all."
         )
-        ranks.append({"rank": job.ranks[index], "lanes": _lanes(nodes, kept, np.stack(spans, axis=1))})
-    width = max(12, min(160, _NAME_BUDGET // max(1, len(names))))
-    shortened = [short(name, width) for name in names]
-    return {"tickUs": _TICK / 1000, "names": shortened, "ranks": ranks, "leftOut": left_out}
-
-
-def _chosen_ranks(report: Report) -> list[int]:
-    """The worst stragglers, the slowest rank, and an even spread of the rest."""
-    ranks = [time.rank for time in report.ranks]
-    slowest = max(report.ranks, key=lambda time: time.step_us).rank
-    wanted = [slowest, *(one.rank for one in report.stragglers[:3]), *ranks[:: max(1, len(ranks) // 8)], *ranks]
-    return sorted(list(dict.fromkeys(wanted))[:_MOST_RANKS])
-
-
-def _with_a_bar(job: Job, rows: Array) -> Array:
-    """A batch of transfers gets one."""
-    calls = job.calls
-    carried = calls.node[(calls.carrier != NO_ROW) & (calls.carrier != calls.node)]
-    found: Array = rows[(job.nodes.length[rows] > 0) & ~np.isin(rows, carried)]
+    if legs := len(run.all_legs) - len(run.legs):
+        found.append(f"The critical path skips its {legs:,} shortest legs.")
+    if ranks > 1 and (len(run.job.steps) == 1 or run.place == 0):
+        found.append(
+            "Here each rank starts when it did. The tables play this step behind itself, without that skew, so their "
+            "waiting and their critical path can lie on other ranks."
+        )
     return found
 
 
-def _depths(nodes: Nodes, rows: Array) -> Array:
-    depths = np.zeros(len(rows), np.int64)
-    around = np.where(nodes.on_host[rows] & (nodes.role[rows] != Role.UNKNOWN), nodes.parent[rows], NO_ROW)
-    for _ in range(_HOST_ROWS):
-        depths += around != NO_ROW
-        around = np.where(around == NO_ROW, NO_ROW, nodes.parent[around])
-    return depths
+def _ticks(times: Array) -> Array:
+    found: Array = (times + _TICK // 2) // _TICK
+    return found
 
 
-def _labels(job: Job, rows: Array) -> list[str]:
-    labels = [job.nodes.names[name] for name in job.nodes.name[rows].tolist()]
-    for place in np.flatnonzero(job.is_call[rows]).tolist():
-        call = job.calls.records[np.searchsorted(job.calls.node, rows[place])]
-        labels[place] = f"{'batch of transfers' if call.batch else call.kind}: {labels[place]}"
-    return labels
+def _differences(values: Array) -> list[int]:
+    return list(np.diff(values, prepend=0).tolist())
 
 
-def _colours(job: Job, rows: Array) -> Array:
-    on_host, role = job.nodes.on_host[rows], job.nodes.role[rows]
-    is_idle = (role == Role.STALL) | (on_host & is_any_of(role, *FILLERS))
-    return np.select([is_idle, on_host, job.is_call[rows]], [_IDLE, _HOST, _COMM], _COMPUTE)
+class _Writer:
+    def __init__(self, report: Report, job: Job, runs: list[ShownRun], rows: Array, room: float) -> None:
+        self.report, self.job, self.runs, self.rows, self.room = report, job, runs, rows, room
+        self.texts: dict[str, int] = {"": 0}
+        self.times = [run.event_times(rows) for run in runs]
+        self.bounds = np.searchsorted(rows, job.nodes.first).tolist()
+        self.measured = job.start_in_rank[rows] + job.offsets[job.nodes.rank_index(rows)]
 
+    def data(self, wanted: set[int], whole: list[int]) -> dict[str, Any]:
+        job, nodes, rows = self.job, self.job.nodes, self.rows
+        indexes = sorted(wanted.union(nodes.rank_index(rows).tolist()))
+        most = int(self.room * _MOST_CHANGES) // len(whole) + 1
+        strips = [{i: run.strip(i, most if i in whole else _COARSE_STRIP) for i in indexes} for run in self.runs]
+        runs = [self._run(*one) for one in zip(self.runs, self.times, strips, strict=True)]
+        if job.changes:
+            runs[0]["label"] = "predicted"
+        elif job.is_ours.all():
+            times = self.measured, self.measured + nodes.length[rows]
+            runs.insert(0, self._run(self.runs[0], times, strips[0], is_measured=True) | {"label": "profiled"})
+        lanes, lane_of = np.unique(nodes.lane[rows], return_inverse=True)
+        ids = [nodes.ids[index][rows[self._own(index)] - nodes.first[index]] for index in indexes]
+        data = {
+            "tickUs": _TICK / 1000,
+            "steps": job.steps.numbers,
+            "shownStep": self.runs[0].place,
+            "slowest": max(self.report.ranks, key=lambda time: time.step_us).rank,
+            "ranks": [
+                {"rank": job.ranks[i], "stage": self.report.ranks[i].stage, "whole": i in whole} for i in indexes
+            ],
+            "lanes": [self._lane(lane) for lane in lanes.tolist()],
+            "id": _differences(np.concatenate(ids).astype(np.int64) & ((1 << 52) - 1)),  # exact in JavaScript
+            "lane": _differences(lane_of),
+            "name": self._numbered(nodes.name[rows], nodes.names.__getitem__),
+            "kind": self._kinds().tolist(),
+            "detail": self._details(),
+            "calls": self._calls(),
+            "runs": runs,
+        }
+        width = max(24, min(600, int(self.room * _TEXT_BUDGET) // len(self.texts)))
+        return data | {"texts": [short(text, width) for text in self.texts]}
 
-def _lanes(nodes: Nodes, rows: Array, spans: Array) -> list[dict[str, Any]]:
-    found: dict[tuple[bool, int, str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    lanes = nodes.lane[rows]
-    columns = nodes.lanes.on_host[lanes], nodes.lanes.device[lanes], nodes.lanes.number[lanes], _depths(nodes, rows)
-    for span, on_host, device, number, depth in zip(*(column.tolist() for column in (spans, *columns)), strict=True):
-        kind = "thread" if on_host else "worker" if device == CPU_DEVICE else "stream"
-        found[not on_host, number, kind][depth] += span
-    return [
-        {"label": f"{kind} {number}", "host": not off_host, "rows": [by_depth[depth] for depth in sorted(by_depth)]}
-        for (off_host, number, kind), by_depth in sorted(found.items())
-    ]
+    def _own(self, index: int) -> slice:
+        return slice(*self.bounds[index : index + 2])
+
+    def _numbered(self, keys: Array, text_of: Callable[[int], str]) -> list[int]:
+        distinct, places = np.unique(keys, return_inverse=True)
+        numbers = [self.texts.setdefault(text_of(key), len(self.texts)) for key in distinct.tolist()]
+        return list(np.array(numbers, dtype=np.int64)[places].tolist())
+
+    def _lane(self, lane: int) -> dict[str, Any]:
+        lanes = self.job.nodes.lanes
+        kind = "thread" if lanes.on_host[lane] else "worker" if lanes.device[lane] == CPU_DEVICE else "stream"
+        return {"rank": self.job.ranks[lanes.rank_index[lane]], "kind": kind, "number": str(lanes.number[lane])}
+
+    def _kinds(self) -> Array:
+        on_host, role = self.job.nodes.on_host[self.rows], self.job.nodes.role[self.rows]
+        tests = self.job.is_call[self.rows], is_any_of(role, Role.SYNC, Role.WAIT), is_any_of(role, *FILLERS), on_host
+        return np.select(tests, [_COMM, _SYNC, _STALL, _HOST], _COMPUTE)
+
+    def _details(self) -> list[int]:
+        """Its operator, with the shapes, the module and the source line."""
+        nodes, sites, operators = self.job.nodes, Sites(self.job), self.job.operators
+        is_own = nodes.on_host[self.rows] | (nodes.parent[self.rows] == NO_ROW)
+        operator = nodes.operator[np.where(is_own, self.rows, nodes.parent[self.rows])].astype(np.int64)
+
+        def text_of(key: int) -> str:
+            place, site = divmod(key, len(sites.names))
+            shapes = "" if place == NO_ROW else tidy_shapes(operators[place].shapes)
+            return "\t".join([shapes and f"{operators[place].name}: {shapes}", *sites.names[site]]).rstrip()
+
+        keys = operator * len(sites.names) + sites.of(self.rows) % len(sites.names)
+        return self._numbered(keys, text_of)
+
+    def _calls(self) -> list[list[Any]]:
+        job, events = self.job, np.flatnonzero(self.job.is_call[self.rows])
+        calls, collective = np.searchsorted(job.calls.node, self.rows[events]), np.full(len(job.calls), NO_ROW)
+        collective[job.collectives.call] = job.collectives.of_member
+        described = {group.name: group.description for info in job.infos for group in info.groups}
+        groups = {
+            name: f"{name} {described.get(name, '')}".strip() for name in {call.group for call in job.calls.records}
+        }
+        groups |= {
+            name: f"{groups[name]} (ranks {short(rank_list(job.members[name]))})"
+            for name in groups.keys() & job.members
+        }
+        found = []
+        for event, call in zip(events.tolist(), calls.tolist(), strict=True):
+            record = job.calls.records[call]
+            kind = record.kind + (
+                f" {'to' if record.kind == 'send' else 'from'} rank {record.peer}" * (record.peer >= 0)
+            )
+            texts = (self.texts.setdefault(text, len(self.texts)) for text in (kind, groups[record.group]))
+            found.append([event, *texts, record.bytes, int(collective[call]), bool(record.batch)])
+        return found
+
+    def _run(
+        self,
+        run: ShownRun,
+        times: tuple[Array, Array],
+        strips: dict[int, tuple[Array, Array]],
+        is_measured: bool = False,
+    ) -> dict[str, Any]:
+        """The profiled run borrows its outlines, its waiting and its critical path from the replay."""
+        job, (start, end) = self.job, map(_ticks, times)
+
+        def shown(index: int, replayed: Array) -> Array:
+            if not is_measured:
+                return _ticks(replayed)
+            own = self._own(index)
+            is_event = ~is_any_of(job.nodes.role[self.rows[own]], *FILLERS)
+            return _ticks(as_profiled(replayed, self.times[0][0][own][is_event], self.measured[own][is_event]))
+
+        calls = np.searchsorted(job.calls.node, self.rows[job.is_call[self.rows]])
+        last = np.append(job.ranks, NO_ROW)[run.last_to_arrive[calls]]
+        legs = [
+            [event, leg.nodes, *shown(int(job.nodes.rank_index(np.array(leg.row))), np.array(leg[2:])).tolist()]
+            for leg, event in zip(
+                run.legs, places_in(self.rows, np.array([leg.row for leg in run.legs])).tolist(), strict=True
+            )
+        ]
+        return {
+            "label": run.label,
+            "start": _differences(start),
+            "length": (end - start).tolist(),
+            "waiting": _ticks(run.schedule.waiting[calls]).tolist(),
+            "transfer": _ticks(run.schedule.timing.transfer[calls]).tolist(),
+            "last": last.tolist(),
+            "legs": legs,
+            "strips": [[_differences(shown(index, at)), kinds.tolist()] for index, (at, kinds) in strips.items()],
+            "steps": [_differences(shown(index, run.step_bounds[index])) for index in strips],
+        }

@@ -1,214 +1,214 @@
-"""A report's tables, for the terminal and the page alike."""
+"""A report's tables of where the step's time goes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator
 from statistics import fmean
 
 from chakra_tools.analysis.breakdown import RankTime
-from chakra_tools.analysis.findings import WORTH_SAYING
-from chakra_tools.analysis.report import Report, Trust
-from chakra_tools.text import Table, ms, percent, rank_list, short, size
-
-PARTS = (
-    "compute",
-    "overlapped comm.",
-    "exposed comm.",
-    "idle: host",
-    "idle: after a sync",
-    "idle: dispatch",
-    "idle: unexplained",
-    "unrecorded graph",
+from chakra_tools.analysis.communication import GroupCalls
+from chakra_tools.analysis.report import Report
+from chakra_tools.render.section import (
+    NONE,
+    UNKNOWN,
+    Figure,
+    Section,
+    at_least,
+    count_of,
+    share_of,
+    size_of,
+    time_of,
 )
-_MOST_ROWS, _MOST_RANKS, _MOST_NOTES, _MOST_STEPS = 10, 16, 30, 20
+from chakra_tools.render.work_sections import work_sections
+from chakra_tools.text import rank_list, short, size
+
+PARTS = {
+    "compute": "compute",
+    "overlapped": "overlapped comm.",
+    "transfer": "exposed transfer",
+    "waiting": "waiting for ranks",
+    "bubble": "pipeline bubble",
+    "host": "idle: host",
+    "after_host_sync": "idle: after a sync",
+    "dispatch": "idle: dispatch",
+    "unexplained": "idle: unexplained",
+    "unrecorded_graph": "unrecorded graph",
+}
 
 
-@dataclass
-class Section:
-    key: str
-    title: str
-    lead: str
-    header: Sequence[str]
-    rows: list[Sequence[str]]
-    weights: list[float] = field(default_factory=list)  # for a bar beside each row
-    left_out: int = 0
+def parts_of(time: RankTime) -> dict[str, float]:
+    bubble, transfer = time.phases_us.get("bubble", 0), time.exposed_comm_us - time.waiting_us
+    busy = time.compute_us, time.overlapped_comm_us, transfer, time.waiting_us - bubble, bubble
+    return dict(zip(PARTS, (*busy, *time.idle_us.values()), strict=True))
 
 
-def parts_of(time: RankTime) -> list[float]:
-    return [time.compute_us, time.overlapped_comm_us, time.exposed_comm_us, *time.idle_us.values()]
+def parts_in(report: Report) -> dict[str, str]:
+    """The labels of those that take any time."""
+    totals: Counter[str] = Counter()
+    for time in report.ranks:
+        totals.update(parts_of(time))
+    labels = {part: label for part, label in PARTS.items() if totals[part] > 0 or part == "compute"}
+    if "transfer" in labels and not all(calls.waiting_known for calls in report.collectives):
+        labels["transfer"] = "exposed comm."
+    return labels
 
 
-def _us(time: float) -> str:
-    return ms(time * 1000)
+def extremes(times: list[RankTime], most: int) -> list[RankTime]:
+    by_exposure = sorted(times, key=lambda time: time.exposed_comm_us)
+    kept = by_exposure[: most // 2] + by_exposure[-most // 2 :]
+    return times if len(times) <= most else sorted(kept, key=lambda time: time.rank)
 
 
-def _cut(section: Section) -> Section:
-    section.left_out = max(0, len(section.rows) - _MOST_ROWS)
-    section.rows, section.weights = section.rows[:_MOST_ROWS], section.weights[:_MOST_ROWS]
-    return section
+def _ranks(report: Report, most: int) -> Section:
+    times, labels = report.ranks, parts_in(report)
+    shown, has_stages = extremes(times, most), times[0].stage is not None
+
+    def figures(time: RankTime) -> list[float]:
+        return [time.step_us, *map(parts_of(time).__getitem__, labels)]
+
+    lead = "The parts add up to the step."
+    if not all(calls.waiting_known for calls in report.collectives):
+        lead += " Some peers were not traced, so communication includes an unknown time of waiting for them."
+    if shown is not times:
+        lead += " Shown: the ranks with the least and the most exposed communication."
+    means = map(fmean, zip(*map(figures, times), strict=True))
+    return Section(
+        "ranks",
+        "Where each rank's step goes",
+        lead,
+        ["rank", *["stage"] * has_stages, "step", *labels.values()],
+        [[Figure(str(t.rank), t.rank), *[count_of(t.stage)] * has_stages, *map(time_of, figures(t))] for t in shown],
+        [time.rank for time in shown],
+        left_out=len(times) - len(shown),
+        footer=["mean", *[NONE] * has_stages, *map(time_of, means)] if len(times) > 1 else (),
+    )
 
 
-def _ranks_section(times: list[RankTime]) -> Section:
-    shown = times
-    if len(times) > _MOST_RANKS:  # the extremes say the most
-        by_exposure = sorted(times, key=lambda time: time.exposed_comm_us)
-        shown = sorted(by_exposure[:4] + by_exposure[-4:], key=lambda time: time.rank)
-    rows: list[Sequence[str]] = [[str(t.rank), *map(_us, (t.step_us, *parts_of(t)))] for t in shown]
-    if len(times) > 1:
-        means = map(fmean, zip(*([t.step_us, *parts_of(t)] for t in times), strict=True))
-        rows.append(["mean", *map(_us, means)])
-    header = ["rank", "step", *PARTS]
-    if not any(time.idle_us["unrecorded_graph"] for time in times):
-        header, rows = header[:-1], [row[:-1] for row in rows]
-    lead = "The parts add up to the step. Communication includes waiting for other ranks."
-    lead += " Shown: the ranks with the least and the most exposed communication." if shown is not times else ""
-    return Section("ranks", "Where each rank's step goes", lead, header, rows, [], len(times) - len(shown))
-
-
-def _phases_section(report: Report) -> Section:
+def _phases(report: Report) -> Section:
     lead = "The mean over ranks. Device work counts for the phase that launched it."
     if any(phase.phase == "bubble" for phase in report.phases):
         lead += " The pipeline's bubble is the time in which a rank only waits for another stage."
     if not report.has_backward:
         lead += " This trace has no backward pass."
-    rows: list[Sequence[str]] = [(one.phase, _us(one.time_us), percent(one.share, False)) for one in report.phases]
-    return Section("phases", "Phases", lead, ("phase", "time", "share"), rows, [one.time_us for one in report.phases])
-
-
-def _steps_section(report: Report) -> Section:
-    shown = report.steps[:_MOST_STEPS]
-    rows: list[Sequence[str]] = [
-        (str(one.step), "-" if one.profiled_us is None else _us(one.profiled_us), _us(one.simulated_us))
-        for one in shown
-    ]
-    lead = "On the slowest rank, from the end of the step before. The first counts from its own start."
-    weights = [one.simulated_us for one in shown]
     return Section(
-        "steps", "Each step", lead, ("step", "profiled", "simulated"), rows, weights, len(report.steps) - len(shown)
+        "phases",
+        "Phases",
+        lead,
+        ("phase", "time", "share"),
+        [(one.phase, time_of(one.time_us), share_of(one.share)) for one in report.phases],
+        [one.place for one in report.phases],
+        bar_column=1,
     )
 
 
-def headline(report: Report) -> str:
-    which = (
-        f"step {report.of_steps[0]}" if len(report.of_steps) == 1 else f"the mean of steps {rank_list(report.of_steps)}"
-    )
-    return f"Step time: {_us(report.step_us)} ({which}, of {len(report.steps):,} in the trace)"
-
-
-def profiler_line(report: Report) -> str:
-    if report.unprofiled_step_us is None:
-        return ""
-    return (
-        f"Warning: the profiler slowed this run. Without it a step would take about {_us(report.unprofiled_step_us)}. "
-        "The findings are of that step; the tables are as profiled."
+def _steps(report: Report) -> Section:
+    return Section(
+        "steps",
+        "Each step",
+        "On the slowest rank, from the end of the step before. The first counts from its own start.",
+        ("step", "profiled", "simulated"),
+        [
+            (Figure(str(one.step), one.step), time_of(one.profiled_us), time_of(one.simulated_us))
+            for one in report.steps
+        ],
+        bar_column=2,
     )
 
 
-def sections(report: Report) -> Iterator[Section]:
-    yield _ranks_section(report.ranks)
-    yield _phases_section(report)
-    yield _steps_section(report)
+def _path(report: Report) -> Section:
     path, kinds = report.critical_path, ("host", "compute", "communication", "stall")
     mix = ", ".join(f"{sum(p.share for p in path if p.kind == kind):.0%} {kind}" for kind in kinds)
-    found = [
-        Section(
-            "path",
-            "The critical path",
-            f"Through the slowest rank's step: {mix}.",
-            ("operator", "kind", "time", "share", "ranks"),
-            [
-                (p.operator, p.kind, _us(p.time_us), percent(p.share, False), short(rank_list(p.ranks), 24))
-                for p in path
-            ],
-            [p.time_us for p in path],
-        ),
-        Section(
-            "stragglers",
-            "Stragglers",
-            "Who arrives last at collectives and transfers, and what the others lose in all.",
-            ("rank", "times last", "others lose", "waits itself", "step in communication"),
-            [
-                (
-                    str(s.rank),
-                    f"{s.times_last:,}",
-                    _us(s.others_lose_us),
-                    _us(s.waiting_us),
-                    percent(s.in_communication, False),
-                )
-                for s in report.stragglers
-            ],
-            [s.others_lose_us for s in report.stragglers],
-        ),
-        Section(
-            "collectives",
-            "Collectives and transfers",
-            "By group and type; figures are for one rank, on average.",
-            ("group", "type", "ranks", "calls", "bytes", "waiting", "transfer", "bus bandwidth"),
-            [
-                (
-                    f"{c.group} {c.description}".strip() or "unknown",
-                    c.kind,
-                    str(c.ranks or "-"),
-                    f"{c.calls:,}",
-                    "unknown" if c.bytes is None else size(c.bytes),
-                    _us(c.waiting_us),
-                    _us(c.transfer_us),
-                    "-" if c.bus_bandwidth_gbs is None else f"{size(c.bus_bandwidth_gbs * 1e9)}/s",
-                )
-                for c in report.collectives
-            ],
-            [c.waiting_us + c.transfer_us for c in report.collectives],
-        ),
-    ]
-    for key, title, header, spots in (
-        ("syncs", "Blocking host syncs", ("operator", "call", "calls", "blocked"), report.host_syncs),
-        ("kernels", "The costliest kernels", ("kernel", "operator", "calls", "time"), report.kernels),
-    ):
-        rows: list[Sequence[str]] = [(s.name, s.detail, f"{s.calls:,}", _us(s.time_us)) for s in spots]
-        lead = "Calls on all ranks; time on one rank, on average."
-        found.append(Section(key, title, lead, header, rows, [spot.time_us for spot in spots]))
-    yield from (_cut(section) for section in found if section.rows)
+    return Section(
+        "path",
+        "The critical path",
+        f"Through the slowest rank's step: {mix}.",
+        ("operator", "kind", "time", "share", "ranks"),
+        [(p.operator, p.kind, time_of(p.time_us), share_of(p.share), short(rank_list(p.ranks), 24)) for p in path],
+        [share.place for share in path],
+        bar_column=2,
+    )
 
 
-def trust_lines(trust: Trust) -> list[str]:
-    def edges(counts: dict[str, int]) -> str:
-        return ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in counts.items()) or "none"
-
-    if trust.changes:
-        replay = f"These graphs are a prediction, not a measurement: {'; '.join(trust.changes)}."
-    elif trust.worst_replay_error is None:
-        replay = "Replay error: unknown; these graphs record no profiled duration."
-    else:
-        replay = f"Replay error: {percent(trust.worst_replay_error)}, which shows only that no time was lost."
-    matched = "no host traces" if trust.match_rate is None else percent(trust.match_rate, False)
-    more = [f"{len(trust.notes) - _MOST_NOTES:,} more notes are in --json."] if len(trust.notes) > _MOST_NOTES else []
-    return [
-        replay,
-        f"Operators matched: {matched}.",
-        f"Recorded edges: {edges(trust.recorded_edges)}.",
-        f"Inferred edges: {edges(trust.inferred_edges)}.",
-        *(trust.notes[:_MOST_NOTES] or ["Nothing was repaired."]),
-        *more,
-    ]
-
-
-NO_FINDINGS = f"No what-if that was tried would save more than {WORTH_SAYING:.1%} of the step."
+def _stragglers(report: Report) -> Section:
+    return Section(
+        "stragglers",
+        "Who arrives last",
+        "At collectives and transfers, and what the others lose in all. A late rank is not always a slow one.",
+        ("rank", "times last", "others lose", "waits itself", "step in communication"),
+        [
+            (
+                Figure(str(one.rank), one.rank),
+                count_of(one.times_last),
+                time_of(one.others_lose_us),
+                time_of(one.waiting_us),
+                share_of(one.in_communication),
+            )
+            for one in report.stragglers
+        ],
+        [one.place or one.rank for one in report.stragglers],
+        bar_column=2,
+    )
 
 
-def as_text(report: Report) -> Iterator[str | Table]:
-    yield from (headline(report), *filter(None, [profiler_line(report)]), "", "Findings (predictions)")
-    for number, finding in enumerate(report.findings, 1):
-        yield from (f"{number}. {finding.text}", f"     {finding.command}".replace("\n", "\\n"))
-    if not report.findings:
-        yield NO_FINDINGS
-    for section in sections(report):
-        yield from (
-            "",
-            section.title,
-            section.lead,
-            Table(section.header, [[*map(short, row)] for row in section.rows]),
-        )
-        if section.left_out:
-            yield f"and {section.left_out:,} more, in --json"
-    yield from ("", "How far to trust it", *trust_lines(report.trust))
+def group_of(calls: GroupCalls) -> str:
+    return f"{calls.group} {calls.description}".strip() or "unknown"
+
+
+def _costs(calls: GroupCalls) -> list[Figure]:
+    rate = calls.bus_bandwidth_gbs
+    bandwidth = NONE if rate is None else Figure(f"{size(rate * 1e9)}/s", rate)
+    waiting = time_of(calls.waiting_us) if calls.waiting_known else UNKNOWN
+    return [waiting, time_of(calls.transfer_us), at_least(bandwidth, not calls.waiting_known)]
+
+
+def _collectives(report: Report) -> Iterator[Section]:
+    lead = "By group and type; figures are for one rank, on average."
+    if not all(calls.waiting_known for calls in report.collectives):
+        lead += " Where peers were not traced, the transfer includes waiting for them."
+    costs = "waiting", "transfer", "bus bandwidth"
+    yield Section(
+        "collectives",
+        "Collectives and transfers",
+        lead,
+        ("group", "type", "ranks", "calls", "bytes", *costs),
+        [
+            (group_of(c), c.kind, count_of(c.ranks or None), count_of(c.calls), size_of(c.bytes), *_costs(c))
+            for c in report.collectives
+        ],
+        [calls.place for calls in report.collectives],
+        bar_column=6,
+    )
+    sized = [calls for calls in report.message_sizes if calls.bytes is not None]
+    link = f" The link within a node carries {report.limits.link_gbs:,.0f} GB/s." if report.limits else ""
+    yield Section(
+        "sizes",
+        "Messages by size",
+        f"Small messages are bound by latency, and large ones by the link.{link}",
+        ("group", "type", "bytes a call", "calls", *costs),
+        [(group_of(c), c.kind, size_of((c.bytes or 0) / c.calls), count_of(c.calls), *_costs(c)) for c in sized],
+        [calls.place for calls in sized],
+        bar_column=5,
+    )
+
+
+def _syncs(report: Report) -> Section:
+    has_source = any(spot.source for spot in report.host_syncs)
+    return Section(
+        "syncs",
+        "Blocking host syncs",
+        "Calls and time are for one rank, on average.",
+        ("operator", "call", *["source"] * has_source, "calls", "blocked"),
+        [
+            (s.name, s.detail, *[s.source] * has_source, count_of(s.calls_per_rank), time_of(s.time_us))
+            for s in report.host_syncs
+        ],
+        [spot.place for spot in report.host_syncs],
+        bar_column=3 + has_source,
+    )
+
+
+def sections(report: Report, most_ranks: int) -> list[Section]:
+    found = [_ranks(report, most_ranks), _phases(report), _steps(report), _path(report)]
+    found += [_stragglers(report).cut(most_ranks), *_collectives(report), _syncs(report)]
+    return [section for section in (*found, *work_sections(report, most_ranks)) if section.rows]

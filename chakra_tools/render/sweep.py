@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from chakra_tools.analysis.sweep import Point, Sweep
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike, write_text
-from chakra_tools.text import Table, ms
+from chakra_tools.render.section import NONE, Figure, Section, time_of
+from chakra_tools.text import Table
 
 AXIS_NAMES = {
     "gpu": "GPU",
@@ -24,21 +25,38 @@ AXIS_NAMES = {
 
 def setting(point: Point, axis: str) -> str:
     value = getattr(point, axis)
-    return "-" if value is None else value if isinstance(value, str) else f"{value:,.10g}"
+    return NONE if value is None else value if isinstance(value, str) else Figure(f"{value:,.10g}", value)
 
 
-def as_table(sweep: Sweep) -> Table:
+def section_of(sweep: Sweep) -> Section:
     axes = [axis for axis in AXIS_NAMES if axis in ("gpu", "ranks", *sweep.axes)]
-    rows = [
+    has_memory = any(point.peak_bytes is not None for point in sweep.points)
+    rows: list[Sequence[str]] = [
         (
             *(setting(point, axis) for axis in axes),
-            *(ms(us * 1000) for us in (point.step_us, *point.step_range_us)),
-            f"{point.scaling_efficiency:.0%}",
+            *map(time_of, (point.step_us, *point.step_range_us)),
+            Figure(f"{point.scaling_efficiency:.0%}", point.scaling_efficiency),
             f"{point.limited_by} ({point.limit_share:.0%})",
+            *[{True: "yes", False: "NO", None: "unknown"}[point.fits]] * has_memory,
         )
         for point in sweep.points
     ]
-    return Table((*map(AXIS_NAMES.__getitem__, axes), "step", "low", "high", "efficiency", "limited by"), rows)
+    header = (
+        *map(AXIS_NAMES.__getitem__, axes),
+        "step",
+        "low",
+        "high",
+        "efficiency",
+        "limited by",
+        *["fits"] * has_memory,
+    )
+    lead = "Efficiency is the step with as many ranks as were traced, on the same machine, over this step."
+    return Section("points", "Each point", lead, header, rows, bar_column=len(axes))
+
+
+def as_table(sweep: Sweep) -> Table:
+    section = section_of(sweep)
+    return Table(section.header, section.rows)
 
 
 def _as_text(value: object) -> object:

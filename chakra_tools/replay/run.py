@@ -24,6 +24,7 @@ class Window(NamedTuple):
 
     lengths: Array  # by rank index: from its own start to its last node
     steps: Array  # by rank index and step: from the end of the step before, or else from the step's start
+    first_start: Array  # a column of when each rank's first step starts
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +68,8 @@ def baseline_of(job: Job) -> Baseline:
 
 def window_of(job: Job, schedule: Schedule) -> Window:
     ends = step_ends(job, schedule.end[job.steps.tails], schedule.timing.work)
-    steps = np.diff(ends, axis=1, prepend=_first_starts(job, schedule.start, job.offsets))
-    return Window(schedule.rank_ends() - job.offsets, steps)
+    first_start = _first_starts(job, schedule.start, job.offsets)
+    return Window(schedule.rank_ends() - job.offsets, np.diff(ends, axis=1, prepend=first_start), first_start)
 
 
 def profiled_steps(job: Job) -> Array:

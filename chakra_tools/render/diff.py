@@ -1,0 +1,70 @@
+"""Two jobs' differences, as text and as a page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from chakra_tools.analysis.diff import Change, Diff
+from chakra_tools.files import PathLike
+from chakra_tools.render.section import FOLDED_ROWS, Figure, Section, time_of
+from chakra_tools.text import Table, percent, short
+
+_MEANING = "Times are of one rank's typical step, on average. An operator has its own host time, and its kernels'."
+_PARTS = {"overlapped_comm": "overlapped", "exposed_comm": "transfer"}
+
+
+def _lines(diff: Diff) -> Iterator[str]:
+    yield f"Step time: {time_of(diff.a.step_us)} in A, {time_of(diff.b.step_us)} in B ({percent(diff.change)})"
+    for label, side in (("A", diff.a), ("B", diff.b)):
+        how = f"predicted for {'; '.join(side.changes)}" if side.changes else "as measured"
+        yield f"{label} is {side.prefix}: {side.ranks:,} {'rank' if side.ranks == 1 else 'ranks'}, {how}"
+    if bool(diff.a.changes) != bool(diff.b.changes):
+        predicted, measured = (diff.a, diff.b) if diff.a.changes else (diff.b, diff.a)
+        error = percent(predicted.step_us / measured.step_us - 1 if measured.step_us else None)
+        yield f"If the measured job is the one that was predicted, the prediction erred by {error}."
+    yield from (*map(str, diff.notes), _MEANING)
+
+
+def _row(change: Change) -> list[str]:
+    by = Figure(f"{change.change_us / 1000:+,.3f} ms", change.change_us)
+    status = "" if change.status == "stayed" else change.status
+    return [change.name, time_of(change.a_us), time_of(change.b_us), by, status]
+
+
+def _sections(diff: Diff) -> Iterator[tuple[Section, list[Change]]]:
+    for key, subject, title in (
+        ("phases", "phase", "Phases"),
+        ("breakdown", "part of the step", "Parts of the step"),
+        ("operators", "operator", "Operators"),
+        ("kernels", "kernel", "Kernels"),
+        ("collectives", "collective", "Collectives and transfers"),
+    ):
+        if changes := getattr(diff, key):
+            header = subject, "A", "B", "change", "came or went"
+            yield Section(key, title, "", header, list(map(_row, changes)), bar_column=3), changes
+
+
+def as_text(diff: Diff) -> Iterator[str | Table]:
+    yield from _lines(diff)
+    for section, changes in _sections(diff):
+        yield from ("", Table(section.header, [[*map(short, row)] for row in section.rows[:FOLDED_ROWS]]))
+        if rest := changes[FOLDED_ROWS:]:
+            came, went = (sum(change.status == status for change in rest) for status in ("came", "went"))
+            yield f"and {len(rest):,} more, of which {came:,} came and {went:,} went, in --json"
+
+
+def write_diff_page(diff: Diff, path: PathLike) -> None:
+    from chakra_tools.render.html import MOST_ROWS, write_html
+    from chakra_tools.render.sections import PARTS
+
+    changes = {_PARTS.get(one.name, one.name.removeprefix("idle_")): one for one in diff.breakdown}
+    parts = {part: label for part, label in (PARTS | {"transfer": "exposed comm."}).items() if part in changes}
+    write_html(
+        "diff.html",
+        path,
+        diff=diff,
+        lines=list(_lines(diff)),
+        parts=parts,
+        bars=[(side.upper(), {part: getattr(changes[part], f"{side}_us") or 0 for part in parts}) for side in "ab"],
+        sections=[section.cut(MOST_ROWS) for section, _ in _sections(diff)],
+    )

@@ -1,0 +1,69 @@
+"""A report's sentences, and all of it as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from chakra_tools.analysis.findings import WORTH_SAYING
+from chakra_tools.analysis.report import Report, Trust
+from chakra_tools.render.section import FOLDED_ROWS, time_of
+from chakra_tools.render.sections import sections
+from chakra_tools.text import Table, percent, rank_list
+
+NO_FINDINGS = f"No what-if that was tried would save more than {WORTH_SAYING:.1%} of the step."
+_MOST_NOTES, _MOST_RANKS, _MOST_STEPS = 30, 16, 20
+
+
+def headline(report: Report) -> str:
+    steps = report.of_steps
+    which = f"step {steps[0]}" if len(steps) == 1 else f"the mean of steps {rank_list(steps)}"
+    return f"Step time: {time_of(report.step_us)} ({which}, of {len(report.steps):,} in the trace)"
+
+
+def profiler_line(report: Report) -> str:
+    if report.unprofiled_step_us is None:
+        return ""
+    return (
+        "Warning: the profiler slowed this run. Without it a step would take about "
+        f"{time_of(report.unprofiled_step_us)}. The findings are of that step; the tables are as profiled."
+    )
+
+
+def trust_lines(trust: Trust) -> list[str]:
+    def edges(counts: dict[str, int]) -> str:
+        return ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in counts.items()) or "none"
+
+    if trust.changes:
+        replay = f"These graphs are a prediction, not a measurement: {'; '.join(trust.changes)}."
+    elif trust.worst_replay_error is None:
+        replay = "Replay error: unknown; these graphs record no profiled duration."
+    else:
+        replay = f"Replay error: {percent(trust.worst_replay_error)}, which shows only that no time was lost."
+    matched = "no host traces" if trust.match_rate is None else percent(trust.match_rate, False)
+    more = [f"{len(trust.notes) - _MOST_NOTES:,} more notes are in --json."] if len(trust.notes) > _MOST_NOTES else []
+    return [
+        replay,
+        f"Operators matched: {matched}.",
+        f"Recorded edges: {edges(trust.recorded_edges)}.",
+        f"Inferred edges: {edges(trust.inferred_edges)}.",
+        *(trust.notes[:_MOST_NOTES] or ["Nothing was repaired."]),
+        *more,
+    ]
+
+
+def summary(report: Report) -> Iterator[str]:
+    yield from (report.verdict.text, "", headline(report), *filter(None, [profiler_line(report)]))
+    yield from ("", "Findings (predictions)")
+    for number, finding in enumerate(report.findings, 1):
+        yield f"{number}. {finding.text}"
+        yield from (f"     warning: {warning}" for warning in finding.warnings)
+        yield f"     {finding.command}".replace("\n", "\\n")
+    if not report.findings:
+        yield NO_FINDINGS
+
+
+def as_text(report: Report) -> Iterator[str | Table]:
+    yield from summary(report)
+    for section in sections(report, _MOST_RANKS):
+        yield from section.as_text({"ranks": _MOST_RANKS, "steps": _MOST_STEPS}.get(section.key, FOLDED_ROWS))
+    yield from ("", "How far to trust it", *trust_lines(report.trust))

@@ -1,0 +1,76 @@
+"""A titled table, for the terminal and for pages alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from chakra_tools.analysis.typical_step import Place
+from chakra_tools.text import Table, ms, percent, short, size
+
+FOLDED_ROWS = 10
+
+
+class Figure(str):
+    """A number as it is written. A page sorts by its value."""
+
+    value: float | None
+
+    def __new__(cls, text: str, value: float | None) -> Figure:
+        figure = super().__new__(cls, text)
+        figure.value = value
+        return figure
+
+
+UNKNOWN, NONE = Figure("unknown", None), Figure("-", None)
+
+
+def time_of(us: float | None) -> Figure:
+    return NONE if us is None else Figure(ms(us * 1000), us)
+
+
+def share_of(share: float | None) -> Figure:
+    return Figure(percent(share, signed=False), share)
+
+
+def count_of(count: float | None) -> Figure:
+    return NONE if count is None else Figure(f"{count:,.1f}".removesuffix(".0"), count)
+
+
+def size_of(count: float | None) -> Figure:
+    return UNKNOWN if count is None else Figure(size(count), count)
+
+
+def rate_of(rate: float | None) -> Figure:
+    if rate is None:
+        return NONE
+    return Figure(f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" if rate >= 1 else f"{rate:.3f}", rate)
+
+
+def at_least(figure: Figure, is_bound: bool = True) -> Figure:
+    return Figure(f"at least {figure}", figure.value) if is_bound and figure.value is not None else figure
+
+
+@dataclass
+class Section:
+    key: str
+    title: str
+    lead: str
+    header: Sequence[str]
+    rows: list[Sequence[str]]
+    places: list[Place | int | None] = field(default_factory=list)  # for each row: an event, or a rank
+    bar_column: int | None = None  # a page draws its values as bars
+    left_out: int = 0
+    footer: Sequence[str] = ()
+
+    def cut(self, most: int) -> Section:
+        left_out = self.left_out + max(0, len(self.rows) - most)
+        return replace(self, rows=self.rows[:most], places=self.places[:most], left_out=left_out)
+
+    def as_text(self, most: int = FOLDED_ROWS) -> Iterator[str | Table]:
+        shown = self.cut(most)
+        rows = [*shown.rows, *filter(None, [self.footer])]
+        yield from ("", self.title, self.lead)
+        yield Table(self.header, [[*map(short, row)] for row in rows])
+        if shown.left_out:
+            yield f"and {shown.left_out:,} more, in --json"

@@ -1,0 +1,56 @@
+// What the page says of the selected event, of the critical path's legs, and of what the pointer is over.
+function callFacts(event) {
+  const { place, kind, group, bytes, collective, isBatch } = calls.get(event);
+  const [waiting, transfer] = [state.run.waiting, state.run.transfer].map((times) => duration(times[place] * data.tickUs));
+  const isMet = collective >= 0;
+  const twins = state.twins.map((twin) => element("a", { href: `#event=${addressOf(twin)}` }, `${laneOf[twin].rank} `));
+  return {
+    call: kind + (isBatch ? ", in a batch" : ""),
+    bytes: bytes < 0 ? "unknown" : byteSize(bytes),
+    group: group || "unknown",
+    waiting: isMet ? waiting : "unknown: no peer was traced",
+    transfer: isMet ? transfer : `at most ${transfer}`,
+    "last to arrive": isMet ? `rank ${state.run.last[place]}` : "unknown",
+    "twins, on ranks": twins.length ? element("span", {}, ...twins) : "",
+  };
+}
+
+const legText = (leg) =>
+  `rank ${laneOf[leg.event].rank}, ${laneOf[leg.event].label}: ${duration(leg.to - leg.from)}` +
+  (leg.count > 1 ? ` in ${leg.count.toLocaleString("en")} events` : "");
+
+function showDetails() {
+  const { selected: event, run, leg } = state;
+  $("#details").hidden = event === null;
+  if (event === null) return;
+  const [operator, module, source] = data.texts[data.detail[event]].split("\t");
+  const facts = {
+    where: `${ranks.get(laneOf[event].rank).label}, ${laneOf[event].label}`,
+    starts: `${inMs(run.start[event])} ms`,
+    lasts: duration(run.end[event] - run.start[event]),
+    ...(calls.has(event) ? callFacts(event) : {}),
+    inputs: operator,
+    module,
+    source,
+    "critical path": leg === null ? "" : `leg ${leg + 1} of ${run.legs.length}; ${legText(run.legs[leg])}`,
+  };
+  const items = Object.entries(facts).filter(([, value]) => value);
+  const list = items.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)));
+  $("#details").replaceChildren(element("b", {}, nameOf(event)), element("dl", {}, ...list));
+}
+
+function listLegs() {
+  if (!$("#legs")) return;
+  const { legs, label } = state.run;
+  const item = (leg, place) =>
+    element("li", {}, element("a", { href: `#leg=${place + 1}` }, legText(leg)), `${leg.count > 1 ? ", longest" : ":"} ${labelOf(leg.event).slice(0, 80)}`);
+  $("#legs summary").textContent = `Walk it in order: ${legs.length} leg${legs.length === 1 ? "" : "s"}, ${label}`;
+  $("#legs ol").replaceChildren(...legs.map(item));
+}
+
+function showTooltip(pointer, text) {
+  const tooltip = $("#tooltip");
+  Object.assign(tooltip, { hidden: !text, textContent: text, style: "left: 0; top: 0" });
+  tooltip.style.left = `${Math.max(0, Math.min(pointer.clientX + 12, document.documentElement.clientWidth - tooltip.offsetWidth - 4))}px`;
+  tooltip.style.top = `${Math.min(pointer.clientY + 16, innerHeight - tooltip.offsetHeight - 4)}px`;
+}
