@@ -74,7 +74,9 @@ class Table(NamedTuple):
 
 def bandwidth_in(text: str) -> float:
     """GB/s, from such as 50, 50GB/s or 400Gb/s."""
-    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(?:([MGT])(B/s|Bps|b/s|bps|bit/s))?\s*", text)
+    found = re.fullmatch(
+        r"\s*\+?((?:\d{1,9}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d)?)\s*(?:([MGT])(B/s|Bps|b/s|bps|bit/s))?\s*", text
+    )
     if not found or not float(found.group(1)):
         raise ValueError(f"{text!r} is not a bandwidth such as 50, 50GB/s or 400Gb/s.")
     number, prefix, unit = found.groups("")

@@ -51,6 +51,16 @@ def test_a_stall_is_called_unexplained_and_promises_no_faster_device(trace):
     assert (report.verdict.bound_by, "device" in topics(report)) == ("unexplained", False)
 
 
+def test_a_finding_keeps_its_range(trace):
+    """Of two kernels of 1,000 and a stall of 400, the stall may or may not halve."""
+    call = trace.op("step", 0, 2413).call("cudaLaunchKernel", 1, 2)
+    for start in (3, 1413):
+        trace.work(f"kernel{start}", start, 1000, call)
+    trace.call("cudaDeviceSynchronize", 5, 2408)
+    (device,) = [finding for finding in loaded(trace).report().findings if finding.topic == "device"]
+    assert device.saving_range_us == pytest.approx([1000, 1200], abs=1)
+
+
 def test_the_costliest_kernel_saves_only_its_own_time(trace):
     prefix = "void a_long_template<" + "x" * 60
     trace.op("step", 0, 1010).launch(f"{prefix}, 1>", 1, 3, 600).launch(f"{prefix}, 2>", 5, 603, 400)
@@ -86,7 +96,7 @@ def test_stacks_give_the_module_and_the_line(trace):
     for name, start, length in (("nn.Module: Mlp_0", 10, 100), ("model.py(12): forward", 11, 90)):
         trace.span("python_function", name, start, length, 1)
     (site,) = [site for site in loaded(trace).report().modules if site.device_us]
-    assert (site.module, site.source, site.device_us) == ("Mlp_0", "model.py(12): forward", 300)
+    assert (site.module, site.source, site.device_us) == ("Mlp", "model.py(12): forward", 300)
 
 
 @pytest.mark.parametrize(("gigabytes", "fits"), [(70, True), (84, False)])

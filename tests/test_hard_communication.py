@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import Trace, chakra, comms, keys, loaded, plain, read_job, tensor, tensors, windows
+from helpers import Trace, chakra, comms, edges_into, keys, loaded, plain, read_job, tensor, tensors, windows
 
 from chakra_tools import check_job, convert_job
 from chakra_tools.hardware.comm_kernels import comm_kernel_named
@@ -191,3 +191,12 @@ def test_convert_reports_the_replay_of_the_whole_job(tmp_path):
     result = convert_job(tmp_path / "t", tmp_path / "job")
     assert [rank.error for rank in result.ranks] == pytest.approx([0.2, 0]) and "replay_off" in keys(result.notes)
     assert len(read_job(tmp_path / "job")) == 2
+
+
+def test_a_gloo_call_that_starts_during_a_wait_does_not_follow_that_wait(trace):
+    """One call of three parts on two workers: the third takes the second's place, while the first is still awaited."""
+    trace.op("step", 0, 6000).op("c10d::reduce_scatter_", 10, 20, tensor(64)).op("aten::add", 5010, 10)
+    for start, length, worker in ((40, 4000, 5), (50, 500, 6), (560, 4440, 6)):
+        trace.op("gloo:all_reduce", start, length, tensor(64), tid=worker)
+    graph = trace.graph()
+    assert "[wait]" not in {source for call in comms(graph) for source, _, _ in edges_into(graph, call)}

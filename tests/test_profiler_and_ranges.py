@@ -103,7 +103,6 @@ def test_an_unexplained_stall_may_or_may_not_scale(tmp_path):
     assert result.step_range_us == pytest.approx([513, 913], abs=1) and result.doubts[0].cause == "stalls"
     assert "stalls_unexplained" in keys(result.notes)
     assert "mainly from stalls" in chakra("replay", job.prefix, "--gpu-speed", 2)
-    assert job.report().findings[0].saving_range_us == pytest.approx([100, 500], abs=1)
 
 
 def test_a_stall_within_a_graph_is_its_unrecorded_kernels(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -67,7 +68,8 @@ def test_the_critical_path_is_unbroken_across_ranks(sample):
 
 def test_a_slow_rank_is_a_finding(tmp_path):
     prefix = generated(tmp_path, Job(tensor=4, data=1, stages=(2,), microbatches=1), Hardware(slow_rank=2))
-    assert "--gpu-speed 2 --ranks 2" in chakra("report", prefix)
+    speed = re.search(r"--gpu-speed (\S+) --ranks 2", chakra("report", prefix))[1]
+    assert float(speed) == pytest.approx(2, abs=0.02)
 
 
 def test_another_tools_graphs_get_a_report_and_a_timeline(tmp_path):

@@ -127,7 +127,8 @@ class Thread:
     def wait(self, edge: Edge, since: int, source_end: int) -> Node:
         """A wait that no event of the trace stands for."""
         self.advance(since)
-        self.unblocked = self.last, self.clock
+        if self.clock <= since:  # of waits in a row, only the first begins unblocked
+            self.unblocked = self.last, self.clock
         self.follow(edge, source_end)
         node = self.builder.add("[wait]", WAIT, True, self.lane, since, max(0, source_end - since))
         self.begin(node, source_end)
