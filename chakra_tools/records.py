@@ -9,6 +9,9 @@ import msgspec
 
 EMPTY_LIST = b"[]"
 DeviceProperties = dict[str, int | str]  # one GPU, as Kineto describes it
+MEMORY_PARTS = "weights", "gradients", "optimizer_state", "activations"
+WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS = MEMORY_PARTS
+_CURVE_POINTS = 120
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
 _decode = msgspec.json.Decoder().decode
 
@@ -82,6 +85,12 @@ class Memory(msgspec.Struct, omit_defaults=True):
     parts: dict[str, _Count] = {}  # at the peak
     reserved: _Count | None = None
     is_partial: bool = False  # it lacks what was allocated before the profile
+
+
+def thinned(curve: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Each stretch keeps its most, so the peak stays."""
+    stride = -(-len(curve) // _CURVE_POINTS)
+    return [(curve[at][0], max(size for _, size in curve[at : at + stride])) for at in range(0, len(curve), stride)]
 
 
 def parse_json(text: bytes | str) -> Any:

@@ -172,7 +172,7 @@ def test_imports_point_one_way():
         if line.startswith("| `") and "/`" in line[:16]
     ]
     assert set(order) == {path.parent.name for path in ROOT.glob("chakra_tools/*/__init__.py")}
-    for path in ROOT.glob("chakra_tools/*/*.py"):
+    for path in ROOT.glob("chakra_tools/*/**/*.py"):
         modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
         used = {module.split(".")[1] for module in modules if module.startswith("chakra_tools.")}
-        assert not used & set(order[order.index(path.parent.name) + 1 :]), path
+        assert not used & set(order[order.index(path.relative_to(ROOT).parts[1]) + 1 :]), path

@@ -106,7 +106,7 @@ def _trust(job: Job, profiled: Picture, real: Picture, steps_us: list[float]) ->
     if real is not profiled and not job.infos[0].profiling.unprofiled_step:
         doubts.append("the profiler's cost is only estimated")
         is_rough |= real.step_us < (1 - DOMINATES) * profiled.step_us
-    if len(job.calls) and len(job.ranks) < (world := world_size(view_of(job))):
+    if len(job.calls) and not job.infos[0].account.folded and len(job.ranks) < (world := world_size(view_of(job))):
         doubts.append(f"only {len(job.ranks):,} of {world:,} ranks {'was' if len(job.ranks) == 1 else 'were'} traced")
     periods = steps_us[1:]
     if len(steps_us) == 1 and not job.changes:

@@ -10,6 +10,7 @@ from chakra_tools.cli import (
     convert,
     diff,
     draw,
+    dry_run,
     dump,
     gpus,
     repair,
@@ -28,5 +29,20 @@ def main() -> None:
     """From PyTorch traces to Chakra graphs, replays and predictions. PREFIX stands for PREFIX.<rank>.et."""
 
 
-for module in (convert, check, repair, replay, scale, sweep, gpus, balance, report, diff, timeline, dump, draw):
+for module in (
+    convert,
+    dry_run,
+    check,
+    repair,
+    replay,
+    scale,
+    sweep,
+    gpus,
+    balance,
+    report,
+    diff,
+    timeline,
+    dump,
+    draw,
+):
     main.add_command(module.command)

@@ -10,11 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from chakra_tools.link.model import LinkedTrace
-from chakra_tools.link.recorded_memory import thinned
-from chakra_tools.records import Memory
+from chakra_tools.records import ACTIVATIONS, GRADIENTS, MEMORY_PARTS, OPTIMIZER_STATE, WEIGHTS, Memory, thinned
 from chakra_tools.traces.events import BACKWARD_PREFIX, HostEvent
 
-PARTS = WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS = "weights", "gradients", "optimizer_state", "activations"
 _FORWARD, _BACKWARD, _OPTIMIZER, _ACCUMULATION = 1, 2, 4, 8
 _TENSOR = rb'\[\d+, ?([1-9]\d{0,19}), ?(\d{1,14}), ?(\d{1,14}), ?(\d\d?), ?"%s'
 _ON_HOST, _ON_DEVICE = re.compile(_TENSOR % rb'cpu"'), re.compile(_TENSOR % rb'(?!cpu|meta|")')
@@ -73,7 +71,7 @@ def _estimate(events: list[HostEvent], tensor: re.Pattern[bytes]) -> Memory | No
         if life.born <= at <= life.last:
             parts[life.part(phases[life.born])] += life.size
     curve = thinned([(index, total) for index, total in enumerate(totals) if growth[index]] or [(0, peak)])
-    return Memory("lifetimes", peak, curve, {part: parts[part] for part in PARTS if parts[part]})
+    return Memory("lifetimes", peak, curve, {part: parts[part] for part in MEMORY_PARTS if parts[part]})
 
 
 def _phases(events: list[HostEvent]) -> list[int]:

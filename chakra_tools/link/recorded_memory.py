@@ -7,17 +7,10 @@ from collections import defaultdict
 from itertools import accumulate
 
 from chakra_tools.link.model import Window
-from chakra_tools.records import Memory
+from chakra_tools.records import Memory, thinned
 from chakra_tools.traces.events import NONE, Allocation, HostEvent
 
-_POINTS = 120
 _LARGEST = (1 << 60) - 1
-
-
-def thinned(curve: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Each stretch keeps its most, so the peak stays."""
-    stride = -(-len(curve) // _POINTS)
-    return [(curve[at][0], max(size for _, size in curve[at : at + stride])) for at in range(0, len(curve), stride)]
 
 
 def recorded_memory(

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from chakra_tools.model.comm import Comm, Members
 from chakra_tools.model.kinds import TRANSFER_KINDS
-from chakra_tools.ranks.view import JobView
+from chakra_tools.ranks.view import JobView, is_folded
 
 Match = dict[int, Comm]  # by rank; of a transfer, the sender comes first
 _SHIFTS_TRIED = 8
@@ -96,6 +96,8 @@ def _spare_sends(view: JobView, rank: int, receives: list[Comm]) -> list[tuple[i
 def _match(
     view: JobView, ranks: tuple[int, ...], calls: dict[int, list[Comm]], matches: Matches, by_sequence: bool
 ) -> list[Match]:
+    if is_folded(view):
+        ranks = tuple(rank for rank in ranks if rank in view)
     if any(rank not in view for rank in ranks):
         matches.untraced += [call for own in calls.values() for call in own]
         return []

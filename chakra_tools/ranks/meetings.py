@@ -8,7 +8,7 @@ from typing import NamedTuple
 from chakra_tools.notes import Notes
 from chakra_tools.ranks.clocks import clock_offsets
 from chakra_tools.ranks.matching import Match, Matches, kind_of
-from chakra_tools.ranks.view import JobView
+from chakra_tools.ranks.view import JobView, is_folded
 
 _ALL_WAIT = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 _END_TOGETHER = (*_ALL_WAIT, "all_to_all")
@@ -34,7 +34,7 @@ class Meetings(NamedTuple):
 
 def find_meetings(view: JobView, matches: Matches, notes: Notes) -> Meetings:
     ran = [{r: c for r, c in match.items() if not c.is_mark or c.end > c.start} for match in matches.collectives]
-    ran = [match for match in ran if len(match) > 1]
+    ran = [match for match in ran if len(match) > 1 or is_folded(view)]
     together = [match for match in ran if kind_of(match) in _END_TOGETHER]
     if any(one.info.origin is None for one in view.values()):
         text = (

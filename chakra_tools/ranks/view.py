@@ -35,6 +35,11 @@ def world_size(view: JobView) -> int:
     return max([max(view) + 1, *(rank.info.world_size or 0 for rank in view.values())])
 
 
+def is_folded(view: JobView) -> bool:
+    """Whether its graphs stand for the ranks that have none, so that nobody waits for those."""
+    return next(iter(view.values())).info.account.folded
+
+
 def adopt_foreign(view: JobView, groups: Groups) -> None:
     """Another tool's graph says only what the simulator reads. Take that for what was called."""
     foreign = [rank for rank in view.values() if rank.info.origin is None]

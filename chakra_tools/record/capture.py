@@ -15,6 +15,7 @@ from chakra_tools.record.stopwatch import Stopwatch
 CAPTURE_KEY = "chakra_tools_capture"  # in the Kineto trace's header
 Detail = Literal["full", "split", "light"]
 _TOO_SLOW = 1.2
+dry_run: Callable[[int, int | None], contextlib.AbstractContextManager[Recorder]] | None = None  # set within one
 
 
 class Recorder:
@@ -47,6 +48,10 @@ def capture(
     if skip < 0 or (steps is not None and steps < 1):
         raise ValueError("skip must be 0 or more, and steps 1 or more")
     require(detail in ("full", "split", "light"), "detail", detail, '"full", "split" or "light"')
+    if dry_run is not None:
+        with dry_run(max(skip, int(detail == "split")), steps) as recorder:
+            yield recorder
+        return
     import torch
 
     if torch.__version__ < (2, 3):

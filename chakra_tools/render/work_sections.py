@@ -7,7 +7,7 @@ import re
 from chakra_tools.analysis.memory import RankMemory
 from chakra_tools.analysis.report import Report
 from chakra_tools.analysis.roofline import Limits, Work
-from chakra_tools.convert.lifetimes import PARTS
+from chakra_tools.records import MEMORY_PARTS
 from chakra_tools.render.section import NONE, Figure, Section, at_least, count_of, rate_of, share_of, size_of, time_of
 from chakra_tools.text import size
 
@@ -108,7 +108,7 @@ def memory_line(fullest: RankMemory) -> str:
 
 def _memory(report: Report) -> Section:
     known = fullest_first(report.memory)
-    parts = [part for part in PARTS if any(part in one.parts for one in known)]
+    parts = [part for part in MEMORY_PARTS if any(part in one.parts for one in known)]
     return Section(
         "memory",
         "Peak memory",

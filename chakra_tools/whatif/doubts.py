@@ -30,6 +30,8 @@ TEXTS = {
     "graphs": "what a graph really saves",
     "network": "latency, which grows with a group",
     "gpu_model": "the model of kernels on another GPU",
+    "kernel_model": "the model of kernels",
+    "host_model": "the host's time for each operator",
     "network_model": "the model of calls on another network",
     "bandwidth": "the bandwidth between nodes, which was not given",
 }

@@ -40,7 +40,7 @@ def copied_ranks(traced: tuple[int, ...], layout: Layout) -> list[tuple[int, int
 
 def add_replicas(graphs: Graphs, members: Members, layout: Layout) -> Graphs:
     """`graphs` have the wider job's times already. The calls of the result are yet to be agreed for ASTRA-sim."""
-    _refuse_too_large(graphs, layout.ranks)
+    refuse_too_large(graphs, layout.ranks)
     origins = copied_ranks(graphs.ranks, layout)
     wider = copy_ranks(graphs, np.searchsorted(graphs.ranks, [model for model, _ in origins]))
     playing = {(layout.peers[model][0], replica): rank for rank, (model, replica) in enumerate(origins)}
@@ -54,7 +54,7 @@ def add_replicas(graphs: Graphs, members: Members, layout: Layout) -> Graphs:
     return wider
 
 
-def _refuse_too_large(graphs: Graphs, ranks: int) -> None:
+def refuse_too_large(graphs: Graphs, ranks: int) -> None:
     for_each = (_NODE_BYTES * len(graphs.nodes) + _CALL_BYTES * len(graphs.calls)) // len(graphs.ranks) + _RANK_BYTES
     if ranks * for_each > (free := available_memory()):
         raise ChakraError(

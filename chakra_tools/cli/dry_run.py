@@ -1,0 +1,84 @@
+"""chakra dry-run"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from chakra_tools.cli.common import Command, json_option
+from chakra_tools.cli.hardware_options import cluster_options, gpu_option, traced_gpu_option
+from chakra_tools.cli.terminal import say_all, say_json
+from chakra_tools.text import ms, rank_list, short, size
+
+if TYPE_CHECKING:
+    from chakra_tools.dryrun.job import DryRun
+
+_MOST_RANKS = 1 << 17
+
+
+@click.command("dry-run", cls=Command, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--ranks", type=click.IntRange(1, _MOST_RANKS), default=1, show_default=True, help="The number of ranks in all."
+)
+@gpu_option
+@cluster_options()
+@click.option("-o", "--output", metavar="PREFIX", help="Write the job's graphs there. Without it, only predict.")
+@click.option("--timings-from", metavar="PREFIX", help="A real job, whose operators, calls and host give their times.")
+@traced_gpu_option
+@click.option("--every-rank", is_flag=True, help="Run each rank, not only those that seem to differ.")
+@click.option("--write-all", is_flag=True, help="Write each rank's graph, however large the job.")
+@json_option
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def command(
+    script: str,
+    args: tuple[str, ...],
+    ranks: int,
+    output: str | None,
+    timings_from: str | None,
+    every_rank: bool,
+    write_all: bool,
+    as_json: bool,
+    **hardware: Any,
+) -> None:
+    """Predict the step and the memory of a torchrun SCRIPT, with no GPU. Our flags go before it, and its ARGS after."""
+    from chakra_tools.dryrun.job import predict, record, timer_for
+    from chakra_tools.formats.job_files import find_graphs
+    from chakra_tools.notes import Notes
+    from chakra_tools.record.dry.program import Script
+    from chakra_tools.whatif.options import WhatIf
+
+    notes, machine = Notes(), WhatIf(**hardware)
+    timer = timer_for(machine, timings_from, notes)
+    inputs = *machine.files, *(find_graphs(timings_from).values() if timings_from else ())
+    gc.enable()  # a script's tensors can be in cycles
+    recording = record(Script(script, args, ranks, timer.network.gpus_per_node, not timer.on_host), every_rank)
+    gc.disable()
+    result = predict(recording, timer, notes, output, write_all, inputs)
+    if as_json:
+        say_json(result)
+    else:
+        say_all(_lines(result, output))
+
+
+def _lines(result: DryRun, output: str | None) -> Iterator[str]:
+    low, high = (ms(us * 1000) for us in result.step_range_us)
+    ranks = f"{result.ranks:,} {'rank' if result.ranks == 1 else 'ranks'}"
+    yield f"Predicted step time: {ms(result.step_us * 1000)}, on {ranks} of {result.gpu or 'the traced machine'}"
+    yield f"Range: {low} to {high}" + (f", mainly from {result.doubts[0].text}" if result.doubts else "")
+    parts = ", ".join(f"{size(count)} of {part.replace('_', ' ')}" for part, count in result.memory_parts.items())
+    yield f"Peak memory: {size(result.peak_bytes)} ({parts})"
+    if result.capacity_bytes is not None:
+        verb = "fits" if result.fits else "DOES NOT FIT"
+        yield f"It {verb} the {size(result.capacity_bytes)} that the GPU has for tensors."
+    if result.flops:
+        yield "A step takes " + ", ".join(f"{count:.3g} FLOPs in {dtype}" for dtype, count in result.flops.items())
+    yield "Kernels' times: " + ", ".join(f"{share:.0%} {way}" for way, share in result.timed_by.items())
+    yield from map(str, result.notes)
+    if output is not None:
+        yield f"\nWrote ranks {short(rank_list(result.ranks_written))} to {output}"
+    if result.astra_sim_command:
+        yield f"Run it in ASTRA-sim with:\n  {result.astra_sim_command}"

@@ -1,0 +1,1 @@
+"""Make a job of a script that ran on fake tensors."""

@@ -1,0 +1,81 @@
+"""What each operator costs the host and the GPU, by the hardware models alone."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.convert.flops import count_flops
+from chakra_tools.convert.sparse import is_sparse, touched
+from chakra_tools.hardware.arithmetic import Arithmetic
+from chakra_tools.hardware.families import ARITHMETIC_FAMILIES, family_named
+from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.hardware.kernel_time import time_at_rate
+from chakra_tools.record.dry.program import Event, Form
+from chakra_tools.records import Operator
+from chakra_tools.traces.tensors import inputs_of, outputs_of
+
+# The host's nanoseconds. The manual's page on dry runs gives their sources.
+LAUNCH, OPERATOR, FREE_OPERATOR, SUBCLASS_OPERATOR, ANNOTATION, CALL, SYNC = (
+    4000,
+    6000,
+    1500,
+    20_000,
+    3000,
+    30_000,
+    10_000,
+)
+_EACH_TENSOR = 500  # of an operator that takes lists of them
+_ATTENTION_SHARE, _ATTENTION_SHARE_FROM_HOPPER = 0.6, 0.35  # of the peak
+_FLOAT64_SLOWER = 2
+
+
+class Cost(NamedTuple):
+    family: str
+    dtype: str  # that it computes in
+    flops: int  # as PyTorch counts them; 0 where memory bounds it
+    bytes: int
+    is_causal: bool
+    is_known: bool  # false for an operator of an extension, whose FLOPs may be anything
+
+
+def operator_of(form: Form, event: Event, number: int) -> Operator:
+    return Operator(number, form.name, 0, number, 0, event.sequence, event.inputs, event.outputs, form.signature)
+
+
+def cost_of(form: Form, event: Event) -> Cost:
+    operator = operator_of(form, event, 1)
+    inputs, outputs = inputs_of(operator), outputs_of(operator)
+    flops, _ = count_flops(form.name, inputs, outputs) or (0, 0)
+    _, size = (is_sparse(form.name) and touched(form.name, inputs, outputs)) or (0, form.bytes)
+    family = family_named(form.name) or ("matmul" if flops else "copy" if "copy" in form.name else "elementwise")
+    dtype = "tf32" if flops and form.uses_tf32 else "float8" if form.dtype.startswith("float8") else form.dtype
+    is_known = bool(flops) or (family not in ARITHMETIC_FAMILIES and form.name.startswith(("aten::", "fsdp::")))
+    return Cost(family, dtype, flops, size, form.is_causal, is_known and not _hides_arithmetic(form.name))
+
+
+def _hides_arithmetic(name: str) -> bool:
+    return any(word in name for word in ("rnn", "lstm", "linalg", "fft", "cdist", "trilinear"))
+
+
+def kernel_us(cost: Cost, gpu: Gpu) -> float:
+    rate = math.inf
+    if cost.flops:
+        dtype = cost.dtype if "float" in cost.dtype or cost.dtype == "tf32" else "float16"
+        arithmetic = Arithmetic(dtype.replace("64", "32"), cost.family == "convolution")
+        rate = arithmetic.rate(gpu) / (_FLOAT64_SLOWER if dtype == "float64" else 1)
+        if cost.family == "attention":
+            is_new = gpu.capability[:2] not in ("7.", "8.") and arithmetic.on(gpu) != "float32"
+            share = _ATTENTION_SHARE_FROM_HOPPER if is_new else _ATTENTION_SHARE
+            rate = min(rate, gpu.tflops[arithmetic.on(gpu)] * 1e6 * share) * (2 if cost.is_causal else 1)
+    return float(time_at_rate(gpu, rate, np.array(float(cost.flops)), np.array(float(cost.bytes))))
+
+
+def host_ns(event: Event, form: Form | None) -> int:
+    """With all that launches nothing since the event before, and without its own launch."""
+    before = FREE_OPERATOR * event.free_operators + SUBCLASS_OPERATOR * event.subclass_operators
+    if form is None:
+        return before + ANNOTATION
+    return before + (CALL if event.call else OPERATOR) + _EACH_TENSOR * max(0, form.tensors - 4)

@@ -1,0 +1,36 @@
+"""Where in the user's code something happens."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from functools import cache
+from types import FrameType
+
+import torch
+
+import chakra_tools
+
+_NOT_THEIRS = (*(os.path.dirname(one.__file__ or "") + os.sep for one in (torch, chakra_tools)), "<")
+_PYTHONS = sysconfig.get_paths()["stdlib"]
+
+
+def is_installed(path: str) -> bool:
+    return f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path
+
+
+@cache
+def is_users(path: str) -> bool:
+    """Libraries of models count; PyTorch and Python do not."""
+    return not path.startswith(_NOT_THEIRS) and (is_installed(path) or not path.startswith(_PYTHONS))
+
+
+def current_line() -> str:
+    """As Kineto writes one."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    return f"{os.path.basename(frame.f_code.co_filename)}({frame.f_lineno}): {frame.f_code.co_name}"
