@@ -22,9 +22,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Turns on the tests that capture real runs.
+# Turns on the tests that capture real runs, and those of dry runs.
 torch: $(VENV)/.product
-	$(BIN)/python -m pip install -q torch==2.13.0
+	$(BIN)/python -m pip install -q torch==2.13.0 transformers
 
 export PEER
 bench: $(VENV)/.product

@@ -23,6 +23,7 @@ FLOAT32 = {
     "tesla_t4": ("t4",),
     "tesla_v100_pcie_32gb": ("v100-pcie", "v100-sxm2"),
 }
+LAUNCH_US = 20  # which the times of linear-fp32.csv include
 POINTS = len(IDEAL_US)
 
 
@@ -51,6 +52,18 @@ def fit_gemms(gpu: Gpu, table: pd.DataFrame, times: np.ndarray) -> Gpu:
     return with_parameters(gpu, logs)
 
 
+def fit_float32(gpu: Gpu, table: pd.DataFrame, times: np.ndarray) -> float:
+    """The share with the least absolute error of the logarithms. The table's `n` is the inner side."""
+    flops, size = 2.0 * table.m * table.n * table.k, 4.0 * (table.m * table.n + table.n * table.k + table.m * table.k)
+    usual = (flops < 1e12) & (table.n <= 16_384)  # of a model's layers
+
+    def error(share: float) -> float:
+        tried = msgspec.structs.replace(gpu, attained={"float32": share})
+        return np.abs(np.log((kernel_time(tried, "float32", flops, size) + LAUNCH_US) / times))[usual].sum()
+
+    return min(np.arange(0.1, 1.001, 0.002).tolist(), key=error)
+
+
 def write(path: Path, data: msgspec.Struct) -> None:
     """With four digits, and each list of numbers on one line."""
     text = msgspec.json.format(msgspec.json.encode(data, order="deterministic"), indent=2).decode()
@@ -71,8 +84,7 @@ def main() -> None:
             cite(gpu, "Curves and attained shares", f"bf16 matmuls on {name}, from {AICONFIGURATOR}")
     linear = pd.read_csv(measured() / "tables" / "linear-fp32.csv")
     for column, names in FLOAT32.items():
-        tflops = (2 * linear.batch * linear.m * linear.n * linear.k / linear[f"{column}_us"] / 1e6).quantile(0.75)
-        share = float(tflops / gpus[names[0]].tflops["float32"])
+        share = fit_float32(gpus[names[0]], linear, linear[f"{column}_us"].values)
         for gpu in map(gpus.get, names):
             if not gpu.curves:
                 gpu.attained = dict.fromkeys(gpu.tflops, math.sqrt(share * USUAL_SHARE))

@@ -128,6 +128,7 @@ def loss_of(logits, tokens):
 
 def options():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="?", default="traces", help="where a real run writes them")
     parser.add_argument("--model", choices=MODELS, default="tiny")
     for name in SIZES:
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="instead of the model's")
@@ -140,7 +141,6 @@ def options():
     parser.add_argument("--batch", type=int, help="sequences a step on all ranks; by default one microbatch a stage")
     parser.add_argument("--microbatch", type=int, default=1)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--traces", default="traces", help="where a real run writes them")
     parsed = parser.parse_args()
     for name, usual in zip(SIZES, MODELS[parsed.model], strict=True):
         setattr(parsed, name, getattr(parsed, name) or usual)

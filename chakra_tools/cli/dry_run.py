@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -54,9 +53,7 @@ def command(
     notes, machine = Notes(), WhatIf(**hardware)
     timer = timer_for(machine, timings_from, notes)
     inputs = *machine.files, *(find_graphs(timings_from).values() if timings_from else ())
-    gc.enable()  # a script's tensors can be in cycles
     recording = record(Script(script, args, ranks, timer.network.gpus_per_node, not timer.on_host), every_rank)
-    gc.disable()
     result = predict(recording, timer, notes, output, write_all, inputs)
     if as_json:
         say_json(result)

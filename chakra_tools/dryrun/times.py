@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from chakra_tools.convert.sparse import is_sparse, touched
 from chakra_tools.hardware.arithmetic import Arithmetic
 from chakra_tools.hardware.families import ARITHMETIC_FAMILIES, family_named
 from chakra_tools.hardware.gpu import Gpu
-from chakra_tools.hardware.kernel_time import time_at_rate
+from chakra_tools.hardware.kernel_time import streaming_time, time_at_rate
 from chakra_tools.record.dry.program import Event, Form
 from chakra_tools.records import Operator
 from chakra_tools.traces.tensors import inputs_of, outputs_of
@@ -30,6 +31,9 @@ LAUNCH, OPERATOR, FREE_OPERATOR, SUBCLASS_OPERATOR, ANNOTATION, CALL, SYNC = (
 _EACH_TENSOR = 500  # of an operator that takes lists of them
 _ATTENTION_SHARE, _ATTENTION_SHARE_FROM_HOPPER = 0.6, 0.35  # of the peak
 _FLOAT64_SLOWER = 2
+_HIDE_ARITHMETIC = "rnn", "lstm", "linalg_", "fft", "cdist", "trilinear"
+_TILE, _LARGE_TILE = 64, 128
+_STRIDED_RATE, _ROW_RATE = 4500, 1700  # elements a microsecond on one SM, were memory no limit
 
 
 class Cost(NamedTuple):
@@ -39,6 +43,8 @@ class Cost(NamedTuple):
     bytes: int
     is_causal: bool
     is_known: bool  # false for an operator of an extension, whose FLOPs may be anything
+    result: tuple[int, ...]  # its shape
+    sm_us: float  # what one SM would take to find its elements, or to reduce its rows
 
 
 def operator_of(form: Form, event: Event, number: int) -> Operator:
@@ -53,24 +59,33 @@ def cost_of(form: Form, event: Event) -> Cost:
     family = family_named(form.name) or ("matmul" if flops else "copy" if "copy" in form.name else "elementwise")
     dtype = "tf32" if flops and form.uses_tf32 else "float8" if form.dtype.startswith("float8") else form.dtype
     is_known = bool(flops) or (family not in ARITHMETIC_FAMILIES and form.name.startswith(("aten::", "fsdp::")))
-    return Cost(family, dtype, flops, size, form.is_causal, is_known and not _hides_arithmetic(form.name))
-
-
-def _hides_arithmetic(name: str) -> bool:
-    return any(word in name for word in ("rnn", "lstm", "linalg", "fft", "cdist", "trilinear"))
+    is_known &= not any(word in form.name for word in _HIDE_ARITHMETIC)
+    rate = _ROW_RATE if family in ("softmax", "normalization") else _STRIDED_RATE if form.is_strided else math.inf
+    result = tuple(json.loads(form.signature.output_shapes)[0]) if flops and family == "matmul" else ()
+    return Cost(family, dtype, flops, size, form.is_causal, is_known, result, form.elements / rate)
 
 
 def kernel_us(cost: Cost, gpu: Gpu) -> float:
-    rate = math.inf
-    if cost.flops:
-        dtype = cost.dtype if "float" in cost.dtype or cost.dtype == "tf32" else "float16"
-        arithmetic = Arithmetic(dtype.replace("64", "32"), cost.family == "convolution")
-        rate = arithmetic.rate(gpu) / (_FLOAT64_SLOWER if dtype == "float64" else 1)
-        if cost.family == "attention":
-            is_new = gpu.capability[:2] not in ("7.", "8.") and arithmetic.on(gpu) != "float32"
-            share = _ATTENTION_SHARE_FROM_HOPPER if is_new else _ATTENTION_SHARE
-            rate = min(rate, gpu.tflops[arithmetic.on(gpu)] * 1e6 * share) * (2 if cost.is_causal else 1)
-    return float(time_at_rate(gpu, rate, np.array(float(cost.flops)), np.array(float(cost.bytes))))
+    size = np.array(float(cost.bytes))
+    if not cost.flops:
+        return float(streaming_time(gpu, size, np.array(cost.sm_us / gpu.sms)))
+    dtype = cost.dtype if "float" in cost.dtype or cost.dtype == "tf32" else "float16"
+    arithmetic = Arithmetic(dtype.replace("64", "32"), cost.family == "convolution")
+    rate, is_plain = arithmetic.rate(gpu), arithmetic.on(gpu) == "float32"
+    if cost.family == "attention":
+        is_new = gpu.capability[:2] not in ("7.", "8.") and not is_plain
+        share = _ATTENTION_SHARE_FROM_HOPPER if is_new else _ATTENTION_SHARE
+        rate = min(rate, gpu.tflops[arithmetic.on(gpu)] * 1e6 * share) * (2 if cost.is_causal else 1)
+    elif cost.family == "matmul" and is_plain:
+        rate *= _share_of_tiles(cost.result, gpu)
+    rate /= _FLOAT64_SLOWER if dtype == "float64" else 1
+    return float(time_at_rate(gpu, rate, np.array(float(cost.flops)), size, is_plain))
+
+
+def _share_of_tiles(result: tuple[int, ...], gpu: Gpu) -> float:
+    """A float32 matmul computes whole tiles. On Ampere and Ada a batched one has only the large tile."""
+    tile = _LARGE_TILE if len(result) > 2 and gpu.capability.startswith("8.") else _TILE
+    return math.prod(side / (math.ceil(side / tile) * tile) for side in result[-2:] if side >= _TILE // 2)
 
 
 def host_ns(event: Event, form: Form | None) -> int:

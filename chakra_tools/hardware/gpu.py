@@ -40,6 +40,7 @@ class Gpu(msgspec.Struct, forbid_unknown_fields=True, kw_only=True, omit_default
     memory_bandwidth: Positive  # GB/s, as are the links, in each direction
     tflops: dict[str, Positive]  # dense, by dtype
     attained: dict[str, Positive] = {}  # the share of that which large matmuls reach
+    streaming: Positive | None = None  # the share of the bandwidth that large elementwise kernels reach
     host_link: Positive = 31
     link: Positive  # to the other GPUs of its node
     link_per_peer: Positive | None = None  # where each pair has a link of its own

@@ -12,7 +12,9 @@ from chakra_tools.hardware.gpu import IDEAL_US, Curves, Gpu, known_gpus
 
 Array = NDArray[Any]
 USUAL_SHARE = 0.75  # of the peak, for large matmuls
-_OVERLAP = 2  # compute and memory overlap only in part, so their times add as the sides of a right triangle
+# Without tensor cores a matmul takes this many times the root of its ideal time more, as its first and last tiles
+# leave SMs idle. Five of six GPUs gave 4.1 to 5.2.
+_PLAIN_RAMP = 4.5
 _IDEALS = np.geomspace(1e-3, 1e9, 400)
 
 
@@ -30,31 +32,43 @@ def flops_per_us(gpu: Gpu, dtype: str) -> float:
     return gpu.tflops[dtype] * gpu.attained.get(dtype, USUAL_SHARE) * 1e6
 
 
-def _time(gpu: Gpu, computing: Array, moving: Array) -> Array:
-    """From the times at the full rates."""
-    curves = gpu.curves or _typical_curves()
-    parts = (
-        ideal / np.interp(np.log(ideal + 1e-9), np.log(IDEAL_US), shares)
-        for ideal, shares in ((computing, curves.matmul), (moving, curves.memory))
-    )
-    found: Array = curves.floor_us + sum(part**_OVERLAP for part in parts) ** (1 / _OVERLAP)
+def _along(shares: tuple[float, ...], ideal: Array) -> Array:
+    found: Array = ideal / np.interp(np.log(ideal + 1e-9), np.log(IDEAL_US), shares)
     return found
 
 
-def time_at_rate(gpu: Gpu, rate: float, flops: Array, size: Array) -> Array:
-    return _time(gpu, flops / rate, size / (gpu.memory_bandwidth * 1e3))
+def _time(gpu: Gpu, computing: Array, moving: Array, is_plain: bool = False) -> Array:
+    """From the times at the full rates. The two overlap only in part, so they add as the sides of a right triangle."""
+    curves = gpu.curves or _typical_curves()
+    computing = computing + _PLAIN_RAMP * np.sqrt(computing) if is_plain else _along(curves.matmul, computing)
+    found: Array = curves.floor_us + np.hypot(computing, _along(curves.memory, moving))
+    return found
+
+
+def time_at_rate(gpu: Gpu, rate: float, flops: Array, size: Array, is_plain: bool = False) -> Array:
+    return _time(gpu, flops / rate, size / (gpu.memory_bandwidth * 1e3), is_plain)
 
 
 def kernel_time(gpu: Gpu, dtype: str, flops: Array, size: Array) -> Array:
-    return time_at_rate(gpu, flops_per_us(gpu, dtype), flops, size)
+    return time_at_rate(gpu, flops_per_us(gpu, dtype), flops, size, dtype == "float32")
+
+
+def streaming_time(gpu: Gpu, size: Array, computing: Array) -> Array:
+    """Of a kernel that is no matmul, and whose arithmetic alone would take `computing`."""
+    curves = gpu.curves or _typical_curves()
+    bandwidth = gpu.memory_bandwidth * 1e3 * (gpu.streaming or curves.memory[-1]) / curves.memory[-1]
+    found: Array = curves.floor_us + np.hypot(computing, _along(curves.memory, size / bandwidth))
+    return found
 
 
 def carried_over(old: Gpu, new: Gpu, measured: Array, rates: tuple[float, float] | None) -> Array:
     """For work known only by its time: as much as takes that long on `old`. Memory bounds it, or else the rates."""
-    ratio = old.memory_bandwidth / new.memory_bandwidth if rates is None else rates[0] / rates[1]
-    before, after = (
-        np.maximum.accumulate(_time(gpu, 0 * ideal, ideal) if rates is None else _time(gpu, ideal, 0 * ideal))
-        for gpu, ideal in ((old, _IDEALS), (new, _IDEALS * ratio))
-    )
+    if rates is None:
+        times = (streaming_time(gpu, _IDEALS * old.memory_bandwidth * 1e3, 0 * _IDEALS) for gpu in (old, new))
+    else:
+        times = (
+            _time(gpu, _IDEALS * rates[0] / rate, 0 * _IDEALS) for gpu, rate in zip((old, new), rates, strict=True)
+        )
+    before, after = map(np.maximum.accumulate, times)
     found: Array = measured * np.interp(np.log(measured + 1e-9), np.log(before), after / before)
     return found

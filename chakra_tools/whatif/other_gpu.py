@@ -93,9 +93,10 @@ def _over_a_link(alike: _Alike, old: float, new: float) -> tuple[Array, Array]:
 
 
 def _computing(alike: _Alike, arithmetic: Arithmetic, old: Gpu, new: Gpu) -> tuple[Array, Array]:
+    sides = (old, arithmetic), (new, arithmetic.moved(old, new))
     rates = arithmetic.rate(old), arithmetic.moved(old, new).rate(new)
     flops, size, is_costed = np.maximum(alike.flops, 1), np.maximum(alike.bytes, 1), alike.flops > 1
-    before, after = (time_at_rate(gpu, rate, flops, size) for gpu, rate in zip((old, new), rates, strict=True))
+    before, after = (time_at_rate(gpu, own.rate(gpu), flops, size, own.on(gpu) == "float32") for gpu, own in sides)
     ratio = np.where(is_costed, after / before, carried_over(old, new, alike.us, rates) / alike.us)
     bound = np.where(flops / rates[0] > size / (old.memory_bandwidth * 1e3), BY_FLOPS, BY_BYTES)
     return ratio, np.where(is_costed & (not arithmetic.is_guess), bound, BY_NAME)

@@ -29,6 +29,7 @@ _NEVER_READ = {
     "self": re.compile(r"::(_foreach_)?(copy_|fill_|zero_|\w+_like|new_\w+|uniform_|normal_|bernoulli_?|nll_loss\w+)$"),
     "all_gather_output": re.compile("::all_gather_copy_in$"),
 }
+_COPIES = "aten::copy_", "aten::_to_copy", "aten::clone"
 _encode = msgspec.json.Encoder().encode
 
 
@@ -98,6 +99,15 @@ def _bytes_moved(operator: Any, named: dict[str, Any], outputs: list[Any]) -> in
     return sum(_footprint(one) for side in (read, written) for one in {id(one): one for one in side}.values())
 
 
+def _is_strided(operator: Any, tensors: list[torch.Tensor]) -> bool:
+    layouts = {
+        tuple((side, stride) for side, stride in zip(one.shape, one.stride(), strict=True) if side > 1)
+        for one in tensors
+        if one.dim()
+    }
+    return len(layouts) > 1 and (torch.Tag.pointwise in operator.tags or operator._schema.name in _COPIES)
+
+
 class Forms:
     def __init__(self, storages: Storages) -> None:
         self.storages, self.places = storages, dict[object, int]()
@@ -126,6 +136,8 @@ class Forms:
             uses_tf32=dtype == torch.float32 and backend.fp32_precision == "tf32",
             is_causal=bool(named.get("is_causal")),
             tensors=len(tensors),
+            elements=max((one.numel() for one in tensors), default=0),
+            is_strided=_is_strided(operator, tensors),
         )
 
     def values(self, side: Any) -> bytes:

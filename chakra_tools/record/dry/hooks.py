@@ -65,7 +65,7 @@ def accept_fakes(values: Values) -> None:
     swap, load = torch.utils.swap_tensors, torch.load
 
     def swapped(*tensors: Any) -> None:
-        values.fake_mode.fake_tensor_converter.meta_converter.tensor_memo.clear()  # its weak references forbid a swap
+        values.fakes.mode.fake_tensor_converter.meta_converter.tensor_memo.clear()  # its weak references forbid a swap
         swap(*tensors)
 
     def loaded(*args: Any, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import runpy
@@ -40,6 +41,7 @@ def import_for_all() -> None:
     """Before the ranks' processes are forked, so that they share it."""
     for name in _SHARED_IMPORTS:
         importlib.import_module(name)
+    gc.freeze()  # or each process would copy it all in its first collection
 
 
 class _Rank:
@@ -105,8 +107,6 @@ class _Rank:
 
 
 def _parameters() -> list[Any]:
-    import gc
-
     return [
         one for one in gc.get_objects() if issubclass(type(one), torch.Tensor) and one.is_leaf and one.requires_grad
     ]
@@ -141,6 +141,7 @@ def _run(path: str) -> None:
 
 
 def _prepare(own: _Rank, script: Script) -> None:
+    gc.enable()  # a script's tensors can be in cycles
     torch.set_num_threads(1)
     capture.dry_run = own.capturing
     own.calls.use_fake_groups(own.rank, script.ranks)

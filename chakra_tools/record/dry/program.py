@@ -30,6 +30,8 @@ class Form(Struct):
     uses_tf32: bool
     is_causal: bool
     tensors: int
+    elements: int  # of the largest
+    is_strided: bool  # it works element by element on tensors that are laid out differently
 
 
 class Call(Struct):

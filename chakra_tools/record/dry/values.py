@@ -11,6 +11,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.record.dry.fakes import Fakes
 from chakra_tools.record.dry.forms import tensors_in, written_by
 from chakra_tools.record.dry.log import Log
 from chakra_tools.record.dry.where import current_line
@@ -44,7 +45,7 @@ def is_real(tensor: torch.Tensor) -> bool:
 class Values:
     def __init__(self, log: Log) -> None:
         self.log, self.life_of, self.reads = log, log.storages.life_of, 0
-        self.fake_mode = fake_tensor.FakeTensorMode()
+        self.fakes = Fakes()
 
     def are_known(self, tensors: list[torch.Tensor]) -> bool:
         return all(is_real(one) and not one.is_meta and self.life_of(one).is_known for one in tensors)
@@ -73,8 +74,7 @@ class Values:
 
     def on_fakes(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) -> Any:
         if not any(map(is_real, inputs)):
-            with self.fake_mode:
-                return operator(*args, **kwargs)
+            return self.fakes.run(operator, args, kwargs, inputs)
         if operator is torch.ops.aten.index.Tensor:
             args = args[0], list(self._without_masks(args[1]))
         originals = {}
@@ -84,7 +84,7 @@ class Values:
             originals[id(fake)] = tensor
             return fake
 
-        with self.fake_mode:
+        with self.fakes.mode:
             args, kwargs = tree_map_only(torch.Tensor, as_fake, (args, kwargs))
             result = operator(*args, **kwargs)
         return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
