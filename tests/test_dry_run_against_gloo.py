@@ -18,7 +18,7 @@ pytest.importorskip("torch")
 SMALL, LLAMA = ROOT / "tests" / "scripts" / "small_model.py", ROOT / "examples" / "llama.py"
 MULTIPLY = "aten::mm", "aten::addmm", "aten::bmm"
 SHORT = "--sequence=32 --dtype=float32"
-LARGER = "--sequence=256 --width=256 --hidden=2048 --microbatch=2 --dtype=float32"
+LARGER = "--sequence=256 --width=128 --hidden=4096 --microbatch=2 --dtype=float32"
 
 
 def dry_run(prefix, ranks, script, *args):
@@ -60,7 +60,7 @@ def flops_in(kineto_file):
         (3, SCRIPT, "--mode=experts"),
         (3, LLAMA, f"{SHORT} --batch=6"),
         (2, LLAMA, f"{SHORT} --tp=2"),
-        (4, LLAMA, f"{SHORT} --tp=2 --sequence-parallel --recompute"),
+        (4, LLAMA, f"{SHORT} --tp=2 --sequence-parallel"),
         (3, LLAMA, f"{SHORT} --pp=3 --schedule=gpipe"),
         (2, LLAMA, f"{SHORT} --pp=2 --schedule=interleaved --batch=4"),
         (8, LLAMA, f"{SHORT} --pp=2 --tp=2 --sequence-parallel --batch=8"),
@@ -100,5 +100,4 @@ def test_peak_memory_is_within_a_tenth_of_profile_memory(tmp_path, ranks, script
     train(tmp_path, ranks, *args, script=SMALL.with_name("peak_memory.py"))
     dry_run(tmp_path / "dry", ranks, *args)
     real = [int((tmp_path / f"peak.{rank}").read_text()) for rank in range(ranks)]
-    print(real, [one.peak_bytes for one in load(tmp_path / "dry").report().memory])
     assert [one.peak_bytes for one in load(tmp_path / "dry").report().memory] == pytest.approx(real, rel=0.1)

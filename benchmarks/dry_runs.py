@@ -1,0 +1,125 @@
+"""Dry runs against measured steps, on none of which a constant was fitted: steps, four-gpus or layouts."""
+
+import json
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.hardware_tables import measured
+from chakra_tools import ChakraError, WhatIf
+from chakra_tools.dryrun.job import DryRun, Recording, predict, record, timer_for
+from chakra_tools.hardware.gpu import gpu_named
+from chakra_tools.notes import Notes
+from chakra_tools.record.dry.program import Script
+
+GPT = {
+    "gpt2_large": {"width": 1280, "layers": 36, "heads": 20},
+    "gpt3_xl": {"width": 3072, "layers": 24, "heads": 24},
+}
+HIDDEN = {2048: 8192, 3072: 8192, 4096: 14_336, 8192: 28_672, 16_384: 53_248}  # by width
+NETWORK_GB_S = 50  # for each GPU, by the cluster's data sheet
+SEED, RAN, OUT_OF_MEMORY = 0, 40, 12
+
+
+@cache
+def recording(script: str, ranks: int, *args: str) -> Recording:
+    return record(Script(str(Path(__file__).with_name("scripts") / script), args, ranks, 8, as_cuda=True))
+
+
+def on(gpu: str, recorded: Recording, **cluster: float) -> DryRun:
+    return predict(recorded, timer_for(WhatIf(gpu=gpu, **cluster), None, Notes()), Notes())
+
+
+def scored(result: DryRun, real_ms: float) -> dict:
+    low, high = result.step_range_us
+    return {"real_ms": real_ms, "error": result.step_us / 1000 / real_ms - 1, "in_range": low <= real_ms * 1000 <= high}
+
+
+def summary(name: str, errors: pd.Series) -> None:
+    size = errors.abs()
+    print(f"{name}, {len(size)} rows: median {size.median():.1%}, p90 {size.quantile(0.9):.1%}", end="; ")
+    print(f"with their signs, {errors.median():+.1%}")
+
+
+def show(rows: list[dict]) -> pd.DataFrame:
+    table = pd.DataFrame(rows)
+    print(table.round(3).to_string(index=False))
+    summary("Step time", table.error.dropna())
+    print(f"The range holds {table.in_range.sum()} of them")
+    return table
+
+
+def is_listed(gpu: str) -> bool:
+    try:
+        return "AMD" not in gpu and bool(gpu_named(gpu))
+    except ChakraError:
+        return False
+
+
+def steps() -> None:
+    rows = []
+    for row in pd.read_csv(measured() / "tables" / "model-steps-fp32.csv").itertuples():
+        if is_listed(row.gpu):
+            result = on(row.gpu, recording("hugging_face.py", 1, row.model, row.mode, str(row.seq), str(row.batch)))
+            rows.append({"gpu": result.gpu, "model": row.model, "mode": row.mode, "batch": row.batch})
+            rows[-1] |= scored(result, row.step_ms)
+    show(rows)
+
+
+def four_gpus() -> None:
+    rows = []
+    for row in pd.read_csv(measured() / "tables" / "model-steps-4gpu.csv").itertuples():
+        layout = {"dp": 1, "tp": 1, "pp": 1, row.layout[:2]: 4}
+        options = {"sequence": row.seq, "microbatch": row.batch // layout["dp"], "microbatches": 1, "dtype": "float32"}
+        options |= {"vocabulary": 50_304, "tied": True, "zero": 0, "sequence_parallel": False}
+        result = on(row.gpu, recording("like_megatron.py", 4, json.dumps(GPT[row.model] | layout | options)))
+        rows.append({"gpu": result.gpu, "model": row.model, "batch": row.batch, "layout": row.layout})
+        rows[-1] |= scored(result, row.step_ms)
+    show(rows)
+
+
+def layout_row(row) -> dict:
+    """A run that failed has no time, and its peak comes once the pipeline is full."""
+    ran, ranks = row.status == "Success", row.dp * row.tp * row.pp
+    layout = {"dp": row.dp, "tp": row.tp, "pp": row.pp, "zero": row.zero_stage, "microbatch": row.microbatch_size}
+    layout["microbatches"] = row.microbatches if ran else min(row.microbatches, row.pp + 1)
+    model = {"width": row.hidden_size, "layers": row.num_layers, "heads": row.num_heads, "sequence": row.seq_len}
+    model |= {"kv_heads": row.num_heads if np.isnan(row.num_kv_heads) else int(row.num_kv_heads), "dtype": "bfloat16"}
+    model |= {"hidden": HIDDEN[row.hidden_size], "vocabulary": row.vocab_size, "tied": row.hidden_size < 4096}
+    options = json.dumps(layout | model | {"sequence_parallel": True})
+    recorded = recording.__wrapped__("like_nanotron.py", ranks, options)
+    result = on("h100-sxm", recorded, inter_node_bandwidth=NETWORK_GB_S)
+    found = {"billions": row.params_billions, **layout, "ran": ran, "fits": result.fits}
+    if ran:
+        tokens = row.dp * row.microbatch_size * row.microbatches * row.seq_len / ranks
+        found |= scored(result, row.step_s * 1000) | {
+            "rate": tokens / row.step_s,
+            "ours": tokens / result.step_us * 1e6,
+        }
+        found["memory_error"] = recorded.programs[0].memory.peak / 2**30 / row.reserved_gb - 1
+    return found
+
+
+def layouts() -> None:
+    table = pd.read_csv(measured() / "tables" / "llama-layouts-h100.csv").query("after_pp_fix")
+    drawn = pd.concat(
+        table[table.status == status].sample(count, random_state=SEED)
+        for status, count in (("Success", RAN), ("OOM", OUT_OF_MEMORY))
+    )
+    table = show([layout_row(row) for row in drawn.itertuples()])
+    ran, failed = table[table.ran], table[~table.ran]
+    summary("Step time with tensor parallelism within a node", ran.error[ran.tp <= 8])
+    summary("Rank 0's peak against its reserved memory", ran.memory_error)
+    print(f"Fits: {ran.fits.sum()} of {len(ran)} that ran, and {failed.fits.sum()} of {len(failed)} that did not")
+    for billions, own in ran.groupby("billions"):
+        order, chosen = own.rate.rank().corr(own.ours.rank()), own.rate[own.ours.idxmax()] / own.rate.max()
+        print(f"{billions} B, {len(own)} layouts: rank correlation {order:.2f}; our first is {chosen:.0%} of the best")
+
+
+if __name__ == "__main__":
+    parts = {"steps": steps, "four-gpus": four_gpus, "layouts": layouts}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
