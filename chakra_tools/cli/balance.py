@@ -15,7 +15,8 @@ from chakra_tools.text import Table, ms, short, size
 @click.argument("prefix")
 @click.option("--units", metavar="REGEX", required=True, help="The operators or annotated regions to place.")
 @click.option("--ranks", type=click.IntRange(1, 100_000), required=True, help="The number of ranks to place them on.")
-@click.option("--memory", type=byte_size, metavar="SIZE", help="Room for weights on a rank, as in 80GB.")
+@click.option("--memory", type=byte_size, metavar="SIZE", help="Room on a rank, as in 80GB.")
+@click.option("--weights-only", is_flag=True, help="Count no gradients, optimizer state or activations.")
 @click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
@@ -43,8 +44,9 @@ def command(prefix: str, tolerance: float, as_json: bool, **options: Any) -> Non
     ]
     for title, plan in (("Greedy plan", result.greedy), (f"Lowest peak within {tolerance:g}%", result.balanced)):
         rows = [
-            (p.rank, ms(p.time_us * 1000), size(p.bytes), len(p.units), short(", ".join(p.units))) for p in plan.ranks
+            (p.rank, ms(p.time_us * 1000), size(p.bytes), size(p.memory_bytes), len(p.units), short(", ".join(p.units)))
+            for p in plan.ranks
         ]
-        lines.append(f"\n{title}: busiest rank {ms(plan.busiest_us * 1000)}, peak {size(plan.peak_bytes)}")
-        lines.append(Table(("rank", "time", "weights", "units", ""), rows))
+        lines.append(f"\n{title}: busiest rank {ms(plan.busiest_us * 1000)}, peak {size(plan.peak_memory_bytes)}")
+        lines.append(Table(("rank", "time", "weights", "memory", "units", ""), rows))
     say_all(lines)

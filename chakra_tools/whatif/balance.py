@@ -10,6 +10,7 @@ from chakra_tools.model.job import Job
 from chakra_tools.notes import Note, Notes
 from chakra_tools.patterns import pattern
 from chakra_tools.pipeline.writing import read_source
+from chakra_tools.records import MEMORY_PARTS
 from chakra_tools.text import rank_list, size
 from chakra_tools.whatif.common import require_our_graphs
 from chakra_tools.whatif.replicas import find_replicas
@@ -22,8 +23,9 @@ _PRECISION = 1000  # the search stops within this fraction of the peak
 class Placed:
     rank: int
     time_us: float
-    bytes: int
+    bytes: int  # of weights
     units: list[str]
+    memory_bytes: int = 0  # of all that is counted
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Plan:
     busiest_us: float
     peak_bytes: int
     ranks: list[Placed]
+    peak_memory_bytes: int
 
 
 @dataclass
@@ -45,36 +48,37 @@ class BalanceResult:
 def place_greedily(units: list[Unit], ranks: int, cap: int | None) -> Plan | None:
     """The slowest unit first, each on the least busy rank that has room."""
     places = [Placed(rank, 0, 0, []) for rank in range(min(ranks, len(units)))]
-    for unit in sorted(units, key=lambda unit: (-unit.time_us, -unit.bytes)):
-        roomy = [place for place in places if cap is None or place.bytes + unit.bytes <= cap]
+    for unit in sorted(units, key=lambda unit: (-unit.time_us, -unit.memory_bytes)):
+        roomy = [place for place in places if cap is None or place.memory_bytes + unit.memory_bytes <= cap]
         if not roomy:
             return None
-        place = min(roomy, key=lambda place: (place.time_us, place.bytes))
+        place = min(roomy, key=lambda place: (place.time_us, place.memory_bytes))
         place.time_us, place.bytes = place.time_us + unit.time_us, place.bytes + unit.bytes
+        place.memory_bytes += unit.memory_bytes
         place.units.append(unit.name)
-    return Plan(max(place.time_us for place in places), max(place.bytes for place in places), places)
+    busiest, peak = max(place.time_us for place in places), max(place.memory_bytes for place in places)
+    return Plan(busiest, max(place.bytes for place in places), places, peak)
 
 
 def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float) -> BalanceResult:
-    largest, total = max(units, key=lambda unit: unit.bytes), sum(unit.bytes for unit in units)
-    if memory is not None and largest.bytes > memory:
-        cause = f"The unit {largest.name!r} fits nowhere: it needs {size(largest.bytes)}; a rank has {size(memory)}."
+    largest, total = max(units, key=lambda unit: unit.memory_bytes), sum(unit.memory_bytes for unit in units)
+    need = largest.memory_bytes
+    if memory is not None and need > memory:
+        cause = f"The unit {largest.name!r} fits nowhere: it needs {size(need)}; a rank has {size(memory)}."
         raise ChakraError(cause, "Raise --memory, or choose smaller units.")
     if memory is not None and total > memory * ranks:
-        cause = (
-            f"The units do not fit: they have {size(total)} of weights, and {ranks} ranks have {size(memory * ranks)}."
-        )
+        cause = f"The units do not fit: they need {size(total)}, and {ranks} ranks have {size(memory * ranks)}."
         raise ChakraError(cause, "Raise --memory or --ranks.")
     greedy = best = place_greedily(units, ranks, memory)
     if greedy is None or best is None:
         cause = f"Found no way to fit the units in {size(memory or 0)} a rank; greedy may miss one that exists."
         raise ChakraError(cause, "Raise --memory or --ranks.")
-    runs, low, high = 1, max(-(-total // ranks), largest.bytes), greedy.peak_bytes
+    runs, low, high = 1, max(-(-total // ranks), need), greedy.peak_memory_bytes
     while high - low > high // _PRECISION:
         cap = (low + high) // 2
         plan, runs = place_greedily(units, ranks, cap), runs + 1
         if plan is not None and plan.busiest_us <= greedy.busiest_us * (1 + tolerance):
-            best, high = plan, plan.peak_bytes
+            best, high = plan, plan.peak_memory_bytes
         else:
             low = cap + 1
     for plan in (greedy, best):
@@ -83,7 +87,13 @@ def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float)
 
 
 def balance_job(
-    job: Job, units: str, ranks: int, memory: int | None, tolerance: float, from_ranks: Collection[int] | None
+    job: Job,
+    units: str,
+    ranks: int,
+    memory: int | None,
+    tolerance: float,
+    from_ranks: Collection[int] | None,
+    weights_only: bool,
 ) -> BalanceResult:
     """Plan where the operators or annotated regions that match `units` should live. `memory` is bytes a rank."""
     require_our_graphs(job, "chakra balance")
@@ -100,6 +110,11 @@ def balance_job(
         raise ChakraError(cause, "`chakra dump` lists the names.")
     weightless = sum(not unit.bytes for unit in everything)
     notes.count("warning", "units_without_weights", "units in which no weights were found", weightless)
+    if weights_only:
+        everything = [Unit(unit.name, unit.time_us, unit.bytes) for unit in everything]
+    elif missing := [part for part in MEMORY_PARTS[1:] if not any(part in unit.other_bytes for unit in everything)]:
+        text = f"{', '.join(missing).replace('_', ' ')}: the trace shows none for these units, so none is counted"
+        notes.say("left out", "memory_parts", text)
     result = balance(everything, ranks, memory, tolerance)
     result.notes = list(notes)
     return result

@@ -1,20 +1,22 @@
-"""The parts of a model that a plan can place: their device time, backward included, and their weights.
+"""The parts of a model that a plan can place: their device time, backward included, and their memory.
 
-Weights are told by their storage, which only a rank's own file holds.
+Tensors are told by their storage, which only a rank's own file holds.
 """
 
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from chakra_tools.formats.node import Graph, Node, Stored
 from chakra_tools.formats.reader import stored_attributes, stored_lists
 from chakra_tools.model.kinds import CPU_DEVICE
+from chakra_tools.records import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 from chakra_tools.traces.events import ANNOTATION, BACKWARD_PREFIX, OPERATOR
 from chakra_tools.traces.tensors import Argument, Tensor, arguments
+from chakra_tools.whatif.kept import Made, Storages, most_kept
 
 _WEIGHT_ARGUMENT = re.compile(r"(\w+_)?(weights?|bias)")
 _NOT_A_PARAMETER = re.compile(r"(per_sample|indice|pos)_weights?|attn_bias|\w*grad\w*")
@@ -23,6 +25,7 @@ _WEIGHT_PLACES = (  # where a trace has no schemas
     (re.compile(r"aten::_?embedding(_bag)?"), (0,)),
     (re.compile(r"aten::(native_)?(layer|group|rms)_norm"), (2, 3)),
 )
+_UPDATES_ITSELF = re.compile(r"embedding_codegen_lookup")  # FBGEMM's tables have no gradients
 _OPERAND_PLACES = {"aten::addmm": (0, 2), "aten::mm": (1,), "aten::matmul": (1,), "aten::bmm": (1,)}
 
 
@@ -30,7 +33,12 @@ _OPERAND_PLACES = {"aten::addmm": (0, 2), "aten::mm": (1,), "aten::matmul": (1,)
 class Unit:
     name: str
     time_us: float
-    bytes: int
+    bytes: int  # of its weights
+    other_bytes: dict[str, int] = field(default_factory=dict)  # its gradients, optimizer state and activations
+    memory_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.memory_bytes = self.bytes + sum(self.other_bytes.values())
 
 
 @dataclass
@@ -38,6 +46,9 @@ class _Found:
     node: Node
     time: int = 0
     weights: dict[object, int] = field(default_factory=dict)
+    dense: set[object] = field(default_factory=set)  # the weights whose gradients are as large
+    has_backward: bool = False
+    made: list[Made] = field(default_factory=list)
 
 
 class _Tensors:
@@ -96,18 +107,25 @@ class _Finder:
         self.by_sequence: dict[int, _Found | None] = {}
         self.wrapper_of: dict[int, int] = {}  # the backward function's node around each node
         self.weighed: set[int] = set()
+        self.storages = Storages()
 
     def add(self, node: Node) -> None:
         parent, sequence = next(iter(node.parents), 0), stored_attributes(node).get("seq_id", -1)
+        sides = [[t for arg in _Tensors.of(node, outputs) for t in arg.tensors] for outputs in (False, True)]
         if parent in self.wrapper_of or node.name.startswith(BACKWARD_PREFIX):
             wrapper = self.wrapper_of[node.id] = self.wrapper_of.get(parent, node.id)
             if sequence >= 0 and wrapper in (node.id, parent):
                 self.unit_of.setdefault(wrapper, self.by_sequence.get(sequence))
+            if trained := self.unit_of.get(wrapper):
+                trained.has_backward = True
+            self.storages.backward(*sides)
             return
         unit = self.unit_of.get(parent)
         if unit is None and self.wanted.search(node.name):
             self.found.append(unit := _Found(node))
-        self.unit_of[node.id] = unit
+        self.unit_of[node.id], made = unit, self.storages.forward(*sides)
+        if unit is not None:
+            unit.made += made
         if sequence >= 0:
             self.by_sequence[sequence] = unit  # the last operator to show a number is the one that used it
         if parent in self.weighed:
@@ -117,7 +135,10 @@ class _Finder:
 
     def _weigh(self, node: Node, unit: _Found) -> None:
         for place, tensor in enumerate(self.tensors.weights(node)):
-            unit.weights[(tensor.storage, tensor.offset) if tensor.storage else (node.id, place, None)] = tensor.bytes
+            key = (tensor.storage, tensor.offset) if tensor.storage else (node.id, place, None)
+            unit.weights[key] = tensor.bytes
+            if not _UPDATES_ITSELF.search(node.name):
+                unit.dense.add(key)
             self.weighed.add(node.id)
 
     def charge(self, operator: int, time: int) -> None:
@@ -137,19 +158,30 @@ def find_units(graph: Graph, wanted: re.Pattern[str]) -> list[Unit]:
     for node in () if work else graph.nodes:  # a CPU job computes on the host
         if node.role == OPERATOR:
             finder.charge(node.id, node.exclusive)
-    return _merged(finder.found)
+    parts = graph.info.memory.parts if graph.info.memory else {}
+    return _merged(finder.found, parts.get(OPTIMIZER_STATE, 0) / parts[WEIGHTS] if WEIGHTS in parts else 0)
 
 
-def _merged(found: list[_Found]) -> list[Unit]:
-    units: dict[object, Unit] = {}
+def _merged(found: list[_Found], state_per_weight: float) -> list[Unit]:
+    calls: dict[object, list[_Found]] = defaultdict(list)
     for one in found:
         size = sum(one.weights.values())
         identified = bool(one.weights) and all(isinstance(key, tuple) and len(key) == 2 for key in one.weights)
         same = frozenset(one.weights) if identified else size if one.node.role == ANNOTATION else ("call", one.node.id)
-        units.setdefault((one.node.name, same), Unit(one.node.name, 0, size)).time_us += one.time / 1000
-    counts, seen = Counter(unit.name for unit in units.values()), Counter[str]()
-    for unit in units.values():
+        calls[one.node.name, same].append(one)
+    units = [_unit(own, state_per_weight) for own in calls.values()]
+    counts, seen = Counter(unit.name for unit in units), Counter[str]()
+    for unit in units:
         seen[unit.name] += 1
         if counts[unit.name] > 1:
             unit.name += f" #{seen[unit.name]}"
-    return list(units.values())
+    return units
+
+
+def _unit(calls: list[_Found], state_per_weight: float) -> Unit:
+    first = calls[0]
+    trained = sum(first.weights[key] for key in first.dense) * any(call.has_backward for call in calls)
+    kept = most_kept(made for call in calls for made in call.made)
+    more = {GRADIENTS: trained, OPTIMIZER_STATE: round(trained * state_per_weight), ACTIVATIONS: kept}
+    time_us = sum(call.time / 1000 for call in calls)
+    return Unit(first.node.name, time_us, sum(first.weights.values()), {part: n for part, n in more.items() if n})
