@@ -1,7 +1,9 @@
-"""Dry runs against measured steps, on none of which a constant was fitted: steps, four-gpus or layouts."""
+"""Dry runs against measured steps, on none of which a constant was fitted. Arguments choose the parts."""
 
 import json
+import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -9,12 +11,15 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.hardware_tables import measured
-from chakra_tools import ChakraError, WhatIf
+from chakra_tools import ChakraError, WhatIf, convert_job
+from chakra_tools.dryrun import times
 from chakra_tools.dryrun.job import DryRun, Recording, predict, record, timer_for
 from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.notes import Notes
 from chakra_tools.record.dry.program import Script
+from sample_traces.torchrun import train
 
+SCRIPTS = Path(__file__).with_name("scripts")
 GPT = {
     "gpt2_large": {"width": 1280, "layers": 36, "heads": 20},
     "gpt3_xl": {"width": 3072, "layers": 24, "heads": 24},
@@ -25,8 +30,8 @@ SEED, RAN, OUT_OF_MEMORY = 0, 40, 12
 
 
 @cache
-def recording(script: str, ranks: int, *args: str) -> Recording:
-    return record(Script(str(Path(__file__).with_name("scripts") / script), args, ranks, 8, as_cuda=True))
+def recording(script: str, ranks: int, *args: str, as_cuda: bool = True) -> Recording:
+    return record(Script(str(SCRIPTS / script), args, ranks, 8, as_cuda))
 
 
 def on(gpu: str, recorded: Recording, **cluster: float) -> DryRun:
@@ -119,7 +124,29 @@ def layouts() -> None:
         print(f"{billions} B, {len(own)} layouts: rank correlation {order:.2f}; our first is {chosen:.0%} of the best")
 
 
+def host() -> None:
+    for model in ("llama", "gpt2", "bert"):
+        real_ms = float(subprocess.check_output([sys.executable, SCRIPTS / "tiny_on_cpu.py", model]))
+        program = recording("tiny_on_cpu.py", 1, model, "dry", as_cuda=False).programs[0]
+        stated = sum(times.host_ns(one, program.forms[one.form] if one.form >= 0 else None) for one in program.events)
+        print(f"{model}: {real_ms:.1f} ms; the stated costs give {stated / 1e6 / real_ms - 1:+.0%}")
+
+
+def calibrated() -> None:
+    """The first layout's trace predicts all of them."""
+    cases, rows = ["ddp 512 512", "ddp 512 2048", "ddp 768 512", "fsdp 512 512", "tensor 512 1024"], []
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in cases:
+            train(Path(scratch, case), 2, *case.split(), script=SCRIPTS / "layouts_on_cpu.py")
+        assert convert_job(Path(scratch, cases[0]), Path(scratch, "job")).ok
+        for case in cases:
+            recorded = recording("layouts_on_cpu.py", 2, "unused", *case.split(), as_cuda=False)
+            result = predict(recorded, timer_for(WhatIf(), Path(scratch, "job"), Notes()), Notes())
+            rows.append({"layout": case} | scored(result, float(Path(scratch, case, "step_ms.0").read_text())))
+    show(rows)
+
+
 if __name__ == "__main__":
-    parts = {"steps": steps, "four-gpus": four_gpus, "layouts": layouts}
+    parts = {"steps": steps, "four-gpus": four_gpus, "host": host, "calibrated": calibrated, "layouts": layouts}
     for part in sys.argv[1:] or parts:
         parts[part]()

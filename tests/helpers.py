@@ -1,6 +1,8 @@
 """Build a trace of a few events, and look at what comes of it. Times are microseconds."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -222,6 +224,22 @@ def chakra(*args, status=0):
 
 def chakra_json(*args, status=0):
     return json.loads(invoke(main, *args, "--json", status=status).stdout)
+
+
+def dry_run(*args, status=0):
+    """In a process of its own, since it forks."""
+    command = [sys.executable, "-m", "chakra_tools", "dry-run", "--json", *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return json.loads(done.stdout)
+
+
+def gpu_file(folder, name, tflops=100, bandwidth=1000, **more):
+    curves = {"floor_us": 0.001, "matmul": [1] * 7, "memory": [1] * 7}
+    gpu = {"name": name, "sms": 100, "memory_gb": 80, "memory_bandwidth": bandwidth, "link": 300, "curves": curves}
+    path = folder / f"{len(list(folder.glob('*.gpu')))}.gpu"
+    path.write_text(json.dumps(gpu | {"tflops": {"bfloat16": tflops, "float32": 10}} | more))
+    return path
 
 
 def foreign_node(node_id, kind=4, after=(), us=10, host=False, name="node", **comm):

@@ -2,14 +2,12 @@
 
 import json
 import math
-import subprocess
-import sys
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, read_job
+from helpers import ROOT, dry_run, read_job
 
 from chakra_tools import check_job, convert_job, load
 from sample_traces.torchrun import SCRIPT, train
@@ -19,13 +17,6 @@ SMALL, LLAMA = ROOT / "tests" / "scripts" / "small_model.py", ROOT / "examples" 
 MULTIPLY = "aten::mm", "aten::addmm", "aten::bmm"
 SHORT = "--sequence=32 --dtype=float32"
 LARGER = "--sequence=256 --width=128 --hidden=4096 --microbatch=2 --dtype=float32"
-
-
-def dry_run(prefix, ranks, script, *args):
-    command = [sys.executable, "-m", "chakra_tools", "dry-run", f"--ranks={ranks}", "--gpu=h100-sxm", "--json"]
-    done = subprocess.run([*command, "-o", prefix, script, *args], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 def calls_of(graph):
@@ -72,7 +63,9 @@ def test_every_rank_has_the_same_calls_and_flops(tmp_path, ranks, script, flags)
         pytest.importorskip("transformers")
     train(tmp_path / "t", ranks, *flags.split(), script=script)
     assert convert_job(tmp_path / "t", tmp_path / "real", jobs=1).ok
-    result = dry_run(tmp_path / "dry", ranks, script, tmp_path / "unused", *flags.split())
+    result = dry_run(
+        f"--ranks={ranks}", "--gpu=h100-sxm", "-o", tmp_path / "dry", script, tmp_path / "unused", *flags.split()
+    )
     real, dry, job = read_job(tmp_path / "real"), read_job(tmp_path / "dry"), load(tmp_path / "dry")
     assert list(dry) == list(range(ranks))
     assert [fault.code for fault in check_job(tmp_path / "dry").faults] == ["missing_ranks"] * (ranks == 1)
@@ -98,6 +91,6 @@ def test_every_rank_has_the_same_calls_and_flops(tmp_path, ranks, script, flags)
 def test_peak_memory_is_within_a_tenth_of_profile_memory(tmp_path, ranks, script, flags):
     args = script, tmp_path / "unused", *flags.split()
     train(tmp_path, ranks, *args, script=SMALL.with_name("peak_memory.py"))
-    dry_run(tmp_path / "dry", ranks, *args)
+    dry_run(f"--ranks={ranks}", "--gpu=h100-sxm", "-o", tmp_path / "dry", *args)
     real = [int((tmp_path / f"peak.{rank}").read_text()) for rank in range(ranks)]
     assert [one.peak_bytes for one in load(tmp_path / "dry").report().memory] == pytest.approx(real, rel=0.1)

@@ -4,7 +4,7 @@ import csv
 import json
 
 import pytest
-from helpers import Trace, chakra, chakra_json, generated, keys, loaded, tensor, windows
+from helpers import Trace, chakra, chakra_json, generated, gpu_file, keys, loaded, tensor, windows
 
 from chakra_tools import ChakraError, Cluster, WhatIf, check_job, load
 from chakra_tools.hardware.call_time import Network, Spread, call_time
@@ -12,14 +12,6 @@ from sample_traces.generator import Job
 
 A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB", "numSms": 108, "computeMajor": 8, "computeMinor": 0}
 MB = 250_000  # floats
-
-
-def gpu_file(folder, name, tflops=100, bandwidth=1000, **more):
-    curves = {"floor_us": 0.001, "matmul": [1] * 7, "memory": [1] * 7}
-    gpu = {"name": name, "sms": 100, "memory_gb": 80, "memory_bandwidth": bandwidth, "link": 300, "curves": curves}
-    path = folder / f"{len(list(folder.glob('*.gpu')))}.gpu"
-    path.write_text(json.dumps(gpu | {"tflops": {"bfloat16": tflops, "float32": 10}} | more))
-    return path
 
 
 def one_kernel(folder, name, *inputs, operator="aten::mm", cat="kernel", devices=(), **args):

@@ -135,6 +135,21 @@ def test_the_step_time_is_the_measured_one(public, tmp_path, run, ms):
     assert job_of(public.parent / "measured" / run, tmp_path).replay().step_us == pytest.approx(ms * 1000, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("model", "peaks"),
+    [
+        ("bert-small", [101_305_344, 146_394_112]),
+        ("vit", [231_332_864, 272_628_736]),
+        ("qwen-0.5b", [2_088_508_416, 2_219_047_936]),
+    ],
+)
+def test_recorded_peaks_are_the_published_ones(public, tmp_path, model, peaks):
+    jobs = (
+        job_of(public.parent / "measured" / "h100-mi300x" / model / gpu, tmp_path / gpu) for gpu in ("h100", "mi300x")
+    )
+    assert [memory.peak_bytes for job in jobs for memory in job.report().memory] == peaks
+
+
 def test_ddps_window_is_three_steps(public, tmp_path):
     (rank,) = job_of(public / "kineto-ddp", tmp_path).replay().ranks
     assert [step.profiled_us / 1000 for step in rank.steps] == pytest.approx([222, 220, 225], abs=0.75)

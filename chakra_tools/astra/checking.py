@@ -58,6 +58,8 @@ def check_graphs(graphs: Graphs, unreadable: list[Finding] | None = None) -> Che
     world = max([2, max(present) + 1, *(info.world_size or 0 for info in graphs.infos)])
     if missing := set(range(world)) - present:
         text = f"no graph of rank {rank_list(missing)}; ASTRA-sim needs all, and at least two"
+        if any(info.account.folded for info in graphs.infos):
+            text += ". This dry run wrote only the ranks that differ; --write-all writes them all"
         faults.append(Finding("missing_ranks", text))
     faults += _groups_file_faults(graphs.groups, world)
     warnings: list[Finding] = []

@@ -51,7 +51,13 @@ class Calibration:
             )
         self.prefix, self.on_host = prefix, not len(job.computing)
         self.gpu = None if self.on_host else traced_gpu or gpus_of(job, notes)[0]
-        self.run = baseline.run if job.infos[0].profiling.removed else without_profiler(baseline.run, None, notes).run
+        profiling = job.infos[0].profiling
+        self.knows_host = profiling.removed or bool(profiling.unprofiled_step)
+        told = notes if self.knows_host else Notes()  # the estimate's own note names a flag that a dry run lacks
+        self.run = baseline.run if profiling.removed else without_profiler(baseline.run, None, told).run
+        if not self.knows_host:
+            text = f"the profiler's cost in {prefix}; for a better one, use what `chakra replay --step-time` writes"
+            notes.say("guessed", "profiler_estimated", text)
         self.network = TracedNetwork(baseline.run, self.gpu)
         self.times = event_times(self.run.schedule(), range(len(job.ranks)))[1] if self.on_host else self._on_device()
         self.rows = np.flatnonzero((job.nodes.operator != NO_ROW) & (job.steps.of_node != NO_ROW) & job.nodes.on_host)
@@ -103,9 +109,13 @@ class Calibration:
         return ratios[min(ratios, key=lambda seen: abs(math.log(seen / max(1, size))))] if ratios else 1.0
 
     def host_ns_an_operator(self, names: set[str]) -> float | None:
-        """The host's time, without the profiler, for each outermost operator of these names."""
+        """Without the profiler: for each launch, or on a CPU for each outermost operator of these names."""
         nodes, is_named = self.job.nodes, self.job.nodes.names_where(names.__contains__)
-        rows = self.rows[is_named[nodes.name[self.rows]] & (self.times[self.rows] > 0)]
-        rows = rows[outermost(nodes, rows, lambda around: is_named[nodes.name[around]]) == NO_ROW]
-        total = own_work(self.job, self.run.timing).host.sum() - (self.times[rows].sum() if self.on_host else 0)
+        total = own_work(self.job, self.run.timing).host.sum()
+        if self.on_host:
+            rows = self.rows[is_named[nodes.name[self.rows]] & (self.times[self.rows] > 0)]
+            rows = rows[outermost(nodes, rows, lambda around: is_named[nodes.name[around]]) == NO_ROW]
+            total -= self.times[rows].sum()
+        else:
+            rows = np.unique(nodes.parent[self.job.computing])
         return max(0.0, float(total)) / len(rows) if len(rows) else None

@@ -186,12 +186,10 @@ def _result(recording: Recording, timed: list[Timed], timer: Timer, played: Clus
 
 def _variants(played: ClusterRun, timer: Timer, ways: dict[str, float]) -> Iterator[tuple[str, Run]]:
     run, timing, crosses = played.run, played.run.timing, played.crosses_nodes
-    kernels, computes = (
-        1 + sum(ERRORS[way] * share for way, share in ways.items()),
-        ~run.job.nodes.on_host | timer.on_host,
-    )
-    host = 1 + (_TRACED_HOST_ERROR if timer.calibration else _HOST_ERROR)
-    calls = 1 + np.where(crosses, _ERROR_BETWEEN, _ERROR_WITHIN)
+    host = 1 + (_TRACED_HOST_ERROR if timer.calibration and timer.calibration.knows_host else _HOST_ERROR)
+    kernels, computes = 1 + sum(ERRORS[way] * share for way, share in ways.items()), ~run.job.nodes.on_host
+    host = host**0.5 if timer.on_host else host  # there it stands for the operators too, which the profiler slows less
+    calls = 1 + np.where(crosses | timer.on_host, _ERROR_BETWEEN, _ERROR_WITHIN)
     for power, slower in zip((-1, 1), _GUESSED_BANDWIDTH, strict=True):
         works = {"kernel_model": np.where(computes, kernels, 1), "host_model": np.where(computes, 1, host)}
         transfers = {"network_model": calls**power, "bandwidth": np.where(crosses & (not timer.knows_inter), slower, 1)}

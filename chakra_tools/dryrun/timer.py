@@ -18,6 +18,7 @@ from chakra_tools.record.dry.program import Form, Program
 
 # How far each way can be off, for a whole step's kernels.
 ERRORS = {"measured": 0.03, "scaled": 0.15, "modelled": 0.2, "unknown": 1.0}
+_ODD_HOST = 5
 
 
 class Work(NamedTuple):
@@ -64,11 +65,10 @@ class Timer:
                 times.host_ns(e, one.forms[e.form] if e.form >= 0 else None) for one in programs for e in one.events
             )
             self.host_scale = each / (stated / len(launches) + times.LAUNCH * (not self.on_host))
-            notes.say(
-                "inferred",
-                "host_from_trace",
-                f"the traced host takes {each / 1000:.1f} us for each operator that computes",
-            )
+            text = f"the traced host takes {each / 1000:.1f} us for each operator that computes"
+            if is_odd := self.host_scale > _ODD_HOST and not self.calibration.knows_host:
+                text += f", {self.host_scale:.0f} times the usual; if that is the profiler's, so is much of this step"
+            notes.say("warning" if is_odd else "inferred", "host_from_trace", text)
         return found
 
     def _work_of(self, program: Program) -> dict[int, Work]:

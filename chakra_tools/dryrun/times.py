@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ LAUNCH, OPERATOR, FREE_OPERATOR, SUBCLASS_OPERATOR, ANNOTATION, CALL, SYNC = (
 _EACH_TENSOR = 500  # of an operator that takes lists of them
 _ATTENTION_SHARE, _ATTENTION_SHARE_FROM_HOPPER = 0.6, 0.35  # of the peak
 _FLOAT64_SLOWER = 2
-_HIDE_ARITHMETIC = "rnn", "lstm", "linalg_", "fft", "cdist", "trilinear"
+_HIDES_ARITHMETIC = re.compile("rnn|lstm|linalg_(?!vector_norm)|fft|cdist|trilinear")
 _TILE, _LARGE_TILE = 64, 128
 _STRIDED_RATE, _ROW_RATE = 4500, 1700  # elements a microsecond on one SM, were memory no limit
 
@@ -59,7 +60,7 @@ def cost_of(form: Form, event: Event) -> Cost:
     family = family_named(form.name) or ("matmul" if flops else "copy" if "copy" in form.name else "elementwise")
     dtype = "tf32" if flops and form.uses_tf32 else "float8" if form.dtype.startswith("float8") else form.dtype
     is_known = bool(flops) or (family not in ARITHMETIC_FAMILIES and form.name.startswith(("aten::", "fsdp::")))
-    is_known &= not any(word in form.name for word in _HIDE_ARITHMETIC)
+    is_known &= not _HIDES_ARITHMETIC.search(form.name)
     rate = _ROW_RATE if family in ("softmax", "normalization") else _STRIDED_RATE if form.is_strided else math.inf
     result = tuple(json.loads(form.signature.output_shapes)[0]) if flops and family == "matmul" else ()
     return Cost(family, dtype, flops, size, form.is_causal, is_known, result, form.elements / rate)

@@ -211,7 +211,7 @@ class Calls:
             own = inputs[place * len(inputs) // len(outputs)].reshape(-1)
             if kind == "all_gather" and own.numel():
                 output.copy_(own.repeat(output.numel() // own.numel()).view(output.shape))
-            elif kind == "all_reduce" and dist.ReduceOp.unbox(named["reduce_op"]) == dist.ReduceOp.SUM:
+            elif kind == "all_reduce" and named["reduce_op"].op() == int(dist.ReduceOp.SUM):
                 output.mul_(size if output.dtype != torch.bool else True)
 
     def _receive(self, ask: Ask, buffer: torch.Tensor) -> None:

@@ -107,7 +107,7 @@ class Values:
             value = tensor[(0,) * tensor.dim()].item() if is_known else self.life_of(tensor).stand_in
             return torch.full([1] * tensor.dim(), value, dtype=tensor.dtype)
 
-        if not any(tensors_in(args)) or torch.Tag.nondeterministic_seeded in operator.tags or "new_" in str(operator):
+        if not [*tensors_in(args)] or torch.Tag.nondeterministic_seeded in operator.tags or "new_" in str(operator):
             return True
         try:
             args, kwargs = tree_map_only(torch.Tensor, one_element, (args, kwargs))
