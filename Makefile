@@ -4,15 +4,16 @@ BIN := $(VENV)/bin
 OUT := out/demo
 SAMPLE := sample_traces/synthetic-gpu
 
-.PHONY: demo test lint torch bench bench-commands bench-prediction fuzz schema
+.PHONY: demo test lint torch bench bench-commands bench-prediction bench-hardware bench-dry-run fuzz schema
 
 demo: $(VENV)/.product
-	$(BIN)/chakra convert $(SAMPLE) -o $(OUT)/gpu
-	$(BIN)/chakra check $(OUT)/gpu
-	$(BIN)/chakra replay $(OUT)/gpu --network-speed 0.25
-	$(BIN)/chakra report $(OUT)/gpu -o $(OUT)/report.html
-	$(BIN)/chakra convert sample_traces/captured-gloo -o $(OUT)/gloo
-	$(BIN)/chakra replay $(OUT)/gloo
+	@echo "1. The traces of a synthetic job on 8 GPUs become graphs. Would ASTRA-sim trip on them?"
+	@$(BIN)/chakra convert $(SAMPLE) -o $(OUT)/gpu >/dev/null
+	@$(BIN)/chakra check $(OUT)/gpu
+	@printf "\n2. What would a step take on more ranks, in nodes of four, over a slow and a fast network?\n"
+	@$(BIN)/chakra sweep $(OUT)/gpu --ranks 8,64 --gpus-per-node 4 --inter-node-bandwidth 2,50
+	@printf "\n3. Where does the step go, and what would shorten it?\n"
+	@$(BIN)/chakra report $(OUT)/gpu --brief -o $(OUT)/report.html
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q
@@ -43,6 +44,13 @@ bench-prediction: torch
 	$(BIN)/python -m benchmarks.synthetic_predictions
 	$(BIN)/python -m benchmarks.real_predictions
 
+bench-hardware: $(VENV)/.pandas
+	$(BIN)/python -m benchmarks.hardware
+	test -z "$$ASTRA_SIM" || $(BIN)/python -m benchmarks.astra_sim "$$ASTRA_SIM"
+
+bench-dry-run: torch $(VENV)/.pandas
+	$(BIN)/python -m benchmarks.dry_runs
+
 FUZZ_SECONDS ?= 120
 fuzz: $(VENV)/.product
 	$(BIN)/python -m pip install -q atheris
@@ -56,6 +64,6 @@ $(VENV)/.product: pyproject.toml
 	$(BIN)/python -m pip install -q -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.product
+$(VENV)/.test $(VENV)/.lint $(VENV)/.pandas: $(VENV)/.%: $(VENV)/.product
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@
