@@ -55,7 +55,7 @@ def read_data(path: PathLike, kind: type[msgspec.Struct], what: str) -> msgspec.
 
     try:
         with open(path, "rb") as stream:
-            return msgspec.convert(json.loads(stream.read(_LARGEST_FILE)), kind)
+            return msgspec.convert(json.loads(stream.read(_LARGEST_FILE)), kind, strict=False)
     except OSError as error:
         raise ChakraError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
