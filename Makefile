@@ -49,6 +49,7 @@ bench-hardware: $(VENV)/.pandas
 	test -z "$$ASTRA_SIM" || $(BIN)/python -m benchmarks.astra_sim "$$ASTRA_SIM"
 
 bench-dry-run: torch $(VENV)/.pandas
+	$(BIN)/python -m pip install -q psutil
 	$(BIN)/python -m benchmarks.dry_runs
 
 FUZZ_SECONDS ?= 120

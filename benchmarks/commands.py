@@ -76,6 +76,11 @@ class Bench:
         scaling = "scale", "dlrm", "--ranks", 256, "--data-parallel-group", "0", "-o"
         self.pair("scale DLRM to 256 ranks", "chakra", *scaling, "out/job", runs=3)
         self.ours(*scaling, "wide/job")
+        axes = "--gpu=a100-sxm-80gb,h100-sxm,h200,b200,mi300x", "--ranks=8,64,512,4096", "--data-parallel-group=0"
+        sweeps = (self.ours("sweep", "dlrm", *axes, "--inter-node-bandwidth=6,12.5,25,50,100") for _ in range(3))
+        replays = (measure([self.other / "chakra", "replay", "dlrm"], self.scratch) for _ in range(3))
+        sweep, replay = map(median, zip(*((a.wall, b.wall) for a, b in zip(sweeps, replays, strict=True)), strict=True))
+        print(f"sweep of DLRM, 100 points: {sweep:.2f} s, as long as {sweep / replay:.1f} of the other's replays")
         self.pair("replay of those", "chakra", "replay", "wide/job", runs=3)
 
     def growth(self) -> None:

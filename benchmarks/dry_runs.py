@@ -4,11 +4,14 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 
 from benchmarks.hardware_tables import measured
 from chakra_tools import ChakraError, WhatIf, convert_job
@@ -26,7 +29,7 @@ GPT = {
 }
 HIDDEN = {2048: 8192, 3072: 8192, 4096: 14_336, 8192: 28_672, 16_384: 53_248}  # by width
 NETWORK_GB_S = 50  # for each GPU, by the cluster's data sheet
-SEED, RAN, OUT_OF_MEMORY = 0, 40, 12
+SEED, RAN, OUT_OF_MEMORY = 1, 40, 12  # the width of the range was set on the rows of seed 0
 
 
 @cache
@@ -116,10 +119,10 @@ def layouts() -> None:
     )
     table = show([layout_row(row) for row in drawn.itertuples()])
     ran, failed = table[table.ran], table[~table.ran]
-    summary("Step time with tensor parallelism within a node", ran.error[ran.tp <= 8])
+    print(f"{(ran.error < -0.5).sum()} really took over twice as long")
     summary("Rank 0's peak against its reserved memory", ran.memory_error)
     print(f"Fits: {ran.fits.sum()} of {len(ran)} that ran, and {failed.fits.sum()} of {len(failed)} that did not")
-    for billions, own in ran.groupby("billions"):
+    for billions, own in ran.groupby("billions").filter(lambda own: len(own) > 2).groupby("billions"):
         order, chosen = own.rate.rank().corr(own.ours.rank()), own.rate[own.ours.idxmax()] / own.rate.max()
         print(f"{billions} B, {len(own)} layouts: rank correlation {order:.2f}; our first is {chosen:.0%} of the best")
 
@@ -146,7 +149,34 @@ def calibrated() -> None:
     show(rows)
 
 
+def large() -> None:
+    """Memory is the most that all of the command's processes held at once, with shared pages counted once. On Linux."""
+    layout = "--model=70b", "--tp=8", "--pp=4", "--sequence-parallel", "--batch=256"
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = (
+            "--ranks=1024",
+            "--gpu=h100-sxm",
+            "-o",
+            Path(scratch, "job"),
+            SCRIPTS.parents[1] / "examples" / "llama.py",
+        )
+        start, peak = time.perf_counter(), 0
+        command = psutil.Popen([sys.executable, "-m", "chakra_tools", "dry-run", *flags, *layout])
+        while command.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(one.memory_full_info().pss for one in (command, *command.children())))
+            time.sleep(0.5)
+    print(f"70B on 1,024 ranks: {time.perf_counter() - start:.0f} s, {peak / 1e9:.2f} GB")
+
+
 if __name__ == "__main__":
-    parts = {"steps": steps, "four-gpus": four_gpus, "host": host, "calibrated": calibrated, "layouts": layouts}
+    parts = {
+        "steps": steps,
+        "four-gpus": four_gpus,
+        "host": host,
+        "calibrated": calibrated,
+        "large": large,
+        "layouts": layouts,
+    }
     for part in sys.argv[1:] or parts:
         parts[part]()

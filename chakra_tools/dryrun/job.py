@@ -38,7 +38,7 @@ from chakra_tools.whatif.speeds import whole
 
 MOST_NODES = 6_000_000  # of a job that is written whole without being asked
 _HOST_ERROR, _TRACED_HOST_ERROR, _ERROR_WITHIN, _ERROR_BETWEEN = 1.0, 0.3, 0.15, 0.35
-_GUESSED_BANDWIDTH = 0.5, 4  # times as long
+_GUESSED_BANDWIDTH, _INTERFERENCE = (0.5, 4), 1.2  # times as long
 
 
 @dataclass
@@ -160,7 +160,8 @@ def _result(recording: Recording, timed: list[Timed], timer: Timer, played: Clus
     if played.crosses_nodes.any() and not timer.knows_inter:
         text = f"{timer.network.inter:g} GB/s a GPU between nodes; give yours with --inter-node-bandwidth"
         notes.say("guessed", "inter_node_bandwidth", text)
-    doubts = doubts_of(_variants(played, timer, ways), step, {}, None)
+    spreads = {"interference": (1.0, _INTERFERENCE)} if len(played.run.job.calls) else {}
+    doubts = doubts_of(_variants(played, timer, ways), step, spreads, None)
     memory = max((program.memory for program in recording.programs.values()), key=lambda memory: memory.peak)
     capacity, copies, flops = usable_bytes(timer.gpu) if timer.gpu else None, Counter(recording.models), Counter[str]()
     for one in timed:
