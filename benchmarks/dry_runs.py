@@ -136,17 +136,18 @@ def host() -> None:
 
 
 def calibrated() -> None:
-    """The first layout's trace predicts all of them."""
+    """The first layout's trace predicts all. The machine's pace drifts, so each row is its median round."""
     cases, rows = ["ddp 512 512", "ddp 512 2048", "ddp 768 512", "fsdp 512 512", "tensor 512 1024"], []
     with tempfile.TemporaryDirectory() as scratch:
-        for case in cases:
-            train(Path(scratch, case), 2, *case.split(), script=SCRIPTS / "layouts_on_cpu.py")
-        assert convert_job(Path(scratch, cases[0]), Path(scratch, "job")).ok
-        for case in cases:
-            recorded = recording("layouts_on_cpu.py", 2, "unused", *case.split(), as_cuda=False)
-            result = predict(recorded, timer_for(WhatIf(), Path(scratch, "job"), Notes()), Notes())
-            rows.append({"layout": case} | scored(result, float(Path(scratch, case, "step_ms.0").read_text())))
-    show(rows)
+        train(Path(scratch), 2, "7", *cases, script=SCRIPTS / "layouts_on_cpu.py")
+        for number, truths in enumerate(json.loads(Path(scratch, "step_ms.json").read_text())):
+            assert convert_job(Path(scratch, str(number)), Path(scratch, "job"), jobs=1).ok
+            for case, real_ms in zip(cases, truths, strict=True):
+                recorded = recording("layouts_on_cpu.py", 2, "unused", "1", case, as_cuda=False)
+                result = predict(recorded, timer_for(WhatIf(), Path(scratch, "job"), Notes()), Notes())
+                rows.append({"layout": case} | scored(result, real_ms))
+    rows.sort(key=lambda row: (row["layout"], row["error"]))
+    show(rows[3::7])
 
 
 def large() -> None:

@@ -1,8 +1,9 @@
-"""An MLP on Gloo, which also times its unprofiled step: layouts_on_cpu.py FOLDER ddp|fsdp|tensor WIDTH BATCH"""
+"""MLPs on Gloo. Each round captures the first layout, and times them all: layouts_on_cpu.py FOLDER ROUNDS LAYOUT..."""
 
+import json
 import statistics
 import sys
-import time
+import timeit
 from pathlib import Path
 
 import torch
@@ -14,33 +15,39 @@ from torch.distributed.tensor import parallel
 
 import chakra_tools
 
-folder, style, width, batch = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+folder, rounds, layouts = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-blocks = [nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)) for _ in range(4)]
-model = nn.Sequential(*blocks)
-if style == "ddp":
-    model = nn.parallel.DistributedDataParallel(model)
-elif style == "fsdp":
-    for module in (*blocks, model):
-        fully_shard(module, mesh=mesh)
-else:
-    parallel.parallelize_module(model, mesh, {"*.0": parallel.ColwiseParallel(), "*.2": parallel.RowwiseParallel()})
-optimizer, inputs = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(batch, width)
 
 
-def step():
-    start = time.perf_counter()
-    model(inputs).square().mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return time.perf_counter() - start
+def step_of(style, width, batch):
+    blocks = [nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)) for _ in range(4)]
+    model = nn.Sequential(*blocks)
+    if style == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif style == "fsdp":
+        for module in (*blocks, model):
+            fully_shard(module, mesh=mesh)
+    else:
+        parallel.parallelize_module(model, mesh, {"*.0": parallel.ColwiseParallel(), "*.2": parallel.RowwiseParallel()})
+    optimizer, inputs = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(batch, width)
+
+    def step():
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
-with chakra_tools.capture(folder, skip=8, steps=3, detail="split") as recorder:
-    for _ in range(11):
-        step()
-        recorder.step()
-(folder / f"step_ms.{dist.get_rank()}").write_text(str(1000 * statistics.median(step() for _ in range(21))))
+steps, truths = [step_of(style, int(width), int(batch)) for style, width, batch in map(str.split, layouts)], []
+for number in range(rounds):
+    with chakra_tools.capture(folder / str(number), skip=8, steps=3, detail="split") as recorder:
+        for _ in range(11):
+            steps[0]()
+            recorder.step()
+    truths.append([1000 * statistics.median(timeit.repeat(step, number=1, repeat=5)) for step in steps])
+if dist.get_rank() == 0:
+    (folder / "step_ms.json").write_text(json.dumps(truths))
 dist.destroy_process_group()
