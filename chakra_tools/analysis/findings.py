@@ -13,7 +13,7 @@ from chakra_tools.progress import tracked
 from chakra_tools.replay.run import Run, window_of
 from chakra_tools.text import ms
 from chakra_tools.whatif.changes import apply
-from chakra_tools.whatif.doubts import doubts_of, step_range, variants_of
+from chakra_tools.whatif.doubts import Doubt, doubts_of, step_range, variants_of
 
 _MOST = 5
 _WIDE = 0.2  # of a saving; a narrower range goes unsaid
@@ -35,19 +35,23 @@ class Opportunity:
 def try_out(
     run: Run, candidates: list[Candidate], command: list[str], place: int | None, most: float
 ) -> list[Opportunity]:
-    """`command` replays the run as it is. A saving beyond `most` of the step would come from time that nobody knows."""
+    """`command` replays the run as it is. A saving beyond `most` of the step, or from stalls alone, is not believed."""
     before = run.periods(place).of_job
-    best: dict[str, tuple[float, Candidate]] = {}
+    best: dict[str, Opportunity] = {}
     for candidate in tracked(candidates, "Trying what-ifs"):
-        changed = apply(run, candidate.what_if).run
-        saving = before - changed.periods(place).of_job
-        is_best = max(WORTH_SAYING * before, best.get(candidate.topic, (0.0,))[0]) < saving <= most * before
-        if is_best and (candidate.topic != "stragglers" or _helps_each_step(run, changed)):
-            best[candidate.topic] = saving, candidate
-        del changed  # a large job has room for one at a time
-    ranked = sorted(best.values(), key=lambda one: -one[0])[:_MOST]
-    found = (_worked_out(run, candidate, command, place, before, saving) for saving, candidate in ranked)
-    return [finding for finding in found if finding]
+        notes = Notes()
+        changed = apply(run, candidate.what_if, notes)
+        saving = before - changed.run.periods(place).of_job
+        least = best[candidate.topic].saving_us * 1000 if candidate.topic in best else WORTH_SAYING * before
+        if least < saving <= most * before and (candidate.topic != "stragglers" or _helps_each_step(run, changed.run)):
+            variants = variants_of(run, changed, candidate.what_if)
+            del changed  # a large job has room for one at a time
+            doubts = doubts_of(variants, before - saving, {}, place)
+            if not any(one.cause == "stalls" and before - one.high_us * 1000 < WORTH_SAYING * before for one in doubts):
+                best[candidate.topic] = _worked_out(candidate, command, before, saving, doubts, notes)
+        else:
+            del changed
+    return sorted(best.values(), key=lambda one: -one.saving_us)[:_MOST]
 
 
 def _helps_each_step(run: Run, changed: Run) -> bool:
@@ -57,14 +61,8 @@ def _helps_each_step(run: Run, changed: Run) -> bool:
 
 
 def _worked_out(
-    run: Run, candidate: Candidate, command: list[str], place: int | None, before: float, saving: float
-) -> Opportunity | None:
-    """None where the saving rests on stalls alone."""
-    notes = Notes()
-    variants = variants_of(run, apply(run, candidate.what_if, notes), candidate.what_if)
-    doubts = doubts_of(variants, before - saving, {}, place)
-    if any(doubt.cause == "stalls" and before - doubt.high_us * 1000 < WORTH_SAYING * before for doubt in doubts):
-        return None
+    candidate: Candidate, command: list[str], before: float, saving: float, doubts: list[Doubt], notes: Notes
+) -> Opportunity:
     most, least = (before - step * 1000 for step in step_range((before - saving) / 1000, doubts))
     sentence = f"{candidate.text} would save {ms(saving)} ({saving / before:.1%})."
     if most - least > _WIDE * saving:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from chakra_tools.errors import ChakraError
@@ -14,6 +16,7 @@ from chakra_tools.replay.schedule import NEVER, Release, Schedule
 from chakra_tools.replay.timing import Timing
 from chakra_tools.text import rank_list
 
+_BLOCK = 1 << 16
 LONGEST = 1 << 61  # nanoseconds of work in all; beyond it, times could overflow
 
 
@@ -36,10 +39,10 @@ class LongestPath:
         refuse_too_long(timing.work, timing.transfer)
         self.graphs, self.plan, self.timing = graphs, plan, timing
         self.member_nodes = graphs.calls.node[plan.collectives.call]
-        self.elapsed = self._elapsed()
         self.weights = self._weights()
 
-    def _elapsed(self) -> Array:
+    @cached_property
+    def elapsed(self) -> Array:
         """For each node: from the time of its row to its end."""
         plan, timing, calls = self.plan, self.timing, self.graphs.calls
         elapsed = timing.work.copy()
@@ -75,7 +78,9 @@ class LongestPath:
 
     def schedule(self, release: Release) -> Schedule:
         times, calls = self._row_times(release), self.graphs.calls.node
-        end = times[self.plan.end_row]
-        end += self.elapsed
+        end = self.elapsed
+        del self.elapsed  # it is overwritten, as a large job has no room for both
+        for first in range(0, len(end), _BLOCK):
+            end[first : first + _BLOCK] += times[self.plan.end_row[first : first + _BLOCK]]
         arrival = times[self.plan.start_rows(calls)] + self.timing.work[calls]
         return Schedule(self.graphs, self.plan.collectives, self.timing, release, end, arrival)

@@ -14,6 +14,7 @@ from chakra_tools.model.stalls import IN_A_GRAPH, find_stalls
 from chakra_tools.model.tables import Array, places_in, rows_where
 from chakra_tools.replay.run import Run
 from chakra_tools.whatif.changes import Changed, apply
+from chakra_tools.whatif.graph_launch import are_callables
 from chakra_tools.whatif.no_profiler import scaled_removal
 from chakra_tools.whatif.options import WhatIf
 from chakra_tools.whatif.speeds import host_speed, whole
@@ -98,8 +99,11 @@ def variants_of(traced: Run, changed: Changed, what_if: WhatIf) -> Iterator[Vari
         evenly = host_speed(traced.job, traced.timing, np.ones(len(traced.job.ranks), dtype=bool), speed)
         yield "profiler", again(replace(traced, timing=evenly)).run
     if what_if.graph_launch is not None and what_if.graph_mode == "replay":
-        for doubt in ("least", "most"):
-            yield "graphs", again(changed.unprofiled, graph_savings=doubt).run
+        unprofiled = changed.unprofiled
+        del changed  # a large job has room for one at a time
+        yield "graphs", again(unprofiled, graph_savings="least").run
+        if are_callables(what_if.graph_launch):
+            yield "graphs", again(unprofiled, graph_savings="most").run
 
 
 def _matters(job: Job, times: Array) -> bool:

@@ -42,6 +42,11 @@ def parse_plan(plan: str) -> list[list[str]]:
     return graphs
 
 
+def are_callables(plan: str) -> bool:
+    """As make_graphed_callables makes them, which leaves some work on the host."""
+    return ["forward"] in parse_plan(plan) and ["backward"] in parse_plan(plan)
+
+
 def regroupings(plan: str) -> list[str]:
     """Every way to join or break the same phases."""
     phases = [phase for graph in parse_plan(plan) for phase in graph]
@@ -62,7 +67,7 @@ def graph_launch(run: Run, chosen: Array, plan: str, mode: GraphMode, savings: S
 
     work, waits, breaks, graph_of = run.timing.work.copy(), Waits(job), [], np.full(len(job.nodes), NO_ROW, np.int32)
     is_graph_launch = job.nodes.names_where(lambda name: "Graph" in name)
-    are_callables = ["forward"] in graphs and ["backward"] in graphs
+    leaves_some = are_callables(plan)
     for index, own_syncs in enumerate(job.nodes.split_by_rank(syncs)):
         cost = _launch_cost(job, work, index, is_graph_launch)
         for rows, end in _pieces(job, index, instances[index], own_syncs):
@@ -70,7 +75,7 @@ def graph_launch(run: Run, chosen: Array, plan: str, mode: GraphMode, savings: S
                 breaks.append(Break(rows, end, cost))
                 continue
             saved = waits.part_before(rows, work[rows], np.array(end))
-            left = _left_on_the_host(phases, index, rows, saved) if are_callables else np.zeros_like(saved)
+            left = _left_on_the_host(phases, index, rows, saved) if leaves_some else np.zeros_like(saved)
             work[rows] += np.rint(left * _HOST_LEFT[savings]).astype(np.int64) - saved
             work[rows[0]] += cost
             graph_of[rows] = rows[0]

@@ -45,11 +45,12 @@ def _within(job: Job, rank_index: int, regions: Array) -> tuple[Array, Array]:
     nodes, own = job.nodes, job.nodes.by_rank[rank_index]
     host = own.start + np.flatnonzero(nodes.on_host[own])
     rows, until = [], []
-    for lane in set(nodes.lane[host].tolist()):
+    lanes = nodes.lane[host]
+    for lane in np.flatnonzero(np.bincount(lanes - lanes.min())) + lanes.min():
         around = regions[(nodes.lane[regions] == lane) | (nodes.role[regions] == Role.ANNOTATION)]
         if len(around):
             spans = Spans.union(nodes.start[around], nodes.start[around] + np.maximum(nodes.length[around], 1))
-            thread = host[nodes.lane[host] == lane]
+            thread = host[lanes == lane]
             places = spans.around(nodes.start[thread])
             rows.append(thread[places != NO_ROW])
             until.append(spans.end[places[places != NO_ROW]])
