@@ -4,7 +4,7 @@ import pytest
 from helpers import Trace, chakra_json, foreign_job, foreign_node, keys, loaded, plain, tensor, tensors, windows
 
 from chakra_tools import WhatIf, load
-from chakra_tools.replay import loops
+from chakra_tools.replay import longest_path, loops
 
 
 def meeting(folder, kind="allreduce", lengths=(100, 700), late=0):
@@ -148,3 +148,14 @@ def test_numba_gives_the_same_times(sample, monkeypatch):
     monkeypatch.setattr(loops, "COMPILE_FROM", 0)
     assert load(sample).replay(WhatIf(gpu_speed=3)).nodes().equals(in_python)
     assert loops._compiled(loops.relax).signatures
+
+
+@pytest.mark.parametrize("parts", [3, 20])
+def test_a_job_replayed_in_parts_takes_as_long_as_whole(sample, monkeypatch, parts):
+    what_if = WhatIf(gpu_speed=3, ranks=[1, 6])
+    whole = load(sample).replay(what_if)
+    monkeypatch.setattr(longest_path, "IN_PARTS_FROM", 0)
+    monkeypatch.setattr(longest_path, "PARTS", parts)
+    in_parts = load(sample).replay(what_if)
+    assert (in_parts.step_us, in_parts.baseline_step_us) == (whole.step_us, whole.baseline_step_us)
+    assert in_parts.steps().equals(whole.steps())

@@ -65,16 +65,18 @@ class Activity:
             wakes = np.append(wakes, wakes + period)
         began, ended = np.clip(stretches.start, start, end), np.clip(stretches.end, start, end)
         stretches = Stretches(*(column[ended > began] for column in (began, ended, *stretches[2:])))
-        cuts = np.unique(np.concatenate([[start, end], stretches.start, stretches.end, np.clip(changes, start, end)]))
+        cuts = np.sort(np.concatenate([[start, end], stretches.start, stretches.end, np.clip(changes, start, end)]))
+        cuts = cuts[np.append(True, cuts[1:] != cuts[:-1])]  # several times as fast as np.unique
         kind = np.full(len(cuts) - 1, IDLE)
         phase = host_phases[np.searchsorted(np.maximum.accumulate(changes), cuts[:-1], side="right") - 1]
         communicates = np.zeros(len(kind), dtype=bool)
-        for one in (STALL, GRAPH_STALL, DISPATCH, COMMUNICATION, WAITING, BUBBLE, COMPUTE):
-            holder = _holders(stretches, one, cuts[:-1])
-            held = holder != NO_ROW
-            own_phase = stretches.phase[holder[held]]
+        present = np.bincount(stretches.kind, minlength=IDLE)
+        for one in filter(present.item, (STALL, GRAPH_STALL, DISPATCH, COMMUNICATION, WAITING, BUBBLE, COMPUTE)):
+            held, holder = _held(stretches, one, cuts)
+            own_phase = stretches.phase[holder]
             kind[held], phase[held] = one, np.where(own_phase == NO_ROW, phase[held], own_phase)
-            communicates |= held & (one == COMMUNICATION)
+            if one == COMMUNICATION:
+                communicates[held] = True
         return Moments(cuts[:-1], np.diff(cuts), kind, communicates, phase, places_in(np.sort(wakes), cuts[:-1]) >= 0)
 
     @cached_property
@@ -152,13 +154,12 @@ def _joined(*parts: Stretches) -> Stretches:
     return Stretches(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _holders(stretches: Stretches, kind: int, times: Array) -> Array:
-    """For each time, a stretch of that kind which holds it, or NO_ROW."""
+def _held(stretches: Stretches, kind: int, cuts: Array) -> tuple[Array, Array]:
+    """The moments that lie in a stretch of that kind, and for each the one of them that lasts longest from there."""
     places = np.flatnonzero(stretches.kind == kind)
-    if not len(places):
-        return np.full(len(times), NO_ROW)
     places = places[np.argsort(stretches.start[places], kind="stable")]
     ends = stretches.end[places]
-    furthest = np.maximum.accumulate(np.where(ends == np.maximum.accumulate(ends), np.arange(len(ends)), 0))
-    before = np.searchsorted(stretches.start[places], times, side="right") - 1
-    return np.where((before >= 0) & (times < ends[furthest[before]]), places[furthest[before]], NO_ROW)
+    places = places[ends == np.maximum.accumulate(ends)]
+    first, stop = np.searchsorted(cuts, stretches.start[places]), np.searchsorted(cuts, stretches.end[places])
+    counts = np.minimum(stop, np.append(first[1:], len(cuts))) - first
+    return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()), np.repeat(places, counts)

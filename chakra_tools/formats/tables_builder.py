@@ -71,8 +71,9 @@ class TablesBuilder:
 
     def build(self, groups: Groups) -> Graphs:
         column = {key: np.frombuffer(self._data.pop(key), COLUMNS[key]) for key in list(self._data)}
-        for key, listed in (("name", self._names), ("operator", self._operators)):  # with room for a few more
-            column[key] = column[key].astype(np.min_scalar_type(-len(listed.places) - 1000))
+        counts = {"name": len(self._names.places), "operator": len(self._operators.places), "lane": len(self._lanes)}
+        for key, count in counts.items():  # with room for a few more
+            column[key] = column[key].astype(np.min_scalar_type(-count - 1000))
         heads = self._heads.values()
         records = tuple(call for head in heads for call in head.calls)
         column["type"][column["call_node"]] = [_valid_type(call.wire.type) for call in records]

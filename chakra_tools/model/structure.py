@@ -72,18 +72,20 @@ class Waits:
         waits = edges.of_kind(*_WAITS)
         targets = edges.target[waits]
         self.rows = _distinct(targets)
+        self._blocks = np.zeros(len(self.nodes), dtype=bool)
+        self._blocks[self.rows] = True
         self.woke = self.nodes.start[self.rows].copy()
         np.maximum.at(self.woke, np.searchsorted(self.rows, targets), self.nodes.end(edges.source[waits]))
 
     def blocks(self, rows: Array) -> Array:
-        found: Array = places_in(self.rows, rows) != NO_ROW
+        found: Array = self._blocks[rows]
         return found
 
     def busy_from(self, rows: Array) -> Array:
         """The measured time at which each host node's duration begins."""
         found: Array = self.nodes.start[rows]
-        places = places_in(self.rows, rows)
-        found[places != NO_ROW] = self.woke[places[places != NO_ROW]]
+        blocked = self._blocks[rows]
+        found[blocked] = self.woke[np.searchsorted(self.rows, rows[blocked])]
         return found
 
     def part_before(self, rows: Array, duration: Array, time: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from chakra_tools.replay.timing import Timing
 from chakra_tools.text import rank_list
 
 _BLOCK = 1 << 16
+PARTS = 8
+IN_PARTS_FROM = 1 << 20  # nodes
 LONGEST = 1 << 61  # nanoseconds of work in all; beyond it, times could overflow
 
 
@@ -39,27 +41,59 @@ class LongestPath:
         refuse_too_long(timing.work, timing.transfer)
         self.graphs, self.plan, self.timing = graphs, plan, timing
         self.member_nodes = graphs.calls.node[plan.collectives.call]
-        self.weights = self._weights()
+        self._weights = np.zeros(0, np.int64)  # of the plan's edges
+        self._asked: tuple[Array, Array] | None = None  # the rows that `ends` was last given, and their elapsed times
 
-    @cached_property
-    def elapsed(self) -> Array:
-        """For each node: from the time of its row to its end."""
-        plan, timing, calls = self.plan, self.timing, self.graphs.calls
-        elapsed = timing.work.copy()
-        elapsed[plan.unchained] = 0
-        if len(plan.chain_heads):
-            elapsed[plan.chain_heads[1:]] -= np.add.reduceat(elapsed, plan.chain_heads)[:-1]
+    def ends(self, release: Release, rows: Array) -> Array:
+        if self._asked is None or self._asked[0] is not rows:
+            of_sources, of_rows = self._elapsed_at(self.plan.source_nodes, rows)
+            self._weights, self._asked = self._weigh(of_sources), (rows, of_rows)
+        found: Array = self._row_times(release)[self.plan.end_row[rows]] + self._asked[1]
+        return found
+
+    def schedule(self, release: Release) -> Schedule:
+        end, calls = self._elapsed(0, len(self.timing.work)), self.graphs.calls.node
+        if not len(self._weights):
+            self._weights = self._weigh(end[self.plan.source_nodes])
+        times = self._row_times(release)
+        for first in range(0, len(end), _BLOCK):
+            end[first : first + _BLOCK] += times[self.plan.end_row[first : first + _BLOCK]]
+        arrival = times[self.plan.start_rows(calls)] + self.timing.work[calls]
+        return Schedule(self.graphs, self.plan.collectives, self.timing, release, end, arrival)
+
+    def _elapsed(self, first: int, stop: int) -> Array:
+        """For each node of some whole ranks: from the time of its row to its end."""
+        plan, work, calls = self.plan, self.timing.work[first:stop], self.graphs.calls.node
+        heads, unchained, members, own_calls = (
+            (rows >= first) & (rows < stop) for rows in (plan.chain_heads, plan.unchained, self.member_nodes, calls)
+        )
+        heads, unchained = plan.chain_heads[heads] - first, plan.unchained[unchained] - first
+        elapsed = work.copy()
+        elapsed[unchained] = 0
+        if len(heads):
+            elapsed[heads[1:]] -= np.add.reduceat(elapsed, heads)[:-1]
         np.cumsum(elapsed, out=elapsed)
-        elapsed[plan.unchained] = timing.work[plan.unchained]
-        elapsed[self.member_nodes] = 0
-        elapsed[calls.node] += timing.transfer
+        elapsed[unchained] = work[unchained]
+        elapsed[self.member_nodes[members] - first] = 0
+        elapsed[calls[own_calls] - first] += self.timing.transfer[own_calls]
         return elapsed
 
-    def _weights(self) -> Array:
+    def _elapsed_at(self, *wanted: Array) -> list[Array]:
+        """A large job goes in parts, which spares it one more column of all its nodes."""
+        first, found = self.graphs.nodes.first, [np.empty(len(rows), np.int64) for rows in wanted]
+        parts = PARTS if first[-1] >= IN_PARTS_FROM else 1
+        for start, stop in pairwise(first[np.linspace(0, len(first) - 1, parts + 1, dtype=int)].tolist()):
+            elapsed = self._elapsed(start, stop)
+            for rows, times in zip(wanted, found, strict=True):
+                inside = (rows >= start) & (rows < stop)
+                times[inside] = elapsed.take(rows[inside] - start)
+        return found
+
+    def _weigh(self, of_sources: Array) -> Array:
         plan, to_arrival = self.plan, self.timing.work[self.member_nodes]
         weights = np.zeros(len(plan.order), np.int64)
         between_nodes, own = len(plan.source_nodes), weights[: len(plan.edges)]
-        weights[:between_nodes] = self.elapsed[plan.source_nodes]
+        weights[:between_nodes] = of_sources
         own += self.timing.lag[plan.edges]
         own[self.graphs.edges.kind[plan.edges] == int(EdgeKind.REMOVED)] = NEVER
         weights[between_nodes : between_nodes + 2 * len(to_arrival)] = np.tile(to_arrival, 2)
@@ -69,18 +103,5 @@ class LongestPath:
         plan = self.plan
         times: Array = release.rank_start[plan.rank_index]
         np.maximum.at(times, plan.start_rows(release.nodes), release.times)
-        run_loop(relax, len(plan.source), times, plan.source, plan.target, self.weights)
+        run_loop(relax, len(plan.source), times, plan.source, plan.target, self._weights)
         return times
-
-    def ends(self, release: Release, rows: Array) -> Array:
-        found: Array = self._row_times(release)[self.plan.end_row[rows]] + self.elapsed[rows]
-        return found
-
-    def schedule(self, release: Release) -> Schedule:
-        times, calls = self._row_times(release), self.graphs.calls.node
-        end = self.elapsed
-        del self.elapsed  # it is overwritten, as a large job has no room for both
-        for first in range(0, len(end), _BLOCK):
-            end[first : first + _BLOCK] += times[self.plan.end_row[first : first + _BLOCK]]
-        arrival = times[self.plan.start_rows(calls)] + self.timing.work[calls]
-        return Schedule(self.graphs, self.plan.collectives, self.timing, release, end, arrival)

@@ -109,7 +109,9 @@ class _Turns:
         firsts = rows_where(job.previous == NO_ROW)
         firsts = firsts[(nodes.role[firsts] != Role.END) & _is_serial(job, firsts)]
         # A stall in front of a stream's first kernel may itself be the step before, at work unrecorded.
-        stalled = nodes.off_host[places_in(firsts, job.stall_before(nodes.off_host)) != NO_ROW]
+        heads = job.stall_before(nodes.off_host)
+        leading = np.flatnonzero(job.previous[heads] == NO_ROW)
+        stalled = nodes.off_host[leading[places_in(firsts, heads[leading]) != NO_ROW]]
         entries = np.concatenate([firsts[nodes.on_host[firsts]], stalled[nodes.role[stalled] != Role.STALL]])
         queues = np.where(job.is_ours[nodes.lanes.rank_index], np.arange(len(nodes.lanes.number)), NO_ROW)
         queues = np.where(queues == NO_ROW, job.main_lanes[nodes.lanes.rank_index], queues)

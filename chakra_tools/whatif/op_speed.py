@@ -23,8 +23,9 @@ def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) 
     matching = among(job, chosen, nodes.named(pattern(regex)))
     if not len(matching):
         raise ChakraError(f"No operator or kernel matches {regex!r}.", "`chakra dump` lists the names.")
-    work, inside, waits = timing.work.copy(), np.zeros(len(nodes), dtype=bool), Waits(job)
-    for index, regions in enumerate(nodes.split_by_rank(matching[nodes.on_host[matching]])):
+    on_host, inside, waits = matching[nodes.on_host[matching]], np.zeros(len(nodes), dtype=bool), Waits(job)
+    work = timing.work.copy() if len(on_host) else timing.work
+    for index, regions in enumerate(nodes.split_by_rank(on_host)):
         if len(regions):
             rows, until = _within(job, index, regions)
             duration = nodes.duration[rows]
