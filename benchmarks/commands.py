@@ -58,6 +58,7 @@ class Bench:
         self.pair("check", "chakra", "check", small)
         self.pair("timeline", "chakra", "timeline", small, "-o", "out/timeline.json")
         measure([sys.executable, "-m", "benchmarks.side_by_side", small, 1024, large], Path.cwd())
+        os.sync()  # or the disk would still be writing those gigabytes during the rounds
         nodes = node_count(small)
         for command, *flags in (("replay", *FASTER_GPU), ("report",)):
             theirs = self.pair(command, "chakra", command, small, *flags)

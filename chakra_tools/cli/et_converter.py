@@ -109,7 +109,8 @@ def convert_linked(
     source, output = input_named(source), output_named(output)
     guard([source], [output, log])
     graph = convert(read_linked(source, ReadOptions(strict, max_size)), num_dims, comm_kernels)
-    write_graph(graph, output)
+    ends = earliest_ends(graph.nodes)
+    write_graph(graph, output, ends)
     info, figures = graph.info, graph.info.account
     account = RankAccount(
         output=output,
@@ -121,7 +122,7 @@ def convert_linked(
         profiled_us=(info.profiled or 0) / 1000,
         notes=figures.notes,
         nodes=len(graph.nodes),
-        simulated_us=max(earliest_ends(graph.nodes).values()) / 1000,
+        simulated_us=max(ends.values()) / 1000,
         costed_share=figures.costed_share,
     )
     simulation = _simulation(graph) if simulate else []

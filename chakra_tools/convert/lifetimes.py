@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from functools import lru_cache
 from itertools import accumulate
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ from chakra_tools.records import ACTIVATIONS, GRADIENTS, MEMORY_PARTS, OPTIMIZER
 from chakra_tools.traces.events import BACKWARD_PREFIX, HostEvent
 
 _FORWARD, _BACKWARD, _OPTIMIZER, _ACCUMULATION = 1, 2, 4, 8
-_TENSOR = rb'\[\d+, ?([1-9]\d{0,19}), ?(\d{1,14}), ?(\d{1,14}), ?(\d\d?), ?"%s'
+_TENSOR = rb'\[\d+, ?([1-9]\d{0,19}), ?(\d{1,14}, ?\d{1,14}, ?\d\d?), ?"%s'  # its storage and its extent
 _ON_HOST, _ON_DEVICE = re.compile(_TENSOR % rb'cpu"'), re.compile(_TENSOR % rb'(?!cpu|meta|")')
 # They touch no memory that their callers and users do not, and an expanded view would overcount it.
 _VIEWS = re.compile(
@@ -95,17 +96,26 @@ def _lives(events: list[HostEvent], phases: list[int], tensor: re.Pattern[bytes]
     for index, event in enumerate(events):
         if (operator := event.operator) is None or not operator.id or event.name in skipped:
             continue
-        for storage, offset, elements, item_size in find(operator.inputs):
+        for storage, extent in find(operator.inputs):
             if (life := current.get(storage)) is None:
                 life = current[storage] = _Life(-1, index, 0, 0, 0)
                 lives.append(life)
-            if life.born < 0:
-                life.size = max(life.size, (int(offset) + int(elements)) * int(item_size))
-            life.last, life.phases = index, life.phases | phases[index]
-        for storage, offset, elements, item_size in find(operator.outputs):
+            if life.born < 0 and (size := _bytes_up_to(extent)) > life.size:
+                life.size = size
+            life.last = index
+            life.phases |= phases[index]
+        for storage, extent in find(operator.outputs):
             life = current.get(storage)
             if life is None or (life.last != index and life.promised_until < event.end):
                 life = current[storage] = _Life(index, index, 0, phases[index], event.end)
                 lives.append(life)
-            life.last, life.size = index, max(life.size, (int(offset) + int(elements)) * int(item_size))
+            life.last = index
+            if (size := _bytes_up_to(extent)) > life.size:
+                life.size = size
     return lives
+
+
+@lru_cache(maxsize=1 << 14)
+def _bytes_up_to(extent: bytes) -> int:
+    offset, elements, item_size = map(int, extent.split(b","))
+    return (offset + elements) * item_size

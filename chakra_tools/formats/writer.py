@@ -68,9 +68,9 @@ def encoded_chunks(
         yield nodes, micros, encode_nodes(nodes, micros, origin)
 
 
-def write_graph(graph: Graph, path: PathLike) -> None:
+def write_graph(graph: Graph, path: PathLike, ends: dict[int, int] | None = None) -> None:
     with whole_file(path) as stream:
         sealer = Sealer(stream, encode_metadata(graph.info), len(graph.nodes))
-        for _, _, frames in encoded_chunks(graph):
+        for _, _, frames in encoded_chunks(graph, ends):
             sealer.write(b"".join(frames))
         sealer.finish()

@@ -96,8 +96,8 @@ def _polling(
     for poll in polls:
         by_thread[poll[1]].append(poll)
     for thread, own in by_thread.items():
-        events = sorted((e for e in (*operators, *kept) if e.thread == thread), key=attrgetter("start"))
-        marks = sorted(time for event in events for time in (event.start, event.end))
+        events = sorted([e for e in (*operators, *kept) if e.thread == thread], key=attrgetter("start"))
+        marks = sorted([event.start for event in events] + [event.end for event in events])
         runs = defaultdict(list)
         for poll in sorted(own, key=lambda poll: poll[2]) if events else ():
             runs[bisect_right(marks, poll[2])].append(poll)
