@@ -1,5 +1,6 @@
 import ast
 import json
+import shutil
 import subprocess
 import sys
 
@@ -126,8 +127,9 @@ def test_the_shipped_descriptor_is_that_of_the_schema(tmp_path):
     assert (tmp_path / "d").read_bytes() == (ROOT / "chakra_tools" / "formats" / "et_def.desc").read_bytes()
 
 
-def test_files_of_format_version_1_open_whole():
-    folder = ROOT / "tests" / "formats" / "1"
+def test_files_of_format_version_1_open_whole(tmp_path):
+    # A copy, as opening a job writes a column file beside it.
+    folder = shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path / "1")
     graph, stored = convert(read_linked(folder / "linked.0.json.gz")), read_graph(folder / "job.0.et")
     assert [(n.name, n.start, n.inclusive) for n in graph.nodes if not n.is_filler] == [
         (n.name, n.start, n.inclusive) for n in stored.nodes if not n.is_filler
