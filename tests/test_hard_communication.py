@@ -84,6 +84,17 @@ def test_an_isend_is_done_when_it_is_received_and_not_when_it_is_waited_for(tmp_
     assert windows(job, op_speeds={"rest": 1e9}) == [13_300, 23_300]
 
 
+@pytest.mark.parametrize("mode", ["collective", "transfers"])
+def test_a_gloo_all_to_all_that_ends_later_on_one_rank_is_no_late_wait(tmp_path, mode):
+    traces = [Trace(tmp_path, rank).op("ProfilerStep#1", 0, 9000) for rank in (0, 1)]
+    for trace, end in zip(traces, (7000, 4000), strict=True):
+        trace.op("c10d::alltoall_base_", 10, 20, tensor(64), tensor(64))
+        trace.op("gloo:all_to_all", 35, end - 35, tensor(64), tid=5).op("aten::add", end + 20, 10)
+    job = loaded(*traces, all_to_all=mode)
+    assert windows(job) == [9000, 9000]
+    assert set(job.collectives()["kind"]) == ({"send", "recv"} if mode == "transfers" else {"all_to_all"})
+
+
 def test_sends_that_end_before_their_receives_are_paired_in_order(tmp_path):
     sender, receiver = (Trace(tmp_path, rank).op("ProfilerStep#1", 0, 5000) for rank in (0, 1))
     for turn in range(4):  # each receive runs beside the next send

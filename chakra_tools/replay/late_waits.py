@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from chakra_tools.model.job import Job
-from chakra_tools.model.kinds import NO_ROW, Role
+from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, NO_ROW, Role
 from chakra_tools.model.structure import Waits
 from chakra_tools.model.tables import Array
 
@@ -16,7 +16,9 @@ def end_when_done(job: Job, work: Array, transfer: Array) -> None:
     """Shorten such transfers, in place. What their wait took beyond that is the host's own time."""
     nodes, calls, first = job.nodes, job.calls, job.collectives.first[:-1]
     pairs = job.collectives.call[np.stack([first, first + 1])]
-    pairs = pairs[:, calls.where(lambda call: call.kind == "send")[pairs[0]]]
+    # A lowered all-to-all's span is the whole call's, which ends when it is done.
+    is_send = calls.where(lambda call: call.kind == "send" and call.channel != ALL_TO_ALL_CHANNEL)
+    pairs = pairs[:, is_send[pairs[0]]]
     pairs = pairs[:, (nodes.role[calls.node[pairs]] == Role.SPAN).all(axis=0)]
     if not pairs.size:
         return
