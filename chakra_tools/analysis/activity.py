@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.analysis.typical_step import Replayed
-from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, NO_ROW, TRANSFER_KINDS, Role
+from chakra_tools.model.kinds import NO_ROW, TRANSFER_KINDS, Role
 from chakra_tools.model.phases import OTHER, PHASES
 from chakra_tools.model.stalls import IN_A_GRAPH
 from chakra_tools.model.structure import host_syncs
@@ -83,7 +83,7 @@ class Activity:
     def in_pipeline(self) -> Array:
         """For each call: whether waiting in it is waiting for another stage."""
         calls, members = self.job.calls, self.job.members
-        found = calls.where(lambda call: call.kind in TRANSFER_KINDS and call.channel != ALL_TO_ALL_CHANNEL)
+        found = calls.where(lambda call: call.kind in TRANSFER_KINDS and not call.is_from_all_to_all)
         if not found.any():
             return found
         ranks = np.array(self.job.ranks)[self.job.nodes.rank_index(calls.node)].tolist()
@@ -93,7 +93,7 @@ class Activity:
             inside = set(group)
             if any(neighbours.get(rank) in inside for rank in group):
                 across_stages.add(name)
-        found |= calls.where(lambda call: call.group in across_stages and call.channel != ALL_TO_ALL_CHANNEL)
+        found |= calls.where(lambda call: call.group in across_stages and not call.is_from_all_to_all)
         return found
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from chakra_tools.model.kinds import COMPUTE
+from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, COMPUTE
 
 Groups = dict[str, list[int]]  # a groups file: the members of each pg_name
 Members = dict[str, tuple[int, ...]]  # the ranks of each group, by the name that its calls use
@@ -47,6 +47,11 @@ class Comm(msgspec.Struct, gc=False, array_like=True):
     end: int = 0
     lane: tuple[int, int] = (0, 0)  # device and stream
     is_mark: bool = False  # it has no kernel of its own
+
+    @property
+    def is_from_all_to_all(self) -> bool:
+        """A send or receive that an all-to-all was lowered to, and not one that the job called."""
+        return self.channel == ALL_TO_ALL_CHANNEL
 
     def copy(self) -> Comm:
         return msgspec.structs.replace(self, wire=msgspec.structs.replace(self.wire))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from chakra_tools.model.job import Graphs
-from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL
 from chakra_tools.ranks.view import view_of
 
 
@@ -11,7 +10,7 @@ def stages_of(graphs: Graphs) -> list[int] | None:
     """By rank index; None without a pipeline. A stage follows the one whose data it needs before it can send any."""
     follows = {}
     for rank, one in view_of(graphs).items():
-        transfers = [call for call in one.calls if call.peer >= 0 and call.channel != ALL_TO_ALL_CHANNEL]
+        transfers = [call for call in one.calls if call.peer >= 0 and not call.is_from_all_to_all]
         first = min(transfers, key=lambda call: call.end if call.kind == "recv" else call.start, default=None)
         if first is not None and first.kind == "recv":
             follows[rank] = first.peer

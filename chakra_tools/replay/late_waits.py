@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from chakra_tools.model.job import Job
-from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, NO_ROW, Role
+from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.structure import Waits
 from chakra_tools.model.tables import Array
 
@@ -17,7 +17,7 @@ def end_when_done(job: Job, work: Array, transfer: Array) -> None:
     nodes, calls, first = job.nodes, job.calls, job.collectives.first[:-1]
     pairs = job.collectives.call[np.stack([first, first + 1])]
     # A lowered all-to-all's span is the whole call's, which ends when it is done.
-    is_send = calls.where(lambda call: call.kind == "send" and call.channel != ALL_TO_ALL_CHANNEL)
+    is_send = calls.where(lambda call: call.kind == "send" and not call.is_from_all_to_all)
     pairs = pairs[:, is_send[pairs[0]]]
     pairs = pairs[:, (nodes.role[calls.node[pairs]] == Role.SPAN).all(axis=0)]
     if not pairs.size:
