@@ -79,7 +79,7 @@ def on_gpus(traces: Path, scratch: Path) -> Iterator[list[Case]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(RANKS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     options, public, everything = parser.parse_args(), os.environ.get("CHAKRA_PUBLIC_TRACES"), []
     with tempfile.TemporaryDirectory() as scratch:
         sources = [on_the_cpu(model, options.rounds, Path(scratch)) for model in options.models]
