@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := out/demo
 SAMPLE := sample_traces/synthetic-gpu
 
-.PHONY: demo test lint torch bench bench-commands bench-prediction bench-hardware bench-dry-run fuzz schema
+.PHONY: demo test lint torch test-newest-torch bench bench-commands bench-prediction bench-hardware bench-dry-run fuzz schema
 
 demo: $(VENV)/.product
 	@echo "1. The traces of a synthetic job on 8 GPUs become graphs. Would ASTRA-sim trip on them?"
@@ -26,6 +26,16 @@ lint: $(VENV)/.lint
 # Turns on the tests that capture real runs, and those of dry runs.
 torch: $(VENV)/.product
 	$(BIN)/python -m pip install -q torch==2.13.0 transformers
+
+# What `pip install ".[torch]"` gives, in an environment of its own: the README's commands, and some dry runs.
+NEWEST := out/newest-torch
+test-newest-torch:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install -q ".[torch]" "torch==2.14.*" pytest hypothesis
+	$(NEWEST)/bin/python -m pytest -q tests/test_readme.py
+	$(NEWEST)/bin/python -m pip install -q pandas safetensors
+	$(NEWEST)/bin/python -m pytest -q tests/test_dry_run_against_gloo.py tests/test_dry_run_safety.py \
+		-k "interleaved or (same_calls and autocast) or reads_its_changes"
 
 export PEER
 bench: $(VENV)/.product

@@ -16,7 +16,8 @@ import psutil
 from benchmarks.hardware_tables import measured
 from chakra_tools import ChakraError, WhatIf, convert_job
 from chakra_tools.dryrun import times
-from chakra_tools.dryrun.job import DryRun, Recording, predict, record, timer_for
+from chakra_tools.dryrun.job import DryRun, predict, timer_for
+from chakra_tools.dryrun.launcher import Recording, record
 from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.notes import Notes
 from chakra_tools.record.dry.program import Script

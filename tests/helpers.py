@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import dedent, indent
 
 from click.testing import CliRunner
 
@@ -224,6 +225,13 @@ def chakra(*args, status=0):
 
 def chakra_json(*args, status=0):
     return json.loads(invoke(main, *args, "--json", status=status).stdout)
+
+
+def training_script(folder, step, before=""):
+    loop = "with chakra_tools.capture(sys.argv[0] + '.traces', skip=1, steps=2) as recorder:\n    for _ in range(3):"
+    lines = "import sys, torch, chakra_tools", dedent(before), loop, indent(dedent(step) + "\nrecorder.step()", " " * 8)
+    (folder / "train.py").write_text("\n".join(lines))
+    return folder / "train.py"
 
 
 def dry_run(*args, status=0):

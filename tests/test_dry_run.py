@@ -2,10 +2,9 @@
 
 import subprocess
 import sys
-from textwrap import dedent, indent
 
 import pytest
-from helpers import ROOT, Trace, chakra, chakra_json, dry_run, gpu_file, loaded, tensor
+from helpers import ROOT, Trace, chakra, chakra_json, dry_run, gpu_file, loaded, tensor, training_script
 
 from chakra_tools import check_job, load
 
@@ -13,13 +12,6 @@ pytest.importorskip("torch")
 LLAMA, SIDE = ROOT / "examples" / "llama.py", 8192
 SQUARE = f"x = torch.empty({SIDE}, {SIDE}, dtype=torch.bfloat16)"
 PRODUCT_US = 2 * SIDE**3 / 100e6  # at 100 TFLOP/s
-
-
-def script(folder, step, before=""):
-    loop = "with chakra_tools.capture(sys.argv[0] + '.traces', skip=1, steps=2) as recorder:\n    for _ in range(3):"
-    lines = "import sys, torch, chakra_tools", dedent(before), loop, indent(dedent(step) + "\nrecorder.step()", " " * 8)
-    (folder / "train.py").write_text("\n".join(lines))
-    return folder / "train.py"
 
 
 @pytest.fixture
@@ -32,21 +24,21 @@ def texts(result):
 
 
 def test_large_kernels_take_their_flops_and_their_bytes(tmp_path, gpu):
-    result = dry_run(gpu, script(tmp_path, "x @ x\nx + 1", SQUARE))
+    result = dry_run(gpu, training_script(tmp_path, "x @ x\nx + 1", SQUARE))
     assert result["step_us"] == pytest.approx(PRODUCT_US + 4 * SIDE**2 / 1e6, rel=0.002)
     assert result["flops"] == {"bfloat16": 2 * SIDE**3} and result["peak_bytes"] == 4 * SIDE**2
     assert result["step_range_us"][0] < result["step_us"] < result["step_range_us"][1]
 
 
 def test_small_kernels_take_the_hosts_ten_microseconds_each(tmp_path, gpu):
-    result = dry_run(gpu, script(tmp_path, "for _ in range(500): x + 1", "x = torch.empty(8)"))
+    result = dry_run(gpu, training_script(tmp_path, "for _ in range(500): x + 1", "x = torch.empty(8)"))
     assert result["step_us"] == pytest.approx(5000, rel=0.01) and result["doubts"][0]["cause"] == "host_model"
 
 
 @pytest.mark.parametrize(("is_async", "expected"), [(True, 1), (False, 2)])
 def test_an_asynchronous_collective_hides_behind_compute(tmp_path, gpu, is_async, expected):
     step = f"work = torch.distributed.all_reduce(y, async_op={is_async})\nx @ x\nwork and work.wait()"
-    path = script(tmp_path, step, f"torch.distributed.init_process_group('nccl')\n{SQUARE}\ny = x.clone()")
+    path = training_script(tmp_path, step, f"torch.distributed.init_process_group('nccl')\n{SQUARE}\ny = x.clone()")
     as_long = 2 * SIDE**2 / PRODUCT_US / 1000 / 0.95  # GB/s; each of two ranks sends the tensor once
     result = dry_run(gpu, "--ranks=2", "--gpus-per-node=1", f"--inter-node-bandwidth={as_long}", path)
     assert result["step_us"] == pytest.approx(expected * PRODUCT_US, rel=0.01)
@@ -65,13 +57,15 @@ def test_it_allocates_no_weights_opens_no_socket_and_saves_nothing(tmp_path, gpu
         torch.save(model.state_dict(), sys.argv[0] + ".pt")
         assert sockets() == at_first and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 * 2**30
     """
-    result = dry_run(gpu, "--ranks=16", script(tmp_path, step, before))
+    result = dry_run(gpu, "--ranks=16", training_script(tmp_path, step, before))
     assert result["memory_parts"]["weights"] == 160e9 and result["fits"] is False
     assert "not_saved" in texts(result) and [path.name for path in tmp_path.glob("train*")] == ["train.py"]
 
 
 def test_a_value_that_is_read_is_a_stand_in_and_a_sync(tmp_path, gpu):
-    path = script(tmp_path, "assert (x @ x).sum().item() == 1\nfor _ in range(500): y + 1", f"{SQUARE}\ny = x[0]")
+    path = training_script(
+        tmp_path, "assert (x @ x).sum().item() == 1\nfor _ in range(500): y + 1", f"{SQUARE}\ny = x[0]"
+    )
     result = dry_run(gpu, path)
     assert result["step_us"] == pytest.approx(PRODUCT_US + 2 * SIDE**2 / 1e6 + 5000, rel=0.01)
     assert "train.py(6)" in texts(result)["stand_in_value"]
@@ -88,7 +82,9 @@ def test_a_value_that_is_read_is_a_stand_in_and_a_sync(tmp_path, gpu):
     ],
 )
 def test_a_failure_names_the_line_and_what_to_do(tmp_path, gpu, step, words):
-    error = dry_run(gpu, "-o", tmp_path / "job", script(tmp_path, step, "x = torch.randn(9)"), status=1)["error"]
+    error = dry_run(gpu, "-o", tmp_path / "job", training_script(tmp_path, step, "x = torch.randn(9)"), status=1)[
+        "error"
+    ]
     assert [word for word in words if word not in error] == [] and not list(tmp_path.glob("job*"))
 
 
@@ -100,12 +96,12 @@ def test_small_integers_stay_real_and_a_loss_is_finite(tmp_path, gpu):
         x[:count] + 1
     """
     before = "torch.distributed.init_process_group()\nx = torch.empty(99)"
-    assert "values_alike" in texts(dry_run(gpu, "--ranks=4", script(tmp_path, step, before)))
+    assert "values_alike" in texts(dry_run(gpu, "--ranks=4", training_script(tmp_path, step, before)))
 
 
 def test_ranks_that_would_hang_are_refused(tmp_path, gpu):
     step = "torch.distributed.all_reduce(torch.empty(1 + torch.distributed.get_rank()))"
-    path = script(tmp_path, step, "torch.distributed.init_process_group()")
+    path = training_script(tmp_path, step, "torch.distributed.init_process_group()")
     assert "not met by the same call" in dry_run(gpu, "--ranks=2", path, status=1)["error"]
 
 
@@ -115,7 +111,7 @@ def test_a_traced_operator_keeps_its_time_and_a_like_one_is_scaled(tmp_path, gpu
     trace.op("aten::mm", 1, 10, square, square).work("gemm", 10, 30_000, trace.call("cudaLaunchKernel", 2, 2))
     loaded(trace).save(tmp_path / "real")
     flags = "--timings-from", tmp_path / "real", gpu.replace("--gpu", "--traced-gpu"), "-o", tmp_path / "dry"
-    result = dry_run(*flags, script(tmp_path, "x @ x\nx[:4096] @ x", SQUARE))
+    result = dry_run(*flags, training_script(tmp_path, "x @ x\nx[:4096] @ x", SQUARE))
     kernels = load(tmp_path / "dry").nodes().query("role == 'kernel'")
     assert list(kernels.duration_us) == pytest.approx([30_000, 15_000] * 2, abs=2)
     assert result["timed_by"] == pytest.approx({"measured": 2 / 3, "scaled": 1 / 3}, abs=0.001)
@@ -152,7 +148,7 @@ TRAIN_LAYERS = """
 
 @pytest.mark.parametrize("is_dry", [True, False])
 def test_balance_counts_gradients_optimizer_state_and_one_microbatchs_activations(tmp_path, gpu, is_dry):
-    path, weights = script(tmp_path, TRAIN_LAYERS, LAYERS), 4 * 256 * 256
+    path, weights = training_script(tmp_path, TRAIN_LAYERS, LAYERS), 4 * 256 * 256
     if is_dry:
         dry_run(gpu, "-o", tmp_path / "job", path)
     else:

@@ -9,7 +9,7 @@ import click
 
 from chakra_tools.cli.common import Command, json_option
 from chakra_tools.cli.hardware_options import cluster_options, gpu_option, traced_gpu_option
-from chakra_tools.cli.terminal import say_all, say_json
+from chakra_tools.cli.terminal import say, say_all, say_json
 from chakra_tools.text import ms, rank_list, short, size
 
 if TYPE_CHECKING:
@@ -29,6 +29,12 @@ _MOST_RANKS = 1 << 17
 @traced_gpu_option
 @click.option("--every-rank", is_flag=True, help="Run each rank, not only those that seem to differ.")
 @click.option("--write-all", is_flag=True, help="Write each rank's graph, however large the job.")
+@click.option(
+    "--allow-writes",
+    metavar="DIR",
+    multiple=True,
+    help="Let the script really change this folder, such as a download cache. Repeat it for more.",
+)
 @json_option
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -40,11 +46,13 @@ def command(
     timings_from: str | None,
     every_rank: bool,
     write_all: bool,
+    allow_writes: tuple[str, ...],
     as_json: bool,
     **hardware: Any,
 ) -> None:
     """Predict the step and the memory of a torchrun SCRIPT, with no GPU. Our flags go before it, and its ARGS after."""
-    from chakra_tools.dryrun.job import predict, record, timer_for
+    from chakra_tools.dryrun.job import predict, timer_for
+    from chakra_tools.dryrun.launcher import record
     from chakra_tools.formats.job_files import find_graphs
     from chakra_tools.notes import Notes
     from chakra_tools.record.dry.program import Script
@@ -53,7 +61,8 @@ def command(
     notes, machine = Notes(), WhatIf(**hardware)
     timer = timer_for(machine, timings_from, notes)
     inputs = *machine.files, *(find_graphs(timings_from).values() if timings_from else ())
-    recording = record(Script(script, args, ranks, timer.network.gpus_per_node, not timer.on_host), every_rank)
+    to_run = Script(script, args, ranks, timer.network.gpus_per_node, not timer.on_host)
+    recording = record(to_run, every_rank, allow_writes, warn=lambda note: say(str(note), err=True))
     result = predict(recording, timer, notes, output, write_all, inputs)
     if as_json:
         say_json(result)

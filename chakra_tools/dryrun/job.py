@@ -14,8 +14,7 @@ import numpy as np
 from chakra_tools.dryrun.calibration import Calibration
 from chakra_tools.dryrun.cluster_run import ClusterRun, Placement, run_of
 from chakra_tools.dryrun.graph import graph_of
-from chakra_tools.dryrun.models import find_models
-from chakra_tools.dryrun.processes import Processes
+from chakra_tools.dryrun.launcher import Recording
 from chakra_tools.dryrun.timer import ERRORS, Timed, Timer
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -27,7 +26,7 @@ from chakra_tools.model.job import Graphs
 from chakra_tools.notes import Note, Notes
 from chakra_tools.pipeline.loading import load_graphs, load_job
 from chakra_tools.pipeline.writing import Saved, write_graphs
-from chakra_tools.record.dry.program import Program, Script
+from chakra_tools.record.dry.program import Script
 from chakra_tools.replay.run import Run, baseline_of
 from chakra_tools.text import size
 from chakra_tools.whatif.doubts import Doubt, doubts_of, step_range
@@ -59,17 +58,8 @@ class DryRun:
     timed_by: dict[str, float]  # each way's share of the kernels' time
     flops: dict[str, int]  # of all ranks' matmuls, convolutions and attention in one step, by the type that they use
     notes: list[Note]
+    file_changes: dict[str, list[str]]  # the paths that the script would have overwritten, deleted and created
     astra_sim_command: str | None = None
-
-
-@dataclass
-class Recording:
-    """It holds no times, so it serves any hardware."""
-
-    script: Script
-    programs: dict[int, Program]
-    models: list[int]
-    notes: Notes
 
 
 def timer_for(hardware: WhatIf, timings_from: PathLike | None, notes: Notes) -> Timer:
@@ -81,18 +71,6 @@ def timer_for(hardware: WhatIf, timings_from: PathLike | None, notes: Notes) -> 
             os.fspath(timings_from), baseline_of(load_job(timings_from)), hardware.source_gpu, notes
         )
     return Timer(hardware.target_gpu, hardware.target_cluster, calibration)
-
-
-def record(script: Script, every_rank: bool = False) -> Recording:
-    if not os.path.isfile(script.path):
-        raise ChakraError(
-            f"There is no script {script.path}.", "Give its path after the flags, and its own arguments after that."
-        )
-    notes = Notes()
-    with tempfile.TemporaryDirectory() as scratch:
-        processes = Processes(script, Path(scratch))
-        models = find_models(processes, every_rank, notes)
-    return Recording(script, processes.programs, models, notes)
 
 
 def predict(
@@ -182,13 +160,14 @@ def _result(recording: Recording, timed: list[Timed], timer: Timer, played: Clus
         timed_by=ways,
         flops={dtype: count // len(played.run.job.steps) for dtype, count in flops.most_common() if count},
         notes=[],
+        file_changes=recording.file_changes,
     )
 
 
 def _variants(played: ClusterRun, timer: Timer, ways: dict[str, float]) -> Iterator[tuple[str, Run]]:
     run, timing, crosses = played.run, played.run.timing, played.crosses_nodes
     host = 1 + (_TRACED_HOST_ERROR if timer.calibration and timer.calibration.knows_host else _HOST_ERROR)
-    kernels, computes = 1 + sum(ERRORS[way] * share for way, share in ways.items()), ~run.job.nodes.on_host
+    kernels, computes = 1.0 + sum(ERRORS[way] * share for way, share in ways.items()), ~run.job.nodes.on_host
     host = host**0.5 if timer.on_host else host  # there it stands for the operators too, which the profiler slows less
     calls = 1 + np.where(crosses | timer.on_host, _ERROR_BETWEEN, _ERROR_WITHIN)
     for power, slower in zip((-1, 1), _GUESSED_BANDWIDTH, strict=True):

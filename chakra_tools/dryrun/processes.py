@@ -2,128 +2,197 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
+import signal
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
 from chakra_tools import progress
-from chakra_tools.errors import ChakraError, require_extra
-from chakra_tools.record.dry.program import Ask, Failure, Peer, Post, Program, Script
+from chakra_tools.dryrun.guard.paths import Changes
+from chakra_tools.dryrun.guard.view import Guard
+from chakra_tools.errors import ChakraError
+from chakra_tools.record.dry.program import Ask, Failure, Finished, Peer, Post, Program, Script
 
 MOST_PROCESSES = 64  # at once
-_LAST_LINES, _TICK = 12, 1.0
+_LINES_SHOWN = 12
+_OUTPUT_KEPT_BYTES = 4096
+_PIPE_BYTES = 1 << 16
+_TICK_SECONDS = 1.0
+
+
+class CallerGone(Exception):
+    """Nobody waits for the result any more."""
 
 
 @dataclass
-class _Running:
+class _RankProcess:
     rank: int
     process: BaseProcess
-    down: Connection
-    asks: Ask | None = None
+    from_rank: Connection
+    to_rank: Connection
+    output: int | None  # the pipe that it prints to, until that is closed
+    output_tail: bytes = b""
+    question: Ask | None = None  # what it waits for
+
+    def read_output(self) -> None:
+        if self.output is None:
+            return
+        chunk = os.read(self.output, _PIPE_BYTES)
+        self.output_tail = (self.output_tail + chunk)[-_OUTPUT_KEPT_BYTES:]
+        if not chunk:
+            os.close(self.output)
+            self.output = None
+
+    def answer(self, data: bytes | None) -> None:
+        with contextlib.suppress(BrokenPipeError):  # it has died, which the next look at it will tell
+            self.to_rank.send(data)
+        self.question = None
+
+    def stop(self) -> None:
+        """End it, with the processes that it started, and read the last that it printed."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid or 0, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+        if self.output is not None and wait([self.output], 0):
+            self.read_output()
+        if self.output is not None:
+            os.close(self.output)
+            self.output = None
 
 
 class Processes:
-    def __init__(self, script: Script, scratch: Path) -> None:
-        require_extra("torch", "A dry run needs")
+    """`from_caller` closes when the caller ends. No rank may hold it or `to_caller` open."""
+
+    def __init__(self, script: Script, guard: Guard, from_caller: Connection, to_caller: Connection) -> None:
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")  # so that the script chooses the CPU
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(guard.scratch, "inductor")  # an import makes it
         from chakra_tools.record.dry.process import import_for_all
 
         import_for_all()
-        self.script, self.scratch = script, scratch
+        self.script = script
         self.programs: dict[int, Program] = {}
-        self._mail: dict[tuple[int, object], bytes | None] = {}
-        self._running: dict[Connection, _Running] = {}
+        self.file_changes: Changes = {}
+        self._guard = guard
+        self._from_caller = from_caller
+        self._to_caller = to_caller
+        self._mail: dict[tuple[int, object], bytes | None] = {}  # by sender and key
+        self._running: dict[int, _RankProcess] = {}
 
     def run(self, ranks: Iterable[int], model_of: Callable[[int], int] | None = None) -> None:
         """A message comes from its sender's model. Without models, the peers of these ranks are run too."""
         queue = [rank for rank in dict.fromkeys(ranks) if rank not in self.programs]
         try:
             while queue or self._running:
-                is_stuck = all(one.asks for one in self._running.values())
-                if queue and (is_stuck or sum(not one.asks for one in self._running.values()) < (os.cpu_count() or 1)):
+                busy = sum(running.question is None for running in self._running.values())
+                if queue and busy < (os.cpu_count() or 1):
                     self._start(queue.pop(0))
                     continue
-                if is_stuck:  # nobody will send it
-                    self._answer(next(iter(self._running.values())), None)
+                if not busy:  # each waits for another, so nobody will send it
+                    next(iter(self._running.values())).answer(None)
                 for peer in self._listen():
-                    if model_of is None and peer not in (*queue, *self._begun()):
+                    if model_of is None and peer not in (*queue, *self.programs, *self._running):
                         queue.append(peer)
                 self._deliver(queue, model_of)
-                if tell := progress.listener.get():
-                    tell("Running ranks", len(self.programs), len(self._begun()) + len(queue))
+                if listener := progress.listener.get():
+                    listener("Running ranks", len(self.programs), len(self.programs) + len(self._running) + len(queue))
         finally:
-            for one in self._running.values():
-                one.process.kill()
-                one.process.join()
-
-    def _begun(self) -> list[int]:
-        return [*self.programs, *(one.rank for one in self._running.values())]
+            for running in self._running.values():
+                running.stop()
 
     def _start(self, rank: int) -> None:
-        from chakra_tools.record.dry.process import run_rank
-
         if len(self._running) >= MOST_PROCESSES:
             raise ChakraError(
                 f"More than {MOST_PROCESSES} ranks of {self.script.path} wait for each other's sends.",
                 "That is the limit. Use fewer pipeline stages, or fewer ranks.",
             )
         context = multiprocessing.get_context("fork")
-        (up, their_up), (their_down, down) = context.Pipe(duplex=False), context.Pipe(duplex=False)
-        process = context.Process(target=run_rank, args=(self.script, rank, their_up, their_down, self._printed(rank)))
+        from_rank, rank_sends = context.Pipe(duplex=False)
+        rank_receives, to_rank = context.Pipe(duplex=False)
+        output, rank_prints = os.pipe()
+        process = context.Process(target=self._become_rank, args=(rank, rank_sends, rank_receives, rank_prints))
         process.start()
-        their_up.close()
-        their_down.close()
-        self._running[up] = _Running(rank, process, down)
+        rank_sends.close()
+        rank_receives.close()
+        os.close(rank_prints)
+        self._running[rank] = _RankProcess(rank, process, from_rank, to_rank, output)
 
-    def _printed(self, rank: int) -> Path:
-        return self.scratch / f"printed.{rank}"
+    def _become_rank(self, rank: int, sends: Connection, receives: Connection, prints: int) -> None:
+        from chakra_tools.record.dry.process import run_rank
+
+        self._from_caller.close()
+        self._to_caller.close()
+        progress.listener.set(None)
+        run_rank(self.script, rank, self._guard, sends, receives, prints)
 
     def _listen(self) -> list[int]:
-        """Returns the peers that ranks named."""
+        """Wait for the ranks' next messages, and return the peers that they named."""
+        sources: list[Any] = [self._from_caller]
+        sources += [running.from_rank for running in self._running.values()]
+        sources += [running.output for running in self._running.values() if running.output is not None]
+        ready = wait(sources, _TICK_SECONDS)
+        if self._from_caller in ready:
+            raise CallerGone
+
         peers = []
-        for up in cast(list[Connection], wait(list(self._running), _TICK)):
-            one, message = self._running[up], self._next_message(up)
+        for running in list(self._running.values()):
+            if running.output in ready:
+                running.read_output()
+            # A child of the rank's may hold its pipe open after it has died.
+            if running.from_rank not in ready and running.process.is_alive():
+                continue
+            message = self._next_message(running)
             if isinstance(message, Peer):
                 peers.append(message.rank)
             elif isinstance(message, Post):
-                self._mail[one.rank, message.key] = message.data
+                self._mail[running.rank, message.key] = message.data
             elif isinstance(message, Ask):
-                one.asks = message
-            elif isinstance(message, Failure):
-                last = self._printed(one.rank).read_text(errors="replace").splitlines()[-_LAST_LINES:]
-                printed = ["It had printed:", *(f"  {line}" for line in last)] if last else []
-                raise ChakraError("\n".join([message.cause, *printed]), message.advice)
+                running.question = message
+            elif isinstance(message, Finished):
+                self.programs[running.rank] = msgspec.msgpack.decode(message.program, type=Program)
+                self.file_changes |= message.file_changes
+                self._running.pop(running.rank).stop()
             else:
-                self.programs[one.rank] = msgspec.msgpack.decode(message, type=Program)
-                self._running.pop(up).process.join()
+                self._running.pop(running.rank).stop()
+                raise _error_of(message, running.output_tail)
         return peers
 
-    def _next_message(self, up: Connection) -> Any:
-        try:
-            return up.recv()
-        except EOFError:
-            one = self._running[up]
-            one.process.join()
-            cause = f"The process of rank {one.rank} of {self.script.path} died with status {one.process.exitcode}."
-            return Failure(cause, "It may have run out of memory, or passed a fake tensor to code outside PyTorch.")
+    def _next_message(self, running: _RankProcess) -> Any:
+        with contextlib.suppress(EOFError):
+            if running.from_rank.poll():
+                return running.from_rank.recv()
+        running.process.join(_TICK_SECONDS)
+        status = running.process.exitcode
+        process = f"The process of rank {running.rank} of {self.script.path}"
+        if status is None or status >= 0:
+            cause = f"{process} ended before its steps were recorded, with status {status or 0}."
+            return Failure(cause, "Native code called exit, or the script put another program in its place.")
+        cause = f"{process} was killed by signal {-status} ({signal.strsignal(-status)})."
+        return Failure(cause, "It may have run out of memory, or passed a fake tensor to code outside PyTorch.")
 
     def _deliver(self, queue: list[int], model_of: Callable[[int], int] | None) -> None:
-        alive = {*queue, *(one.rank for one in self._running.values())}
-        for one in self._running.values():
-            if one.asks:
-                sender = one.asks.sender
-                sender = sender if model_of is None or sender in alive or sender in self.programs else model_of(sender)
-                if (sender, one.asks.key) in self._mail or sender not in alive:
-                    self._answer(one, self._mail.get((sender, one.asks.key)))
+        unfinished = {*queue, *self._running}
+        for running in self._running.values():
+            if running.question is None:
+                continue
+            sender, key = running.question
+            if model_of is not None and sender not in unfinished and sender not in self.programs:
+                sender = model_of(sender)
+            if (sender, key) in self._mail or sender not in unfinished:
+                running.answer(self._mail.get((sender, key)))
 
-    @staticmethod
-    def _answer(one: _Running, data: bytes | None) -> None:
-        one.down.send(data)
-        one.asks = None
+
+def _error_of(failure: Failure, output_tail: bytes) -> ChakraError:
+    lines = [failure.cause]
+    printed = output_tail.decode(errors="replace").splitlines()[-_LINES_SHOWN:]
+    if printed:
+        lines.append("It had printed:")
+        lines += [f"  {line}" for line in printed]
+    return ChakraError("\n".join(lines), failure.advice)

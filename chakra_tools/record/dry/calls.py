@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._python_dispatch import _disable_current_modes
 
+from chakra_tools.dryrun.guard.view import FileView
 from chakra_tools.errors import ChakraError
 from chakra_tools.record.dry.forms import tensors_in
 from chakra_tools.record.dry.log import Log, Stream
@@ -77,9 +79,21 @@ class _Work(dist.Work):  # type: ignore[misc]
         return _done(self.calls.log, self.stream, self.outputs)
 
 
+class _DistributedWithNccl:
+    """`torch.distributed`, but every group's backend is named as on a GPU."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dist, name)
+
+    def get_backend(self, group: Any = None) -> str:
+        return "nccl"
+
+
 class Calls:
-    def __init__(self, log: Log, values: Values, tell: Tell) -> None:
+    def __init__(self, log: Log, values: Values, tell: Tell, files: FileView) -> None:
         self.log, self.values, self.tell = log, values, tell
+        self.files = files
+        self.is_setting_up = True  # until the script enters its training loop
         self.groups: dict[str, Group] = {}
         self.unawaited: dict[int, _Work] = {}  # PyTorch holds only the C++ half of each
         self._streams: dict[object, Stream] = {}
@@ -104,12 +118,17 @@ class Calls:
         )
         c10d.rendezvous = lambda *_, **__: iter([(dist.HashStore(), rank, world)])
 
+        # From PyTorch 2.14 on, a schedule that sees "fake" will not send its stages' shapes, which we do carry.
+        schedules = importlib.import_module("torch.distributed.pipelining.schedules")
+        schedules.dist = _DistributedWithNccl()  # type: ignore[attr-defined]
+
     def of_c10d(self, operator: Any, kind: str, named: dict[str, Any]) -> Any:
         group = self.groups[dist.ProcessGroup.unbox(named["process_group"]).group_name]
         inputs, outputs = (list(tensors_in([named.get(name) for name in names])) for names in (_INPUTS, _OUTPUTS))
         outputs = outputs if outputs or kind in ("send", "gather") else inputs
         call = self._call(kind, group, named, outputs if kind == "scatter" else inputs, outputs)
         receive = self._exchange(call, group, named, inputs, outputs)
+        self._share_files(kind, group)
         event, stream = self._note(operator, named, call, inputs, outputs, named.get("async_op", True))
 
         def on_wait() -> None:
@@ -125,6 +144,22 @@ class Calls:
             work.boxed() if "Work" in str(one.type) else next(iter(named.values())) for one in operator._schema.returns
         ]
         return tuple(results) if len(results) > 1 else results[0] if results else None
+
+    def _share_files(self, kind: str, group: Group) -> None:
+        """After a barrier, or any collective of the set-up, a rank may count on the files that rank 0 wrote."""
+        is_meeting = kind == "barrier" or (self.is_setting_up and kind not in ("send", "recv"))
+        if not is_meeting or group.size == 1 or 0 not in group.ranks:
+            return
+        group_number = list(self.groups).index(group.name)
+        self._turns[kind, group_number] += 1
+        collective = f"{kind} {self._turns[kind, group_number]} of group {group_number}"
+        if dist.get_rank() == 0:
+            self.files.give_changes(collective)
+            self.tell(Post((collective,), None))
+            return
+        if kind == "barrier":  # rank 0 may still be running. Other collectives need not block, so they must not wait.
+            self.tell(Ask(0, (collective,)))
+        self.files.take_changes(collective)
 
     def of_functional(self, operator: Any, kind: str, named: dict[str, Any], result: Any) -> None:
         name = named["group_name"]

@@ -10,7 +10,6 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import _disable_current_modes
 
 from chakra_tools.record.dry.log import Log
 from chakra_tools.record.dry.values import Values
@@ -62,29 +61,20 @@ def follow_modules(log: Log) -> None:
 def accept_fakes(values: Values) -> None:
     for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
         importlib.import_module(name)._foreach_supported_types.append(FakeTensor)
-    swap, load = torch.utils.swap_tensors, torch.load
+    swap = torch.utils.swap_tensors
 
     def swapped(*tensors: Any) -> None:
         values.fakes.mode.fake_tensor_converter.meta_converter.tensor_memo.clear()  # its weak references forbid a swap
         swap(*tensors)
 
-    def loaded(*args: Any, **options: Any) -> Any:
-        with _disable_current_modes():
-            return load(*args, **options)
-
-    torch.utils.swap_tensors, torch.load = swapped, loaded
+    torch.utils.swap_tensors = swapped
 
 
 def turn_off_side_effects(log: Log) -> None:
-    def unsaved(*_: Any, **__: Any) -> None:
-        log.notes.say("left out", "not_saved", "saving checkpoints, since fake weights must not replace real ones")
-
     def uncompiled(model: Any = None, **_: Any) -> Any:
         log.notes.say("warning", "not_compiled", "torch.compile is off: the prediction is of the eager program")
         return uncompiled if model is None else model
 
-    checkpoint = importlib.import_module("torch.distributed.checkpoint")
-    torch.save = checkpoint.save = checkpoint.async_save = unsaved  # type: ignore[attr-defined]
     torch.compile = uncompiled
     iterate: Callable[[Any], Any] = torch.utils.data.DataLoader.__iter__
 

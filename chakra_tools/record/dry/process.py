@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import importlib
 import os
 import runpy
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from subprocess import CalledProcessError
 from typing import Any, NoReturn
 
 import msgspec
 import torch
 
+from chakra_tools.dryrun.guard import linux, trackers
+from chakra_tools.dryrun.guard.view import FileView, Guard
 from chakra_tools.errors import ChakraError
 from chakra_tools.record import capture
 from chakra_tools.record.dry import as_cuda, hooks
 from chakra_tools.record.dry.calls import Calls
+from chakra_tools.record.dry.checkpoints import Checkpoints
 from chakra_tools.record.dry.log import Log
 from chakra_tools.record.dry.mode import DryMode
-from chakra_tools.record.dry.program import Ask, Failure, Program, Script
+from chakra_tools.record.dry.program import Ask, Failure, Finished, Program, Script
 from chakra_tools.record.dry.values import UnknownInteger, Values, patch_readers, unknown_shape
 from chakra_tools.record.dry.where import is_installed, is_users
 from chakra_tools.records import GRADIENTS
 
 _UNLESS_TOLD = 2  # steps
 _HOW_TO_CAPTURE = "Put its loop in `with chakra_tools.capture(...) as recorder:`, and call recorder.step()."
+_PR_SET_PDEATHSIG = 1
+_REFUSED_WRITES = (errno.EACCES, errno.EROFS, errno.EOVERFLOW)
+_exit = os._exit  # the script gets another
 _SHARED_IMPORTS = (
     "torch._dynamo",
     "torch.distributed.checkpoint",
@@ -45,10 +54,11 @@ def import_for_all() -> None:
 
 
 class _Rank:
-    def __init__(self, rank: int, up: Connection, down: Connection) -> None:
+    def __init__(self, rank: int, up: Connection, down: Connection, files: FileView) -> None:
+        self.files = files
         self.rank, self.up, self.down, self.log = rank, up, down, Log()
         self.values = Values(self.log)
-        self.calls = Calls(self.log, self.values, self.tell)
+        self.calls = Calls(self.log, self.values, self.tell, files)
         self.number = self.skip = self.handle = 0
         self.steps: int | None = None
 
@@ -56,13 +66,14 @@ class _Rank:
         self.up.send(message)
         return self.down.recv() if isinstance(message, Ask) else None
 
-    def leave(self, message: bytes | Failure) -> NoReturn:
+    def leave(self, message: Finished | Failure) -> NoReturn:
         self.tell(message)
-        os._exit(0)
+        _exit(0)
 
     @contextlib.contextmanager
     def capturing(self, skip: int, steps: int | None) -> Iterator[capture.Recorder]:
         self.skip, self.steps = skip, steps
+        self.calls.is_setting_up = False
         if not skip:
             text = "capture skips no step, so the first one, in which optimizers and buckets are set up, is recorded"
             self.log.notes.say("warning", "first_step_recorded", text)
@@ -83,6 +94,7 @@ class _Rank:
 
     def _step(self) -> None:
         self.log.close(self.handle)
+        self.values.loop_watch.reset()
         self.number += 1
         if self.number == self.skip + (self.steps or _UNLESS_TOLD):
             if self.steps is None:
@@ -99,11 +111,8 @@ class _Rank:
         for value in _parameters():
             log.storages.label([value.grad], GRADIENTS)
         groups, memory = list(self.calls.groups.values()), log.storages.memory()
-        self.leave(
-            msgspec.msgpack.encode(
-                Program(self.rank, log.events, log.forms.all, list(log.sites), groups, memory, list(log.notes))
-            )
-        )
+        program = Program(self.rank, log.events, log.forms.all, list(log.sites), groups, memory, list(log.notes))
+        self.leave(Finished(msgspec.msgpack.encode(program), self.files.changes()))
 
 
 def _parameters() -> list[Any]:
@@ -112,24 +121,44 @@ def _parameters() -> list[Any]:
     ]
 
 
-def run_rank(script: Script, rank: int, up: Connection, down: Connection, printed: os.PathLike[str]) -> NoReturn:
-    """What the script prints goes to the file `printed`."""
-    for number, path in enumerate((os.devnull, str(printed), str(printed))):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT if number else os.O_RDONLY), number)
+def run_rank(script: Script, rank: int, guard: Guard, up: Connection, down: Connection, prints: int) -> NoReturn:
+    """What the script prints goes to the pipe `prints`."""
+    os.setsid()  # so that its children can be stopped with it
+    if sys.platform == "linux":
+        linux.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.dup2(prints, 1)
+    os.dup2(prints, 2)
+    os.close(prints)
     sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     local = min(script.gpus_per_node, script.ranks)
     places = {"RANK": rank, "WORLD_SIZE": script.ranks, "LOCAL_RANK": rank % local, "LOCAL_WORLD_SIZE": local}
     places |= {"GROUP_RANK": rank // local, "MASTER_PORT": 0}
     os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
     sys.argv, sys.path[:0] = [script.path, *script.args], [os.path.dirname(os.path.abspath(script.path))]
-    own = _Rank(rank, up, down)
+    own = _Rank(rank, up, down, FileView(guard))
     try:
+        trackers.switch_off(guard)
+        own.files.enter()
+        _report_hard_exits(own, script)
         _prepare(own, script)
         with DryMode(own.log, own.values, own.calls):
             _run(os.path.abspath(script.path))
         own.leave(Failure(f"{script.path} ended on rank {rank} without calling chakra_tools.capture.", _HOW_TO_CAPTURE))
     except BaseException as error:  # whatever it is, this process must not return into the one that it was forked from
         own.leave(_failure(error, script.path, rank))
+
+
+def _report_hard_exits(own: _Rank, script: Script) -> None:
+    rank_process = os.getpid()
+
+    def exit_reported(status: int) -> NoReturn:
+        if os.getpid() != rank_process:  # multiprocessing ends its workers so
+            _exit(status)
+        caller = traceback.extract_stack(limit=2)[0]
+        cause = f"{script.path} called os._exit({status}) on rank {own.rank}, before its steps were recorded."
+        own.leave(Failure(f"{cause}\n  {caller.filename}, line {caller.lineno}: {caller.line}", ""))
+
+    os._exit = exit_reported
 
 
 def _run(path: str) -> None:
@@ -147,6 +176,7 @@ def _prepare(own: _Rank, script: Script) -> None:
     own.calls.use_fake_groups(own.rank, script.ranks)
     patch_readers(own.values)
     hooks.accept_fakes(own.values)
+    Checkpoints(own.values, own.files).accept_fakes()
     for patch in (hooks.follow_annotations, hooks.follow_modules, hooks.turn_off_side_effects):
         patch(own.log)
     if script.as_cuda:
@@ -169,6 +199,13 @@ def _failure(error: BaseException, script: str, rank: int) -> Failure:
     )
     if ours := next((one for one in causes if isinstance(one, ChakraError)), None):
         cause, advice = ours.cause, ours.advice
+    elif "offline" in cause.lower() or "huggingface.co" in cause:
+        advice = (
+            "A dry run keeps the Hugging Face Hub offline, so that nothing is uploaded. "
+            f"To download public models, give --allow-writes {trackers.hub_cache()}."
+        )
+    elif any(os.strerror(number) in cause for number in _REFUSED_WRITES) or isinstance(error, CalledProcessError):
+        advice = "A dry run refuses the writes that it cannot redirect. --allow-writes DIR lets real ones through."
     elif "cuda" in str(error).lower() or "nvidia" in str(error).lower():
         advice = "A dry run has no GPU. Let the script choose the CPU where torch.cuda.is_available() is False."
     return Failure("\n".join([f"{script} failed on rank {rank}: {cause.rstrip('.')}.", *lines]), advice)

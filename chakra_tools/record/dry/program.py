@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from chakra_tools.dryrun.guard.paths import Changes
 from chakra_tools.notes import Note
 from chakra_tools.records import Group, Memory, Signature
 
@@ -92,6 +93,11 @@ class Post(NamedTuple):
 class Ask(NamedTuple):
     sender: int
     key: tuple[object, ...]
+
+
+class Finished(NamedTuple):
+    program: bytes  # a `Program`, as MessagePack
+    file_changes: Changes
 
 
 class Failure(NamedTuple):

@@ -11,6 +11,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.record.dry.endless_loops import LoopWatch
 from chakra_tools.record.dry.fakes import Fakes
 from chakra_tools.record.dry.forms import tensors_in, written_by
 from chakra_tools.record.dry.log import Log
@@ -46,6 +47,7 @@ class Values:
     def __init__(self, log: Log) -> None:
         self.log, self.life_of, self.reads = log, log.storages.life_of, 0
         self.fakes = Fakes()
+        self.loop_watch = LoopWatch()
 
     def are_known(self, tensors: list[torch.Tensor]) -> bool:
         return all(is_real(one) and not one.is_meta and self.life_of(one).is_known for one in tensors)
@@ -127,6 +129,7 @@ class Values:
 
     def _said(self, value: bool | int | float) -> Any:
         self.reads += 1
+        self.loop_watch.note_read()
         self.log.synchronise("aten::item", self.log.current.content)
         text = f"{current_line() or 'PyTorch'} reads a value, which is a host sync, and gets {value} as a stand-in"
         if isinstance(value, float):

@@ -1,0 +1,185 @@
+"""Record a script in a process apart, which imports PyTorch once and forks the ranks.
+
+The launcher has a session of its own and watches a pipe from its caller. However the caller ends, `kill -9` included,
+the pipe closes, and the launcher stops the ranks and removes the scratch area.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from chakra_tools import progress
+from chakra_tools.dryrun.guard import account, landlock, overlay
+from chakra_tools.dryrun.guard.view import METHOD_VARIABLE, Guard, choose_method, what_is_unguarded
+from chakra_tools.dryrun.models import find_models
+from chakra_tools.dryrun.processes import CallerGone, Processes
+from chakra_tools.errors import ChakraError, require_extra
+from chakra_tools.notes import Note, Notes
+from chakra_tools.record.dry.program import Program, Script
+
+TESTED_TORCH_RELEASES = ("2.13", "2.14")
+
+# The caller's import path is passed on, so that the launcher finds the same packages.
+_START = "import sys; sys.path[:] = sys.argv[3:]; from chakra_tools.dryrun.launcher import main; main()"
+
+
+@dataclass
+class Recording:
+    """What the ranks did. It holds no times, so it serves any hardware."""
+
+    script: Script
+    programs: dict[int, Program]
+    models: list[int]
+    notes: Notes
+    file_changes: dict[str, list[str]]
+
+
+class _Request(NamedTuple):
+    script: Script
+    every_rank: bool
+    scratch: str
+    allowed_folders: tuple[str, ...]
+
+
+class _Progress(NamedTuple):
+    label: str
+    done: int
+    total: int
+
+
+def record(
+    script: Script,
+    every_rank: bool = False,
+    allow_writes: tuple[str, ...] = (),
+    warn: Callable[[Note], None] = lambda note: None,
+) -> Recording:
+    """Run the script's ranks. `warn` gets what the user should know before they start."""
+    require_extra("torch", "A dry run needs")
+    if not os.path.isfile(script.path):
+        raise ChakraError(
+            f"There is no script {script.path}.", "Give its path after the flags, and its own arguments after that."
+        )
+    allowed_folders = tuple(_allowed_folder(folder) for folder in allow_writes)
+    launcher_reads, requests = multiprocessing.Pipe(duplex=False)
+    answers, launcher_writes = multiprocessing.Pipe(duplex=False)
+    descriptors = [launcher_reads.fileno(), launcher_writes.fileno()]
+    launcher = subprocess.Popen(
+        [sys.executable, "-c", _START, *map(str, descriptors), *sys.path],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
+    launcher_reads.close()
+    launcher_writes.close()
+
+    scratch = os.path.realpath(tempfile.mkdtemp(prefix="chakra-dry-run-"))
+    try:
+        requests.send(_Request(script, every_rank, scratch, allowed_folders))
+        return _await_recording(answers, warn)
+    except (EOFError, BrokenPipeError):
+        cause = f"The process that runs the ranks of {script.path} ended with status {launcher.wait()}."
+        raise ChakraError(cause, "It may have run out of memory, or failed to import PyTorch.") from None
+    finally:
+        requests.close()
+        answers.close()
+        launcher.wait()
+        _remove_scratch(scratch)
+
+
+def _allowed_folder(folder: str) -> str:
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise ChakraError(f"Cannot allow writes in {folder}: {error.strerror}.", "Name a folder.") from None
+    return os.path.realpath(folder)
+
+
+def _await_recording(answers: Connection, warn: Callable[[Note], None]) -> Recording:
+    while True:
+        answer = answers.recv()
+        if isinstance(answer, Recording):
+            return answer
+        if isinstance(answer, ChakraError):
+            raise answer
+        if isinstance(answer, Note):
+            warn(answer)
+        elif listener := progress.listener.get():
+            listener(*answer)
+
+
+def main() -> None:
+    """The launcher's side."""
+    requests = Connection(int(sys.argv[1]), writable=False)
+    answers = Connection(int(sys.argv[2]), readable=False)
+    with contextlib.suppress(CallerGone, BrokenPipeError, EOFError):
+        request: _Request = requests.recv()
+        progress.listener.set(lambda *state: answers.send(_Progress(*state)))
+        try:
+            answers.send(_record_ranks(request, requests, answers))
+        except ChakraError as error:
+            answers.send(error)
+        finally:
+            _remove_scratch(request.scratch)
+    os._exit(0)  # to unload PyTorch would take a second
+
+
+def _record_ranks(request: _Request, requests: Connection, answers: Connection) -> Recording:
+    method = choose_method(request.scratch, request.allowed_folders)
+    guard = Guard(method, request.scratch, request.allowed_folders)
+    try:
+        return _record_with(guard, request, requests, answers)
+    except ChakraError as error:
+        # The redirect can do what an overlay cannot, and the first try has changed nothing.
+        was_refused = method == "overlay" and any(os.strerror(number) in error.cause for number in overlay.REFUSALS)
+        if not was_refused or not landlock.version() or os.environ.get(METHOD_VARIABLE):
+            raise
+    scratch = tempfile.mkdtemp(dir=request.scratch)
+    return _record_with(Guard("landlock", scratch, request.allowed_folders), request, requests, answers)
+
+
+def _record_with(guard: Guard, request: _Request, requests: Connection, answers: Connection) -> Recording:
+    notes = Notes()
+    if unguarded := what_is_unguarded(guard.method):
+        notes.say("warning", "files_unguarded", unguarded)
+    _note_untested_torch(notes)
+    for note in notes:
+        answers.send(note)
+
+    processes = Processes(request.script, guard, requests, answers)
+    models = find_models(processes, request.every_rank, notes)
+    file_changes = account.changes_by_kind(processes.file_changes)
+    account.note_changes(file_changes, notes)
+    return Recording(request.script, processes.programs, models, notes, file_changes)
+
+
+def _note_untested_torch(notes: Notes) -> None:
+    from importlib.metadata import version
+
+    installed = version("torch")
+    release = ".".join(installed.split(".")[:2])
+    if release not in TESTED_TORCH_RELEASES:
+        text = f"dry runs are tested with PyTorch {' and '.join(TESTED_TORCH_RELEASES)}, and this is {installed}"
+        notes.say("warning", "untested_torch", text)
+
+
+def _remove_scratch(scratch: str) -> None:
+    """Overlays and scripts leave folders that even their owner may not enter."""
+    for folder, subfolders, _ in os.walk(scratch):
+        for name in subfolders:
+            path = os.path.join(folder, name)
+            if not os.path.islink(path):  # a link leads to a real folder
+                with contextlib.suppress(OSError):
+                    os.chmod(path, stat.S_IRWXU)
+    shutil.rmtree(scratch, ignore_errors=True)

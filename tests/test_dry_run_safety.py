@@ -1,0 +1,236 @@
+"""A dry run leaves the user's files alone, ends with its command, and stops a script that would never end."""
+
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, dry_run, training_script
+
+pytest.importorskip("torch")
+GPU = "--gpu=h100-sxm"
+COMMAND = [sys.executable, "-m", "chakra_tools", "dry-run", GPU]
+TENSOR = "x = torch.randn(9)"
+REAL_FILES = """
+    latest.pt best.pt old.pt state.pkl weights.npy model.safetensors sharded/__0_0.distcp sharded/.metadata
+    metrics.json train.log config.yaml checkpoints/1/model.pt checkpoints/2/model.pt notes.txt scrap.txt kept.txt
+    data/tokens.bin
+"""
+
+
+@pytest.fixture(params=["overlay", "landlock", "python"])
+def method(request, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("CHAKRA_FILE_GUARD", request.param)
+    probe = "import sys; from chakra_tools.dryrun.guard.view import choose_method; choose_method(sys.argv[1], ())"
+    done = subprocess.run([sys.executable, "-c", probe, tmp_path_factory.mktemp("probe")], capture_output=True)
+    if b"does not offer" in done.stderr:
+        pytest.skip(f"this system has no {request.param}")
+    return request.param
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The working folder, with files of an earlier, real run. Each holds "real" and its own name."""
+    folder = tmp_path / "my project, v1:2"
+    for name in REAL_FILES.split():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"real {name}")
+    (folder / "link.log").symlink_to("train.log")
+    (folder / "newest").symlink_to("checkpoints/2")
+    with closing(sqlite3.connect(folder / "runs.db")) as database:
+        database.executescript("create table runs (id); insert into runs values (1);")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def snapshot(folder):
+    """Every entry's bytes or target, permissions and time of change."""
+    entries = {}
+    for path in (folder, *folder.rglob("*")):
+        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+        entries[path] = content, path.lstat().st_mode, path.lstat().st_mtime_ns
+    return entries
+
+
+def note_texts(result):
+    return {note["key"]: note["text"] for note in result["notes"]}
+
+
+def test_the_script_reads_its_changes_back_and_the_folder_stays_the_same(project, method):
+    (project / "train.py").write_text((ROOT / "tests/scripts/change_files.py").read_text())
+    before = snapshot(project)
+    arguments = [] if method == "python" else ["--child-changes-real-files"]
+    result = dry_run(GPU, "train.py", *arguments)
+    assert snapshot(project) == before
+
+    changes = {kind: {os.path.relpath(path) for path in paths} for kind, paths in result["file_changes"].items()}
+    assert changes["overwritten"] >= {"latest.pt", "best.pt", "weights.npy", "train.log", "runs.db", "config.yaml"}
+    assert changes["deleted"] >= {"old.pt", "checkpoints/1", "checkpoints/2", "notes.txt", "scrap.txt"}
+    assert changes["created"] >= {"checkpoints/3/model.pt", "by_child.txt", "moved.txt"}
+    assert "old.pt" in note_texts(result)["not_saved"]
+    assert ("files_unguarded" in note_texts(result)) == (method == "python")
+
+
+def test_ranks_see_what_rank_0_prepared_but_not_the_checkpoint_of_its_later_steps(project, method):
+    before = """
+        import os
+        torch.distributed.init_process_group("nccl")
+        rank = torch.distributed.get_rank()
+        if rank == 0:
+            os.mkdir("run")
+            open("run/index", "w").write("made by rank 0")
+            os.remove("old.pt")
+        torch.distributed.barrier()
+        assert open("run/index").read() == "made by rank 0" and not os.path.exists("old.pt")
+        assert not os.path.exists("run/latest.pt")
+        x = torch.randn(9)
+    """
+    step = "if rank == 0: torch.save(x, 'run/latest.pt')\ntorch.distributed.all_reduce(x)"
+    path = training_script(project, step, before)
+    files = snapshot(project)
+    assert dry_run(GPU, "--ranks=4", path)["ranks_run"] == [0, 1, 3]
+    assert snapshot(project) == files
+
+
+def test_writes_to_an_allowed_folder_are_real(project, method):
+    before = f"""
+        import os, subprocess
+        open("part", "w").write("downloaded")
+        os.rename("part", "cache/weights")
+        subprocess.run(["sh", "-c", "echo child > $0", os.path.abspath("cache/lock")], check=True)
+        open("latest.pt", "w").close()
+        {TENSOR}
+    """
+    result = dry_run(GPU, "--allow-writes=cache", training_script(project, "x + 1", before))
+    assert {path.name: path.read_text() for path in Path("cache").iterdir()} == {
+        "weights": "downloaded",
+        "lock": "child\n",
+    }
+    assert Path("latest.pt").read_text() == "real latest.pt"
+    assert result["file_changes"] == {"overwritten": [str(project / "latest.pt")]}
+
+
+def test_what_python_cannot_redirect_is_refused_and_the_warning_comes_first(project, monkeypatch):
+    monkeypatch.setenv("CHAKRA_FILE_GUARD", "python")
+    path = training_script(project, "__import__('io').FileIO('latest.pt', 'w')")
+    done = subprocess.run([*COMMAND, path], capture_output=True, text=True)
+    assert done.returncode == 1 and "--allow-writes" in done.stderr
+    assert "native code and child processes can still change" in done.stderr.splitlines()[0]
+    assert Path("latest.pt").read_text() == "real latest.pt"
+
+
+def test_a_hugging_face_model_is_saved_and_loaded_again(project):
+    pytest.importorskip("transformers")
+    before = """
+        import transformers
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2))
+        model.save_pretrained(".")
+        model = transformers.GPT2LMHeadModel.from_pretrained(".")
+    """
+    path = training_script(project, "model(torch.ones(1, 8, dtype=torch.long))", before)
+    files = snapshot(project)
+    assert str(project / "model.safetensors") in dry_run(GPU, path)["file_changes"]["overwritten"]
+    assert snapshot(project) == files
+
+
+def test_trackers_and_uploads_are_switched_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://tracker.invalid")
+    monkeypatch.setenv("HF_TOKEN", "made up")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    before = f"import json, os\njson.dump(dict(os.environ), open('{tmp_path}/out/env', 'w'))\n{TENSOR}"
+    path = training_script(tmp_path, "x + 1", before)
+
+    dry_run(GPU, "--allow-writes", tmp_path / "out", path)
+    variables = json.loads((tmp_path / "out/env").read_text())
+    assert (variables["WANDB_MODE"], variables["HF_HUB_OFFLINE"]) == ("disabled", "1")
+    assert variables["MLFLOW_TRACKING_URI"].startswith("sqlite:")
+
+    dry_run(GPU, "--allow-writes", tmp_path / "out", "--allow-writes", tmp_path / "hub", path)
+    variables = json.loads((tmp_path / "out/env").read_text())
+    assert "HF_HUB_OFFLINE" not in variables and "HF_TOKEN" not in variables
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+def test_the_ranks_their_children_and_the_scratch_area_end_with_a_killed_command(tmp_path, monkeypatch):
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    pids = tmp_path / "out/pids"
+    before = f"""
+        import os, subprocess, time
+        child = subprocess.Popen(["sleep", "600"])
+        with open("{pids}", "w") as file:
+            print(os.getpid(), os.getppid(), child.pid, file=file)
+        time.sleep(600)
+    """
+    command = subprocess.Popen([*COMMAND, "--allow-writes", pids.parent, training_script(tmp_path, "pass", before)])
+    wait_until(lambda: pids.exists() and pids.read_text())
+    try:
+        assert list(temporary.iterdir()) and all(map(is_running, pids.read_text().split()))
+        command.kill()
+        command.wait()
+        wait_until(lambda: not any(map(is_running, pids.read_text().split())))
+        assert not list(temporary.iterdir())
+    finally:
+        for pid in filter(is_running, pids.read_text().split()):
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+
+
+def test_only_the_tail_of_what_a_script_prints_is_kept(tmp_path):
+    step = "for line in range(2000): print(line, 'x' * 10**5)\nprint('the end')\n1 / 0"
+    error = dry_run(GPU, training_script(tmp_path, step), status=1)["error"]
+    assert "  the end" in error and len(error) < 10_000
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        ("while x.sum().item() > 0.5:\n    x = x / 2", ["the loop at line 5", "never ends", "while x.sum().item()"]),
+        ("while True:\n    loss = x.sum().item()\n    if loss < 0.5: break", ["the loop at line 5", "never ends"]),
+        ("__import__('os')._exit(3)", ["called os._exit(3)", "line 5"]),
+    ],
+)
+def test_a_script_that_would_never_finish_is_stopped_at_its_line(tmp_path, step, words):
+    error = dry_run(GPU, training_script(tmp_path, step, TENSOR), status=1)["error"]
+    assert [word for word in words if word not in error] == [] and "out of memory" not in error
+
+
+def test_loops_that_read_values_and_do_end_are_left_to_run(tmp_path):
+    step = """
+        laps = 0
+        while laps < 100 and x.sum().item() > 0.5:
+            laps += 1
+        for _ in range(100):
+            while x.sum().item() < 0.5:
+                pass
+    """
+    assert "stand_in_value" in note_texts(dry_run(GPU, training_script(tmp_path, step, TENSOR)))
+
+
+def test_an_untested_release_of_pytorch_gets_a_warning(tmp_path, monkeypatch):
+    path = training_script(tmp_path, "x + 1", TENSOR)
+    assert "untested_torch" not in note_texts(dry_run(GPU, path))
+    (tmp_path / "torch-2.99.0.dist-info").mkdir()
+    (tmp_path / "torch-2.99.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.99.0\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "this is 2.99.0" in note_texts(dry_run(GPU, path))["untested_torch"]
