@@ -16,11 +16,11 @@ import psutil
 from benchmarks.hardware_tables import measured
 from chakra_tools import ChakraError, WhatIf, convert_job
 from chakra_tools.dryrun import times
-from chakra_tools.dryrun.job import DryRun, predict, timer_for
 from chakra_tools.dryrun.launcher import Recording, record
+from chakra_tools.dryrun.prediction import DryRun, predict, timer_for
+from chakra_tools.dryrun.program import Script
 from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.notes import Notes
-from chakra_tools.record.dry.program import Script
 from sample_traces.torchrun import train
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.hardware_tables import GEMM_GPUS, collectives, gemms, measured
-from chakra_tools.hardware import call_time
+from chakra_tools.hardware import collective_time
 from chakra_tools.hardware.gpu import FOLDER, IDEAL_US, Curves, Gpu, read_gpu
 from chakra_tools.hardware.kernel_time import USUAL_SHARE, kernel_time
 
@@ -97,10 +97,10 @@ def main() -> None:
         times = own.pivot_table(index=["collective", "ranks"], columns="total_bytes", values="time_us")
         by_kind = {kind: times.loc[kind].values.tolist() for kind in own.collective.unique()}
         gpu = gpus[GEMM_GPUS[column]]
-        fabric = call_time.Fabric(
+        fabric = collective_time.Fabric(
             gpu.link, times.columns.tolist(), by_kind, f"NCCL on {gpu.name}, from {AICONFIGURATOR}"
         )
-        write(call_time.FOLDER / f"{gpu.fabric}.json", fabric)
+        write(collective_time.FOLDER / f"{gpu.fabric}.json", fabric)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pandas as pd
 
 from benchmarks.hardware_tables import GEMM_GPUS, collectives, gemms, measured
 from chakra_tools import WhatIf, convert_job, load
-from chakra_tools.hardware.call_time import Network, Spread, call_time
+from chakra_tools.hardware.collective_time import Network, Placement, collective_time
 from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.hardware.kernel_time import kernel_time, mean_curves
 
@@ -43,7 +43,9 @@ def gemm_errors(target_of) -> list[float]:
 
 def modelled(column: str, kind: str, ranks: int, total: int, fabric: str | None = None) -> float:
     network = Network(fabric or GPUS[column].fabric, 8, GPUS[column].link, 50)
-    return call_time(network, kind, total / ranks if kind == "all_gather" else total, Spread(ranks, 1, ranks)).total()
+    return collective_time(
+        network, kind, total / ranks if kind == "all_gather" else total, Placement(ranks, 1, ranks)
+    ).total()
 
 
 def size_error() -> float:
@@ -73,8 +75,8 @@ def two_nodes_error() -> float:
         Network("a100", 8, 300, NODE_GB_S / 8),
     )
     predicted = [
-        call_time(network, "all_reduce", size, Spread(16, 2, 8)).total(
-            one / call_time(network, "all_reduce", size, Spread(8, 1, 8)).total()
+        collective_time(network, "all_reduce", size, Placement(16, 2, 8)).total(
+            one / collective_time(network, "all_reduce", size, Placement(8, 1, 8)).total()
         )
         for size, one in times[8].items()
     ]

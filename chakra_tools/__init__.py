@@ -14,9 +14,9 @@ from chakra_tools.record.capture import capture
 if TYPE_CHECKING:
     from chakra_tools.api import load, replay_job
     from chakra_tools.hardware.cluster import Cluster
-    from chakra_tools.pipeline.checks import check_job, repair_job
     from chakra_tools.pipeline.conversion import convert_job
-    from chakra_tools.whatif.options import WhatIf
+    from chakra_tools.predict.what_if import WhatIf
+    from chakra_tools.storage.check_and_repair import check_job, repair_job
 
 __all__ = [
     "ChakraError",
@@ -32,11 +32,11 @@ __all__ = [
 
 _HOMES = {
     "Cluster": "hardware.cluster",
-    "WhatIf": "whatif.options",
-    "check_job": "pipeline.checks",
+    "WhatIf": "predict.what_if",
+    "check_job": "storage.check_and_repair",
     "convert_job": "pipeline.conversion",
     "load": "api",
-    "repair_job": "pipeline.checks",
+    "repair_job": "storage.check_and_repair",
     "replay_job": "api",
 }
 

@@ -16,14 +16,14 @@ from chakra_tools.formats.job_files import groups_path
 from chakra_tools.memory import collector_paused
 from chakra_tools.model.job import Graphs, Job
 from chakra_tools.notes import Notes
-from chakra_tools.pipeline.loading import load_job
+from chakra_tools.predict.changes import chosen_ranks
+from chakra_tools.predict.replay_figures import ReplayFigures, kept_range, played, predict, steps_by_rank
+from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.assembly import assemble
+from chakra_tools.records import MAX_WORLD
 from chakra_tools.replay.retiming import event_times
 from chakra_tools.replay.run import Baseline, Run, baseline_of, measured_run
-from chakra_tools.traces.distributed import MAX_WORLD
-from chakra_tools.whatif.changes import chosen_ranks
-from chakra_tools.whatif.options import WhatIf
-from chakra_tools.whatif.prediction import Figures, kept_range, played, predict, steps_by_rank
+from chakra_tools.storage.loading import load_job
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from chakra_tools.analysis.frames import Frames
     from chakra_tools.analysis.report import Report
     from chakra_tools.analysis.sweep import Sweep
-    from chakra_tools.pipeline.writing import Saved
-    from chakra_tools.whatif.layout import Layout
+    from chakra_tools.edits.replica_layout import Layout
+    from chakra_tools.storage.writing import Saved
 
 _MOST_DRAWN_RANKS = 64
 
@@ -145,8 +145,8 @@ class LoadedJob(_Tables):
 
     def scale(self, ranks: int, what_if: WhatIf | None = None, *, data_parallel_group: str | None = None) -> ScaledJob:
         """The job with more data-parallel replicas, `ranks` ranks in all. Its graphs are made when first needed."""
-        from chakra_tools.whatif.layout import lay_out
-        from chakra_tools.whatif.replicas import find_replicas
+        from chakra_tools.edits.data_parallel_groups import find_replicas
+        from chakra_tools.edits.replica_layout import lay_out
 
         _check_scaling([ranks], what_if, data_parallel_group)
         notes = Notes()
@@ -172,7 +172,7 @@ class LoadedJob(_Tables):
 
     def save(self, prefix: PathLike) -> Saved:
         """Write PREFIX.<rank>.et, PREFIX.groups.json and ASTRA-sim's starter files."""
-        from chakra_tools.pipeline.writing import write_graphs
+        from chakra_tools.storage.writing import write_graphs
 
         with collector_paused():
             return write_graphs(self._graphs, prefix, self._inputs)
@@ -218,15 +218,15 @@ class ScaledJob(LoadedJob):
     def ranks(self) -> list[int]:
         return list(range(self._layout.ranks))
 
-    def _of_all_ranks(self) -> Figures:
-        from chakra_tools.whatif.scale import copied_ranks
+    def _of_all_ranks(self) -> ReplayFigures:
+        from chakra_tools.edits.add_replicas import copied_ranks
 
         traced = {rank.rank: rank for rank in self.prediction.ranks}
         origins = enumerate(copied_ranks(tuple(traced), self._layout))
         return replace(self.prediction, ranks=[replace(traced[model], rank=rank) for rank, (model, _) in origins])
 
 
-class ReplayResult(Figures, _Tables):
+class ReplayResult(ReplayFigures, _Tables):
     """Its dataclass fields are what `chakra replay --json` prints."""
 
     job: LoadedJob  # the replayed run, as a job of its own
@@ -260,7 +260,7 @@ def _predicted(
     result = ReplayResult(**{field.name: getattr(figures, field.name) for field in fields(figures)})
 
     def graphs() -> Graphs:
-        from chakra_tools.whatif.predicted_graphs import predicted_graphs, with_network_speed
+        from chakra_tools.predict.predicted_graphs import predicted_graphs, with_network_speed
 
         speed = what_if.network_speed if what_if.ranks is None else 1
         return predicted_graphs(

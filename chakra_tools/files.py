@@ -79,14 +79,14 @@ def clear_partials(folder: PathLike, names: str) -> None:
 
 
 @contextlib.contextmanager
-def whole_file(path: PathLike) -> Iterator[BinaryIO]:
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """Yield a hidden file that takes the place of `path` only once the block has ended well."""
-    with whole_files() as batch, batch.open(path) as stream:
+    with atomic_batch() as batch, batch.open(path) as stream:
         yield stream
 
 
 def write_text(path: PathLike, text: str) -> None:
-    with whole_file(path) as stream:
+    with atomic_write(path) as stream:
         stream.write(text.encode(errors="backslashreplace"))
 
 
@@ -152,7 +152,7 @@ def _spooled(path: PathLike) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def whole_files() -> Iterator[Batch]:
+def atomic_batch() -> Iterator[Batch]:
     batch = Batch()
     try:
         yield batch

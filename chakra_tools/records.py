@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 EMPTY_LIST = b"[]"
+MAX_WORLD = 1 << 22  # ranks
 DeviceProperties = dict[str, int | str]  # one GPU, as Kineto describes it
 MEMORY_PARTS = "weights", "gradients", "optimizer_state", "activations"
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS = MEMORY_PARTS
@@ -107,3 +108,11 @@ def parse_json(text: bytes | str) -> Any:
 def parse_list(text: bytes | str) -> list[Any]:
     value = parse_json(text)
     return value if isinstance(value, list) else []
+
+
+def int_list(value: Any) -> tuple[int, ...]:
+    """A list of integers, perhaps inside a string. One that Kineto abbreviated does not parse, and gives ()."""
+    items = parse_list(value) if isinstance(value, str) else value
+    if isinstance(items, list) and all(type(item) is int and 0 <= item < 1 << 62 for item in items):
+        return tuple(items)
+    return ()

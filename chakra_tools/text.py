@@ -81,3 +81,7 @@ def bandwidth_in(text: str) -> float:
         raise ValueError(f"{text!r} is not a bandwidth such as 50, 50GB/s or 400Gb/s.")
     number, prefix, unit = found.groups("")
     return float(number) * {"M": 1e-3, "T": 1e3}.get(prefix, 1) / (8 if unit.startswith("b") else 1)
+
+
+def plain_text(value: object) -> str:
+    return "" if value is None else str(value).encode(errors="replace").decode()

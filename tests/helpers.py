@@ -14,14 +14,14 @@ from chakra_tools.astra.repair import tables_of
 from chakra_tools.cli.main import main
 from chakra_tools.convert.converter import convert
 from chakra_tools.formats.job_files import find_graphs
-from chakra_tools.formats.node import Graph, Node
-from chakra_tools.formats.node_order import earliest_ends
 from chakra_tools.formats.reader import read_graph
 from chakra_tools.link.linker import link_files
-from chakra_tools.model.comm import Comm, Wire
+from chakra_tools.model.comm import CommOp, SimulatedComm
 from chakra_tools.model.info import Info
 from chakra_tools.model.kinds import COLLECTIVE
-from chakra_tools.pipeline.writing import write_files
+from chakra_tools.model.node import Graph, Node
+from chakra_tools.model.node_order import earliest_ends
+from chakra_tools.storage.writing import write_files
 from sample_traces.generator import run, write_traces
 
 ROOT = Path(__file__).parent.parent
@@ -255,7 +255,7 @@ def foreign_node(node_id, kind=4, after=(), us=10, host=False, name="node", **co
     if kind == COLLECTIVE:
         comm = {"comm_type": 0, "comm_size": 64} | comm
     made = Node(node_id, name, on_host=host, duration=us * 1000, after=tuple(after), type=kind)
-    made.comm = Comm(wire=Wire(**comm)) if kind > 4 else None
+    made.comm = CommOp(simulated=SimulatedComm(**comm)) if kind > 4 else None
     return made
 
 

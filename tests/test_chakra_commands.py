@@ -38,12 +38,12 @@ def test_each_parallelism_has_its_edges(tmp_path, parallelism, sources):
 def test_a_second_pass_waits_for_each_layers_gradient(tmp_path):
     nodes = text_graph(tmp_path, "DATA", passes=2)
     assert (nodes[11].name, nodes[11].duration, nodes[11].after) == ("COMP_NODE_a_FWD", 1000, (10,))
-    assert (nodes[10].name, nodes[10].comm.wire.comm_size) == ("COMM_COLL_NODE_a_ALLREDUCE", 32)
+    assert (nodes[10].name, nodes[10].comm.simulated.comm_size) == ("COMM_COLL_NODE_a_ALLREDUCE", 32)
 
 
 def test_a_hybrid_shares_out_the_dimensions(tmp_path):
     nodes = text_graph(tmp_path, "HYBRID_DATA_MODEL", dims=("--num_dims", 3))
-    assert {n.comm.wire.comm_size: n.comm.wire.involved_dim for n in nodes if n.comm} == {
+    assert {n.comm.simulated.comm_size: n.comm.simulated.involved_dim for n in nodes if n.comm} == {
         8: (True, False, False), 16: (True, False, False), 32: (False, True, True),
     }  # fmt: skip
 
@@ -121,6 +121,6 @@ def test_the_generator_writes_its_fourteen_examples(tmp_path, monkeypatch):
     invoke(commands.generator, "--num_npus", 2, "--default_runtime", 9, "--default_comm_size", 128)
     first, second = read_graph("two_comp_nodes_dependent.1.et").nodes
     assert (len(list(tmp_path.iterdir())), second.after, second.duration) == (28, (first.id,), 9000)
-    assert read_graph("ALL_GATHER.0.et").nodes[0].comm.wire.comm_size == 128
+    assert read_graph("ALL_GATHER.0.et").nodes[0].comm.simulated.comm_size == 128
     assert len(read_graph("one_metadata_node_all_types.0.et").nodes[0].payload.attrs) == 30
     assert check_job("ALL_REDUCE").ok

@@ -9,7 +9,7 @@ from helpers import SAMPLES, chakra_json, invoke
 
 import chakra_tools
 from chakra_tools.cli import et_converter, trace_link
-from chakra_tools.files import whole_file
+from chakra_tools.files import atomic_write
 
 BIN = Path(sys.executable).parent
 
@@ -64,7 +64,7 @@ def test_wrong_files_get_one_message(trace, tmp_path):
 
 def test_an_interrupted_write_leaves_the_earlier_file_and_nothing_else(tmp_path):
     (tmp_path / "out").write_text("earlier")
-    with pytest.raises(KeyboardInterrupt), whole_file(tmp_path / "out") as stream:
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "out") as stream:
         stream.write(b"half")
         raise KeyboardInterrupt
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out", "earlier")]

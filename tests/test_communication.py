@@ -25,7 +25,7 @@ def only_comm(trace, host=True):
 )
 def test_the_type_comes_from_the_call_though_the_kernel_says_sendrecv(trace, name, comm_type):
     comm = only_comm(trace.collective(name, 0, 10, 50))
-    assert (comm.wire.comm_type, comm.wire.comm_size, comm.wire.pg_name, comm.wire.stand_in) == (
+    assert (comm.simulated.comm_type, comm.simulated.comm_size, comm.simulated.pg_name, comm.simulated.stand_in) == (
         comm_type,
         1024,
         "0",
@@ -35,7 +35,7 @@ def test_the_type_comes_from_the_call_though_the_kernel_says_sendrecv(trace, nam
 
 def test_the_item_size_is_the_traces_own_and_a_list_adds_up(trace):
     data = tensors(tensor(100, dtype="c10::Float3_new", size=3), tensor(10, 10, dtype="c10::BFloat16", size=2))
-    assert only_comm(trace.collective("allreduce_coalesced", 0, 10, 50, data)).wire.comm_size == 500
+    assert only_comm(trace.collective("allreduce_coalesced", 0, 10, 50, data)).simulated.comm_size == 500
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("BFloat16", 2), ("Float8_e4m3fn", 1), ("Long", 8), ("ComplexDouble", 16)])
@@ -49,7 +49,7 @@ def test_kinetos_named_arguments_suffice(trace, dtype, size):
     }
     trace.op("record_param_comms", 0, 9, named=args).launch("nccl", 2, 10, 50)
     comm = only_comm(trace, host=False)
-    assert (comm.wire.comm_size, comm.group, comm.wire.pg_name) == (50 * size, "5", "0")
+    assert (comm.simulated.comm_size, comm.group, comm.simulated.pg_name) == (50 * size, "5", "0")
 
 
 def test_the_backends_annotation_suffices(trace):
@@ -57,7 +57,7 @@ def test_the_backends_annotation_suffices(trace):
         "k", 2, 10, 5
     )
     comm = only_comm(trace, host=False)
-    assert (comm.wire.comm_type, comm.wire.comm_size) == (kinds.ALL_GATHER, 64)
+    assert (comm.simulated.comm_type, comm.simulated.comm_size) == (kinds.ALL_GATHER, 64)
 
 
 @pytest.mark.parametrize(
@@ -74,21 +74,21 @@ def test_the_backends_annotation_suffices(trace):
 )
 def test_what_astra_sim_cannot_model_runs_with_the_truth_beside_it(trace, name, more, comm_type):
     comm = only_comm(trace.collective(name, 0, 10, 50, **more))
-    assert (comm.wire.comm_type, comm.kind) == (
+    assert (comm.simulated.comm_type, comm.kind) == (
         comm_type,
         {"allreduce": "all_reduce", "something_new": "unknown"}.get(name, name),
     )
-    assert said(trace.graph().info.account.notes, comm.wire.stand_in)[0].kind == "replaced"
+    assert said(trace.graph().info.account.notes, comm.simulated.stand_in)[0].kind == "replaced"
 
 
 def test_a_communication_kernel_with_no_call_is_not_guessed_from_its_name(trace):
     comm = only_comm(trace.op("aten::mm", 0, 90).launch("ncclDevKernel_AllReduce_Sum_f16", 2, 10, 5))
-    assert (comm.kind, comm.wire.comm_type) == ("unknown", kinds.BROADCAST)
+    assert (comm.kind, comm.simulated.comm_type) == ("unknown", kinds.BROADCAST)
 
 
 def test_calls_that_share_one_kernel_are_one_collective(trace):
     trace.record("allreduce", 0, tensor(100)).record("allreduce", 10, tensor(50)).op("nccl:coalesced", 20, 9)
-    assert only_comm(trace.launch("nccl", 22, 30, 50)).wire.comm_size == 600
+    assert only_comm(trace.launch("nccl", 22, 30, 50)).simulated.comm_size == 600
 
 
 def batch(folder, rank, first, second):
@@ -102,15 +102,15 @@ def test_a_batch_gives_siblings_with_global_peers_and_tags_that_both_sides_share
     ours, theirs = comms(batch(tmp_path, 1, "send", "recv")), comms(batch(tmp_path, 3, "recv", "send"))
     assert [(n.name, n.duration) for n in ours] == [("ncclKernel_SendRecv", 76_000), ("[recv]", 0), ("[send]", 0)]
     assert len({(n.after, n.edges) for n in ours}) == 1
-    assert [(n.comm.wire.comm_dst, n.comm.wire.comm_src) for n in ours] == [(3, None), (None, 3), (3, None)]
-    assert [n.comm.wire.comm_tag for n in ours] == [n.comm.wire.comm_tag for n in theirs]
-    assert ours[0].comm.wire.comm_tag != ours[2].comm.wire.comm_tag
+    assert [(n.comm.simulated.comm_dst, n.comm.simulated.comm_src) for n in ours] == [(3, None), (None, 3), (3, None)]
+    assert [n.comm.simulated.comm_tag for n in ours] == [n.comm.simulated.comm_tag for n in theirs]
+    assert ours[0].comm.simulated.comm_tag != ours[2].comm.simulated.comm_tag
 
 
 def test_beside_a_subgroup_the_world_is_not_group_zero(tmp_path):
     trace = Trace(tmp_path, 0, 4, {"0": range(4), "7": (0, 1)})
     graph = trace.collective("allreduce", 0, 10, 5, size=4).collective("allreduce", 20, 30, 5, group="7").graph()
-    assert [node.comm.wire.pg_name for node in comms(graph)] == ["2000", "7"]
+    assert [node.comm.simulated.pg_name for node in comms(graph)] == ["2000", "7"]
 
 
 def gloo(trace, blocking, resumes, name="c10d::allreduce_"):
@@ -125,7 +125,7 @@ def gloo(trace, blocking, resumes, name="c10d::allreduce_"):
 
 def test_a_gap_that_ends_with_a_gloo_span_is_a_wait(trace):
     graph = gloo(trace, blocking=False, resumes=("aten::add", 4060, 10))
-    assert (named(graph, "gloo:all_reduce").on_host, named(graph, "gloo:all_reduce").comm.wire.comm_size) == (
+    assert (named(graph, "gloo:all_reduce").on_host, named(graph, "gloo:all_reduce").comm.simulated.comm_size) == (
         False,
         256,
     )

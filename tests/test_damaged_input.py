@@ -10,10 +10,11 @@ from helpers import Trace, invoke, plain, said, tensor
 from chakra_tools import ChakraError
 from chakra_tools.cli import trace_link
 from chakra_tools.convert.converter import convert
+from chakra_tools.formats import byte_stream as source
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.formats.node_bytes import encode_nodes
 from chakra_tools.link.linker import link_files
-from chakra_tools.traces import document, source
-from chakra_tools.traces.source import ReadOptions
+from chakra_tools.traces import document
 
 
 @pytest.fixture(params=["one batch", "many batches"])

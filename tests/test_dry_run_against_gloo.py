@@ -19,7 +19,7 @@ SHORT = "--sequence=32 --dtype=float32"
 LARGER = "--sequence=256 --width=128 --hidden=4096 --microbatch=2 --dtype=float32"
 
 
-def calls_of(graph):
+def comm_ops_of(graph):
     """Sends and receives are compared route by route: Gloo's records do not keep their order across routes."""
     members = {group.name: tuple(group.ranks) for group in graph.info.groups}
     made = sorted((node.comm for node in graph.nodes if node.comm), key=lambda call: call.issued_by)
@@ -71,7 +71,7 @@ def test_every_rank_has_the_same_calls_and_flops(tmp_path, ranks, script, flags)
     assert [fault.code for fault in check_job(tmp_path / "dry").faults] == ["missing_ranks"] * (ranks == 1)
     kernels = job.nodes().query("family in ('matmul', 'attention') and not on_host")
     for rank in range(ranks):
-        assert calls_of(dry[rank]) == calls_of(real[rank])
+        assert comm_ops_of(dry[rank]) == comm_ops_of(real[rank])
         flops = kernels[kernels["rank"] == rank].groupby("family")["flops"].sum().to_dict()
         assert flops == flops_in(tmp_path / "t" / f"device.{rank}.json")
     assert job.replay().step_us == pytest.approx(result["step_us"], rel=0.001)

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from chakra_tools import ChakraError, check_job, replay_job
 from chakra_tools.convert.converter import convert
 from chakra_tools.formats.framing import frames, messages
-from chakra_tools.formats.python_lists import python_lists
 from chakra_tools.formats.reader import read_graph
 from chakra_tools.formats.schema import message
 from chakra_tools.formats.writer import write_graph
 from chakra_tools.link.linker import link_files
 from chakra_tools.link.reader import read_linked
 from chakra_tools.link.writer import write_linked
+from chakra_tools.model.python_lists import python_lists
 
 
 def attrs(one):

@@ -6,8 +6,8 @@ import pytest
 from helpers import Trace, chakra, comms, edges_into, keys, loaded, plain, read_job, tensor, tensors, windows
 
 from chakra_tools import check_job, convert_job
-from chakra_tools.hardware.comm_kernels import comm_kernel_named
-from chakra_tools.traces.tensors import item_size
+from chakra_tools.kernels.comm_kernels import comm_kernel_named
+from chakra_tools.kernels.tensors import item_size
 
 
 def own_kernels(folder, name, world=2, groups=lambda rank: (), **options):
@@ -173,7 +173,7 @@ def test_a_complex_tensor_is_counted_as_the_floats_that_it_is_sent_as(trace):
 
 def test_a_list_of_lists_does_not_shift_the_other_arguments(trace):
     call, _ = only_call(trace.named_call("reduce_scatter", 0, 5, 9, **recorded_inputs("", [])))
-    assert (call.bytes, call.wire.stand_in) == (1024, "")
+    assert (call.bytes, call.simulated.stand_in) == (1024, "")
 
 
 def test_item_sizes_of_complex_and_packed_types():

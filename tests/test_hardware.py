@@ -7,7 +7,7 @@ import pytest
 from helpers import Trace, chakra, chakra_json, generated, gpu_file, keys, loaded, tensor, windows
 
 from chakra_tools import ChakraError, Cluster, WhatIf, check_job, load
-from chakra_tools.hardware.call_time import Network, Spread, call_time
+from chakra_tools.hardware.collective_time import Network, Placement, collective_time
 from sample_traces.generator import Job
 
 A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB", "numSms": 108, "computeMajor": 8, "computeMinor": 0}
@@ -97,14 +97,16 @@ def test_a_printed_gpu_is_a_gpu_file(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "size", "spread", "on_a_card", "hops"),
     [
-        ("all_reduce", 8e9, Spread(16, 2, 8), 1e9, 2),  # an eighth on each card, half of it there and back
-        ("all_gather", 1e9, Spread(4, 4, 1), 3e9, 3),
-        ("all_to_all", 1e9, Spread(4, 4, 1), 0.75e9, 1),
-        ("send", 1e9, Spread(2, 2, 1), 1e9, 1),
+        ("all_reduce", 8e9, Placement(16, 2, 8), 1e9, 2),  # an eighth on each card, half of it there and back
+        ("all_gather", 1e9, Placement(4, 4, 1), 3e9, 3),
+        ("all_to_all", 1e9, Placement(4, 4, 1), 0.75e9, 1),
+        ("send", 1e9, Placement(2, 2, 1), 1e9, 1),
     ],
 )
 def test_between_nodes_bandwidth_and_latency_count_apart(kind, size, spread, on_a_card, hops):
-    near, far = (call_time(Network("a100", 8, 300, 10, latency), kind, size, spread).total() for latency in (0, 100))
+    near, far = (
+        collective_time(Network("a100", 8, 300, 10, latency), kind, size, spread).total() for latency in (0, 100)
+    )
     assert near == pytest.approx(on_a_card / 9500, rel=1e-4)
     assert far - near == pytest.approx(100 * hops, abs=0.5)
 

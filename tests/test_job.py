@@ -6,8 +6,8 @@ import pytest
 from helpers import SAMPLES, Trace, chakra, chakra_json, comms, generated, read_job, said, tensor
 
 from chakra_tools import Cluster, check_job, convert_job, replay_job
-from chakra_tools.formats.node import Edge
 from chakra_tools.model import kinds
+from chakra_tools.model.node import Edge
 from sample_traces import make_synthetic
 from sample_traces.generator import Job, Style, run, write_traces
 
@@ -129,7 +129,9 @@ def test_calls_that_the_windows_edge_cut_off_keep_their_measured_time(tmp_path, 
             )
         trace.write()
     convert_job(tmp_path / "t", tmp_path / "job")
-    cut = [[bool(node.comm.wire.stand_in) for node in comms(graph)] for graph in read_job(tmp_path / "job").values()]
+    cut = [
+        [bool(node.comm.simulated.stand_in) for node in comms(graph)] for graph in read_job(tmp_path / "job").values()
+    ]
     assert cut == [[True] * 2 + [False] * 8, [False] * 8 + [True] * 2]
     assert check_job(tmp_path / "job").ok
     assert worst_error(tmp_path / "job") == 0
@@ -175,9 +177,9 @@ def test_a_part_of_a_job_keeps_the_type_of_calls_whose_group_is_undecided(tmp_pa
     result = convert_job(sorted((tmp_path / "t").glob("*.0.json")), tmp_path / "job")
     assert said(result.notes, "--groups FILE")
     undecided = [node.comm for node in comms(read_job(tmp_path / "job")[0]) if node.comm.group.startswith("@")]
-    assert {(comm.kind, comm.wire.comm_type) for comm in undecided} == {("all_reduce", kinds.ALL_REDUCE)}
+    assert {(comm.kind, comm.simulated.comm_type) for comm in undecided} == {("all_reduce", kinds.ALL_REDUCE)}
     listed = json.loads((tmp_path / "job.groups.json").read_text())
-    assert not {comm.wire.pg_name for comm in undecided} & {"0", None, *listed}
+    assert not {comm.simulated.pg_name for comm in undecided} & {"0", None, *listed}
     assert worst_error(tmp_path / "job") < 0.001
 
 
@@ -194,14 +196,14 @@ def uneven_all_to_all(folder):
 def test_an_uneven_all_to_all_gets_one_size_and_keeps_its_splits(tmp_path):
     convert_job(uneven_all_to_all(tmp_path / "t"), tmp_path / "job")
     calls = [comms(graph)[0].comm for graph in read_job(tmp_path / "job").values()]
-    assert {comm.wire.comm_size for comm in calls} == {47 * 32 // 3}
+    assert {comm.simulated.comm_size for comm in calls} == {47 * 32 // 3}
     assert (calls[2].bytes, calls[2].in_splits, calls[2].out_splits) == (992, (960, 0, 32), (0, 64, 32))
 
 
 def test_an_all_to_all_lowered_to_transfers_keeps_the_hot_spot(tmp_path):
     convert_job(uneven_all_to_all(tmp_path / "t"), tmp_path / "job", all_to_all="transfers")
     sends = {
-        (rank, node.comm.wire.comm_dst): node.comm.wire.comm_size
+        (rank, node.comm.simulated.comm_dst): node.comm.simulated.comm_size
         for rank, graph in read_job(tmp_path / "job").items()
         for node in graph.nodes
         if node.type == kinds.SEND

@@ -56,7 +56,7 @@ def test_the_cache_checks_the_graphs_that_it_keeps(job, tmp_path):
 
 
 def test_a_rank_that_cannot_be_written_leaves_the_earlier_job(job, tmp_path, monkeypatch):
-    before, opened = contents(job), worker.whole_file
+    before, opened = contents(job), worker.atomic_write
     monkeypatch.setattr(worker, "whole_file", lambda path: opened("/dev/null/x" if path.endswith("1.et") else path))
     with pytest.raises(ChakraError, match="Cannot write"):
         convert_job(write_traces(tmp_path / "u", 200), job, jobs=1)

@@ -162,11 +162,11 @@ ODD_VALUES = [
 ]
 
 
-def places_in(value):
+def positions_in(value):
     for key in value if isinstance(value, dict) else range(len(value)):
         yield value, key
         if isinstance(value[key], dict | list):
-            yield from places_in(value[key])
+            yield from positions_in(value[key])
 
 
 @pytest.mark.parametrize("name", ["device.0.json", "host.0.json", "linked.json"])
@@ -175,7 +175,7 @@ def places_in(value):
 def test_any_value_in_any_field_gives_a_result_or_a_clean_error(seeds, name, rng, odd, in_header):
     folder, originals = seeds
     document = json.loads(originals[name])
-    holder, key = rng.choice(list(places_in(document))[: 30 if in_header else None])
+    holder, key = rng.choice(list(positions_in(document))[: 30 if in_header else None])
     holder[key] = odd
     (folder / name).write_text(json.dumps(document))
     try:

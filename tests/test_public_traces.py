@@ -14,11 +14,11 @@ from benchmarks.real_predictions import PAIRS
 from chakra_tools import WhatIf, check_job, convert_job, load, repair_job, replay_job
 from chakra_tools.cli import et_converter, trace_link
 from chakra_tools.convert.converter import convert
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.link.linker import link_files
 from chakra_tools.link.reader import read_linked
 from chakra_tools.notes import Notes
 from chakra_tools.traces.host import read_host_trace
-from chakra_tools.traces.source import ReadOptions
 
 FOLDER = os.environ.get("CHAKRA_PUBLIC_TRACES")
 CASES = sorted(path.parent.name for path in Path(FOLDER).glob("*/device.0.json.gz")) if FOLDER else ["all"]

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chakra_tools import ChakraError, check_job, convert_job
-from chakra_tools.whatif.balance import balance
-from chakra_tools.whatif.units import Unit
+from chakra_tools.plan.balance import balance
+from chakra_tools.plan.units import Unit
 from sample_traces.generator import Hardware, Job, Style, run, write_traces
 
 STEADY = Hardware(jitter=0)
@@ -29,7 +29,9 @@ def test_more_replicas_predict_the_wider_run(tmp_path, sharded):
         32
     ]
     before, after = read_job(prefix)[0], read_job(tmp_path / "wide")
-    gathered = [[n.comm.wire.comm_size for n in comms(g) if n.comm.kind == "all_gather"] for g in (before, after[0])]
+    gathered = [
+        [n.comm.simulated.comm_size for n in comms(g) if n.comm.kind == "all_gather"] for g in (before, after[0])
+    ]
     assert [size // 4 for size in gathered[0]] == gathered[1] and bool(gathered[0]) == sharded
     assert {node.comm.peer for node in comms(after[8])} == {-1, 10}
 

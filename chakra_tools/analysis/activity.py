@@ -13,7 +13,7 @@ from chakra_tools.model.kinds import NO_ROW, TRANSFER_KINDS, Role
 from chakra_tools.model.phases import OTHER, PHASES
 from chakra_tools.model.stalls import IN_A_GRAPH
 from chakra_tools.model.structure import host_syncs
-from chakra_tools.model.tables import Array, is_any_of, places_in
+from chakra_tools.model.tables import Array, is_any_of, positions_in
 from chakra_tools.replay.host_time import replayed_time, split_by_owner, times_of
 from chakra_tools.replay.schedule import NEVER
 
@@ -48,7 +48,7 @@ class Activity:
         self.syncs = self.job.nodes.split_by_rank(host_syncs(self.job))
         self.graph_stalls = step.stalls.row[step.stalls.cause == IN_A_GRAPH]
         self.first_off_host = np.searchsorted(self.job.nodes.off_host, self.job.nodes.first)
-        self.first_call = np.searchsorted(self.job.calls.node, self.job.nodes.first)
+        self.first_call = np.searchsorted(self.job.comm_ops.node, self.job.nodes.first)
 
     def moments(self, rank_index: int, start: int, end: int) -> Moments:
         stretches = self._off_host(rank_index)
@@ -77,40 +77,42 @@ class Activity:
             kind[held], phase[held] = one, np.where(own_phase == NO_ROW, phase[held], own_phase)
             if one == COMMUNICATION:
                 communicates[held] = True
-        return Moments(cuts[:-1], np.diff(cuts), kind, communicates, phase, places_in(np.sort(wakes), cuts[:-1]) >= 0)
+        return Moments(
+            cuts[:-1], np.diff(cuts), kind, communicates, phase, positions_in(np.sort(wakes), cuts[:-1]) >= 0
+        )
 
     @cached_property
     def in_pipeline(self) -> Array:
         """For each call: whether waiting in it is waiting for another stage."""
-        calls, members = self.job.calls, self.job.members
-        found = calls.where(lambda call: call.kind in TRANSFER_KINDS and not call.is_from_all_to_all)
+        calls, members = self.job.comm_ops, self.job.members
+        found = calls.where(lambda comm: comm.kind in TRANSFER_KINDS and not comm.is_from_all_to_all)
         if not found.any():
             return found
         ranks = np.array(self.job.ranks)[self.job.nodes.rank_index(calls.node)].tolist()
-        neighbours = {ranks[call]: calls.records[call].peer for call in np.flatnonzero(found).tolist()}
+        neighbours = {ranks[comm]: calls.records[comm].peer for comm in np.flatnonzero(found).tolist()}
         across_stages = set()
         for name, group in members.items():
             inside = set(group)
             if any(neighbours.get(rank) in inside for rank in group):
                 across_stages.add(name)
-        found |= calls.where(lambda call: call.group in across_stages and not call.is_from_all_to_all)
+        found |= calls.where(lambda comm: comm.group in across_stages and not comm.is_from_all_to_all)
         return found
 
     @cached_property
     def _waits(self) -> Stretches:
         """For each call: from its arrival to its transfer."""
         arrival, kind = self.schedule.arrival, np.where(self.in_pipeline, BUBBLE, WAITING)
-        places = places_in(self.job.nodes.off_host, self.job.calls.node)
+        places = positions_in(self.job.nodes.off_host, self.job.comm_ops.node)
         phase = np.append(self.step.phases.off_host, NO_ROW)[places]
         return Stretches(arrival, arrival + self.schedule.waiting * (places != NO_ROW), kind, phase)
 
     def _off_host(self, rank_index: int) -> Stretches:
         own = slice(*self.first_off_host[rank_index : rank_index + 2])
         rows, busy_from = self.job.nodes.off_host[own], self.schedule.busy_from[own]
-        kind = np.where(self.job.is_call[rows], COMMUNICATION, COMPUTE)
+        kind = np.where(self.job.is_comm[rows], COMMUNICATION, COMPUTE)
         kind[self.job.nodes.role[rows] == Role.STALL] = STALL
         busy_from = np.where(kind == STALL, self.schedule.start(rows), busy_from)
-        kind[places_in(self.graph_stalls, rows) != NO_ROW] = GRAPH_STALL
+        kind[positions_in(self.graph_stalls, rows) != NO_ROW] = GRAPH_STALL
         phase = self.step.phases.off_host[own]
         return _joined(
             Stretches(busy_from, self.schedule.end[rows], kind, phase),

@@ -40,15 +40,15 @@ class RankTime:
     stage: int | None  # in a pipeline
 
 
-def share_out(step: TypicalStep) -> list[RankTime]:
-    sharer = Sharer(step)
+def break_down(step: TypicalStep) -> list[RankTime]:
+    breakdown = Breakdown(step)
     return [
-        sharer.of(index, [bounds[1:] for bounds in step.bounds(index)])
+        breakdown.of(index, [bounds[1:] for bounds in step.bounds(index)])
         for index in tracked(range(len(step.job.ranks)), "Analysing")
     ]
 
 
-class Sharer:
+class Breakdown:
     def __init__(self, replayed: Replayed) -> None:
         self.job, self.activity, self.stages = replayed.job, Activity(replayed), stages_of(replayed.job)
         self.phases = [*PHASES, "bubble"] if self.activity.in_pipeline.any() else PHASES

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.analysis.breakdown import RankTime
-from chakra_tools.analysis.communication import GroupCalls
+from chakra_tools.analysis.communication import GroupTraffic
 from chakra_tools.analysis.critical_path import PathShare
 from chakra_tools.analysis.hot_spots import HotSpot
-from chakra_tools.analysis.own_work import always_slower, own_work
-from chakra_tools.analysis.typical_step import Place, TypicalStep
+from chakra_tools.analysis.rank_work import always_slower, rank_work
+from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.model.phases import LOADER_RECORD
+from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.stages import stages_of
 from chakra_tools.text import ms, rank_list, short
-from chakra_tools.whatif.options import WhatIf
 
 _SHORTEST_PREFIX = 24
 _AT_ONCE = 1000  # times as fast
@@ -29,7 +29,7 @@ class Candidate(NamedTuple):
     text: str
     what_if: WhatIf
     flags: list[str]
-    place: Place | None
+    place: NodeRef | None
     warnings: tuple[str, ...] = ()
 
 
@@ -37,12 +37,12 @@ def _mean_step(times: list[RankTime]) -> float:
     return fmean(time.step_us for time in times) or 1
 
 
-def place_on_path(path: list[PathShare], *kinds: str) -> Place | None:
+def place_on_path(path: list[PathShare], *kinds: str) -> NodeRef | None:
     return next((share.place for share in path if share.kind in kinds), path[0].place if path else None)
 
 
 def of_any_job(
-    step: TypicalStep, times: list[RankTime], path: list[PathShare], calls: list[GroupCalls]
+    step: TypicalStep, times: list[RankTime], path: list[PathShare], calls: list[GroupTraffic]
 ) -> Iterator[Candidate]:
     idle = max((time.idle_us["host"] + time.idle_us["after_host_sync"]) / (time.step_us or 1) for time in times)
     waits = f"The device waits for the host for up to {idle:.0%} of a rank's step."
@@ -74,7 +74,7 @@ def of_slow_ranks(step: TypicalStep) -> Iterator[Candidate]:
     if len(job.ranks) < 2:
         return
     stages = stages_of(job)
-    for part, times in zip(("device", "host"), own_work(job, timing), strict=True):
+    for part, times in zip(("device", "host"), rank_work(job, timing), strict=True):
         indexes, speed = always_slower(job, times)
         if not len(indexes):
             continue
@@ -111,7 +111,7 @@ def of_a_device(times: list[RankTime], costliest: HotSpot, names: tuple[str, ...
 
 
 def of_the_program(
-    step: TypicalStep, path: list[PathShare], syncs: list[HotSpot], calls: list[GroupCalls]
+    step: TypicalStep, path: list[PathShare], syncs: list[HotSpot], calls: list[GroupTraffic]
 ) -> Iterator[Candidate]:
     """These need the kinds of edge that only our own graphs have."""
     if syncs:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chakra_tools.analysis.breakdown import RankTime
-from chakra_tools.analysis.typical_step import Place, TypicalStep
+from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.hardware.network import bus_factor
 from chakra_tools.model.kinds import NO_ROW
 
@@ -22,11 +22,11 @@ class Straggler:
     others_lose_us: float  # summed over the ranks that wait for it
     waiting_us: float  # what it loses itself
     in_communication: float  # share of its step
-    place: Place | None  # its call that others waited longest for
+    place: NodeRef | None  # its call that others waited longest for
 
 
 @dataclass
-class GroupCalls:
+class GroupTraffic:
     group: str
     description: str
     kind: str
@@ -38,19 +38,19 @@ class GroupCalls:
     transfer_us: float
     bus_bandwidth_gbs: float | None
     waiting_known: bool  # if not, the transfer includes it, and the bandwidth is at least that
-    place: Place | None
+    place: NodeRef | None
 
 
 def stragglers(step: TypicalStep, times: list[RankTime]) -> list[Straggler]:
     job, schedule = step.job, step.schedule
     if not len(job.collectives):
         return []
-    rank_index, weight = job.nodes.rank_index(job.calls.node), step.weights(job.calls.node)
+    rank_index, weight = job.nodes.rank_index(job.comm_ops.node), step.weights(job.comm_ops.node)
     kept_waiting = np.flatnonzero(schedule.waited_for != NO_ROW)
     latecomers, lost = schedule.waited_for[kept_waiting], (schedule.waiting * weight)[kept_waiting] / 1000
     caused, suffered = (np.bincount(rank_index[calls], lost, len(times)) for calls in (latecomers, kept_waiting))
-    worst = step.examples(job.calls.node[latecomers], rank_index[latecomers], lost)
-    own = step.examples(job.calls.node, rank_index, schedule.waiting * weight)
+    worst = step.examples(job.comm_ops.node[latecomers], rank_index[latecomers], lost)
+    own = step.examples(job.comm_ops.node, rank_index, schedule.waiting * weight)
     places = [worst.get(index) or own.get(index) for index in range(len(times))]
     latecomers = np.unique(latecomers)
     last = np.ceil(np.bincount(rank_index[latecomers], weight[latecomers], len(times))).astype(int)
@@ -59,30 +59,30 @@ def stragglers(step: TypicalStep, times: list[RankTime]) -> list[Straggler]:
     return sorted(found, key=lambda one: -one.others_lose_us)
 
 
-def calls_by_group(step: TypicalStep, by_size: bool = False) -> list[GroupCalls]:
+def traffic_by_group(step: TypicalStep, by_size: bool = False) -> list[GroupTraffic]:
     """With `by_size`, only sizes near the same power of two go together."""
-    job, weight = step.job, step.weights(step.job.calls.node)
+    job, weight = step.job, step.weights(step.job.comm_ops.node)
     alike: dict[tuple[str, str, int], list[int]] = defaultdict(list)
     for row in np.flatnonzero(weight).tolist():
-        call = job.calls.records[row]
-        group = _ALONE if len(job.members.get(call.group, ())) == 1 else call.group
-        size_class = -1 if call.bytes < 0 else (call.bytes * 3 // 2).bit_length()
-        alike[group, call.kind, size_class if by_size else 0].append(row)
+        comm = job.comm_ops.records[row]
+        group = _ALONE if len(job.members.get(comm.group, ())) == 1 else comm.group
+        size_class = -1 if comm.bytes < 0 else (comm.bytes * 3 // 2).bit_length()
+        alike[group, comm.kind, size_class if by_size else 0].append(row)
     descriptions = {group.name: group.description for info in job.infos for group in info.groups}
-    sizes = np.array([max(0, call.bytes) for call in job.calls.records], dtype=float)
+    sizes = np.array([max(0, comm.bytes) for comm in job.comm_ops.records], dtype=float)
     figures = np.stack([np.ones(len(sizes)), sizes, step.schedule.waiting, step.schedule.timing.transfer]) * weight
-    rank_index, found = job.nodes.rank_index(job.calls.node), []
+    rank_index, found = job.nodes.rank_index(job.comm_ops.node), []
     is_matched = step.schedule.timing.transfer == 0
-    is_matched[job.collectives.call] = True
+    is_matched[job.collectives.comm_op] = True
     for (group, kind, _), rows in alike.items():
         members = len(job.members.get(group, ())) or int(group == _ALONE)
         callers = len(set(rank_index[rows].tolist()))
         calls, size, waiting, transfer = (figures[:, rows].sum(axis=1) / callers).tolist()
-        is_known = all(job.calls.records[row].bytes >= 0 for row in rows)
+        is_known = all(job.comm_ops.records[row].bytes >= 0 for row in rows)
         has_bandwidth = is_known and transfer and size and members > 1
         bandwidth = size * bus_factor(kind, members) / transfer if has_bandwidth else None
         found.append(
-            GroupCalls(
+            GroupTraffic(
                 group=group,
                 description=descriptions.get(group, ""),
                 kind=kind,
@@ -94,7 +94,7 @@ def calls_by_group(step: TypicalStep, by_size: bool = False) -> list[GroupCalls]
                 transfer_us=transfer / 1000,
                 bus_bandwidth_gbs=bandwidth,
                 waiting_known=members == 1 or bool(is_matched[rows].all()),
-                place=step.longest(job.calls.node[rows], figures[2:, rows].sum(axis=0)),
+                place=step.longest(job.comm_ops.node[rows], figures[2:, rows].sum(axis=0)),
             )
         )
     return sorted(found, key=lambda one: -one.waiting_us - one.transfer_us)

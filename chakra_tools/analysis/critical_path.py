@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.analysis.typical_step import Place, TypicalStep, place_of
+from chakra_tools.analysis.typical_step import NodeRef, TypicalStep, node_ref_of
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.naming import operators_of
 from chakra_tools.model.phases import STEP_RECORD
 from chakra_tools.model.stalls import STALL_NAMES
-from chakra_tools.model.tables import Array, places_in
+from chakra_tools.model.tables import Array, positions_in
 from chakra_tools.replay.host_time import split_by_owner, times_of
 from chakra_tools.replay.periods import Carry, step_ends
 from chakra_tools.replay.schedule import NEVER, Schedule
@@ -41,12 +41,12 @@ class PathShare:
     time_us: float
     share: float
     ranks: list[int]
-    place: Place | None
+    place: NodeRef | None
 
 
 class _Walker:
     def __init__(self, schedule: Schedule, carry: Carry | None) -> None:
-        self.schedule, self.nodes, calls = schedule, schedule.graphs.nodes, schedule.graphs.calls.node
+        self.schedule, self.nodes, calls = schedule, schedule.graphs.nodes, schedule.graphs.comm_ops.node
         self.held_by = lru_cache(maxsize=64)(schedule.held_by)
         waited = np.flatnonzero(schedule.waited_for != NO_ROW)
         self.latecomers = dict(zip(calls[waited].tolist(), calls[schedule.waited_for[waited]].tolist(), strict=True))
@@ -113,7 +113,7 @@ def by_operator(step: TypicalStep) -> list[PathShare]:
                 longest[operator, kind] = max(longest[operator, kind], (time, row))
     total, ordered = sum(times.values()), sorted(times, key=lambda key: -times[key])
     return [
-        PathShare(*key, times[key] / 1000, times[key] / total, sorted(ranks[key]), place_of(job, longest[key][1]))
+        PathShare(*key, times[key] / 1000, times[key] / total, sorted(ranks[key]), node_ref_of(job, longest[key][1]))
         for key in ordered
     ]
 
@@ -136,13 +136,13 @@ def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
 def _elsewhere(step: TypicalStep, path: Path) -> Iterator[_Share]:
     job, nodes = step.job, step.job.nodes
     path = Path(*(column[~nodes.on_host[path.row]] for column in path))
-    calls = np.where(job.is_call[path.row], np.searchsorted(job.calls.node, path.row), NO_ROW)
-    stalls = np.append(step.stalls.cause, NO_ROW)[places_in(step.stalls.row, path.row)]
+    calls = np.where(job.is_comm[path.row], np.searchsorted(job.comm_ops.node, path.row), NO_ROW)
+    stalls = np.append(step.stalls.cause, NO_ROW)[positions_in(step.stalls.row, path.row)]
     columns = operators_of(nodes, path.row), calls, stalls, nodes.rank_index(path.row), path.end - path.start, path.row
-    for name, call, stall, index, time, row in zip(*(column.tolist() for column in columns), strict=True):
+    for name, comm, stall, index, time, row in zip(*(column.tolist() for column in columns), strict=True):
         if stall != NO_ROW:
             yield STALL_NAMES[stall], "stall", index, time, row
-        elif call == NO_ROW:
+        elif comm == NO_ROW:
             yield nodes.names[name], "compute", index, time, row
         else:
-            yield job.calls.records[call].kind, "communication", index, time, row
+            yield job.comm_ops.records[comm].kind, "communication", index, time, row

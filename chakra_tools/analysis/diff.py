@@ -8,8 +8,8 @@ from statistics import fmean
 
 import numpy as np
 
-from chakra_tools.analysis.breakdown import RankTime, share_out
-from chakra_tools.analysis.communication import calls_by_group
+from chakra_tools.analysis.breakdown import RankTime, break_down
+from chakra_tools.analysis.communication import traffic_by_group
 from chakra_tools.analysis.hot_spots import kernels
 from chakra_tools.analysis.typical_step import TypicalStep
 from chakra_tools.model.kinds import NO_ROW
@@ -74,9 +74,9 @@ def compare(prefixes: tuple[str, str], runs: tuple[Run, Run]) -> Diff:
 
 def _summary(prefix: str, run: Run) -> tuple[Side, dict[str, Times]]:
     step = TypicalStep(run, None)
-    times = share_out(step)
+    times = break_down(step)
     collectives: Times = defaultdict(float)
-    for calls in calls_by_group(step):
+    for calls in traffic_by_group(step):
         group = calls.description if calls.description not in ("", "undefined") else calls.group
         name = f"{calls.kind} in {group}" if group else calls.kind
         collectives[name] += (calls.waiting_us + calls.transfer_us) * calls.callers / len(times)

@@ -6,14 +6,14 @@ import shlex
 from dataclasses import dataclass
 
 from chakra_tools.analysis.candidates import Candidate
-from chakra_tools.analysis.own_work import helps_each_step
-from chakra_tools.analysis.typical_step import Place
+from chakra_tools.analysis.rank_work import helps_each_step
+from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.notes import Notes
+from chakra_tools.predict.alternatives import Uncertainty, doubts_of, step_range, variants_of
+from chakra_tools.predict.changes import apply
 from chakra_tools.progress import tracked
 from chakra_tools.replay.run import Run, window_of
 from chakra_tools.text import ms
-from chakra_tools.whatif.changes import apply
-from chakra_tools.whatif.doubts import Doubt, doubts_of, step_range, variants_of
 
 _MOST = 5
 _WIDE = 0.2  # of a saving; a narrower range goes unsaid
@@ -29,7 +29,7 @@ class Opportunity:
     saving_range_us: list[float]  # low and high
     topic: str  # a stable key
     warnings: list[str]
-    place: Place | None
+    place: NodeRef | None
 
 
 def try_out(
@@ -61,7 +61,7 @@ def _helps_each_step(run: Run, changed: Run) -> bool:
 
 
 def _worked_out(
-    candidate: Candidate, command: list[str], before: float, saving: float, doubts: list[Doubt], notes: Notes
+    candidate: Candidate, command: list[str], before: float, saving: float, doubts: list[Uncertainty], notes: Notes
 ) -> Opportunity:
     most, least = (before - step * 1000 for step in step_range((before - saving) / 1000, doubts))
     sentence = f"{candidate.text} would save {ms(saving)} ({saving / before:.1%})."

@@ -16,8 +16,8 @@ from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.phases import PHASES, Phases
 from chakra_tools.model.tables import Array
+from chakra_tools.predict.replay_figures import ReplayedStep
 from chakra_tools.replay.schedule import Schedule
-from chakra_tools.whatif.prediction import ReplayedStep
 
 
 def steps_frame(by_rank: dict[int, list[ReplayedStep]]) -> pd.DataFrame:
@@ -58,19 +58,19 @@ class Frames:
 
     def collectives(self) -> pd.DataFrame:
         """A row for each rank's part. The parts of one call share a number in `collective`."""
-        job, records = self.job, self.job.calls.records
+        job, records = self.job, self.job.comm_ops.records
         number = np.full(len(records), NO_ROW)
-        number[job.collectives.call] = job.collectives.of_member
+        number[job.collectives.comm_op] = job.collectives.of_member
         return pd.DataFrame(
             {
                 "collective": _known(number),
-                **self._places(job.calls.node),
+                **self._places(job.comm_ops.node),
                 "kind": [call.kind for call in records],
                 "group": [call.group or None for call in records],
                 "ranks": _known(np.array([len(job.members.get(call.group, ())) or -1 for call in records])),
                 "peer": _known(np.array([call.peer for call in records])),
                 "bytes": _known(np.array([call.bytes for call in records])),
-                **self._times(job.calls.node),
+                **self._times(job.comm_ops.node),
                 "waiting_us": np.where(number == NO_ROW, np.nan, self.schedule.waiting / 1000),
                 "transfer_us": self.schedule.timing.transfer / 1000,
             }

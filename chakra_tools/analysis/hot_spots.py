@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chakra_tools.analysis.sites import Sites
-from chakra_tools.analysis.typical_step import Place, TypicalStep
+from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.naming import operators_of, outermost_operators
 from chakra_tools.model.structure import host_syncs
@@ -21,7 +21,7 @@ class HotSpot:
     calls: int  # over all ranks
     time_us: float  # the mean over ranks
     calls_per_rank: float
-    place: Place | None
+    place: NodeRef | None
     source: str = ""  # the line that made the call at `place`
 
 

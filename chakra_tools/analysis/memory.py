@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from chakra_tools.analysis.typical_step import Place
+from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.hardware.gpu import Gpu, usable_bytes
 from chakra_tools.model.job import Graphs
 
@@ -19,7 +19,7 @@ class RankMemory:
     reserved_bytes: int | None
     capacity_bytes: int | None  # what the GPU has for tensors
     fits: bool | None
-    place: Place | None
+    place: NodeRef | None
 
 
 def memory_of(graphs: Graphs, gpus: list[Gpu | None]) -> list[RankMemory]:
@@ -30,7 +30,7 @@ def memory_of(graphs: Graphs, gpus: list[Gpu | None]) -> list[RankMemory]:
             found.append(RankMemory(rank, None, None, False, {}, None, capacity, None, None))
             continue
         fits = None if capacity is None or (memory.is_partial and memory.peak <= capacity) else memory.peak <= capacity
-        place = Place(rank, max(memory.curve, key=lambda point: point[1])[0]) if memory.curve else None
+        place = NodeRef(rank, max(memory.curve, key=lambda point: point[1])[0]) if memory.curve else None
         found.append(
             RankMemory(
                 rank,

@@ -8,28 +8,28 @@ from statistics import fmean
 import numpy as np
 
 from chakra_tools.analysis import candidates
-from chakra_tools.analysis.breakdown import RankTime, share_out
-from chakra_tools.analysis.communication import GroupCalls, Straggler, calls_by_group, stragglers
+from chakra_tools.analysis.breakdown import RankTime, break_down
+from chakra_tools.analysis.communication import GroupTraffic, Straggler, stragglers, traffic_by_group
 from chakra_tools.analysis.critical_path import PathShare, by_operator
 from chakra_tools.analysis.findings import Opportunity, try_out
 from chakra_tools.analysis.hot_spots import HotSpot, blocking_syncs, kernels
 from chakra_tools.analysis.memory import RankMemory, memory_of
-from chakra_tools.analysis.roofline import Limits, Work, work_of
+from chakra_tools.analysis.roofline import Limits, RooflineRow, work_of
 from chakra_tools.analysis.sites import Sites, SiteTime, by_site
-from chakra_tools.analysis.typical_step import Place, TypicalStep
-from chakra_tools.analysis.verdict import DOMINATES, Picture, Verdict, blind_spots, verdict_of
+from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
+from chakra_tools.analysis.verdict import DOMINATES, StepOutline, Verdict, blind_spots, verdict_of
+from chakra_tools.edits.remove_profiler import without_profiler
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.profiler import WORTH_A_WARNING
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import EdgeKind
 from chakra_tools.model.phases import PHASES
 from chakra_tools.notes import Notes, merge_notes
+from chakra_tools.predict.replay_figures import ReplayedStep
 from chakra_tools.ranks.machine import gpus_of
 from chakra_tools.ranks.profiler_share import profiler_share
-from chakra_tools.replay.periods import place_of_step
+from chakra_tools.replay.periods import step_index_of
 from chakra_tools.replay.run import Baseline, profiled_steps
-from chakra_tools.whatif.no_profiler import without_profiler
-from chakra_tools.whatif.prediction import ReplayedStep
 
 _LOADER_AS_PROFILED = (
     "this is of the profiled step; by the estimate of the profiler's cost, the GPU would hide the loader"
@@ -52,7 +52,7 @@ class PhaseTime:
     phase: str
     time_us: float  # the mean over ranks
     share: float
-    place: Place | None
+    place: NodeRef | None
 
 
 @dataclass
@@ -71,23 +71,23 @@ class Report:
     ranks: list[RankTime]
     critical_path: list[PathShare]
     stragglers: list[Straggler]
-    collectives: list[GroupCalls]
+    collectives: list[GroupTraffic]
     host_syncs: list[HotSpot]
     kernels: list[HotSpot]
-    families: list[Work]
-    shapes: list[Work]
+    families: list[RooflineRow]
+    shapes: list[RooflineRow]
     limits: Limits | None  # None where the GPU is unknown
-    message_sizes: list[GroupCalls]
+    message_sizes: list[GroupTraffic]
     modules: list[SiteTime]
     memory: list[RankMemory]
     trust: Trust
 
 
 def analyse(prefix: str, baseline: Baseline, number: int | None, traced_gpu: Gpu | None = None) -> Report:
-    job, place, notes = baseline.run.job, place_of_step(baseline.run.job, number), Notes()
+    job, place, notes = baseline.run.job, step_index_of(baseline.run.job, number), Notes()
     step, sites, steps = TypicalStep(baseline.run, place), Sites(job), _steps(baseline)
     gpus: list[Gpu | None] = [traced_gpu] * len(job.ranks) if traced_gpu else gpus_of(job, notes)
-    profiled = _picture(step)
+    profiled = _outline(step)
     families, shapes, limits = work_of(step, gpus[0] if len(job.computing) else None)
     report = Report(
         prefix=prefix,
@@ -102,13 +102,13 @@ def analyse(prefix: str, baseline: Baseline, number: int | None, traced_gpu: Gpu
         ranks=profiled.times,
         critical_path=profiled.path,
         stragglers=stragglers(step, profiled.times),
-        collectives=calls_by_group(step),
+        collectives=traffic_by_group(step),
         host_syncs=blocking_syncs(step, sites),
         kernels=kernels(step),
         families=families,
         shapes=shapes,
         limits=limits,
-        message_sizes=calls_by_group(step, by_size=True),
+        message_sizes=traffic_by_group(step, by_size=True),
         modules=by_site(step, sites),
         memory=memory_of(job, gpus),
         trust=_trust(baseline, notes),
@@ -118,7 +118,7 @@ def analyse(prefix: str, baseline: Baseline, number: int | None, traced_gpu: Gpu
         del step  # a large job has room for one replay at a time
         run, flags = without_profiler(run, None, Notes()).run, ["--without-profiler"]
         step = TypicalStep(run, place)
-        real = _picture(step)
+        real = _outline(step)
         report.unprofiled_step_us = real.step_us
     ideas = _candidates(step, real, report)
     del step
@@ -134,11 +134,11 @@ def analyse(prefix: str, baseline: Baseline, number: int | None, traced_gpu: Gpu
     return report
 
 
-def _picture(step: TypicalStep) -> Picture:
-    return Picture(step.periods.of_job / 1000, share_out(step), by_operator(step))
+def _outline(step: TypicalStep) -> StepOutline:
+    return StepOutline(step.periods.of_job / 1000, break_down(step), by_operator(step))
 
 
-def _candidates(step: TypicalStep, real: Picture, report: Report) -> list[candidates.Candidate]:
+def _candidates(step: TypicalStep, real: StepOutline, report: Report) -> list[candidates.Candidate]:
     found = [*candidates.of_any_job(step, real.times, real.path, report.collectives), *candidates.of_slow_ranks(step)]
     found += candidates.of_the_loader(step)
     if report.kernels:
@@ -165,9 +165,9 @@ def _phases(step: TypicalStep, times: list[RankTime]) -> list[PhaseTime]:
     own = job.nodes.by_rank[index]
     rows = step.within(own.start + np.flatnonzero(job.nodes.on_host[own]))
     longest = step.examples(rows, step.phases.at(index, job.nodes.start[rows]).astype(int), job.nodes.duration[rows])
-    waits = step.schedule.waiting * step.weights(job.calls.node) * job.calls.where(lambda call: call.peer >= 0)
+    waits = step.schedule.waiting * step.weights(job.comm_ops.node) * job.comm_ops.where(lambda call: call.peer >= 0)
     places = {PHASES[phase]: place for phase, place in longest.items()} | {
-        "bubble": step.longest(job.calls.node, waits)
+        "bubble": step.longest(job.comm_ops.node, waits)
     }
     means = {phase: fmean(time.phases_us[phase] for time in times) for phase in times[0].phases_us}
     return [

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.analysis.typical_step import Place, TypicalStep
+from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.convert.cost import LEAST
-from chakra_tools.convert.flops import count_flops
-from chakra_tools.formats.python_lists import python_literal_list
 from chakra_tools.hardware.arithmetic import arithmetic_of
-from chakra_tools.hardware.families import ARITHMETIC_FAMILIES, dtype_of_tensors, family_named
 from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, dtype_of_tensors, family_named
+from chakra_tools.kernels.flops import count_flops
+from chakra_tools.kernels.tensors import Argument, Tensor
 from chakra_tools.model.info import Kernel, OperatorCall
 from chakra_tools.model.kinds import NO_ROW, Role
-from chakra_tools.model.tables import places_in
-from chakra_tools.traces.tensors import Argument, Tensor
+from chakra_tools.model.python_lists import python_literal_list
+from chakra_tools.model.tables import positions_in
 
 _CALLS_ANOTHER_MATMUL = re.compile("aten::(linear|matmul|conv\\dd|_?convolution|scaled_dot_product_attention)")
 _ENOUGH = 0.5  # of their time must have known FLOPs, for a utilisation to mean much
@@ -29,7 +29,7 @@ _NO_OPERATOR = OperatorCall("", "", "")
 
 
 @dataclass
-class Work:
+class RooflineRow:
     """Of one rank's step, on average. Rates are of the part whose cost is known; None where none is."""
 
     family: str
@@ -43,7 +43,7 @@ class Work:
     tb_per_s: float | None
     share_of_peak_flops: float | None
     share_of_peak_bandwidth: float | None
-    place: Place | None
+    place: NodeRef | None
 
 
 @dataclass
@@ -66,7 +66,7 @@ class _Sum(NamedTuple):
     costed_ns: float
     flops: float
     bytes: float
-    place: Place | None
+    place: NodeRef | None
 
 
 def flops_on_host(call: OperatorCall) -> int | None:
@@ -80,7 +80,11 @@ def flops_on_host(call: OperatorCall) -> int | None:
 
 def _kernel_sums(step: TypicalStep) -> Iterator[_Sum]:
     job, nodes, costs, rows = step.job, step.job.nodes, step.job.costs, step.within(step.job.computing)
-    kernels, operators, places = (*costs.kernels, Kernel()), (*job.operators, _NO_OPERATOR), places_in(costs.node, rows)
+    kernels, operators, places = (
+        (*costs.kernels, Kernel()),
+        (*job.operators, _NO_OPERATOR),
+        positions_in(costs.node, rows),
+    )
     kernel, flops, size = (np.append(column, -1)[places] for column in (costs.kernel, costs.flops, costs.bytes))
     operator = np.where(nodes.parent[rows] == NO_ROW, NO_ROW, nodes.operator[nodes.parent[rows]])
     likeness = ((operator.astype(np.int64) + 1) * len(kernels) + kernel % len(kernels)) * len(nodes.names) + nodes.name[
@@ -124,10 +128,10 @@ def _at_peak(sums: list[_Sum], gpu: Gpu | None) -> float | None:
     return sum(one.flops / gpu.tflops[one.dtype] / 1000 for one in known) if known and gpu else None
 
 
-def _work(label: tuple[str, str, str], sums: list[_Sum], gpu: Gpu | None) -> Work:
+def _work(label: tuple[str, str, str], sums: list[_Sum], gpu: Gpu | None) -> RooflineRow:
     calls, ns, costed, flops, size = (sum(column) for column in zip(*(one[3:8] for one in sums), strict=True))
     longest, at_peak = max(sums, key=lambda one: one.ns), _at_peak(sums, gpu)
-    return Work(
+    return RooflineRow(
         *label,
         dtype=longest.dtype if label[1] else "",
         calls=calls,
@@ -141,7 +145,7 @@ def _work(label: tuple[str, str, str], sums: list[_Sum], gpu: Gpu | None) -> Wor
     )
 
 
-def work_of(step: TypicalStep, gpu: Gpu | None) -> tuple[list[Work], list[Work], Limits | None]:
+def work_of(step: TypicalStep, gpu: Gpu | None) -> tuple[list[RooflineRow], list[RooflineRow], Limits | None]:
     """By family, by shape, and the GPU's limits."""
     sums = list(_kernel_sums(step) if len(step.job.computing) else _host_sums(step))
     families, shapes = defaultdict(list), defaultdict(list)

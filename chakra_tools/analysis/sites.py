@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chakra_tools.analysis.typical_step import Place, TypicalStep
+from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.structure import nearest
@@ -22,7 +22,7 @@ class SiteTime:
     operators: float
     host_us: float
     device_us: float
-    place: Place | None
+    place: NodeRef | None
 
 
 class Sites:

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 from chakra_tools.analysis.critical_path import by_operator
 from chakra_tools.analysis.memory import memory_of
 from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.edits.data_parallel_groups import find_replicas
+from chakra_tools.edits.replica_layout import Layout, lay_out
 from chakra_tools.errors import ChakraError, require_extra
 from chakra_tools.notes import Note, Notes
+from chakra_tools.predict.alternatives import doubts_of, known_spreads, step_range, variants_of
+from chakra_tools.predict.changes import Changed, apply, chosen_ranks
+from chakra_tools.predict.target_hardware import TracedHardware
+from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.progress import tracked
 from chakra_tools.ranks.profiler_share import PROFILER_OVERHEAD
 from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.replay.run import Baseline
-from chakra_tools.whatif.changes import Changed, apply, chosen_ranks
-from chakra_tools.whatif.doubts import doubts_of, known_spreads, step_range, variants_of
-from chakra_tools.whatif.layout import Layout, lay_out
-from chakra_tools.whatif.move import Origin
-from chakra_tools.whatif.options import WhatIf
-from chakra_tools.whatif.replicas import find_replicas
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -79,7 +79,7 @@ class _Sweeper:
         self.baseline, self.job, self.group = baseline, baseline.run.job, group
         kept = [note for note in self.job.notes if not (base.removes_profiler and note.key == PROFILER_OVERHEAD)]
         self.notes, self.world = Notes([*kept, *baseline.lag_notes]), world_size(view_of(self.job))
-        self.origin, self.base = Origin(baseline.run, base.source_gpu), base
+        self.origin, self.base = TracedHardware(baseline.run, base.source_gpu), base
         self.narrow_steps: dict[str, float] = {}
 
     def layouts(self, counts: Sequence[int]) -> dict[int, Layout | None]:

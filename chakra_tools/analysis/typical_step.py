@@ -19,15 +19,15 @@ from chakra_tools.replay.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeRef:
     """An event that shows what a row or a finding is about."""
 
     rank: int
     node: int  # its id
 
 
-def place_of(job: Job, row: int) -> Place | None:
-    return None if row == NO_ROW else Place(job.ranks[job.nodes.rank_index(np.array(row))], job.nodes.id_of(row))
+def node_ref_of(job: Job, row: int) -> NodeRef | None:
+    return None if row == NO_ROW else NodeRef(job.ranks[job.nodes.rank_index(np.array(row))], job.nodes.id_of(row))
 
 
 class Replayed:
@@ -43,7 +43,7 @@ class TypicalStep(Replayed):
 
     def __init__(self, run: Run, place: int | None) -> None:
         self.periods = run.periods(place)
-        super().__init__(run.job, self.periods.player.schedule(self.periods.release), self.periods.carry)
+        super().__init__(run.job, self.periods.replayer.schedule(self.periods.release), self.periods.carry)
 
     @cached_property
     def places(self) -> list[int]:
@@ -66,10 +66,10 @@ class TypicalStep(Replayed):
         found: Array = rows[self.weights(rows) > 0]
         return found
 
-    def longest(self, rows: Array, times: Array) -> Place | None:
-        return place_of(self.job, int(rows[times.argmax()]) if len(rows) else NO_ROW)
+    def longest(self, rows: Array, times: Array) -> NodeRef | None:
+        return node_ref_of(self.job, int(rows[times.argmax()]) if len(rows) else NO_ROW)
 
-    def examples(self, rows: Array, keys: Array, times: Array) -> dict[int, Place | None]:
+    def examples(self, rows: Array, keys: Array, times: Array) -> dict[int, NodeRef | None]:
         """For each key, its longest row; on the slowest rank if that has any, so that a page needs few ranks."""
         if not len(rows):
             return {}
@@ -78,4 +78,4 @@ class TypicalStep(Replayed):
         np.maximum.at(best, keys, score)
         winners = np.flatnonzero(score == best[keys])[::-1]
         by_key = dict(zip(keys[winners].tolist(), rows[winners].tolist(), strict=True))
-        return {key: place_of(self.job, row) for key, row in by_key.items()}
+        return {key: node_ref_of(self.job, row) for key, row in by_key.items()}

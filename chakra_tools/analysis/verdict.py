@@ -35,7 +35,7 @@ class Verdict:
     unexplained_share: float
 
 
-class Picture(NamedTuple):
+class StepOutline(NamedTuple):
     """A step in outline."""
 
     step_us: float
@@ -53,7 +53,7 @@ class Picture(NamedTuple):
         return max(shares.items(), key=lambda item: item[1], default=("host", 0.0))
 
 
-def blind_spots(profiled: Picture, real: Picture, command: list[str]) -> list[Opportunity]:
+def blind_spots(profiled: StepOutline, real: StepOutline, command: list[str]) -> list[Opportunity]:
     """Where the profiler or unexplained time dominates, that is the first thing to know."""
     found, saving = [], profiled.step_us - real.step_us
     if saving > DOMINATES * profiled.step_us:
@@ -77,7 +77,7 @@ def blind_spots(profiled: Picture, real: Picture, command: list[str]) -> list[Op
 
 
 def verdict_of(
-    job: Job, profiled: Picture, real: Picture, findings: list[Opportunity], steps_us: list[float]
+    job: Job, profiled: StepOutline, real: StepOutline, findings: list[Opportunity], steps_us: list[float]
 ) -> Verdict:
     bound, share = real.bound()
     if loader := next((one for one in findings if one.topic == "loader" and one.share > DOMINATES), None):
@@ -95,7 +95,7 @@ def verdict_of(
     return Verdict(f"{first} {_trust(job, profiled, real, steps_us)}", bound, share, profiled.unexplained)
 
 
-def _trust(job: Job, profiled: Picture, real: Picture, steps_us: list[float]) -> str:
+def _trust(job: Job, profiled: StepOutline, real: StepOutline, steps_us: list[float]) -> str:
     doubts, is_rough = [], profiled.unexplained > DOMINATES
     if job.changes:
         low, high = (rough_ms(ratio * profiled.step_us * 1000) for ratio in job.infos[0].account.step_range)
@@ -106,7 +106,7 @@ def _trust(job: Job, profiled: Picture, real: Picture, steps_us: list[float]) ->
     if real is not profiled and not job.infos[0].profiling.unprofiled_step:
         doubts.append("the profiler's cost is only estimated")
         is_rough |= real.step_us < (1 - DOMINATES) * profiled.step_us
-    if len(job.calls) and not job.infos[0].account.folded and len(job.ranks) < (world := world_size(view_of(job))):
+    if len(job.comm_ops) and not job.infos[0].account.folded and len(job.ranks) < (world := world_size(view_of(job))):
         doubts.append(f"only {len(job.ranks):,} of {world:,} ranks {'was' if len(job.ranks) == 1 else 'were'} traced")
     periods = steps_us[1:]
     if len(steps_us) == 1 and not job.changes:

@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from chakra_tools.astra import lowering
 from chakra_tools.astra.lowering import MAX_GROUP_NUMBER, MIN_BYTES, MODELLED, TAG_LIMIT, lower
-from chakra_tools.model.comm import Comm, Groups, Members
+from chakra_tools.model.comm import CommOp, Groups, Members
 from chakra_tools.model.kinds import COLLECTIVE, DEFAULT_GROUP, TRANSFER_KINDS
 from chakra_tools.notes import Notes
-from chakra_tools.ranks.matching import Match, Matches, match_calls
+from chakra_tools.ranks.matching import Match, Matches, match_collectives
 from chakra_tools.ranks.membership import resolve_groups
 from chakra_tools.ranks.view import JobView, world_size
 
@@ -30,15 +30,15 @@ class Agreement(Struct):
 
 def agree(view: JobView, given: Groups, notes: Notes) -> Agreement:
     members = resolve_groups(view, given, notes)
-    matches = match_calls(view, members)
+    matches = match_collectives(view, members)
     obstacles = _obstacles(view, members, matches)
-    calls = [call for one in view.values() for call in one.calls]
-    numbers, groups = _group_numbers(calls, members, obstacles, world_size(view))
-    for call in calls:
-        size, tag = len(members.get(call.group, ())), call.wire.comm_tag
-        lower(call, numbers.get(call.group, DEFAULT_GROUP), size, obstacles.get(id(call), ""))
-        if call.kind in TRANSFER_KINDS and call.wire.type != COLLECTIVE:
-            call.wire.comm_tag = tag
+    comm_ops = [comm for one in view.values() for comm in one.comm_ops]
+    numbers, groups = _group_numbers(comm_ops, members, obstacles, world_size(view))
+    for comm in comm_ops:
+        size, tag = len(members.get(comm.group, ())), comm.simulated.comm_tag
+        lower(comm, numbers.get(comm.group, DEFAULT_GROUP), size, obstacles.get(id(comm), ""))
+        if comm.kind in TRANSFER_KINDS and comm.simulated.type != COLLECTIVE:
+            comm.simulated.comm_tag = tag
     everything = copy(matches)
     matches.collectives = [match for match in matches.collectives if _is_modelled(match)]
     matches.transfers = [match for match in matches.transfers if not _obstacle(match)]
@@ -49,40 +49,40 @@ def agree(view: JobView, given: Groups, notes: Notes) -> Agreement:
 
 
 def _obstacles(view: JobView, members: Members, matches: Matches) -> Obstacles:
-    obstacles = {id(call): lowering.UNMATCHED for call in matches.unmatched}
+    obstacles = {id(comm): lowering.UNMATCHED for comm in matches.unmatched}
     for match in matches.collectives + matches.transfers:
         if obstacle := _obstacle(match):
             obstacles.update(dict.fromkeys(map(id, match.values()), obstacle))
     # ASTRA-sim cannot run a part of a job, so there a stand-in for a collective would gain nothing.
     needs_group = (*MODELLED, "broadcast") if len(view) == world_size(view) else ("broadcast",)
     for rank, one in view.items():
-        for call in one.calls:
-            if call.kind in needs_group and call.group not in members:
-                obstacles[id(call)] = lowering.UNKNOWN_GROUP
-            elif call.kind in TRANSFER_KINDS and call.peer == rank:
-                obstacles[id(call)] = lowering.ALONE
+        for comm in one.comm_ops:
+            if comm.kind in needs_group and comm.group not in members:
+                obstacles[id(comm)] = lowering.UNKNOWN_GROUP
+            elif comm.kind in TRANSFER_KINDS and comm.peer == rank:
+                obstacles[id(comm)] = lowering.ALONE
     return obstacles
 
 
 def _obstacle(match: Match) -> str:
     """What keeps one member from being modelled keeps all."""
-    calls = list(match.values())
-    if any(call.bytes < 0 and call.kind != "barrier" for call in calls):
+    comm_ops = list(match.values())
+    if any(comm.bytes < 0 and comm.kind != "barrier" for comm in comm_ops):
         return lowering.UNKNOWN_SIZE
-    idle = all(call.is_mark and call.bytes == 0 for call in calls)
-    return lowering.NO_DATA if idle and calls[0].kind not in ("barrier", *TRANSFER_KINDS) else ""
+    idle = all(comm.is_mark and comm.bytes == 0 for comm in comm_ops)
+    return lowering.NO_DATA if idle and comm_ops[0].kind not in ("barrier", *TRANSFER_KINDS) else ""
 
 
 def _is_modelled(match: Match) -> bool:
-    call = next(iter(match.values()))
-    return call.kind in MODELLED and call.wire.pg_name is not None
+    comm = next(iter(match.values()))
+    return comm.kind in MODELLED and comm.simulated.pg_name is not None
 
 
 def _group_numbers(
-    calls: list[Comm], members: Members, obstacles: Obstacles, world: int
+    comm_ops: list[CommOp], members: Members, obstacles: Obstacles, world: int
 ) -> tuple[dict[str, str], Groups]:
     """Groups whose members are undecided get numbers that the groups file lacks."""
-    used = {call.group for call in calls if call.kind in MODELLED and id(call) not in obstacles}
+    used = {comm.group for comm in comm_ops if comm.kind in MODELLED and id(comm) not in obstacles}
     numbers, groups = _number(
         {name: ranks for name, ranks in members.items() if name in used and len(ranks) > 1}, world
     )
@@ -106,11 +106,11 @@ def _number(used: Members, world: int) -> tuple[dict[str, str], Groups]:
 
 
 def _even_sizes(match: Match) -> None:
-    calls = match.values()
-    if len({call.wire.comm_size for call in calls}) > 1:
-        mean = max(MIN_BYTES, sum(call.bytes for call in calls) // len(calls))  # keeps the bytes moved in all
-        for call in calls:
-            call.wire.comm_size, call.wire.stand_in = mean, lowering.EVENED
+    comm_ops = match.values()
+    if len({comm.simulated.comm_size for comm in comm_ops}) > 1:
+        mean = max(MIN_BYTES, sum(comm.bytes for comm in comm_ops) // len(comm_ops))  # keeps the bytes moved in all
+        for comm in comm_ops:
+            comm.simulated.comm_size, comm.simulated.stand_in = mean, lowering.EVENED
 
 
 def agree_on_transfers(transfers: list[Match]) -> None:
@@ -119,9 +119,9 @@ def agree_on_transfers(transfers: list[Match]) -> None:
     retagged = set()
     for match in transfers:
         send, receive = match.values()
-        receive.wire.comm_size = send.wire.comm_size
-        route, tag = (*match, send.group, send.channel), send.wire.comm_tag
-        if tag is None or tag != receive.wire.comm_tag or not 0 <= tag < TAG_LIMIT or route in retagged:
-            send.wire.comm_tag = receive.wire.comm_tag = lowering.transfer_tag(send, turns[route])
+        receive.simulated.comm_size = send.simulated.comm_size
+        route, tag = (*match, send.group, send.channel), send.simulated.comm_tag
+        if tag is None or tag != receive.simulated.comm_tag or not 0 <= tag < TAG_LIMIT or route in retagged:
+            send.simulated.comm_tag = receive.simulated.comm_tag = lowering.transfer_tag(send, turns[route])
             retagged.add(route)
         turns[route] += 1

@@ -6,9 +6,9 @@ import msgspec
 
 from chakra_tools.astra.agreement import Agreement, agree_on_transfers
 from chakra_tools.astra.lowering import lower
-from chakra_tools.formats.node import Node
-from chakra_tools.model.comm import Comm
+from chakra_tools.model.comm import CommOp
 from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, COMPUTE, MARK, ORDER
+from chakra_tools.model.node import Node
 from chakra_tools.ranks.matching import Match
 
 Expansions = dict[int, dict[int, list[Node]]]  # by rank and id: the transfers that go before that node
@@ -33,8 +33,8 @@ def lower_to_transfers(nodes: dict[int, list[Node]], agreement: Agreement, last_
                 whole = by_id[rank, match[rank].node]
                 expansions[rank].setdefault(whole.id, []).append(_node_of(pair[rank], whole))
             transfers.append(pair)
-        for rank, call in match.items():
-            _become_end(by_id[rank, call.node], expansions[rank].setdefault(call.node, []))
+        for rank, comm in match.items():
+            _become_end(by_id[rank, comm.node], expansions[rank].setdefault(comm.node, []))
     agree_on_transfers(transfers)
     agreement.matches.collectives = kept
     agreement.matches.transfers += transfers
@@ -43,24 +43,24 @@ def lower_to_transfers(nodes: dict[int, list[Node]], agreement: Agreement, last_
 
 def _routes(match: Match, ranks: tuple[int, ...]) -> list[tuple[int, int, int]]:
     routes = []
-    for source, call in match.items():
-        sizes = call.in_splits if len(call.in_splits) == len(ranks) else [call.bytes // len(ranks)] * len(ranks)
+    for source, comm in match.items():
+        sizes = comm.in_splits if len(comm.in_splits) == len(ranks) else [comm.bytes // len(ranks)] * len(ranks)
         routes += [(source, to, size) for to, size in zip(ranks, sizes, strict=True) if size and to != source]
     return routes
 
 
-def _transfer(whole: Comm, node_id: int, kind: str, peer: int, size: int) -> Comm:
-    call = Comm(kind, size, whole.group, peer=peer, channel=ALL_TO_ALL_CHANNEL, node=node_id, is_mark=True)
-    call.issued_by, call.awaited_by = whole.issued_by, whole.awaited_by
-    lower(call, "", 2)
-    return call
+def _transfer(whole: CommOp, node_id: int, kind: str, peer: int, size: int) -> CommOp:
+    comm = CommOp(kind, size, whole.group, peer=peer, channel=ALL_TO_ALL_CHANNEL, node=node_id, is_mark=True)
+    comm.issued_by, comm.awaited_by = whole.issued_by, whole.awaited_by
+    lower(comm, "", 2)
+    return comm
 
 
-def _node_of(call: Comm, whole: Node) -> Node:
+def _node_of(comm: CommOp, whole: Node) -> Node:
     edges = tuple(edge for edge in whole.edges if edge.kind != ORDER)
-    name, kind = f"[{call.kind}]", call.wire.type
+    name, kind = f"[{comm.kind}]", comm.simulated.type
     return msgspec.structs.replace(
-        whole, id=call.node, name=name, role=MARK, duration=0, edges=edges, type=kind, comm=call
+        whole, id=comm.node, name=name, role=MARK, duration=0, edges=edges, type=kind, comm=comm
     )
 
 

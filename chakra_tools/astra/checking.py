@@ -12,7 +12,7 @@ from chakra_tools.astra.pairing import Pairing
 from chakra_tools.astra.rank_faults import rank_faults, valid_group_name
 from chakra_tools.astra.slots import COMPUTE_SLOT, NO_SLOT
 from chakra_tools.astra.starter_files import network_file_faults
-from chakra_tools.astra.trial import Trial
+from chakra_tools.astra.trial import AstraTrial
 from chakra_tools.files import PathLike
 from chakra_tools.model.comm import Groups
 from chakra_tools.model.finding import Finding
@@ -64,9 +64,9 @@ def check_graphs(graphs: Graphs, unreadable: list[Finding] | None = None) -> Che
     faults += _groups_file_faults(graphs.groups, world)
     warnings: list[Finding] = []
     if not (unreadable or graphs.defects):
-        trial = Trial(graphs)
+        trial = AstraTrial(graphs)
         warnings += _slot_warnings(graphs, trial)
-        pairing = Pairing(graphs, trial.alone.start[graphs.calls.node], world)
+        pairing = Pairing(graphs, trial.alone.start[graphs.comm_ops.node], world)
         across = list(pairing.faults())
         faults += across if across or missing else trial.deadlocks(pairing.collectives())
     return CheckResult(not faults, len(graphs.ranks), faults, warnings)
@@ -80,7 +80,7 @@ def _groups_file_faults(groups: Groups, world: int) -> Iterator[Finding]:
             yield Finding("bad_group", f"group {name} lists rank {max(ranks)}, and the job has {world} ranks")
 
 
-def _slot_warnings(graphs: Graphs, trial: Trial) -> Iterator[Finding]:
+def _slot_warnings(graphs: Graphs, trial: AstraTrial) -> Iterator[Finding]:
     sizeless = (trial.slots != NO_SLOT) & (trial.slots % 3 == COMPUTE_SLOT)
     sizeless[graphs.costs.node[graphs.costs.bytes > 0]] = False
     for rank, rows in zip(graphs.ranks, graphs.nodes.by_rank, strict=True):

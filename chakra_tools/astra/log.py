@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import ByteStream, ReadOptions
 from chakra_tools.notes import Notes
-from chakra_tools.traces.source import ReadOptions, Source
 
 # Names contain commas, so the type is taken from the end of the line.
 _LINE = re.compile(
@@ -30,7 +30,7 @@ class LoggedNode:
 
 def _lines(path: PathLike) -> Iterator[str]:
     rest = b""
-    for block in Source(path, ReadOptions()).text():
+    for block in ByteStream(path, ReadOptions()).text():
         *lines, rest = (rest + block).replace(b"\r", b"\n").split(b"\n")
         yield from (line.decode() for line in lines)
     yield rest.decode(errors="replace")

@@ -13,7 +13,7 @@ from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.notes import Notes
 from chakra_tools.replay.longest_path import LONGEST
-from chakra_tools.replay.schedule import NEVER, Release, Schedule
+from chakra_tools.replay.schedule import NEVER, Schedule, StartTimes
 from chakra_tools.replay.timing import timing_of
 
 
@@ -32,7 +32,7 @@ def logged_schedule(job: Job, log: PathLike, notes: Notes) -> Schedule:
             raise ChakraError(cause, "Check the prefix.")
         start[rows], end[rows] = [node.start for node in logged], [node.end for node in logged]
     notes.count("left out", "not_in_log", "nodes that are not in the log", int((end == NEVER).sum()))
-    work, calls = end - start, job.calls.node
-    transfer, work[calls] = work[calls], 0
-    release = Release(np.zeros_like(job.offsets))
-    return Schedule(job, job.collectives, timing_of(job, work, transfer), release, end, start[calls])
+    work, comm_ops = end - start, job.comm_ops.node
+    transfer, work[comm_ops] = work[comm_ops], 0
+    release = StartTimes(np.zeros_like(job.offsets))
+    return Schedule(job, job.collectives, timing_of(job, work, transfer), release, end, start[comm_ops])

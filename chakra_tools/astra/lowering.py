@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable
 
-from chakra_tools.model.comm import Comm
+from chakra_tools.model.comm import CommOp
 from chakra_tools.model.kinds import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -49,27 +49,31 @@ EVENED = "ranks send different sizes, and all get the mean"
 _STILL_MODELLED = (PADDED, AS_ALL_REDUCE, EVENED)
 
 
-def lower(comm: Comm, pg_name: str, members: int, obstacle: str = "") -> None:
+def lower(comm: CommOp, pg_name: str, members: int, obstacle: str = "") -> None:
     """Set what the simulator reads. `members` is 0 if unknown. Transfers still need a tag."""
-    wire = comm.wire
-    wire.stand_in = obstacle or _obstacle(comm, members)
-    wire.comm_src = wire.comm_dst = wire.comm_tag = None
-    wire.comm_size, wire.pg_name = max(comm.bytes, MIN_BYTES), pg_name
-    if wire.stand_in and comm.is_mark:
-        wire.type, wire.comm_type, wire.comm_size, wire.pg_name = COMPUTE, None, None, None
-    elif wire.stand_in or comm.kind == "broadcast":
-        wire.type, wire.comm_type = COLLECTIVE, BROADCAST
-        wire.pg_name = None if wire.stand_in else pg_name
+    simulated = comm.simulated
+    simulated.stand_in = obstacle or _obstacle(comm, members)
+    simulated.comm_src = simulated.comm_dst = simulated.comm_tag = None
+    simulated.comm_size, simulated.pg_name = max(comm.bytes, MIN_BYTES), pg_name
+    if simulated.stand_in and comm.is_mark:
+        simulated.type, simulated.comm_type, simulated.comm_size, simulated.pg_name = COMPUTE, None, None, None
+    elif simulated.stand_in or comm.kind == "broadcast":
+        simulated.type, simulated.comm_type = COLLECTIVE, BROADCAST
+        simulated.pg_name = None if simulated.stand_in else pg_name
     elif comm.kind in TRANSFER_KINDS:
-        wire.type, wire.comm_type, wire.comm_size = SEND if comm.kind == "send" else RECV, None, comm.bytes or MIN_BYTES
-        wire.comm_dst, wire.comm_src = (comm.peer, None) if comm.kind == "send" else (None, comm.peer)
-        wire.stand_in, wire.pg_name = "" if comm.bytes else PADDED, None
+        simulated.type, simulated.comm_type, simulated.comm_size = (
+            SEND if comm.kind == "send" else RECV,
+            None,
+            comm.bytes or MIN_BYTES,
+        )
+        simulated.comm_dst, simulated.comm_src = (comm.peer, None) if comm.kind == "send" else (None, comm.peer)
+        simulated.stand_in, simulated.pg_name = "" if comm.bytes else PADDED, None
     else:
-        wire.type, wire.comm_type = COLLECTIVE, MODELLED[comm.kind]
-        wire.stand_in = AS_ALL_REDUCE if comm.kind == "barrier" else PADDED if comm.bytes < MIN_BYTES else ""
+        simulated.type, simulated.comm_type = COLLECTIVE, MODELLED[comm.kind]
+        simulated.stand_in = AS_ALL_REDUCE if comm.kind == "barrier" else PADDED if comm.bytes < MIN_BYTES else ""
 
 
-def _obstacle(comm: Comm, members: int) -> str:
+def _obstacle(comm: CommOp, members: int) -> str:
     if comm.kind == "unknown":
         return UNKNOWN_CALL
     if members == 1:
@@ -81,16 +85,18 @@ def _obstacle(comm: Comm, members: int) -> str:
     return UNKNOWN_PEER if comm.kind in TRANSFER_KINDS and comm.peer < 0 else ""
 
 
-def transfer_tag(comm: Comm, turn: int) -> int:
+def transfer_tag(comm: CommOp, turn: int) -> int:
     """From what both sides know: the group, the caller's tag, and the count of transfers on this route."""
     group = "" if comm.group.startswith("@") else comm.group
     return zlib.crc32(f"{group}/{comm.channel}".encode()) % (TAG_LIMIT // _TURNS) * _TURNS + turn % _TURNS
 
 
-def note_stand_ins(notes: Iterable[Note], comms: Iterable[Comm]) -> list[Note]:
+def note_stand_ins(notes: Iterable[Note], comms: Iterable[CommOp]) -> list[Note]:
     """The notes, with those on stand-ins brought up to date."""
     kept = Notes(note for note in notes if note.kind != "replaced")
-    for (kind, why), count in Counter((comm.kind, comm.wire.stand_in) for comm in comms if comm.wire.stand_in).items():
+    for (kind, why), count in Counter(
+        (comm.kind, comm.simulated.stand_in) for comm in comms if comm.simulated.stand_in
+    ).items():
         fate = "" if why in _STILL_MODELLED else "; it keeps its measured time"
         kept.count(
             "replaced",

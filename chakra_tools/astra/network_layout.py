@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from chakra_tools.hardware.call_time import Network
+from chakra_tools.hardware.collective_time import Network
 from chakra_tools.model.comm import Groups
 from chakra_tools.model.kinds import BROADCAST, COLLECTIVE, SEND
 from chakra_tools.notes import Notes
@@ -26,21 +26,21 @@ class Dimension(NamedTuple):
 
 class Traffic(NamedTuple):
     members: tuple[int, ...]
-    calls: int
+    comm_ops: int
     bytes: int
     is_world: bool  # such a collective goes dimension by dimension
 
 
 def traffic_of(view: JobView, groups: Groups, world: int) -> list[Traffic]:
-    calls, sizes = Counter[str | tuple[int, int]](), Counter[str | tuple[int, int]]()
+    comm_ops, sizes = Counter[str | tuple[int, int]](), Counter[str | tuple[int, int]]()
     for rank, one in view.items():
-        for wire in (call.wire for call in one.calls):
-            if wire.type == SEND or (wire.type == COLLECTIVE and wire.comm_type != BROADCAST):
-                route = (rank, wire.comm_dst or 0) if wire.type == SEND else wire.pg_name or ""
-                calls[route] += 1
-                sizes[route] += wire.comm_size or 0
+        for simulated in (comm.simulated for comm in one.comm_ops):
+            if simulated.type == SEND or (simulated.type == COLLECTIVE and simulated.comm_type != BROADCAST):
+                route = (rank, simulated.comm_dst or 0) if simulated.type == SEND else simulated.pg_name or ""
+                comm_ops[route] += 1
+                sizes[route] += simulated.comm_size or 0
     found = []
-    for route, count in calls.items():
+    for route, count in comm_ops.items():
         members = route if isinstance(route, tuple) else tuple(groups.get(route, range(world)))
         found.append(Traffic(members, count, sizes[route], isinstance(route, str) and len(members) == world))
     return found
@@ -68,13 +68,13 @@ def dimensions_for(ranks: int, network: Network, traffic: list[Traffic], notes: 
     }
     first = min(wrong, key=lambda first: sum(one.bytes for one in wrong[first]))
     crossing = [one for one in wrong[first] if len({rank // per_node for rank in one.members}) > 1 and not one.is_world]
-    too_fast = sum(one.calls for one in crossing)
+    too_fast = sum(one.comm_ops for one in crossing)
     text = (
         "calls between nodes that will not feel --inter-node-bandwidth in ASTRA-sim, in the best layout of its network"
     )
     notes.count("warning", "slow_link_unfelt", text, too_fast)
     text = "calls that ASTRA-sim will charge to the link between nodes for hops within a node"
-    notes.count("warning", "slow_link_overfelt", text, sum(one.calls for one in wrong[first]) - too_fast)
+    notes.count("warning", "slow_link_overfelt", text, sum(one.comm_ops for one in wrong[first]) - too_fast)
     if 1 < first < per_node:
         text = f"the network's first dimension has {first} ranks, not {per_node}, so that subgroups feel the slow link"
         notes.say("replaced", "network_laid_out", text)

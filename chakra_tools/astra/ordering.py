@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from chakra_tools.formats.node import Node
+from chakra_tools.model.node import Node
 from chakra_tools.notes import Notes
 from chakra_tools.ranks.matching import Matches
 from chakra_tools.ranks.view import JobView, world_size
@@ -26,15 +26,15 @@ def needs_chain(matches: Matches) -> bool:
     """One group on one stream is in order already."""
     places = defaultdict(set)
     for match in matches.collectives:
-        for rank, call in match.items():
-            places[rank].add((call.group, call.lane))
+        for rank, comm in match.items():
+            places[rank].add((comm.group, comm.lane))
     return bool(places) and (bool(matches.transfers) or any(len(found) > 1 for found in places.values()))
 
 
 def drop_order_edges(view: JobView) -> None:
     for one in view.values():
-        for call in one.calls:
-            call.wire.follows = ()
+        for comm in one.comm_ops:
+            comm.simulated.follows = ()
 
 
 def order_by_times(view: JobView, matches: Matches, spans: dict[int, Spans], notes: Notes) -> None:
@@ -73,7 +73,7 @@ def chain(matches: Matches, constraints: Iterable[Constraint], ends: dict[Key, i
     leader: dict[Key, Key] = {}  # the members of a collective count as one, its first
     collectives, priority = {}, {}
     for match in matches.collectives:
-        keys: list[Key] = [(rank, call.node) for rank, call in match.items()]
+        keys: list[Key] = [(rank, comm.node) for rank, comm in match.items()]
         leader.update(dict.fromkeys(keys, keys[0]))
         collectives[keys[0]], priority[keys[0]] = match, min(ends[key] for key in keys)
     pairs: list[Constraint] = []
@@ -88,8 +88,8 @@ def chain(matches: Matches, constraints: Iterable[Constraint], ends: dict[Key, i
     for key in order:
         if key in sends:
             before[key[0]].append(key[1])
-        for rank, call in collectives.get(key, {}).items():
-            call.wire.follows, before[rank] = tuple(before[rank]), [call.node]
+        for rank, comm in collectives.get(key, {}).items():
+            comm.simulated.follows, before[rank] = tuple(before[rank]), [comm.node]
     return cycle
 
 

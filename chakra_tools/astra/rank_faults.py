@@ -10,11 +10,11 @@ import numpy as np
 from chakra_tools.astra.lowering import MIN_BYTES, MODELLED, TAG_LIMIT
 from chakra_tools.astra.slots import order_edges
 from chakra_tools.model import kinds
-from chakra_tools.model.comm import Wire
+from chakra_tools.model.comm import SimulatedComm
 from chakra_tools.model.finding import Finding, about
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import COLLECTIVE, NO_ROW, RECV, SEND, collective_name
-from chakra_tools.model.tables import is_any_of, places_in
+from chakra_tools.model.tables import is_any_of, positions_in
 
 Fault = tuple[str, str]  # its code and its text
 _RUNNABLE = {*MODELLED.values(), kinds.BROADCAST}
@@ -52,43 +52,45 @@ def _type_faults(graphs: Graphs) -> Iterator[tuple[int, Fault]]:
     for row in np.flatnonzero((types == kinds.INVALID) | (types > COLLECTIVE)).tolist():
         yield row, ("invalid_node", "is an INVALID_NODE or of an unknown type, behind which ASTRA-sim stalls")
     memory = np.flatnonzero(is_any_of(types, kinds.MEM_LOAD, kinds.MEM_STORE))
-    for row in memory[places_in(costs.node[costs.bytes >= 0], memory) == NO_ROW].tolist():
+    for row in memory[positions_in(costs.node[costs.bytes >= 0], memory) == NO_ROW].tolist():
         yield row, ("missing_attribute", "is a memory node with no tensor_size")
 
 
 def _call_faults(graphs: Graphs) -> Iterator[tuple[int, Fault]]:
-    rows, nodes = graphs.calls.node, graphs.nodes
+    rows, nodes = graphs.comm_ops.node, graphs.nodes
     columns = (column.tolist() for column in (rows, nodes.rank_index(rows), nodes.on_host[rows]))
-    for call, row, index, on_host in zip(graphs.calls.records, *columns, strict=True):
-        wire = call.wire
-        if wire.type not in _REQUIRED:
+    for comm, row, index, on_host in zip(graphs.comm_ops.records, *columns, strict=True):
+        simulated = comm.simulated
+        if simulated.type not in _REQUIRED:
             continue
         if on_host:
             yield row, ("comm_on_host", "communicates but is marked is_cpu_op, on which ASTRA-sim throws")
-        for name in _REQUIRED[wire.type]:
-            if getattr(wire, name) is None:
+        for name in _REQUIRED[simulated.type]:
+            if getattr(simulated, name) is None:
                 yield row, ("missing_attribute", f"has no integer {name}")
         for fault in (
-            _collective_faults(wire) if wire.type == COLLECTIVE else _transfer_faults(graphs.ranks[index], wire)
+            _collective_faults(simulated)
+            if simulated.type == COLLECTIVE
+            else _transfer_faults(graphs.ranks[index], simulated)
         ):
             yield row, fault
 
 
-def _collective_faults(wire: Wire) -> Iterator[Fault]:
-    if wire.comm_type is not None and wire.comm_type not in _RUNNABLE:
-        yield "unsupported_collective", f"is a {collective_name(wire.comm_type)}, on which ASTRA-sim throws"
-    if wire.comm_size is not None and wire.comm_size < MIN_BYTES:
-        yield "too_small", f"has {wire.comm_size} bytes; ASTRA-sim hangs on a collective of under {MIN_BYTES}"
-    if not valid_group_name(wire.pg_name):
-        yield "bad_group_name", f"has the pg_name {wire.pg_name!r}; ASTRA-sim needs a 32-bit number as a string"
+def _collective_faults(simulated: SimulatedComm) -> Iterator[Fault]:
+    if simulated.comm_type is not None and simulated.comm_type not in _RUNNABLE:
+        yield "unsupported_collective", f"is a {collective_name(simulated.comm_type)}, on which ASTRA-sim throws"
+    if simulated.comm_size is not None and simulated.comm_size < MIN_BYTES:
+        yield "too_small", f"has {simulated.comm_size} bytes; ASTRA-sim hangs on a collective of under {MIN_BYTES}"
+    if not valid_group_name(simulated.pg_name):
+        yield "bad_group_name", f"has the pg_name {simulated.pg_name!r}; ASTRA-sim needs a 32-bit number as a string"
 
 
-def _transfer_faults(rank: int, wire: Wire) -> Iterator[Fault]:
-    if wire.comm_size is not None and wire.comm_size <= 0:
+def _transfer_faults(rank: int, simulated: SimulatedComm) -> Iterator[Fault]:
+    if simulated.comm_size is not None and simulated.comm_size <= 0:
         yield "too_small", "is an empty transfer, on which ASTRA-sim aborts"
-    if not 0 <= (wire.comm_tag or 0) < TAG_LIMIT:
-        yield "bad_tag", f"has the tag {wire.comm_tag}; ASTRA-sim needs one under {TAG_LIMIT:,}"
-    if (wire.comm_src if wire.type == SEND else wire.comm_dst) not in (None, rank):
+    if not 0 <= (simulated.comm_tag or 0) < TAG_LIMIT:
+        yield "bad_tag", f"has the tag {simulated.comm_tag}; ASTRA-sim needs one under {TAG_LIMIT:,}"
+    if (simulated.comm_src if simulated.type == SEND else simulated.comm_dst) not in (None, rank):
         yield "wrong_end", "names another rank as its own end, on which ASTRA-sim throws"
 
 

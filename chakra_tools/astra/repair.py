@@ -11,15 +11,15 @@ from chakra_tools.astra.checking import check_graphs
 from chakra_tools.astra.lowering import note_stand_ins
 from chakra_tools.astra.ordering import Key, chain, constraints_from_edges, drop_order_edges, needs_chain
 from chakra_tools.astra.repair_rank import close_graph, drop_sources, repair_rank
-from chakra_tools.astra.trial import Trial
-from chakra_tools.formats.node import Graph, calls_of, follow_calls
-from chakra_tools.formats.node_order import topological
-from chakra_tools.formats.rank_columns import columns_of_any
-from chakra_tools.formats.tables_builder import TablesBuilder
-from chakra_tools.model.comm import Groups, Wire
+from chakra_tools.astra.trial import AstraTrial
+from chakra_tools.model.comm import Groups, SimulatedComm
 from chakra_tools.model.finding import Finding, about
 from chakra_tools.model.job import Graphs, Source
 from chakra_tools.model.kinds import COLLECTIVE, COMM_TYPES, DEFAULT_GROUP, SEND, collective_name
+from chakra_tools.model.node import Graph, comm_ops_of, update_comm_nodes
+from chakra_tools.model.node_order import topological
+from chakra_tools.model.rank_columns import columns_of_any
+from chakra_tools.model.tables_builder import TablesBuilder
 from chakra_tools.notes import Note, Notes
 from chakra_tools.ranks.view import JobView, RankView, adopt_foreign, world_size
 from chakra_tools.text import rank_list
@@ -53,7 +53,7 @@ def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Find
 
     view = view_of_files(files)
     ends = _sort_calls(view, tables)
-    before = {(rank, call.node): call.copy().wire for rank, one in view.items() for call in one.calls}
+    before = {(rank, comm.node): comm.copy().simulated for rank, one in view.items() for comm in one.comm_ops}
     adopt_foreign(view, defined)
     agreement = agree(view, defined, notes)
     _follow_calls(files)
@@ -66,37 +66,37 @@ def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Find
             changes.append(Finding("group", f"group {name} is listed in the groups file as ranks {rank_list(ranks)}"))
     for rank, one in view.items():
         changes += _changed_calls(rank, files[rank], before)
-        one.info.account.notes = note_stand_ins(one.info.account.notes, one.calls)
+        one.info.account.notes = note_stand_ins(one.info.account.notes, one.comm_ops)
     return changes, agreement.groups
 
 
 def view_of_files(files: Files) -> JobView:
-    return {rank: RankView(graph.info, calls_of(graph.nodes)) for rank, graph in files.items()}
+    return {rank: RankView(graph.info, comm_ops_of(graph.nodes)) for rank, graph in files.items()}
 
 
 def _follow_calls(files: Files) -> None:
     for graph in files.values():
-        follow_calls(graph.nodes)
+        update_comm_nodes(graph.nodes)
 
 
 def _sort_calls(view: JobView, tables: Graphs) -> dict[Key, int]:
     """Another tool's calls go in the order in which ASTRA-sim would reach them. Returns when each call would end."""
-    alone, rows = Trial(tables).alone, tables.calls.node
+    alone, rows = AstraTrial(tables).alone, tables.comm_ops.node
     ranks = [tables.ranks[index] for index in tables.nodes.rank_index(rows).tolist()]
-    keys: list[Key] = [(rank, call.node) for rank, call in zip(ranks, tables.calls.records, strict=True)]
+    keys: list[Key] = [(rank, comm.node) for rank, comm in zip(ranks, tables.comm_ops.records, strict=True)]
     starts = dict(zip(keys, alone.start[rows].tolist(), strict=True))
     for rank, one in view.items():
         if one.info.origin is None:
-            reached = {call.node: starts[rank, call.node] for call in one.calls}
-            one.calls.sort(key=lambda call, reached=reached: reached[call.node])  # type: ignore[misc]
+            reached = {comm.node: starts[rank, comm.node] for comm in one.comm_ops}
+            one.comm_ops.sort(key=lambda comm, reached=reached: reached[comm.node])  # type: ignore[misc]
     return {key: (view[key[0]].info.origin or 0) + end for key, end in zip(keys, alone.end[rows].tolist(), strict=True)}
 
 
-def _changed_calls(rank: int, graph: Graph, before: dict[tuple[int, int], Wire]) -> Iterator[Finding]:
+def _changed_calls(rank: int, graph: Graph, before: dict[tuple[int, int], SimulatedComm]) -> Iterator[Finding]:
     for node in graph.nodes:
         if node.comm is None:
             continue
-        old, new = before[rank, node.id], node.comm.wire
+        old, new = before[rank, node.id], node.comm.simulated
         if _told(new) != _told(old):
             why = f" ({new.stand_in})" if new.stand_in else ""
             yield about(rank, node.id, node.name, "communication", f"was {_told(old)} and is now {_told(new)}{why}")
@@ -104,13 +104,13 @@ def _changed_calls(rank: int, graph: Graph, before: dict[tuple[int, int], Wire])
             yield about(rank, node.id, node.name, "order", f"now follows nodes {added}, in the job-wide order")
 
 
-def _told(wire: Wire) -> str:
-    if wire.type == COLLECTIVE:
-        return f"{collective_name(wire.comm_type)} of {wire.comm_size} bytes in group {wire.pg_name or DEFAULT_GROUP}"
-    if wire.type not in COMM_TYPES:
+def _told(simulated: SimulatedComm) -> str:
+    if simulated.type == COLLECTIVE:
+        return f"{collective_name(simulated.comm_type)} of {simulated.comm_size} bytes in group {simulated.pg_name or DEFAULT_GROUP}"
+    if simulated.type not in COMM_TYPES:
         return "a compute node"
-    kind, peer = ("send", wire.comm_dst) if wire.type == SEND else ("recv", wire.comm_src)
-    return f"{kind} of {wire.comm_size} bytes with tag {wire.comm_tag}, rank {peer}"
+    kind, peer = ("send", simulated.comm_dst) if simulated.type == SEND else ("recv", simulated.comm_src)
+    return f"{kind} of {simulated.comm_size} bytes with tag {simulated.comm_tag}, rank {peer}"
 
 
 def _put_in_order(files: Files, view: JobView, agreement: Agreement, ends: dict[Key, int]) -> list[Finding]:
@@ -131,9 +131,9 @@ def _unchain(files: Files, cycle: list[Key]) -> Finding | None:
     for rank, node_id in cycle:
         by_id = {node.id: node for node in files[rank].nodes}
         node = by_id[node_id]
-        calls = [by_id[source] for source in node.sources() if by_id[source].type in COMM_TYPES]
-        if node.type in COMM_TYPES and calls:
-            before = calls[0]
+        comm_ops = [by_id[source] for source in node.sources() if by_id[source].type in COMM_TYPES]
+        if node.type in COMM_TYPES and comm_ops:
+            before = comm_ops[0]
             drop_sources(node, {before.id})
             node.after = tuple(dict.fromkeys((*node.after, *before.sources())))
             for follower in files[rank].nodes:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from chakra_tools.formats.defects import find_cycle
-from chakra_tools.formats.node import Graph, Node, Stored
-from chakra_tools.formats.node_order import topological
 from chakra_tools.formats.reader import stored_lists
 from chakra_tools.model import kinds
 from chakra_tools.model.comm import Groups
+from chakra_tools.model.defects import find_cycle
 from chakra_tools.model.finding import Finding, about
-from chakra_tools.records import parse_list
-from chakra_tools.traces.distributed import whole_list
+from chakra_tools.model.node import Graph, Node, Stored
+from chakra_tools.model.node_order import topological
+from chakra_tools.records import int_list, parse_list
 
 
 def repair_rank(rank: int, graph: Graph, groups: Groups, world: int) -> Iterator[Finding]:
@@ -78,7 +77,7 @@ def _defined_groups(node: Node, world: int) -> Groups:
     values = stored_lists(node.payload.inputs)[0] if isinstance(node.payload, Stored) else []
     entries = [entry for text in values if isinstance(text, str) for entry in parse_list(text)]
     return {
-        str(entry["pg_name"]): list(whole_list(entry.get("ranks")) or range(world))
+        str(entry["pg_name"]): list(int_list(entry.get("ranks")) or range(world))
         for entry in entries
         if isinstance(entry, dict) and "pg_name" in entry
     }

@@ -8,7 +8,7 @@ import numpy as np
 
 from chakra_tools.astra.agreement import agree
 from chakra_tools.astra.ordering import Spans, order_by_times
-from chakra_tools.astra.slots import SlotPlayer, astra_collectives
+from chakra_tools.astra.slots import SlotReplayer, astra_collectives
 from chakra_tools.model.job import Graphs, Job
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.notes import Notes
@@ -24,14 +24,14 @@ def runnable_graphs(run: Run, changes: list[str], notes: Notes) -> Graphs:
 
 
 def agreed(graphs: Graphs, notes: Notes) -> Graphs:
-    view, nodes, calls = view_of(graphs), graphs.nodes, graphs.calls
+    view, nodes, comm_ops = view_of(graphs), graphs.nodes, graphs.comm_ops
     agreement = agree(view, {}, Notes())
-    timed = np.where(calls.carrier == NO_ROW, calls.node, calls.carrier)
+    timed = np.where(comm_ops.carrier == NO_ROW, comm_ops.node, comm_ops.carrier)
     times = iter(zip((nodes.end(timed) - nodes.duration[timed]).tolist(), nodes.end(timed).tolist(), strict=True))
-    spans: dict[int, Spans] = {rank: {call.node: next(times) for call in one.calls} for rank, one in view.items()}
+    spans: dict[int, Spans] = {rank: {comm.node: next(times) for comm in one.comm_ops} for rank, one in view.items()}
     order_by_times(view, agreement.matches, spans, notes)
     types = nodes.type.copy()
-    types[calls.node] = [call.wire.type for call in calls.records]
+    types[comm_ops.node] = [comm.simulated.type for comm in comm_ops.records]
     return replace(graphs, groups=agreement.groups, nodes=replace(nodes, type=types))
 
 
@@ -39,10 +39,10 @@ def with_slots(run: Run, changed: bool) -> Run:
     """The order that kept the measured run from deadlock may not suit a changed one."""
     run = run.lagless()
     if changed:
-        records = runnable_graphs(run, [], Notes()).calls.records
-        run = replace(run, job=replace(run.job, calls=replace(run.job.calls, records=records)))
+        records = runnable_graphs(run, [], Notes()).comm_ops.records
+        run = replace(run, job=replace(run.job, comm_ops=replace(run.job.comm_ops, records=records)))
     return replace(run, rules=_slot_player)
 
 
-def _slot_player(job: Job, timing: Timing) -> SlotPlayer:
-    return SlotPlayer(job, astra_collectives(job), timing)
+def _slot_player(job: Job, timing: Timing) -> SlotReplayer:
+    return SlotReplayer(job, astra_collectives(job), timing)

@@ -14,7 +14,7 @@ from chakra_tools.model.tables import Array, Collectives, rows_where
 from chakra_tools.ranks.view import view_of
 from chakra_tools.replay.longest_path import DeadlockError, refuse_too_long
 from chakra_tools.replay.plan import NO_LINKS, Links
-from chakra_tools.replay.schedule import NEVER, Release, Schedule
+from chakra_tools.replay.schedule import NEVER, Schedule, StartTimes
 from chakra_tools.replay.timing import Timing
 
 HOST_SLOT, COMPUTE_SLOT, COMM_SLOT = range(3)
@@ -33,7 +33,7 @@ def order_edges(graphs: Graphs) -> Links:
     """Those that the calls hold."""
     sources, targets = [NO_LINKS[0]], [NO_LINKS[1]]
     for index, one in enumerate(view_of(graphs).values()):
-        if pairs := [(source, call.node) for call in one.calls for source in call.wire.follows]:
+        if pairs := [(source, comm.node) for comm in one.comm_ops for source in comm.simulated.follows]:
             rows = graphs.nodes.rows_of(index, [node for pair in pairs for node in pair])
             sources.append(rows[::2])
             targets.append(rows[1::2])
@@ -43,11 +43,14 @@ def order_edges(graphs: Graphs) -> Links:
 def astra_collectives(job: Job) -> Collectives:
     """There a send and a broadcast wait for no one. Holding the slot for a peer could deadlock."""
     members, needs, old = [], [], job.collectives
-    for calls, own in zip(np.split(old.call, old.first[1:-1]), np.split(old.needs, old.first[1:-1]), strict=True):
-        wires = [job.calls.records[call].wire for call in calls.tolist()]
-        is_transfer = [wire.type for wire in wires] == [SEND, RECV]
-        if is_transfer or (wires and all(wire.type == COLLECTIVE and wire.comm_type != BROADCAST for wire in wires)):
-            members.append(calls.tolist())
+    for comm_ops, own in zip(np.split(old.comm_op, old.first[1:-1]), np.split(old.needs, old.first[1:-1]), strict=True):
+        simulated_ops = [job.comm_ops.records[comm].simulated for comm in comm_ops.tolist()]
+        is_transfer = [simulated.type for simulated in simulated_ops] == [SEND, RECV]
+        if is_transfer or (
+            simulated_ops
+            and all(simulated.type == COLLECTIVE and simulated.comm_type != BROADCAST for simulated in simulated_ops)
+        ):
+            members.append(comm_ops.tolist())
             needs.append([1, 2] if is_transfer else own.tolist())
     return Collectives.of(members, needs)
 
@@ -59,7 +62,7 @@ class SlotRun(NamedTuple):
     end: Array
 
 
-class SlotPlayer:
+class SlotReplayer:
     """The timing must have no lags."""
 
     def __init__(self, graphs: Graphs, collectives: Collectives, timing: Timing) -> None:
@@ -74,19 +77,19 @@ class SlotPlayer:
         self.first_follower = np.concatenate([[0], np.cumsum(np.bincount(sources, minlength=len(nodes)))])
         self.slot, self.ids = slots_of(graphs), np.concatenate(nodes.ids)
         self.duration = timing.work.copy()
-        self.duration[graphs.calls.node] += timing.transfer
+        self.duration[graphs.comm_ops.node] += timing.transfer
 
-    def run(self, release: Release) -> SlotRun:
+    def run(self, release: StartTimes) -> SlotRun:
         return _EventLoop(self, release).run()
 
-    def schedule(self, release: Release) -> Schedule:
+    def schedule(self, release: StartTimes) -> Schedule:
         graphs, (start, end) = self.graphs, self.run(release)
         if len(stuck := np.flatnonzero(end == NEVER)):
             raise DeadlockError([graphs.ranks[index] for index in set(graphs.nodes.rank_index(stuck).tolist())])
-        arrival = start[graphs.calls.node] + self.timing.work[graphs.calls.node]
+        arrival = start[graphs.comm_ops.node] + self.timing.work[graphs.comm_ops.node]
         return Schedule(graphs, self.collectives, self.timing, release, end, arrival)
 
-    def ends(self, release: Release, rows: Array) -> Array:
+    def ends(self, release: StartTimes, rows: Array) -> Array:
         found: Array = self.schedule(release).end[rows]
         return found
 
@@ -94,11 +97,14 @@ class SlotPlayer:
 class _Meetings:
     """Who has arrived at each collective, and who may go on."""
 
-    def __init__(self, player: SlotPlayer) -> None:
-        collectives = player.collectives
-        rows = player.graphs.calls.node[collectives.call]
+    def __init__(self, replayer: SlotReplayer) -> None:
+        collectives = replayer.collectives
+        rows = replayer.graphs.comm_ops.node[collectives.comm_op]
         self.rows, self.member_of = rows.tolist(), {row: member for member, row in enumerate(rows.tolist())}
-        self.work, self.transfer = player.timing.work[rows].tolist(), player.timing.transfer[collectives.call].tolist()
+        self.work, self.transfer = (
+            replayer.timing.work[rows].tolist(),
+            replayer.timing.transfer[collectives.comm_op].tolist(),
+        )
         self.collective, self.last_needed = collectives.of_member.tolist(), collectives.last_needed.tolist()
         self.first, self.next_absent = collectives.first.tolist(), collectives.first.tolist()
         self.arrival = [NEVER] * len(rows)
@@ -122,22 +128,22 @@ class _Meetings:
 
 
 class _EventLoop:
-    def __init__(self, player: SlotPlayer, release: Release) -> None:
-        self.player, self.meetings, nodes = player, _Meetings(player), player.graphs.nodes
-        roots = np.flatnonzero(player.missing == 0)
+    def __init__(self, replayer: SlotReplayer, release: StartTimes) -> None:
+        self.replayer, self.meetings, nodes = replayer, _Meetings(replayer), replayer.graphs.nodes
+        roots = np.flatnonzero(replayer.missing == 0)
         released = np.concatenate([roots, release.nodes])
         times = np.concatenate([release.rank_start[nodes.rank_index(roots)], release.times])
         self.events = sorted(zip(times.tolist(), [_RELEASED] * len(times), released.tolist(), strict=True))
-        self.missing = (player.missing + np.bincount(released, minlength=len(nodes))).data
+        self.missing = (replayer.missing + np.bincount(released, minlength=len(nodes))).data
         self.start, self.end = np.full(len(nodes), NEVER), np.full(len(nodes), NEVER)
-        self.starts, self.durations = self.start.data, player.duration.data
-        self.queues: list[list[tuple[int, int]]] = [[] for _ in range(3 * len(player.graphs.ranks))]
+        self.starts, self.durations = self.start.data, replayer.duration.data
+        self.queues: list[list[tuple[int, int]]] = [[] for _ in range(3 * len(replayer.graphs.ranks))]
         self.busy = [False] * len(self.queues)
 
     def run(self) -> SlotRun:
-        player, events, missing, ends = self.player, self.events, self.missing, self.end.data
+        replayer, events, missing, ends = self.replayer, self.events, self.missing, self.end.data
         followers, first, slots, ids = (
-            c.data for c in (player.followers, player.first_follower, player.slot, player.ids)
+            c.data for c in (replayer.followers, replayer.first_follower, replayer.slot, replayer.ids)
         )
         touched = []
         while events:

@@ -7,14 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
-from chakra_tools.astra.slots import COMM_SLOT, NO_SLOT, SlotPlayer, SlotRun, order_edges, slots_of
+from chakra_tools.astra.slots import COMM_SLOT, NO_SLOT, SlotReplayer, SlotRun, order_edges, slots_of
 from chakra_tools.model.finding import Finding
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import COMM_TYPES, NO_ROW
 from chakra_tools.model.tables import Collectives, is_any_of
 from chakra_tools.replay.longest_path import LongestPath, refuse_too_long
-from chakra_tools.replay.plan import Plan, make_plan
-from chakra_tools.replay.schedule import NEVER, Release
+from chakra_tools.replay.plan import ReplayPlan, make_plan
+from chakra_tools.replay.schedule import NEVER, StartTimes
 from chakra_tools.replay.timing import Timing, timing_of
 from chakra_tools.text import short
 
@@ -22,12 +22,12 @@ _NETWORK_SLOWDOWNS = (1, 0.01, 100)
 _ALONE = Collectives.of([], [])
 
 
-class Trial:
+class AstraTrial:
     """The graphs must have no defects."""
 
     def __init__(self, graphs: Graphs) -> None:
         self.graphs, self.order, self.slots = graphs, order_edges(graphs), slots_of(graphs)
-        self.release = Release(np.zeros(len(graphs.ranks), np.int64))
+        self.release = StartTimes(np.zeros(len(graphs.ranks), np.int64))
 
     @cached_property
     def without_slots(self) -> SlotRun:
@@ -53,35 +53,37 @@ class Trial:
                 return
 
     @cached_property
-    def _plan_alone(self) -> Plan:
+    def _plan_alone(self) -> ReplayPlan:
         return make_plan(self.graphs, _ALONE, self.order)
 
     def _calls_form_chains(self) -> bool:
         """Then no call can ever keep another from its slot. They do if one path leads through all of a rank's."""
         graphs = self.graphs
         takes_slot = ((self.slots != NO_SLOT) & (self.slots % 3 == COMM_SLOT)).astype(np.int64)
-        timing = timing_of(graphs, takes_slot, np.zeros(len(graphs.calls), np.int64))
+        timing = timing_of(graphs, takes_slot, np.zeros(len(graphs.comm_ops), np.int64))
         on_one_path = LongestPath(graphs, self._plan_alone, timing).schedule(self.release).rank_ends()
         return bool((on_one_path == np.add.reduceat(takes_slot, graphs.nodes.first[:-1])).all())
 
     def _timing(self, slowdown: float) -> Timing:
         """There every node takes at least a nanosecond."""
-        nodes, calls = self.graphs.nodes, self.graphs.calls.node
+        nodes, comm_ops = self.graphs.nodes, self.graphs.comm_ops.node
         work = np.maximum(1, nodes.duration)
-        work[calls] = 0
-        transfer = nodes.duration[calls] * np.where(is_any_of(nodes.type[calls], *COMM_TYPES), float(slowdown), 1.0)
+        work[comm_ops] = 0
+        transfer = nodes.duration[comm_ops] * np.where(
+            is_any_of(nodes.type[comm_ops], *COMM_TYPES), float(slowdown), 1.0
+        )
         refuse_too_long(transfer)
         return timing_of(self.graphs, work, np.maximum(1, np.rint(transfer).astype(np.int64)))
 
-    def _longest_path(self, plan: Plan, timing: Timing) -> SlotRun:
+    def _longest_path(self, plan: ReplayPlan, timing: Timing) -> SlotRun:
         schedule = LongestPath(self.graphs, plan, timing).schedule(self.release)
         return SlotRun(schedule.start(np.arange(len(schedule.end))), schedule.end)
 
-    def _run(self, plan: Plan, timing: Timing) -> SlotRun:
+    def _run(self, plan: ReplayPlan, timing: Timing) -> SlotRun:
         """Where no two nodes ever want one slot, the far quicker longest path gives the same times."""
         if not len(plan.stuck) and not self._share_a_slot(run := self._longest_path(plan, timing)):
             return run
-        return SlotPlayer(self.graphs, plan.collectives, timing).run(self.release)
+        return SlotReplayer(self.graphs, plan.collectives, timing).run(self.release)
 
     def _share_a_slot(self, run: SlotRun) -> bool:
         order = np.lexsort((run.start, self.slots))
@@ -92,7 +94,7 @@ class Trial:
         return self.graphs.ranks[int(self.graphs.nodes.lanes.rank_index[self.graphs.nodes.lane[row]])]
 
     def _who_waits(self, collectives: Collectives, run: SlotRun) -> tuple[int, str]:
-        nodes, rows = self.graphs.nodes, self.graphs.calls.node[collectives.call]
+        nodes, rows = self.graphs.nodes, self.graphs.comm_ops.node[collectives.comm_op]
         fellows = dict(zip(rows.tolist(), collectives.of_member.tolist(), strict=True))
         held = rows[(run.start[rows] != NEVER) & (run.end[rows] == NEVER)].tolist()
         in_slot = {int(self.slots[row]): row for row in held}

@@ -31,8 +31,8 @@ from chakra_tools.text import Table, ms, short, size
 @json_option
 def command(prefix: str, tolerance: float, as_json: bool, **options: Any) -> None:
     """Plan which rank should hold which part of the model."""
-    from chakra_tools.pipeline.loading import load_job
-    from chakra_tools.whatif.balance import balance_job
+    from chakra_tools.plan.balance import balance_job
+    from chakra_tools.storage.loading import load_job
 
     result = balance_job(load_job(prefix), tolerance=tolerance / 100, **options)
     if as_json:

@@ -75,11 +75,11 @@ def _text(log: str | None, source: str, output: str, num_npus: int, num_passes: 
 @_output
 def jsonizer(input_filename: str, output_filename: str) -> None:
     """Write each message of an .et file in protobuf's JSON mapping, one after another."""
-    from chakra_tools.files import whole_file
+    from chakra_tools.files import atomic_write
     from chakra_tools.render.dump import protobuf_json
 
     guard([input_filename], [output_filename])
-    with whole_file(output_filename) as stream:
+    with atomic_write(output_filename) as stream:
         stream.writelines(text.encode() for text in protobuf_json(input_filename))
 
 

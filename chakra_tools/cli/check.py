@@ -36,7 +36,7 @@ def finding_lines(label: str, findings: list[Finding]) -> Iterator[str]:
 @json_option
 def command(prefix: str, groups: str | None, network: str | None, as_json: bool) -> None:
     """Find what would make ASTRA-sim abort, hang or skip. Exits 1 on a fault."""
-    from chakra_tools.pipeline.checks import check_job
+    from chakra_tools.storage.check_and_repair import check_job
 
     result = check_job(prefix, groups=groups, network=network)
     if as_json:

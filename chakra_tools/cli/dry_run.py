@@ -13,7 +13,7 @@ from chakra_tools.cli.terminal import say, say_all, say_json
 from chakra_tools.text import ms, rank_list, short, size
 
 if TYPE_CHECKING:
-    from chakra_tools.dryrun.job import DryRun
+    from chakra_tools.dryrun.prediction import DryRun
 
 _MOST_RANKS = 1 << 17
 
@@ -51,12 +51,12 @@ def command(
     **hardware: Any,
 ) -> None:
     """Predict the step and the memory of a torchrun SCRIPT, with no GPU. Our flags go before it, and its ARGS after."""
-    from chakra_tools.dryrun.job import predict, timer_for
     from chakra_tools.dryrun.launcher import record
+    from chakra_tools.dryrun.prediction import predict, timer_for
+    from chakra_tools.dryrun.program import Script
     from chakra_tools.formats.job_files import find_graphs
     from chakra_tools.notes import Notes
-    from chakra_tools.record.dry.program import Script
-    from chakra_tools.whatif.options import WhatIf
+    from chakra_tools.predict.what_if import WhatIf
 
     notes, machine = Notes(), WhatIf(**hardware)
     timer = timer_for(machine, timings_from, notes)

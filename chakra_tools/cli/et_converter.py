@@ -21,7 +21,7 @@ from chakra_tools.cli.terminal import say, say_json
 from chakra_tools.files import STANDARD_OUTPUT
 
 if TYPE_CHECKING:
-    from chakra_tools.formats.node import Graph
+    from chakra_tools.model.node import Graph
 
 
 @click.command(context_settings=HELP, cls=Command)
@@ -101,10 +101,10 @@ def convert_linked(
     from chakra_tools.cli.account import RankAccount
     from chakra_tools.convert.converter import convert
     from chakra_tools.files import write_text
-    from chakra_tools.formats.node_order import earliest_ends
+    from chakra_tools.formats.byte_stream import ReadOptions
     from chakra_tools.formats.writer import write_graph
     from chakra_tools.link.reader import read_linked
-    from chakra_tools.traces.source import ReadOptions
+    from chakra_tools.model.node_order import earliest_ends
 
     source, output = input_named(source), output_named(output)
     guard([source], [output, log])
@@ -135,11 +135,11 @@ def convert_linked(
 
 def _simulation(graph: Graph) -> list[str]:
     from chakra_tools.astra.repair import tables_of
-    from chakra_tools.astra.trial import Trial
+    from chakra_tools.astra.trial import AstraTrial
     from chakra_tools.text import ms, short
 
     graphs = tables_of({0: graph}, {})
-    nodes, (starts, ends) = graphs.nodes, Trial(graphs).alone
+    nodes, (starts, ends) = graphs.nodes, AstraTrial(graphs).alone
     lines = [
         f"node {nodes.id_of(row)} runs from {starts[row] / 1000:.3f} to {ends[row] / 1000:.3f} us: "
         f"{short(nodes.name_of(row))}"

@@ -19,7 +19,7 @@ from chakra_tools.cli.terminal import say, say_json
 @json_option
 def command(prefix: str, output: str, accept_edits: bool, groups: str | None, as_json: bool) -> None:
     """Write mended copies of a job's graphs. Exits 1 if a fault is left."""
-    from chakra_tools.pipeline.checks import repair_job
+    from chakra_tools.storage.check_and_repair import repair_job
 
     result = repair_job(prefix, output, groups=groups, accept_edits=accept_edits)
     if as_json:

@@ -13,7 +13,7 @@ from chakra_tools.cli.terminal import say_all, say_json
 from chakra_tools.text import Table, ms, percent
 
 if TYPE_CHECKING:
-    from chakra_tools.whatif.prediction import Figures, ReplayedRank
+    from chakra_tools.predict.replay_figures import ReplayedRank, ReplayFigures
 
 
 def group_speed(text: str) -> tuple[str, float]:
@@ -80,7 +80,7 @@ def command(
 ) -> None:
     """Replay all ranks together, as they ran or with changes."""
     from chakra_tools.api import replay_job
-    from chakra_tools.whatif.options import WhatIf
+    from chakra_tools.predict.what_if import WhatIf
 
     group_speeds = dict(network_speed)
     what_if = WhatIf(
@@ -93,14 +93,14 @@ def command(
     show(replay_job(prefix, what_if, slots=slots, groups=groups, output=output, step=step), as_json, step)
 
 
-def show(result: Figures, as_json: bool, step: int | None = None) -> None:
+def show(result: ReplayFigures, as_json: bool, step: int | None = None) -> None:
     if as_json:
         say_json(result)
     else:
         say_all(_lines(result, step))
 
 
-def _lines(result: Figures, step: int | None) -> Iterator[str | Table]:
+def _lines(result: ReplayFigures, step: int | None) -> Iterator[str | Table]:
     subject = "Step time" if step is None else f"Time of step {step}"
     before, after = result.baseline_step_us, result.step_us
     if result.changes:

@@ -32,7 +32,7 @@ def command(
 ) -> None:
     """Add data-parallel replicas."""
     from chakra_tools.api import load
-    from chakra_tools.whatif.options import WhatIf
+    from chakra_tools.predict.what_if import WhatIf
 
     what_if = WhatIf(**changes)
     wider = load(prefix).scale(ranks, what_if, data_parallel_group=data_parallel_group)

@@ -34,8 +34,8 @@ def command(
     """Predict the step for every combination of GPUs, sizes and networks."""
     from chakra_tools.analysis.sweep import AXES
     from chakra_tools.api import load
+    from chakra_tools.predict.what_if import WhatIf
     from chakra_tools.render.sweep import as_table, writer_for
-    from chakra_tools.whatif.options import WhatIf
 
     write = writer_for(output) if output else None
     axes = {name: values for name in AXES if (values := options.pop(name))}

@@ -23,17 +23,17 @@ def command(
     from chakra_tools.astra.logged_run import logged_schedule
     from chakra_tools.formats.job_files import job_files
     from chakra_tools.notes import Notes
-    from chakra_tools.pipeline.loading import load_job
     from chakra_tools.render import timeline
     from chakra_tools.render.chrome_trace import write_chrome_trace
-    from chakra_tools.replay.periods import place_of_step
+    from chakra_tools.replay.periods import step_index_of
     from chakra_tools.replay.run import measured_run
+    from chakra_tools.storage.loading import load_job
 
     if replayed and astra_log:
         raise click.UsageError("Give --replayed or --astra-log, not both.")
     guard([*job_files(prefix, groups), astra_log], [output])
     job = load_job(prefix, groups)
-    notes, place = Notes(job.notes), place_of_step(job, step)
+    notes, place = Notes(job.notes), step_index_of(job, step)
     if not (replayed or astra_log or job.nodes.start.any()):
         replayed = True
         notes.say("warning", "no_start_times", "these graphs record no start times, so the replay is shown")

@@ -50,9 +50,9 @@ def link_to_file(
     rank: int | None = None,
 ) -> None:
     from chakra_tools.cli.account import RankAccount
+    from chakra_tools.formats.byte_stream import ReadOptions
     from chakra_tools.link.linker import link_files
     from chakra_tools.link.writer import write_linked
-    from chakra_tools.traces.source import ReadOptions
 
     if host == kineto == "-":
         raise click.UsageError("Only one of the two traces can come from standard input.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from chakra_tools.compat.messages import Attr, add_ranks, with_attrs
-from chakra_tools.files import whole_files
+from chakra_tools.files import atomic_batch
 from chakra_tools.formats.schema import message
 from chakra_tools.model import kinds
 
@@ -47,7 +47,7 @@ def write_examples(ranks: int, runtime: int, tensor_size: int, comm_size: int) -
     graphs["one_comm_send_node"] = [node("COMM_SEND_NODE", kinds.SEND, tensor)]
     graphs["one_comm_recv_node"] = [node("COMM_RECV_NODE", kinds.RECV, tensor)]
     next_id = 0
-    with whole_files() as batch:
+    with atomic_batch() as batch:
         for prefix, nodes in graphs.items():
             next_id = add_ranks(batch, prefix, ranks, message("GlobalMetadata")(version="1.0.0"), nodes, next_id)
     return list(graphs)

@@ -8,7 +8,7 @@ from typing import Any
 from chakra_tools.astra.lowering import MIN_BYTES
 from chakra_tools.compat.messages import Attr, add_ranks, with_attrs
 from chakra_tools.compat.workload import COLLECTIVES, FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Workload, read_workload
-from chakra_tools.files import PathLike, guarding, whole_files
+from chakra_tools.files import PathLike, atomic_batch, guarding
 from chakra_tools.formats.job_files import check_prefix, writing_job
 from chakra_tools.model.kinds import COLLECTIVE, COMPUTE
 from chakra_tools.notes import Note, Notes
@@ -123,6 +123,6 @@ def convert_text(path: PathLike, prefix: PathLike, ranks: int, passes: int, dims
     metadata = with_attrs(
         "GlobalMetadata", [("schema", "string", "1.0.2-chakra.1.0.0"), ("input_file", "string", workload.text)]
     )
-    with guarding([path]), writing_job(prefix), whole_files() as batch:
+    with guarding([path]), writing_job(prefix), atomic_batch() as batch:
         add_ranks(batch, prefix, ranks, metadata, builder.nodes)
     return TextResult(str(prefix), ranks, len(builder.nodes), list(notes))

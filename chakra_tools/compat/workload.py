@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import ByteStream, ReadOptions
 from chakra_tools.model import kinds
 from chakra_tools.notes import Notes
-from chakra_tools.traces.source import ReadOptions, Source
 
 COLLECTIVES = {
     "NONE": None, "ALLREDUCE": kinds.ALL_REDUCE, "ALLTOALL": kinds.ALL_TO_ALL, "ALLGATHER": kinds.ALL_GATHER,
@@ -51,7 +51,7 @@ class Workload:
 
 
 def read_workload(path: PathLike, notes: Notes) -> Workload:
-    source = Source(path, ReadOptions())
+    source = ByteStream(path, ReadOptions())
     text = b"".join(source.text()).decode().replace("\r\n", "\n").replace("\r", "\n")
     notes.count("repaired", "bad_bytes", "bytes that are not UTF-8", source.bad_bytes)
     lines = [(number, line.split()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]

@@ -8,13 +8,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from chakra_tools.convert.comm_calls import Call
+from chakra_tools.convert.comm_calls import CommCall
 from chakra_tools.convert.splits import Splits
+from chakra_tools.kernels.tensors import Argument, Tensor, inputs_of, item_size
 from chakra_tools.model.kinds import TRANSFER_KINDS
-from chakra_tools.traces.distributed import plain_text, rank_number, whole_list
+from chakra_tools.records import int_list
+from chakra_tools.text import plain_text
+from chakra_tools.traces.distributed import rank_number
 from chakra_tools.traces.events import NONE, HostEvent
 from chakra_tools.traces.host import integer
-from chakra_tools.traces.tensors import Argument, Tensor, inputs_of, item_size
 
 _OUTPUTS_FIRST = ("all_gather", "reduce_scatter", "all_to_all", "gather")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -74,7 +76,9 @@ class Arguments(Struct):
             self.group_ranks = tuple(first + place * (step or 0) for place in range(self.group_size))
 
 
-def read_arguments(call: Call, kernel_args: dict[str, Any] | None = None, span: HostEvent | None = None) -> Arguments:
+def read_arguments(
+    call: CommCall, kernel_args: dict[str, Any] | None = None, span: HostEvent | None = None
+) -> Arguments:
     found = Arguments()
     if call.record is not None:
         _from_record(found, call.record)
@@ -134,7 +138,7 @@ def _from_named(found: Arguments, named: dict[str, Any]) -> None:
     found.group_name = found.group_name or plain_text(named.get("Process Group Name"))
     found.group_description = found.group_description or plain_text(named.get("Process Group Description"))
     found.group_size = found.group_size or rank_number(named.get("Group size")) or 0
-    ranks = whole_list(named.get("Process Group Ranks"))
+    ranks = int_list(named.get("Process Group Ranks"))
     found.group_ranks = found.group_ranks or (ranks if len(ranks) == found.group_size else ())
     found.take_stride(named.get("Global rank start"), named.get("Global rank stride"))
     found.in_splits = found.in_splits.or_else(Splits.of(named.get("In split size")))

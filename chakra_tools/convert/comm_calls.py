@@ -7,12 +7,12 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from chakra_tools.hardware.comm_kernels import function_name
+from chakra_tools.kernels.comm_kernels import function_name
+from chakra_tools.kernels.tensors import inputs_of
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.record.gloo_groups import GROUP_NOTE
 from chakra_tools.records import parse_list
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, SPAN, STREAM_WAIT, DeviceOp, HostEvent
-from chakra_tools.traces.tensors import inputs_of
 
 RECORD = "record_param_comms"
 _C10D, _BACKEND = "c10d", "backend"
@@ -25,7 +25,7 @@ _KINDS = (
 _NO_DATA = ("wait", "init", "split")
 
 
-class Call(Struct, eq=False):
+class CommCall(Struct, eq=False):
     index: int  # of its outermost event
     operator: HostEvent | None = None
     record: HostEvent | None = None
@@ -37,12 +37,12 @@ class Call(Struct, eq=False):
     has_sync_record: bool = False
 
 
-class Calls(Struct):
-    data: list[Call] = []  # in order of start, as are the others
-    waits: list[Call] = []
+class CommCalls(Struct):
+    data: list[CommCall] = []  # in order of start, as are the others
+    waits: list[CommCall] = []
     loose_kernels: list[DeviceOp] = []  # communication that no single call launched
     spans: list[int] = []
-    owners: dict[int, Call] = {}  # by event index
+    owners: dict[int, CommCall] = {}  # by event index
 
 
 @lru_cache(maxsize=1024)
@@ -67,8 +67,8 @@ def _layer(name: str) -> str:
     return RECORD if name == RECORD else _BACKEND if _BACKEND_NAME.match(name) else ""
 
 
-def find_calls(trace: LinkedTrace) -> Calls:
-    events, calls = trace.events, Calls()
+def find_calls(trace: LinkedTrace) -> CommCalls:
+    events, calls = trace.events, CommCalls()
     owners, found = calls.owners, []
     layers = {name: _layer(name) for name in {event.name for event in events}}
     for index, event in enumerate(events):
@@ -103,7 +103,7 @@ def _is_comm_kernel(name: str) -> bool:
     return bool(_COMM_KERNEL.search(function_name(name)))
 
 
-def _join(outer: Call | None, layer: str, event: HostEvent, index: int, events: list[HostEvent]) -> Call | None:
+def _join(outer: CommCall | None, layer: str, event: HostEvent, index: int, events: list[HostEvent]) -> CommCall | None:
     """The call that this event is part of: `outer`, or a new one."""
     if event.kind in CALL_KINDS:
         return None
@@ -112,16 +112,16 @@ def _join(outer: Call | None, layer: str, event: HostEvent, index: int, events: 
             outer.noted_group = event.name.removeprefix(GROUP_NOTE)
         return None
     if layer is _C10D:
-        return outer or Call(
+        return outer or CommCall(
             index, operator=event, kind=kind_named(event.name), noted_group=_functional_group(event, events)
         )
     if layer is _BACKEND:
-        call = outer or Call(index)
+        call = outer or CommCall(index)
         call.annotation, call.kind = call.annotation or event, call.kind or kind_named(event.name)
         return call
     kind = kind_named(recorded_name(event))
     if outer is None or kind in _NO_DATA or (outer.record and events[event.parent] is outer.operator):
-        return Call(index, record=event, kind=kind)
+        return CommCall(index, record=event, kind=kind)
     outer.record, outer.kind = outer.record or event, outer.kind or kind
     return outer
 

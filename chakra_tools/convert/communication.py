@@ -8,12 +8,12 @@ from collections import defaultdict, deque
 from msgspec import Struct
 
 from chakra_tools.convert.comm_arguments import Arguments, read_arguments
-from chakra_tools.convert.comm_calls import Call, Calls, kind_named
-from chakra_tools.convert.groups import GroupBook
+from chakra_tools.convert.comm_calls import CommCall, CommCalls, kind_named
+from chakra_tools.convert.groups import GroupRegistry
 from chakra_tools.convert.kernel_calls import kernel_calls
 from chakra_tools.convert.splits import bytes_for_each
 from chakra_tools.link.model import LinkedTrace
-from chakra_tools.model.comm import Comm
+from chakra_tools.model.comm import CommOp
 from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.notes import Notes
 from chakra_tools.traces.events import KERNEL, NONE, DeviceOp, HostEvent
@@ -22,57 +22,59 @@ _OWN_RANK_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _SPAN_KINDS = {"reduce_scatter": ("all_reduce", "reduce_scatter")}  # how Gloo runs it
 
 
-class Described(Struct, eq=False):
-    comm: Comm
+class DescribedComm(Struct, eq=False):
+    comm: CommOp
     args: Arguments
     call: int = NONE  # index of the event that issued it
 
 
 class WaitRecord(Struct):
-    targets: list[Described] | None  # None: the record does not say
+    targets: list[DescribedComm] | None  # None: the record does not say
     group: str
     has_sync_record: bool
 
 
 class Communication(Struct):
-    kernels: dict[int, list[Described]] = {}  # by id() of the device op
-    spans: dict[int, Described] = {}  # by event index, as is `waits`
-    marks: list[Described] = []  # calls that left no device event
+    kernels: dict[int, list[DescribedComm]] = {}  # by id() of the device op
+    spans: dict[int, DescribedComm] = {}  # by event index, as is `waits`
+    marks: list[DescribedComm] = []  # calls that left no device event
     waits: dict[int, WaitRecord] = {}
 
 
 def describe_communication(
-    trace: LinkedTrace, calls: Calls, book: GroupBook, comm_kernels: str | None
+    trace: LinkedTrace, calls: CommCalls, registry: GroupRegistry, comm_kernels: str | None
 ) -> Communication:
     result = Communication()
-    _give_spans(trace.events, calls, book, result)
+    _give_spans(trace.events, calls, registry, result)
     described = []
     for call in calls.data:
         if call.spans:
             continue
         kernels = [op for op in call.work if op.kind is KERNEL]
         carrier = max(kernels, key=lambda op: op.end - op.start) if kernels else None
-        one = _describe(call, read_arguments(call, carrier.comm if carrier else None), book, carrier)
-        if carrier is None and call.work and book.groups[one.comm.group].size != 1:
+        one = _describe(call, read_arguments(call, carrier.comm if carrier else None), registry, carrier)
+        if carrier is None and call.work and registry.groups[one.comm.group].size != 1:
             carrier = call.work[-1]  # the copy engines did the transfer
         described.append(one)
         if carrier is None:
             result.marks.append(one)
         else:
-            result.kernels.update({id(op): [Described(Comm("unknown"), Arguments())] for op in kernels})
+            result.kernels.update({id(op): [DescribedComm(CommOp("unknown"), Arguments())] for op in kernels})
             result.kernels[id(carrier)] = [one]
-    _give_batches(trace.events, calls, book, result)
+    _give_batches(trace.events, calls, registry, result)
     _match_waits(calls, described, result)
     others = [op for op in trace.work if id(op) not in result.kernels]
-    for op, comm in kernel_calls(others, trace.events, book, comm_kernels):
-        result.kernels[id(op)] = [Described(comm, Arguments(), op.operator)]
+    for op, comm in kernel_calls(others, trace.events, registry, comm_kernels):
+        result.kernels[id(op)] = [DescribedComm(comm, Arguments(), op.operator)]
     return result
 
 
-def _describe(call: Call, args: Arguments, book: GroupBook, kernel: DeviceOp | None = None) -> Described:
-    group = book.group_of(args, call.noted_group, kernel.stream if kernel else None)
+def _describe(
+    call: CommCall, args: Arguments, registry: GroupRegistry, kernel: DeviceOp | None = None
+) -> DescribedComm:
+    group = registry.group_of(args, call.noted_group, kernel.stream if kernel else None)
     kind = call.kind or "unknown"
-    comm = Comm(kind, 0 if kind == "barrier" else args.bytes, group.name, args.sequence)
+    comm = CommOp(kind, 0 if kind == "barrier" else args.bytes, group.name, args.sequence)
     if call.record is None and not (call.annotation and "ccl:" in call.annotation.name):  # NCCL ignores tags
         comm.channel = args.channel
     if kind in _OWN_RANK_KINDS:
@@ -80,10 +82,10 @@ def _describe(call: Call, args: Arguments, book: GroupBook, kernel: DeviceOp | N
             group.position = args.local_rank
     else:
         comm.local_peer = args.local_rank
-        comm.peer = book.global_peer(group, args) if kind in TRANSFER_KINDS else NONE
+        comm.peer = registry.global_peer(group, args) if kind in TRANSFER_KINDS else NONE
     if kind == "all_to_all" and args.bytes >= 0:
-        comm.in_splits, comm.out_splits = _uneven_splits(args, group.size, book.notes)
-    return Described(comm, args, call.index)
+        comm.in_splits, comm.out_splits = _uneven_splits(args, group.size, registry.notes)
+    return DescribedComm(comm, args, call.index)
 
 
 def _uneven_splits(args: Arguments, members: int, notes: Notes) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -98,32 +100,32 @@ def _uneven_splits(args: Arguments, members: int, notes: Notes) -> tuple[tuple[i
     return (sent, received) if len({*sent, *received}) > 1 else ((), ())
 
 
-def _give_batches(events: list[HostEvent], calls: Calls, book: GroupBook, result: Communication) -> None:
+def _give_batches(events: list[HostEvent], calls: CommCalls, registry: GroupRegistry, result: Communication) -> None:
     """A kernel launched after a run of calls that launched nothing is their shared kernel."""
     breaks = sorted([call.index for call in calls.data if call.work] + [call.index for call in calls.waits])
     waiting = deque(result.marks)
-    marks: list[Described] = []
+    marks: list[DescribedComm] = []
     for op in sorted(calls.loose_kernels, key=lambda op: op.launch):
-        batch: list[Described] = []
+        batch: list[DescribedComm] = []
         latest_break = breaks[place - 1] if (place := bisect_right(breaks, op.launch)) else NONE
         while waiting and waiting[0].call < op.launch:
             one = waiting.popleft()
             moves_data = one.comm.kind in TRANSFER_KINDS or (
-                one.comm.bytes != 0 and book.groups[one.comm.group].size != 1
+                one.comm.bytes != 0 and registry.groups[one.comm.group].size != 1
             )
             same_run = one.call > latest_break and events[one.call].thread == events[op.launch].thread
             (batch if moves_data and same_run else marks).append(one)
         if not batch and op.comm:
-            call = Call(op.operator, kind=kind_named(str(op.comm.get("Collective name"))))
+            call = CommCall(op.operator, kind=kind_named(str(op.comm.get("Collective name"))))
             if call.kind not in ("", "coalesced"):
-                batch = [_describe(call, read_arguments(call, op.comm), book, op)]
-        result.kernels[id(op)] = _coalesced(batch) or [Described(Comm("unknown"), Arguments())]
+                batch = [_describe(call, read_arguments(call, op.comm), registry, op)]
+        result.kernels[id(op)] = _coalesced(batch) or [DescribedComm(CommOp("unknown"), Arguments())]
     result.marks = marks + list(waiting)
 
 
-def _coalesced(batch: list[Described]) -> list[Described]:
+def _coalesced(batch: list[DescribedComm]) -> list[DescribedComm]:
     """Like collectives that share a kernel are one collective. Transfers stay apart."""
-    merged: dict[object, Described] = {}
+    merged: dict[object, DescribedComm] = {}
     for one in batch:
         comm = one.comm
         first = merged.setdefault(id(one) if comm.kind in TRANSFER_KINDS else (comm.kind, comm.group), one)
@@ -133,7 +135,7 @@ def _coalesced(batch: list[Described]) -> list[Described]:
     return list(merged.values())
 
 
-def _match_waits(calls: Calls, described: list[Described], result: Communication) -> None:
+def _match_waits(calls: CommCalls, described: list[DescribedComm], result: Communication) -> None:
     by_sequence = defaultdict(list)
     for one in described:
         by_sequence[one.args.sequence].append(one)
@@ -154,7 +156,7 @@ def _match_waits(calls: Calls, described: list[Described], result: Communication
         result.waits[wait.index] = WaitRecord(known, args.group_name, wait.has_sync_record)
 
 
-def _give_spans(events: list[HostEvent], calls: Calls, book: GroupBook, result: Communication) -> None:
+def _give_spans(events: list[HostEvent], calls: CommCalls, registry: GroupRegistry, result: Communication) -> None:
     """A CPU backend's span belongs to a call on another thread."""
     if not calls.spans:
         return
@@ -163,20 +165,20 @@ def _give_spans(events: list[HostEvent], calls: Calls, book: GroupBook, result: 
         owner.spans.append(index)
     for index in calls.spans:
         span = events[index]
-        call = owners.get(index) or Call(NONE, kind=kind_named(span.name))
+        call = owners.get(index) or CommCall(NONE, kind=kind_named(span.name))
         args = read_arguments(call)
         if len(call.spans) > 1 or args.bytes < 0:  # each of several spans moves a part
-            own = read_arguments(Call(NONE), span=span)
+            own = read_arguments(CommCall(NONE), span=span)
             if own.bytes >= 0:
                 args.exact_bytes = own.bytes
-        result.spans[index] = _describe(call, args, book)
+        result.spans[index] = _describe(call, args, registry)
 
 
-def _span_owners(events: list[HostEvent], calls: Calls) -> dict[int, Call]:
+def _span_owners(events: list[HostEvent], calls: CommCalls) -> dict[int, CommCall]:
     candidates = [call for call in calls.data if call.operator is not None and call.record is None]
     numbered = sorted((call for call in candidates if events[call.index].rf_id), key=lambda c: events[c.index].rf_id)
-    unserved: dict[tuple[str, int], deque[Call]] = defaultdict(deque)
-    latest: dict[str, Call] = {}
+    unserved: dict[tuple[str, int], deque[CommCall]] = defaultdict(deque)
+    latest: dict[str, CommCall] = {}
     upcoming = deque(candidates)
     owners = {}
     for index in calls.spans:
@@ -193,7 +195,7 @@ def _span_owners(events: list[HostEvent], calls: Calls) -> dict[int, Call]:
                 runs_as = _SPAN_KINDS.get(call.kind, (call.kind,))[0]
                 unserved[runs_as, read_arguments(call).elements].append(call)
                 latest[runs_as] = call
-            elements = read_arguments(Call(NONE), span=span).elements
+            elements = read_arguments(CommCall(NONE), span=span).elements
             queue = unserved[kind, elements] or unserved[kind, NONE]
             owner = queue.popleft() if queue else latest.get(kind)
         if owner is not None:

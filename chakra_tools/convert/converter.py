@@ -7,17 +7,17 @@ from collections import Counter
 from msgspec.structs import replace
 
 from chakra_tools.astra.lowering import note_stand_ins
-from chakra_tools.convert.builder import Builder
 from chakra_tools.convert.comm_calls import find_calls
 from chakra_tools.convert.communication import describe_communication
 from chakra_tools.convert.cost import assign_costs, give_least_cost
-from chakra_tools.convert.groups import GroupBook, lower_rank
+from chakra_tools.convert.groups import GroupRegistry, lower_rank
 from chakra_tools.convert.lifetimes import memory_of
-from chakra_tools.convert.program import Program
-from chakra_tools.formats.node import Graph, Node, step_numbers
+from chakra_tools.convert.program import HostProgram
+from chakra_tools.convert.thread import Builder
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.model.info import Account, Info
 from chakra_tools.model.kinds import COLLECTIVE, COMPUTE, MARK, STALL
+from chakra_tools.model.node import Graph, Node, step_numbers
 from chakra_tools.notes import Notes
 from chakra_tools.records import Memory, Site
 
@@ -25,18 +25,18 @@ from chakra_tools.records import Memory, Site
 def convert(trace: LinkedTrace, num_dims: int | None = None, comm_kernels: str | None = None) -> Graph:
     """Uses up the trace's events, so that memory never holds both them and their nodes."""
     notes = Notes(trace.notes)
-    builder, book = Builder(trace, notes), GroupBook(trace.placement, notes)
+    builder, registry = Builder(trace, notes), GroupRegistry(trace.placement, notes)
     calls, memory = find_calls(trace), memory_of(trace)
-    program = Program(trace, builder, calls, describe_communication(trace, calls, book, comm_kernels))
+    program = HostProgram(trace, builder, calls, describe_communication(trace, calls, registry, comm_kernels))
     program.run()
     off_host = [node for node in builder.nodes if not node.on_host]
-    lower_rank(off_host, book)
+    lower_rank(off_host, registry)
     costed_share = assign_costs(program.streams.computing, builder.nodes, notes)
     for node in off_host:
         if node.type == COMPUTE:
             give_least_cost(node)
         elif node.type == COLLECTIVE and node.comm is not None and num_dims:
-            node.comm.wire.involved_dim = (True,) * num_dims
+            node.comm.simulated.involved_dim = (True,) * num_dims
     _account_for(builder, off_host, notes)
 
     matching, placement, window = trace.matching, trace.placement, trace.window
@@ -48,7 +48,7 @@ def convert(trace: LinkedTrace, num_dims: int | None = None, comm_kernels: str |
         rank=placement.rank,
         world_size=placement.world_size,
         host_name=placement.host_name,
-        groups=list(book.groups.values()),
+        groups=list(registry.groups.values()),
         account=account,
         host_header=trace.host_header,
         devices=placement.devices,
@@ -80,7 +80,7 @@ def _account_for(builder: Builder, off_host: list[Node], notes: Notes) -> None:
     )
     notes.count("guessed", "stall_time", "microseconds in those stalls", -(-builder.stalled // 1000))
     unseen = sum(
-        node.role == MARK and not node.inclusive and bool(node.comm and node.comm.wire.pg_name and node.comm.bytes)
+        node.role == MARK and not node.inclusive and bool(node.comm and node.comm.simulated.pg_name and node.comm.bytes)
         for node in off_host
     )
     notes.count(

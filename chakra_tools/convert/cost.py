@@ -6,14 +6,14 @@ import re
 from collections import defaultdict
 from functools import lru_cache
 
-from chakra_tools.convert.flops import count_flops, formula_for
-from chakra_tools.convert.sparse import is_sparse, touched
-from chakra_tools.formats.node import Node
-from chakra_tools.hardware.families import ARITHMETIC_FAMILIES
+from chakra_tools.kernels.families import ARITHMETIC_FAMILIES
+from chakra_tools.kernels.flops import count_flops, formula_for
+from chakra_tools.kernels.sparse import is_sparse, touched
+from chakra_tools.kernels.tensors import inputs_of, outputs_of
+from chakra_tools.model.node import Node
 from chakra_tools.notes import Notes
 from chakra_tools.records import Operator
 from chakra_tools.traces.events import OPERATOR
-from chakra_tools.traces.tensors import inputs_of, outputs_of
 
 Cost = tuple[int, int]  # operations, bytes
 LEAST = 1  # ASTRA-sim divides by both figures

@@ -7,8 +7,8 @@ from collections import Counter
 
 import msgspec
 
-from chakra_tools.convert.builder import MICROSECOND, Ref
-from chakra_tools.convert.communication import Communication, Described
+from chakra_tools.convert.communication import Communication, DescribedComm
+from chakra_tools.convert.thread import MICROSECOND, Ref
 from chakra_tools.traces.events import KERNEL, DeviceOp
 
 DEVICE_SLACK = 2 * MICROSECOND  # rounding between two device times
@@ -16,10 +16,10 @@ CLOCK_SLACK = 20 * MICROSECOND  # between a device time and a host time
 _STREAMS_IN_VIEW = 8
 
 
-class Work(msgspec.Struct, eq=False, gc=False):
+class QueuedWork(msgspec.Struct, eq=False, gc=False):
     op: DeviceOp
     stream: tuple[int, int]
-    comms: list[Described] | None
+    comms: list[DescribedComm] | None
     ids: Ref = ()  # its nodes, once it is placed
     end: int = 0  # in the replay
     serial: int = 0  # its place in the order of placing
@@ -28,15 +28,15 @@ class Work(msgspec.Struct, eq=False, gc=False):
 class Stream:
     def __init__(self, key: tuple[int, int]) -> None:
         self.key = key
-        self.tail: Work | None = None
+        self.tail: QueuedWork | None = None
         self.kernels = 0  # other than communication, in the whole window
-        self.awaited: list[Work] = []  # recorded waits since its tail
+        self.awaited: list[QueuedWork] = []  # recorded waits since its tail
         self.seen: dict[tuple[int, int], int] = {}  # for other streams, the serial up to which it has waited
         self._correlations: list[int] = []
-        self._contents: list[list[Work]] = []
+        self._contents: list[list[QueuedWork]] = []
 
     @property
-    def content(self) -> list[Work]:
+    def content(self) -> list[QueuedWork]:
         """What an event recorded now would wait for."""
         return [self.tail, *self.awaited] if self.tail else list(self.awaited)
 
@@ -44,7 +44,7 @@ class Stream:
         self._correlations.append(max(correlation, self._correlations[-1]) if self._correlations else correlation)
         self._contents.append(self.content)
 
-    def content_before(self, correlation: int) -> list[Work]:
+    def content_before(self, correlation: int) -> list[QueuedWork]:
         place = bisect_left(self._correlations, correlation)
         return self._contents[place - 1] if place else []
 
@@ -53,7 +53,7 @@ class Device:
     def __init__(self, ops: list[DeviceOp], communication: Communication) -> None:
         keys: dict[tuple[int, int], tuple[int, int]] = {}
         self.work = [
-            Work(op, keys.setdefault(key := (op.device, op.stream), key), communication.kernels.get(id(op)))
+            QueuedWork(op, keys.setdefault(key := (op.device, op.stream), key), communication.kernels.get(id(op)))
             for op in ops
         ]
         self.streams = {key: Stream(key) for key in keys}  # the most recently used last
@@ -68,7 +68,7 @@ class Device:
     def stream(self, key: tuple[int, int]) -> Stream:
         return self.streams.get(key) or self.streams.setdefault(key, Stream(key))
 
-    def append(self, work: Work, stream: Stream) -> None:
+    def append(self, work: QueuedWork, stream: Stream) -> None:
         self.placed += 1
         work.serial, stream.tail, stream.awaited = self.placed, work, []
         if stream is not self.current:
@@ -76,12 +76,12 @@ class Device:
             if stream.kernels and not work.op.inherited:
                 self.current = stream
 
-    def recent_tails(self) -> list[Work]:
+    def recent_tails(self) -> list[QueuedWork]:
         """The last work of each stream, the newest first."""
         tails = [stream.tail for stream in self.streams.values() if stream.tail]
         return sorted(tails, key=lambda work: -work.serial)[:_STREAMS_IN_VIEW]
 
-    def last_to_end(self, after: int, until: int, skip: tuple[int, int] | None = None) -> Work | None:
+    def last_to_end(self, after: int, until: int, skip: tuple[int, int] | None = None) -> QueuedWork | None:
         """The placed work that ended last in (after, until]."""
         last = bisect_right(self.ends, until)
         for place in range(last - 1, max(last - 65, -1), -1):

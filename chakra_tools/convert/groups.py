@@ -10,19 +10,19 @@ import msgspec
 
 from chakra_tools.astra.lowering import MAX_GROUP_NUMBER, MODELLED, UNKNOWN_GROUP, lower, transfer_tag
 from chakra_tools.convert.comm_arguments import Arguments
-from chakra_tools.formats.node import Edge, Node
-from chakra_tools.hardware.comm_kernels import CommKernel
+from chakra_tools.kernels.comm_kernels import CommKernel
 from chakra_tools.model.kinds import COLLECTIVE, DEFAULT_GROUP, MARK, ORDER, RECV, SEND, TRANSFER_KINDS
+from chakra_tools.model.node import Edge, Node
 from chakra_tools.notes import Notes
 from chakra_tools.records import Group
 from chakra_tools.text import rank_list
-from chakra_tools.traces.distributed import Placement
+from chakra_tools.traces.distributed import DistributedInfo
 
 UNRECORDED = "@unrecorded"
 
 
-class GroupBook:
-    def __init__(self, placement: Placement, notes: Notes) -> None:
+class GroupRegistry:
+    def __init__(self, placement: DistributedInfo, notes: Notes) -> None:
         self.placement, self.notes = placement, notes
         self.groups = {group.name: msgspec.structs.replace(group) for group in placement.groups}
         self._listed = list(self.groups.values())
@@ -114,31 +114,31 @@ def number_groups(used: list[Group], world_size: int | None) -> dict[str, str]:
     return numbers
 
 
-def lower_rank(nodes: list[Node], book: GroupBook) -> None:
+def lower_rank(nodes: list[Node], registry: GroupRegistry) -> None:
     """Make this rank's communication nodes fit for ASTRA-sim, knowing nothing of the other ranks."""
     comms = [(node, node.comm) for node in nodes if node.comm is not None]
-    sizes = {name: group.size or book.placement.world_size or 0 for name, group in book.groups.items()}
+    sizes = {name: group.size or registry.placement.world_size or 0 for name, group in registry.groups.items()}
     names = dict.fromkeys(
         c.group for _, c in comms if c.group and c.bytes >= 0 and c.kind in MODELLED and sizes[c.group] != 1
     )
-    numbers = number_groups([book.groups[name] for name in names], book.placement.world_size)
+    numbers = number_groups([registry.groups[name] for name in names], registry.placement.world_size)
     if any(number != DEFAULT_GROUP for number in numbers.values()):
-        book.notes.say(
+        registry.notes.say(
             "warning", "groups_file_needed", "ASTRA-sim needs a groups file for this job; `chakra repair` writes it"
         )
     turns: Counter[tuple[str, str, int, int]] = Counter()
     latest: dict[str, Node] = {}
     for node, comm in comms:
-        alone = comm.kind in TRANSFER_KINDS and comm.peer == book.placement.rank
+        alone = comm.kind in TRANSFER_KINDS and comm.peer == registry.placement.rank
         obstacle = UNKNOWN_GROUP if comm.kind in MODELLED and not comm.group else ""
         comm.is_mark = node.role == MARK
         lower(comm, numbers.get(comm.group, DEFAULT_GROUP), 1 if alone else sizes.get(comm.group, 0), obstacle)
-        node.type = comm.wire.type
+        node.type = comm.simulated.type
         if node.type in (SEND, RECV):
             route = comm.kind, comm.group, comm.peer, comm.channel
-            comm.wire.comm_tag = transfer_tag(comm, turns[route])
+            comm.simulated.comm_tag = transfer_tag(comm, turns[route])
             turns[route] += 1
-        elif node.type == COLLECTIVE and comm.kind in MODELLED and comm.wire.pg_name is not None:
+        elif node.type == COLLECTIVE and comm.kind in MODELLED and comm.simulated.pg_name is not None:
             # Members must issue a group's collectives in one order, also where they ran on different streams.
             before = latest.get(comm.group)
             if before is not None and before.lane != node.lane and before.id not in node.sources():

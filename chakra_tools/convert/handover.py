@@ -8,16 +8,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from chakra_tools.traces.events import (
-    ANNOTATION,
-    BACKWARD_PREFIX,
-    CALL_KINDS,
-    NONE,
-    OPERATOR,
-    SPAN,
-    STEP_PREFIX,
-    HostEvent,
-)
+from chakra_tools.model.record_names import BACKWARD_PREFIX, STEP_PREFIX
+from chakra_tools.traces.events import ANNOTATION, CALL_KINDS, NONE, OPERATOR, SPAN, HostEvent
 
 
 class Burst(Struct):

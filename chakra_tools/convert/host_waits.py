@@ -5,16 +5,16 @@ from __future__ import annotations
 from bisect import bisect_right
 from functools import cached_property
 
-from chakra_tools.convert.builder import MICROSECOND
-from chakra_tools.convert.device import CLOCK_SLACK, Device, Work
+from chakra_tools.convert.device import CLOCK_SLACK, Device, QueuedWork
 from chakra_tools.convert.stream_waits import StreamWaits
+from chakra_tools.convert.thread import MICROSECOND
 from chakra_tools.model.kinds import HOST_WAIT, MAX_DISPATCH, QUEUE_WAIT
 from chakra_tools.traces.events import COPY, LAUNCH, NONE, HostEvent
 
 _LONG_CALL = 50 * MICROSECOND
 _SURELY_FULL = 512  # launches in flight; CUDA blocks at about a thousand
 _LEAST_FULL = 16
-Awaited = tuple[Work, str, bool]  # the work, the kind of edge, and whether it is inferred
+Awaited = tuple[QueuedWork, str, bool]  # the work, the kind of edge, and whether it is inferred
 
 
 class HostWaits:
@@ -23,7 +23,7 @@ class HostWaits:
         self._launch_times = sorted(-(1 << 62) if w.op.launch == NONE else events[w.op.launch].end for w in device.work)
         lengths = sorted(event.end - event.start for event in events if event.kind is LAUNCH)
         self.usual_launch = lengths[len(lengths) // 4] if lengths else 0
-        self._at_last_record: list[list[Work]] = []
+        self._at_last_record: list[list[QueuedWork]] = []
 
     def note_event_record(self) -> None:
         current = self.device.current
@@ -38,7 +38,7 @@ class HostWaits:
                 found.append((last, HOST_WAIT, True))
         return found
 
-    def _named_by(self, call: HostEvent) -> tuple[list[Work], bool]:
+    def _named_by(self, call: HostEvent) -> tuple[list[QueuedWork], bool]:
         device, record = self.device, call.sync
         if record is not None and record.on_stream != NONE:
             stream = device.stream((record.device, record.on_stream))
@@ -55,7 +55,7 @@ class HostWaits:
             return done[-1] if done else [], True
         return [stream.tail for stream in device.streams.values() if stream.tail], "Synchronize" not in call.name
 
-    def before_launch(self, call: HostEvent, work: list[Work]) -> Awaited | None:
+    def before_launch(self, call: HostEvent, work: list[QueuedWork]) -> Awaited | None:
         """What the call had to wait for before it could queue its work."""
         if call.end - call.start <= max(2 * self.usual_launch, MAX_DISPATCH):
             return None
@@ -68,7 +68,7 @@ class HostWaits:
             return freed, HOST_WAIT, True
         return None
 
-    def on_own_copy(self, call: HostEvent, work: list[Work]) -> Awaited | None:
+    def on_own_copy(self, call: HostEvent, work: list[QueuedWork]) -> Awaited | None:
         if not work or work[-1].op.kind is not COPY or work[-1].op.end > call.end + CLOCK_SLACK or "Graph" in call.name:
             return None
         copy = work[-1].op

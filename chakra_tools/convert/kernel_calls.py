@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 
 from chakra_tools.convert.comm_calls import kind_named
-from chakra_tools.convert.groups import GroupBook
-from chakra_tools.hardware.comm_kernels import CommKernel, comm_kernel_named, function_name, members_named
-from chakra_tools.model.comm import Comm
+from chakra_tools.convert.groups import GroupRegistry
+from chakra_tools.kernels.comm_kernels import CommKernel, comm_kernel_named, function_name, members_named
+from chakra_tools.kernels.tensors import inputs_of
+from chakra_tools.model.comm import CommOp
 from chakra_tools.patterns import pattern
 from chakra_tools.traces.events import KERNEL, NONE, DeviceOp, HostEvent
-from chakra_tools.traces.tensors import inputs_of
 
 _NAMED_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 
 
 def kernel_calls(
-    work: list[DeviceOp], events: list[HostEvent], book: GroupBook, further: str | None
-) -> list[tuple[DeviceOp, Comm]]:
+    work: list[DeviceOp], events: list[HostEvent], registry: GroupRegistry, further: str | None
+) -> list[tuple[DeviceOp, CommOp]]:
     """`further` is the user's pattern for kernels that we do not know."""
     wanted = None if further is None else pattern(further)
     known = {name: _known(name, wanted) for name in {op.name for op in work}}
@@ -25,11 +25,13 @@ def kernel_calls(
     for op in work:
         if op.kind is KERNEL and (kernel := known[op.name]):
             size = 0 if kernel.kind == "barrier" else _bytes(kernel.kind, op, events)
-            group = "" if kernel.kind == "unknown" else book.group_of_kernel(kernel, members_named(kernel, op.name))
-            found.append((op, Comm(kernel.kind, size, group)))
-            book.notes.count("inferred", "comm_kernels", f"kernels that communicate, by their names ({kernel.library})")
+            group = "" if kernel.kind == "unknown" else registry.group_of_kernel(kernel, members_named(kernel, op.name))
+            found.append((op, CommOp(kernel.kind, size, group)))
+            registry.notes.count(
+                "inferred", "comm_kernels", f"kernels that communicate, by their names ({kernel.library})"
+            )
     if wanted and not any(wanted.search(op.name) for op, _ in found):
-        book.notes.say("warning", "no_effect", f"--comm-kernels {further!r} matches no further kernel")
+        registry.notes.say("warning", "no_effect", f"--comm-kernels {further!r} matches no further kernel")
     return found
 
 

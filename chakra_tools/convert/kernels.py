@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from chakra_tools.formats.node import Node
-from chakra_tools.hardware.families import dtype_named, dtype_of_tensors, family_named
+from chakra_tools.kernels.families import dtype_named, dtype_of_tensors, family_named
 from chakra_tools.model.info import Kernel
+from chakra_tools.model.node import Node
 from chakra_tools.records import Operator, parse_list
 from chakra_tools.traces.events import KERNEL, OPERATOR, DeviceOp
 

@@ -11,8 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from chakra_tools.link.model import LinkedTrace
+from chakra_tools.model.record_names import BACKWARD_PREFIX
 from chakra_tools.records import ACTIVATIONS, GRADIENTS, MEMORY_PARTS, OPTIMIZER_STATE, WEIGHTS, Memory, thinned
-from chakra_tools.traces.events import BACKWARD_PREFIX, HostEvent
+from chakra_tools.traces.events import HostEvent
 
 _FORWARD, _BACKWARD, _OPTIMIZER, _ACCUMULATION = 1, 2, 4, 8
 _TENSOR = rb'\[\d+, ?([1-9]\d{0,19}), ?(\d{1,14}, ?\d{1,14}, ?\d\d?), ?"%s'  # its storage and its extent

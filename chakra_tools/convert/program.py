@@ -7,19 +7,19 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 
-from chakra_tools.convert.builder import MIN_GAP, Builder, Thread, payload_of
-from chakra_tools.convert.comm_calls import Calls
-from chakra_tools.convert.communication import Communication, Described
-from chakra_tools.convert.device import Device, Work
+from chakra_tools.convert.comm_calls import CommCalls
+from chakra_tools.convert.communication import Communication, DescribedComm
+from chakra_tools.convert.device import Device, QueuedWork
 from chakra_tools.convert.handover import Burst, survey_threads
 from chakra_tools.convert.host_waits import Awaited, HostWaits
 from chakra_tools.convert.spans import Spans, plan_spans
 from chakra_tools.convert.stream_waits import StreamWaits
 from chakra_tools.convert.streams import BEFORE_ALL, Streams, issue_places
-from chakra_tools.formats.node import Edge, Node
+from chakra_tools.convert.thread import MIN_GAP, Builder, Thread, payload_of
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.link.nesting import thread_numbers
 from chakra_tools.model.kinds import LAUNCH, MARK, MAX_DISPATCH
+from chakra_tools.model.node import Edge, Node
 from chakra_tools.traces import events as ev
 from chakra_tools.traces.events import HostEvent
 
@@ -29,8 +29,8 @@ _SPENT = HostEvent("", "", 0, 0, 0)
 _LAST = 1 << 63
 
 
-class Program:
-    def __init__(self, trace: LinkedTrace, builder: Builder, calls: Calls, communication: Communication) -> None:
+class HostProgram:
+    def __init__(self, trace: LinkedTrace, builder: Builder, calls: CommCalls, communication: Communication) -> None:
         events = self.events = trace.events
         self.builder, self.calls, self.communication, self.window = builder, calls, communication, trace.window
         survey = survey_threads(events)
@@ -203,7 +203,7 @@ class Program:
         if index not in self.overtaken:
             self.launches.pop(index, None)
 
-    def _unrecorded_launch(self, work: Work, index: int) -> tuple[tuple[Edge, ...], int]:
+    def _unrecorded_launch(self, work: QueuedWork, index: int) -> tuple[tuple[Edge, ...], int]:
         """Work on an idle stream was launched by someone, about then. A stall from time 0 would block ASTRA-sim."""
         tail = self.device.streams[work.stream].tail
         if work.op.inherited or not self.events or (tail and work.op.start - tail.op.end <= MAX_DISPATCH):
@@ -214,7 +214,7 @@ class Program:
     def _wait_record(self, index: int) -> None:
         self.waits.note_wait_record(self.communication.waits[index], self.builder.refs[index][0])
 
-    def _mark(self, one: Described, call: HostEvent) -> None:
+    def _mark(self, one: DescribedComm, call: HostEvent) -> None:
         edges, ready = self.threads[call.thread].anchor(call.end, LAUNCH, False)
         node = self.builder.add(f"[{one.comm.kind}]", MARK, False, _MARK_LANE, ready)
         node.edges, node.parents, node.comm = edges, self.builder.refs[one.call], one.comm

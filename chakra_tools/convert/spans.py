@@ -8,11 +8,11 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from chakra_tools.convert.builder import MICROSECOND, Builder, Thread, payload_of
-from chakra_tools.convert.communication import Described
+from chakra_tools.convert.communication import DescribedComm
 from chakra_tools.convert.handover import thread_marks
-from chakra_tools.formats.node import Edge
+from chakra_tools.convert.thread import MICROSECOND, Builder, Thread, payload_of
 from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, LAUNCH, TRANSFER_KINDS
+from chakra_tools.model.node import Edge
 from chakra_tools.traces.events import NONE, SPAN, HostEvent
 
 _EARLY_WAKE = 50 * MICROSECOND  # a caller can resume just before the span's end is recorded
@@ -23,7 +23,7 @@ _USES_RESULTS = re.compile(r"wait_tensor|copy_bucket_to_grad|all_gather_copy_out
 class Span(Struct):
     index: int
     event: HostEvent
-    described: Described
+    described: DescribedComm
     caller: int  # thread
     issued: int
     start: int
@@ -64,7 +64,7 @@ class _Caller:
 
 
 def plan_spans(
-    events: list[HostEvent], described: dict[int, Described], main: int, window: tuple[int, int]
+    events: list[HostEvent], described: dict[int, DescribedComm], main: int, window: tuple[int, int]
 ) -> list[Span]:
     callers: dict[int, _Caller] = {}
     spans = []

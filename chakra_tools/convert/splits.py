@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from chakra_tools.notes import Notes
-from chakra_tools.traces.distributed import whole_list
+from chakra_tools.records import int_list
 
 
 class Splits(NamedTuple):
@@ -18,9 +18,9 @@ class Splits(NamedTuple):
     @classmethod
     def of(cls, value: Any) -> Splits:
         if not isinstance(value, str) or "..." not in value:
-            return cls(whole_list(value))
+            return cls(int_list(value))
         first, _, last = value.partition("...")
-        return cls(whole_list(f"{first.rstrip(', ')}]"), whole_list(f"[{last.lstrip(', ')}"), True)
+        return cls(int_list(f"{first.rstrip(', ')}]"), int_list(f"[{last.lstrip(', ')}"), True)
 
     def or_else(self, other: Splits) -> Splits:
         return self if self.first and (not self.shortened or not other.first) else other

@@ -11,8 +11,8 @@ from collections import deque
 from msgspec import Struct
 
 from chakra_tools.convert.communication import Communication, WaitRecord
-from chakra_tools.convert.device import DEVICE_SLACK, Device, Stream, Work
-from chakra_tools.model.comm import Comm
+from chakra_tools.convert.device import DEVICE_SLACK, Device, QueuedWork, Stream
+from chakra_tools.model.comm import CommOp
 from chakra_tools.traces.events import NONE, HostEvent
 
 _PATIENCE = 16  # launches after which a wait that fitted no stream is given up
@@ -21,10 +21,10 @@ _OUTSTANDING = 512
 
 class _Wait(Struct):
     serial: int  # only work placed up to here can be its source
-    sources: list[Work] | None = None  # where its record names them
+    sources: list[QueuedWork] | None = None  # where its record names them
     record: WaitRecord | None = None
     node: int = 0
-    tails: list[Work] = []
+    tails: list[QueuedWork] = []
     on_fresh_event: bool = False  # as in wait_stream: the event was recorded just before
     refused: set[tuple[int, int]] = set()
 
@@ -33,8 +33,8 @@ class StreamWaits:
     def __init__(self, device: Device, communication: Communication, has_records: bool) -> None:
         self.device, self.has_records = device, has_records
         self.held: list[_Wait] = []
-        self.unawaited: deque[Work] = deque(maxlen=_OUTSTANDING)  # communication that nothing has waited for
-        self._work_of: dict[int, Work] = {}  # by id() of a Comm
+        self.unawaited: deque[QueuedWork] = deque(maxlen=_OUTSTANDING)  # communication that nothing has waited for
+        self._work_of: dict[int, QueuedWork] = {}  # by id() of a Comm
         self._promised = {id(one.comm) for wait in communication.waits.values() for one in wait.targets or ()}
         self._fresh_event = False
         self._settled: set[tuple[int, int]] = set()  # streams whose next work has a recorded wait
@@ -68,16 +68,16 @@ class StreamWaits:
         if not record.has_sync_record and sources != []:
             self.held.append(_Wait(self.device.placed, sources, record, node))
 
-    def note_work(self, work: Work) -> None:
+    def note_work(self, work: QueuedWork) -> None:
         self._fresh_event = False
         if work.comms and not work.op.inherited:
             self.unawaited.append(work)
             self._work_of.update({id(one.comm): work for one in work.comms})
 
-    def named_sources(self) -> list[Work]:
+    def named_sources(self) -> list[QueuedWork]:
         return [work for wait in self.held for work in wait.sources or ()]
 
-    def inferred_sources(self, work: Work, stream: Stream) -> list[Work]:
+    def inferred_sources(self, work: QueuedWork, stream: Stream) -> list[QueuedWork]:
         """What `work` waited for on other streams, beside the recorded waits."""
         settled = stream.key in self._settled
         self._settled.discard(stream.key)
@@ -90,17 +90,17 @@ class StreamWaits:
             found += self._held_sources(work, stream)
         return found
 
-    def _callers_work(self, work: Work, stream: Stream) -> list[Work]:
+    def _callers_work(self, work: QueuedWork, stream: Stream) -> list[QueuedWork]:
         """A collective waits for what its caller's stream held at the call."""
         device = self.device
         callers = [device.current.tail] if device.current and device.current.tail else []
         callers += [tail for tail in device.recent_tails() if not tail.comms and tail.stream != stream.key]
         return [tail for tail in callers if _fits(tail, work)][:1]
 
-    def _held_sources(self, work: Work, stream: Stream) -> list[Work]:
+    def _held_sources(self, work: QueuedWork, stream: Stream) -> list[QueuedWork]:
         # NCCL's own stream inherits its caller's waits, which still hold for the caller afterwards.
         passing = bool(work.comms) and not stream.kernels
-        found: list[Work] = []
+        found: list[QueuedWork] = []
         kept = []
         for wait in self.held:
             if passing and wait.record is None and wait.on_fresh_event:
@@ -121,7 +121,9 @@ class StreamWaits:
         self.held = kept
         return found
 
-    def _resolve(self, wait: _Wait, work: Work, stream: Stream, passing: bool, taken: list[Work]) -> list[Work]:
+    def _resolve(
+        self, wait: _Wait, work: QueuedWork, stream: Stream, passing: bool, taken: list[QueuedWork]
+    ) -> list[QueuedWork]:
         if wait.sources is not None:
             return [source for source in wait.sources if _fits(source, work)]
         spoken_for = set(taken)
@@ -143,21 +145,21 @@ class StreamWaits:
         computing = [tail for tail in unseen if not tail.comms]
         return computing + collective if stream is self.device.busiest else computing or collective
 
-    def _forget(self, sources: list[Work]) -> None:
+    def _forget(self, sources: list[QueuedWork]) -> None:
         for source in sources:
             if source.comms and source in self.unawaited:
                 self.unawaited.remove(source)
 
 
-def _fits(source: Work, work: Work) -> bool:
+def _fits(source: QueuedWork, work: QueuedWork) -> bool:
     return source.stream != work.stream and source.op.end <= work.op.start + DEVICE_SLACK
 
 
-def _comm(work: Work) -> Comm:
+def _comm(work: QueuedWork) -> CommOp:
     assert work.comms
     return work.comms[0].comm
 
 
-def _note_waiter(source: Work, node: int) -> None:
+def _note_waiter(source: QueuedWork, node: int) -> None:
     for one in source.comms or ():
         one.comm.awaited_by = one.comm.awaited_by or node

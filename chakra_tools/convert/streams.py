@@ -5,18 +5,18 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter, defaultdict
 
-from chakra_tools.convert.builder import Builder
-from chakra_tools.convert.device import DEVICE_SLACK, Device, Work
+from chakra_tools.convert.device import DEVICE_SLACK, Device, QueuedWork
 from chakra_tools.convert.kernels import describe_kernel
 from chakra_tools.convert.stream_waits import StreamWaits
-from chakra_tools.formats.node import Edge, Node
+from chakra_tools.convert.thread import Builder
 from chakra_tools.model.kinds import MARK, MAX_DISPATCH, STREAM_WAIT
+from chakra_tools.model.node import Edge, Node
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, HostEvent
 
 BEFORE_ALL = -1
 
 
-def issue_places(work: list[Work], events: list[HostEvent]) -> dict[int, list[Work]]:
+def issue_places(work: list[QueuedWork], events: list[HostEvent]) -> dict[int, list[QueuedWork]]:
     """For each host event, the work that enters its stream once that event has begun. No stream is reordered."""
     places = [BEFORE_ALL if w.op.inherited else w.op.launch for w in work]
     next_launch: dict[tuple[int, int], int] = {}
@@ -43,7 +43,7 @@ class Streams:
         self.counts: Counter[str] = Counter()
         self.computing: list[Node] = []
 
-    def place(self, work: Work, launch: tuple[Edge, ...], launched: int) -> None:
+    def place(self, work: QueuedWork, launch: tuple[Edge, ...], launched: int) -> None:
         builder, op, stream = self.builder, work.op, self.device.streams[work.stream]
         start = max(op.start, builder.zero)
         tail, ready, edges = stream.tail, launched, launch
@@ -94,7 +94,7 @@ class Streams:
             stream.remember(op.correlation)
         self.waits.note_work(work)
 
-    def _add_communication(self, work: Work, carrier: Node) -> None:
+    def _add_communication(self, work: QueuedWork, carrier: Node) -> None:
         """The transfers of a batch are siblings: chained, they could deadlock."""
         assert work.comms
         for place, one in enumerate(work.comms):

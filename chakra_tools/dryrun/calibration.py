@@ -10,22 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.analysis.own_work import own_work
+from chakra_tools.analysis.rank_work import rank_work
 from chakra_tools.analysis.roofline import flops_on_host
+from chakra_tools.edits.remove_profiler import without_profiler
 from chakra_tools.errors import ChakraError
-from chakra_tools.formats.python_lists import python_literal_list
-from chakra_tools.hardware.families import dtype_of_tensors
 from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.kernels.families import dtype_of_tensors
 from chakra_tools.model.info import OperatorCall
 from chakra_tools.model.kinds import NO_ROW
+from chakra_tools.model.python_lists import python_literal_list
 from chakra_tools.model.structure import outermost
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Notes
+from chakra_tools.predict.other_network import TracedNetwork
 from chakra_tools.ranks.machine import gpus_of
 from chakra_tools.replay.retiming import event_times
 from chakra_tools.replay.run import Baseline
-from chakra_tools.whatif.network_move import TracedNetwork
-from chakra_tools.whatif.no_profiler import without_profiler
 
 _FLOOR_US = 2.0  # of a kernel, or of an operator on a CPU; it does not grow with the work
 
@@ -84,8 +84,8 @@ class Calibration:
     def _calls(self) -> dict[tuple[str, bool], dict[int, float]]:
         """By kind, whether it left its node, and bytes: its time over the model's."""
         network, ratios = self.network, defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
-        for call in np.flatnonzero(network.calls.moves).tolist():
-            record, key = self.job.calls.records[call], bool(network.before.latency[call])
+        for call in np.flatnonzero(network.comm_ops.moves).tolist():
+            record, key = self.job.comm_ops.records[call], bool(network.before.latency[call])
             if record.bytes > 0:
                 ratios[record.kind, key][record.bytes].append(network.alone[call] / network.before.total()[call])
         return {key: {size: median(own) for size, own in sizes.items()} for key, sizes in ratios.items()}
@@ -111,7 +111,7 @@ class Calibration:
     def host_ns_an_operator(self, names: set[str]) -> float | None:
         """Without the profiler: for each launch, or on a CPU for each outermost operator of these names."""
         nodes, is_named = self.job.nodes, self.job.nodes.names_where(names.__contains__)
-        total = own_work(self.job, self.run.timing).host.sum()
+        total = rank_work(self.job, self.run.timing).host.sum()
         if self.on_host:
             rows = self.rows[is_named[nodes.name[self.rows]] & (self.times[self.rows] > 0)]
             rows = rows[outermost(nodes, rows, lambda around: is_named[nodes.name[around]]) == NO_ROW]

@@ -6,13 +6,14 @@ from collections import defaultdict
 
 from chakra_tools.convert.cost import give_least_cost
 from chakra_tools.dryrun import times
+from chakra_tools.dryrun.program import NO_EVENT, Collective, Event
 from chakra_tools.dryrun.timer import Timed, Timer
-from chakra_tools.formats.node import Edge, Graph, Node, step_numbers
 from chakra_tools.hardware.gpu import as_device
-from chakra_tools.model.comm import Comm
+from chakra_tools.model.comm import CommOp
 from chakra_tools.model.info import Account, Info, Kernel
 from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, END, HOST_WAIT, LAUNCH, STREAM_WAIT, WAIT
-from chakra_tools.record.dry.program import NO_EVENT, Call, Event
+from chakra_tools.model.node import Edge, Graph, Node, step_numbers
+from chakra_tools.model.record_names import BACKWARD_PREFIX
 from chakra_tools.records import Group, Memory, Operator, Profiling, Signature, Site
 from chakra_tools.traces import events as kinds
 
@@ -33,7 +34,7 @@ class _Builder:
     def add(self, place: int, event: Event) -> None:
         parent = None if event.parent == NO_EVENT else self.of_event[event.parent]
         form = self.program.forms[event.form] if event.form >= 0 else None
-        is_operator = form or event.awaits is not None or event.name.startswith(kinds.BACKWARD_PREFIX)
+        is_operator = form or event.awaits is not None or event.name.startswith(BACKWARD_PREFIX)
         if self.timer.on_host and not event.call and event.stream is not None:
             self._block(
                 "[wait]", WAIT, COMM_WAIT, [*map(self.launched.get, event.after), self.tails.pop(0, None)], parent
@@ -102,8 +103,8 @@ class _Builder:
         self.nodes.append(node)
         self.launched[place] = self.tails[stream] = node
 
-    def _comm(self, call: Call) -> Comm:
-        comm = Comm(call.kind, call.bytes, self.program.groups[call.group].name, peer=call.peer, channel=call.tag)
+    def _comm(self, call: Collective) -> CommOp:
+        comm = CommOp(call.kind, call.bytes, self.program.groups[call.group].name, peer=call.peer, channel=call.tag)
         comm.local_peer, comm.in_splits, comm.out_splits = call.local_peer, call.in_splits, call.out_splits
         return comm
 

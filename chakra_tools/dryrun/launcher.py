@@ -22,11 +22,11 @@ from typing import NamedTuple
 from chakra_tools import progress
 from chakra_tools.dryrun.guard import account, landlock, overlay
 from chakra_tools.dryrun.guard.view import METHOD_VARIABLE, Guard, choose_method, what_is_unguarded
-from chakra_tools.dryrun.models import find_models
 from chakra_tools.dryrun.processes import CallerGone, Processes
+from chakra_tools.dryrun.program import Program, Script
+from chakra_tools.dryrun.representatives import find_representatives
 from chakra_tools.errors import ChakraError, require_extra
 from chakra_tools.notes import Note, Notes
-from chakra_tools.record.dry.program import Program, Script
 
 TESTED_TORCH_RELEASES = ("2.13", "2.14")
 
@@ -158,7 +158,7 @@ def _record_with(guard: Guard, request: _Request, requests: Connection, answers:
         answers.send(note)
 
     processes = Processes(request.script, guard, requests, answers)
-    models = find_models(processes, request.every_rank, notes)
+    models = find_representatives(processes, request.every_rank, notes)
     file_changes = account.changes_by_kind(processes.file_changes)
     account.note_changes(file_changes, notes)
     return Recording(request.script, processes.programs, models, notes, file_changes)

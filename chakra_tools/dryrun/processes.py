@@ -17,8 +17,8 @@ import msgspec
 from chakra_tools import progress
 from chakra_tools.dryrun.guard.paths import Changes
 from chakra_tools.dryrun.guard.view import Guard
+from chakra_tools.dryrun.program import Ask, Failure, Finished, Peer, Post, Program, Script
 from chakra_tools.errors import ChakraError
-from chakra_tools.record.dry.program import Ask, Failure, Finished, Peer, Post, Program, Script
 
 MOST_PROCESSES = 64  # at once
 _LINES_SHOWN = 12
@@ -74,7 +74,7 @@ class Processes:
     def __init__(self, script: Script, guard: Guard, from_caller: Connection, to_caller: Connection) -> None:
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")  # so that the script chooses the CPU
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(guard.scratch, "inductor")  # an import makes it
-        from chakra_tools.record.dry.process import import_for_all
+        from chakra_tools.dryrun.worker.process import import_for_all
 
         import_for_all()
         self.script = script
@@ -125,7 +125,7 @@ class Processes:
         self._running[rank] = _RankProcess(rank, process, from_rank, to_rank, output)
 
     def _become_rank(self, rank: int, sends: Connection, receives: Connection, prints: int) -> None:
-        from chakra_tools.record.dry.process import run_rank
+        from chakra_tools.dryrun.worker.process import run_rank
 
         self._from_caller.close()
         self._to_caller.close()

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from chakra_tools.dryrun import times
 from chakra_tools.dryrun.calibration import Calibration
+from chakra_tools.dryrun.program import OperatorInfo, Program
 from chakra_tools.errors import ChakraError
-from chakra_tools.hardware.call_time import Parts, Spread, call_time
 from chakra_tools.hardware.cluster import Cluster, cluster_of, network_of
+from chakra_tools.hardware.collective_time import Parts, Placement, collective_time
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.model.info import OperatorCall
 from chakra_tools.notes import Notes
-from chakra_tools.record.dry.program import Form, Program
 
 # How far each way can be off, for a whole step's kernels.
 ERRORS = {"measured": 0.03, "scaled": 0.15, "modelled": 0.2, "unknown": 1.0}
@@ -77,7 +77,7 @@ class Timer:
         seen = {form: work for form, cost in costs.items() if (work := self._as_traced(program.forms[form], cost))}
         return {form: seen.get(form) or self._modelled(cost, list(seen.values())) for form, cost in costs.items()}
 
-    def _as_traced(self, form: Form, cost: times.Cost) -> Work | None:
+    def _as_traced(self, form: OperatorInfo, cost: times.Cost) -> Work | None:
         shapes, types = (text.decode() for text in (form.signature.input_shapes, form.signature.input_types))
         if not self.calibration or not (found := self.calibration.operator_us(OperatorCall(form.name, shapes, types))):
             return None
@@ -97,9 +97,9 @@ class Timer:
         rate = sum(work.ns for work in alike) / max(1, sum(work.cost.flops or work.cost.bytes for work in alike))
         return Work(cost, max(1, round(rate * (cost.flops or cost.bytes))), way)
 
-    def call(self, kind: str, size: int, spread: Spread) -> tuple[Parts, float]:
+    def call(self, kind: str, size: int, spread: Placement) -> tuple[Parts, float]:
         """Its parts, in microseconds, and how many times as long the trace shows that it takes."""
         if spread.ranks == 1:
             return Parts(0, 0, 0), 1.0
         factor = self.calibration.call_factor(kind, size, spread.nodes > 1) if self.calibration else 1.0
-        return call_time(self.network, kind, size, spread), factor
+        return collective_time(self.network, kind, size, spread), factor

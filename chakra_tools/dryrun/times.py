@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.convert.flops import count_flops
-from chakra_tools.convert.sparse import is_sparse, touched
+from chakra_tools.dryrun.program import Event, OperatorInfo
 from chakra_tools.hardware.arithmetic import Arithmetic
-from chakra_tools.hardware.families import ARITHMETIC_FAMILIES, family_named
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import streaming_time, time_at_rate
-from chakra_tools.record.dry.program import Event, Form
+from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, family_named
+from chakra_tools.kernels.flops import count_flops
+from chakra_tools.kernels.sparse import is_sparse, touched
+from chakra_tools.kernels.tensors import inputs_of, outputs_of
 from chakra_tools.records import Operator
-from chakra_tools.traces.tensors import inputs_of, outputs_of
 
 # The host's nanoseconds. The manual's page on dry runs gives their sources.
 LAUNCH, OPERATOR, FREE_OPERATOR, SUBCLASS_OPERATOR, ANNOTATION, CALL, SYNC = (
@@ -48,11 +48,11 @@ class Cost(NamedTuple):
     sm_us: float  # what one SM would take to find its elements, or to reduce its rows
 
 
-def operator_of(form: Form, event: Event, number: int) -> Operator:
+def operator_of(form: OperatorInfo, event: Event, number: int) -> Operator:
     return Operator(number, form.name, 0, number, 0, event.sequence, event.inputs, event.outputs, form.signature)
 
 
-def cost_of(form: Form, event: Event) -> Cost:
+def cost_of(form: OperatorInfo, event: Event) -> Cost:
     operator = operator_of(form, event, 1)
     inputs, outputs = inputs_of(operator), outputs_of(operator)
     flops, _ = count_flops(form.name, inputs, outputs) or (0, 0)
@@ -89,7 +89,7 @@ def _share_of_tiles(result: tuple[int, ...], gpu: Gpu) -> float:
     return math.prod(side / (math.ceil(side / tile) * tile) for side in result[-2:] if side >= _TILE // 2)
 
 
-def host_ns(event: Event, form: Form | None) -> int:
+def host_ns(event: Event, form: OperatorInfo | None) -> int:
     """With all that launches nothing since the event before, and without its own launch."""
     before = FREE_OPERATOR * event.free_operators + SUBCLASS_OPERATOR * event.subclass_operators
     if form is None:

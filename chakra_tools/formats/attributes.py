@@ -11,7 +11,7 @@ FORMAT_VERSION = 1
 TIME_ATTRS = ("start_ns", "duration_ns", "inclusive_ns", "exclusive_ns")
 HOST_HEADER_ATTRS = {"schema": "string", "pid": "uint64", "time": "string", "start_ts": "uint64", "finish_ts": "uint64"}
 # Field: attribute, type. Each is written unless it has its default.
-WIRE_ATTRS = {
+SIMULATED_ATTRS = {
     "comm_type": ("comm_type", "int64"),
     "comm_size": ("comm_size", "int64"),
     "pg_name": ("pg_name", "string"),

@@ -17,7 +17,7 @@ from typing import BinaryIO
 import msgspec
 
 from chakra_tools.files import PathLike, partial_path
-from chakra_tools.formats.rank_columns import Columns
+from chakra_tools.model.rank_columns import Columns
 
 _LAYOUT = f"6 {sys.byteorder}"  # to be raised with any change to what a rank's columns hold
 Block = tuple[int, int, int]  # its offset, length and checksum

@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import ByteStream, ReadOptions, refuse_other_formats
 from chakra_tools.formats.schema import message
 from chakra_tools.formats.seal import SealCheck
-from chakra_tools.traces.source import ReadOptions, Source, refuse_other_formats
 
 MAX_MESSAGE = 256 << 20
 PARSE_ERRORS = (DecodeError, UnicodeError, RecursionError)
@@ -24,7 +24,7 @@ def damaged(path: PathLike, cause: str) -> ChakraError:
 
 def frames(path: PathLike, accept_edits: bool = False) -> Iterator[bytes]:
     """A broken seal is an error once all messages have been yielded."""
-    source, seal = Source(path, ReadOptions()), None
+    source, seal = ByteStream(path, ReadOptions()), None
     blocks = source.unpacked()
     buffer, at, count = next(blocks, b""), 0, 0
     if re.match(rb'\s*(\[\s*)?\{\s*"\w+"', buffer):

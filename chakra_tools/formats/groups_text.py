@@ -6,8 +6,7 @@ from functools import lru_cache
 
 import msgspec
 
-from chakra_tools.records import Group
-from chakra_tools.traces.distributed import MAX_WORLD
+from chakra_tools.records import MAX_WORLD, Group
 
 _LONGEST_LIST = 128
 Ranks = tuple[int, ...]

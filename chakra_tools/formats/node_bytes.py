@@ -15,12 +15,12 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from chakra_tools.formats.attributes import COMM_ATTRS, KERNEL_ATTRS, TIME_ATTRS, WIRE_ATTRS, encode_attribute
-from chakra_tools.formats.node import Edge, Node, Stored
-from chakra_tools.formats.python_lists import python_list, python_lists
+from chakra_tools.formats.attributes import COMM_ATTRS, KERNEL_ATTRS, SIMULATED_ATTRS, TIME_ATTRS, encode_attribute
 from chakra_tools.formats.schema import message
-from chakra_tools.model.comm import Comm, Wire
+from chakra_tools.model.comm import CommOp, SimulatedComm
 from chakra_tools.model.info import Kernel
+from chakra_tools.model.node import Edge, Node, Stored
+from chakra_tools.model.python_lists import python_list, python_lists
 from chakra_tools.records import Operator, Signature
 
 # The keys of Node's fields, and of the first field of any message.
@@ -29,8 +29,13 @@ _INPUTS, _OUTPUTS, _ATTR, _FIRST = b"\x42", b"\x4a", b"\x52", b"\x0a"
 _BYTES = [bytes([n]) for n in range(256)]
 _SHORT = _BYTES[:128] + [low + high for high in _BYTES[1:128] for low in _BYTES[128:]]  # varints under 2**14
 _LOW = [low + high for high in _BYTES[128:] for low in _BYTES[128:]]  # the first two bytes of longer ones
-_COMM_PLACES = [(Comm.__struct_fields__.index(name), getattr(Comm(), name), *attr) for name, attr in COMM_ATTRS.items()]
-_WIRE_PLACES = [(Wire.__struct_fields__.index(name), getattr(Wire(), name), *attr) for name, attr in WIRE_ATTRS.items()]
+_COMM_PLACES = [
+    (CommOp.__struct_fields__.index(name), getattr(CommOp(), name), *attr) for name, attr in COMM_ATTRS.items()
+]
+_WIRE_PLACES = [
+    (SimulatedComm.__struct_fields__.index(name), getattr(SimulatedComm(), name), *attr)
+    for name, attr in SIMULATED_ATTRS.items()
+]
 _SELDOM_REPEATED = frozenset({"comm_sequence", "comm_batch", "comm_call", "comm_wait"})
 _NO_COST = None, None, None
 _remembered = lru_cache(maxsize=1 << 14)
@@ -128,11 +133,11 @@ def _kernel(kernel: Kernel) -> bytes:
     return b"".join([_attr(*attr, value) for attr, value in zip(KERNEL_ATTRS.values(), kernel, strict=True) if value])
 
 
-def _comm(comm: Comm) -> bytes:
+def _comm(comm: CommOp) -> bytes:
     return b"".join(
         [
             (_count_attr if name in _SELDOM_REPEATED else _attr)(name, kind, values[at])
-            for values, places in ((astuple(comm.wire), _WIRE_PLACES), (astuple(comm), _COMM_PLACES))
+            for values, places in ((astuple(comm.simulated), _WIRE_PLACES), (astuple(comm), _COMM_PLACES))
             for at, default, name, kind in places
             if values[at] != default
         ]

@@ -16,27 +16,26 @@ from chakra_tools.formats.attributes import (
     HOST_HEADER_ATTRS,
     KERNEL_ATTRS,
     PREDICTION_ATTR,
+    SIMULATED_ATTRS,
     TIME_ATTRS,
-    WIRE_ATTRS,
     decode_attribute,
     wrapped,
 )
 from chakra_tools.formats.framing import PARSE_ERRORS, damaged, frames
 from chakra_tools.formats.groups_text import decode_groups
-from chakra_tools.formats.node import Edge, Graph, Node, Stored, step_numbers
-from chakra_tools.formats.python_lists import python_literal_list
 from chakra_tools.formats.schema import message, shallow_node
 from chakra_tools.formats.seal import SEAL_ATTRS
 from chakra_tools.hardware.machine import Machine
-from chakra_tools.model.comm import Comm, Wire
+from chakra_tools.model.comm import CommOp, SimulatedComm
 from chakra_tools.model.info import Account, Info, Kernel
 from chakra_tools.model.kinds import COMM_TYPES
-from chakra_tools.records import DeviceProperties, Memory, Profiling, Site
-from chakra_tools.traces.distributed import MAX_WORLD
+from chakra_tools.model.node import Edge, Graph, Node, Stored, step_numbers
+from chakra_tools.model.python_lists import python_literal_list
+from chakra_tools.records import MAX_WORLD, DeviceProperties, Memory, Profiling, Site
 
 _SHARED_ATTRS = {"is_cpu_op", "num_ops", "tensor_size"}
 _OUR_ATTRS = {"role", "tid", "stream", "device", "edge_sources", "edge_kinds", "edge_inferred", *KERNEL_ATTRS}
-_COMM_NAMES = {name.encode() for name, _ in (COMM_ATTRS | WIRE_ATTRS).values()}
+_COMM_NAMES = {name.encode() for name, _ in (COMM_ATTRS | SIMULATED_ATTRS).values()}
 _TIME_NAMES = {name.encode(): name for name in TIME_ATTRS}
 _OUR_METADATA = {
     "format_version",
@@ -207,11 +206,11 @@ def _of_kind(value: Any, kind: str) -> Any:
     return value if kind == "string" else wrapped(value, "uint64" if kind == "uint64" else "int64")
 
 
-def _comm(attrs: dict[str, Any]) -> Comm:
-    wire = Wire(**_fitting(attrs, WIRE_ATTRS))
-    if wire.pg_name is None and attrs.get("pg_name") is not None:
-        wire.pg_name = f"{attrs['pg_name']} (not a string)"  # so that `check` reports it
-    return Comm(**_fitting(attrs, COMM_ATTRS), wire=wire)
+def _comm(attrs: dict[str, Any]) -> CommOp:
+    simulated = SimulatedComm(**_fitting(attrs, SIMULATED_ATTRS))
+    if simulated.pg_name is None and attrs.get("pg_name") is not None:
+        simulated.pg_name = f"{attrs['pg_name']} (not a string)"  # so that `check` reports it
+    return CommOp(**_fitting(attrs, COMM_ATTRS), simulated=simulated)
 
 
 def stored_attributes(node: Node) -> dict[str, Any]:

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 import msgspec
 
-from chakra_tools.files import PathLike, whole_file
+from chakra_tools.files import PathLike, atomic_write
 from chakra_tools.formats.attributes import FORMAT_VERSION, HOST_HEADER_ATTRS, PREDICTION_ATTR, encode_attribute
 from chakra_tools.formats.groups_text import encode_groups
-from chakra_tools.formats.node import Graph, Node
 from chakra_tools.formats.node_bytes import encode_nodes, varint
-from chakra_tools.formats.node_order import earliest_ends
 from chakra_tools.formats.schema import message
 from chakra_tools.formats.seal import Sealer, blank_seal
 from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.info import Info
-from chakra_tools.traces.distributed import plain_text
+from chakra_tools.model.node import Graph, Node
+from chakra_tools.model.node_order import earliest_ends
+from chakra_tools.text import plain_text
 
 _CHUNK = 512  # nodes
 
@@ -69,7 +69,7 @@ def encoded_chunks(
 
 
 def write_graph(graph: Graph, path: PathLike, ends: dict[int, int] | None = None) -> None:
-    with whole_file(path) as stream:
+    with atomic_write(path) as stream:
         sealer = Sealer(stream, encode_metadata(graph.info), len(graph.nodes))
         for _, _, frames in encoded_chunks(graph, ends):
             sealer.write(b"".join(frames))

@@ -1,1 +1,1 @@
-"""What is known of kernels and networks, as pure functions."""
+"""GPUs and networks, and how long kernels and collectives take on them."""

@@ -7,9 +7,9 @@ import re
 from typing import NamedTuple
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.hardware.families import ARITHMETIC_FAMILIES
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import flops_per_us
+from chakra_tools.kernels.families import ARITHMETIC_FAMILIES
 
 _ONLY_MOVES_DATA = re.compile(r"nchwtonhwc|nhwctonchw|transpose|splitkreduce|elementwise|padding|im2col|col2im|init")
 _TF32 = re.compile(r"tf32|xf32|s1688gemm(?!.*f16)|cutlass_cudnn.*tfloat")

@@ -9,7 +9,7 @@ import msgspec
 
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.files import PathLike
-from chakra_tools.hardware.call_time import USUAL_LATENCY, Network
+from chakra_tools.hardware.collective_time import USUAL_LATENCY, Network
 from chakra_tools.hardware.gpu import Gpu, read_data
 from chakra_tools.text import bandwidth_in
 
@@ -59,7 +59,7 @@ class Cluster:
         return [_WORDS[name].format(value) for name, value in self.given().items()]
 
 
-UNSAID = Cluster(None, None, None)
+UNSPECIFIED = Cluster(None, None, None)
 
 
 def cluster_of(gpu: Gpu | None) -> Cluster:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import msgspec
 
-from chakra_tools.hardware.cluster import UNSAID, Cluster
+from chakra_tools.hardware.cluster import UNSPECIFIED, Cluster
 from chakra_tools.hardware.gpu import Gpu, gpu_of
 from chakra_tools.records import DeviceProperties
 
 
 class Machine(msgspec.Struct, frozen=True, omit_defaults=True):
     gpu: Gpu | None = None  # these two are what a prediction's times hold for
-    cluster: Cluster = UNSAID
-    planned: Cluster = UNSAID  # what `convert` was told to simulate, which need not be where the job ran
+    cluster: Cluster = UNSPECIFIED
+    planned: Cluster = UNSPECIFIED  # what `convert` was told to simulate, which need not be where the job ran
 
     def on(self, gpu: Gpu | None = None, cluster: Cluster | None = None) -> Machine:
         return Machine(gpu or self.gpu, cluster or self.cluster, self.planned)

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.link.matching_records import BOOKKEEPING
 from chakra_tools.link.model import LinkedTrace, Matching, Window
 from chakra_tools.link.nesting import merge_calls, nest, sort_operators
-from chakra_tools.link.twins import BOOKKEEPING
 from chakra_tools.notes import Notes
 from chakra_tools.records import Operator
 from chakra_tools.traces import events as ev
-from chakra_tools.traces.distributed import GROUPS_NODE, read_placement
+from chakra_tools.traces.distributed import GROUPS_NODE, read_distributed_info
 from chakra_tools.traces.document import Document
 from chakra_tools.traces.events import NONE, DeviceOp, HostEvent
 from chakra_tools.traces.host import FlatNode, NestedNode, OperatorReader, host_header, integer, is_flat
@@ -90,7 +90,7 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
     header = host_header(document)
     matching = Matching("Chakra", len(operators) + lost, len(operators))
     return LinkedTrace(
-        0, window, read_placement({}, untimed, (), notes), matching, events, device, header, untimed, notes
+        0, window, read_distributed_info({}, untimed, (), notes), matching, events, device, header, untimed, notes
     )
 
 

@@ -9,7 +9,7 @@ import msgspec
 from chakra_tools.link.model import Matching, Window
 from chakra_tools.notes import Note
 from chakra_tools.records import Memory, Profiling, Site
-from chakra_tools.traces.distributed import Placement
+from chakra_tools.traces.distributed import DistributedInfo
 from chakra_tools.traces.events import NONE, SyncRecord
 from chakra_tools.traces.host import NestedNode
 
@@ -21,7 +21,7 @@ class FileLink(msgspec.Struct):
     format_version: int
     origin_ns: int
     window_ns: Window
-    placement: Placement
+    placement: DistributedInfo
     matching: Matching
     host_header: dict[str, Any]
     notes: list[Note]

@@ -6,22 +6,22 @@ from operator import attrgetter
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.link.device_times import mend_device_times
+from chakra_tools.link.matching_records import BOOKKEEPING, match_records
 from chakra_tools.link.model import LinkedTrace, Matching
 from chakra_tools.link.nesting import attach_work, close_open_batches, merge_calls, nest, sort_operators
 from chakra_tools.link.recorded_memory import recorded_memory
 from chakra_tools.link.sites import find_sites
-from chakra_tools.link.split_twins import twins_in_each_step
-from chakra_tools.link.twins import BOOKKEEPING, find_twins
+from chakra_tools.link.split_capture import match_in_each_step
 from chakra_tools.link.window import host_span, operators_within, work_within
 from chakra_tools.notes import Notes
 from chakra_tools.record.capture import CAPTURE_KEY
 from chakra_tools.records import Operator, Profiling
-from chakra_tools.traces.distributed import GROUPS_NODE, read_placement
+from chakra_tools.traces.distributed import GROUPS_NODE, read_distributed_info
 from chakra_tools.traces.events import SPAN, HostEvent
 from chakra_tools.traces.host import HostTrace, integer, read_host_trace
 from chakra_tools.traces.kineto import KinetoTrace, read_kineto_trace
-from chakra_tools.traces.source import ReadOptions
 
 
 def link_files(
@@ -41,9 +41,9 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     method, twins, is_split = "", None, captured.get("detail") == "split"
     if host is not None:
         if is_split:
-            pairs, method = twins_in_each_step(host, kineto, notes), "alignment with another step"
+            pairs, method = match_in_each_step(host, kineto, notes), "alignment with another step"
         else:
-            pairs, method = find_twins(host, kineto, notes)
+            pairs, method = match_records(host, kineto, notes)
         for operator, event in pairs:
             event.operator = operator
         twins = [event for _, event in pairs]
@@ -66,7 +66,7 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
                 f"{host.path} does not cover step {step} of {kineto.path}.",
                 "Choose a step that both files cover, or leave the execution trace out.",
             )
-    placement = read_placement(
+    placement = read_distributed_info(
         kineto.header, host.operators if host else (), (e.comm for e in kineto.operators if e.comm), notes
     )
     matching = Matching(method, len(operators), matched)

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from chakra_tools.notes import Notes
 from chakra_tools.records import Memory, Operator, Profiling, Site
-from chakra_tools.traces.distributed import Placement
+from chakra_tools.traces.distributed import DistributedInfo
 from chakra_tools.traces.events import DeviceOp, HostEvent
 
 
@@ -30,7 +30,7 @@ class Matching(msgspec.Struct):
 class LinkedTrace(Struct):
     origin: int  # nanoseconds since the epoch
     window: Window
-    placement: Placement
+    placement: DistributedInfo
     matching: Matching
     events: list[HostEvent]  # in order of start; a parent stands before its children
     work: list[DeviceOp]  # in order of start

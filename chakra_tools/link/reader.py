@@ -6,6 +6,7 @@ import msgspec
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.link.layout import FORMAT_VERSION, FileLink, LinkedNode, NodeLink
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.notes import Notes
@@ -14,7 +15,6 @@ from chakra_tools.traces import events as ev
 from chakra_tools.traces.document import Document
 from chakra_tools.traces.events import NONE, DeviceOp, HostEvent
 from chakra_tools.traces.host import OperatorReader
-from chakra_tools.traces.source import ReadOptions
 
 _HOST_KINDS = {kind: kind for kind in (ev.OPERATOR, ev.ANNOTATION, ev.SPAN, *ev.CALL_KINDS)}
 _DEVICE_KINDS = {kind: kind for kind in (ev.KERNEL, ev.COPY, ev.MEMSET)}

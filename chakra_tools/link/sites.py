@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
+from chakra_tools.model.record_names import BACKWARD_PREFIX
 from chakra_tools.records import Site
-from chakra_tools.traces.events import ANNOTATION, BACKWARD_PREFIX, NONE, Frame, HostEvent
+from chakra_tools.traces.events import ANNOTATION, NONE, Frame, HostEvent
 from chakra_tools.traces.stacks import MODULE_PREFIX
 
 _INSTANCE = re.compile(r"_\d+$")

@@ -6,8 +6,9 @@ from bisect import bisect_left
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.link.model import Window
+from chakra_tools.model.record_names import STEP_PREFIX
 from chakra_tools.notes import Notes
-from chakra_tools.traces.events import LAUNCH, NONE, SPAN, STEP_PREFIX, DeviceOp, HostEvent
+from chakra_tools.traces.events import LAUNCH, NONE, SPAN, DeviceOp, HostEvent
 from chakra_tools.traces.kineto import KinetoTrace
 
 

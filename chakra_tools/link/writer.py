@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from chakra_tools.files import PathLike, whole_file
+from chakra_tools.files import PathLike, atomic_write
 from chakra_tools.link.layout import FORMAT_VERSION, LAYOUT_SCHEMA, FileLink, LinkedNode, NodeLink
+from chakra_tools.link.matching_records import BOOKKEEPING
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.link.nesting import thread_numbers
-from chakra_tools.link.twins import BOOKKEEPING
 from chakra_tools.records import EMPTY_LIST, NO_OPERATOR, Operator, Signature
 from chakra_tools.traces.events import CALL_KINDS, NONE, HostEvent
 from chakra_tools.traces.host import Attr
@@ -119,7 +119,7 @@ def write_linked(trace: LinkedTrace, path: PathLike) -> None:
     )  # fmt: skip
     header = {"pid": 0, "time": "", "start_ts": 0, "finish_ts": 0} | trace.host_header
     encoder, nodes = msgspec.json.Encoder(), writer.nodes()
-    with whole_file(path) as stream:
+    with atomic_write(path) as stream:
         stream.write(encoder.encode({"link": link, **header, "schema": LAYOUT_SCHEMA})[:-1] + b',"nodes":[\n')
         separator = b""
         while batch := list(islice(nodes, 1024)):

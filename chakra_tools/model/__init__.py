@@ -1,1 +1,1 @@
-"""The job model: what every stage after conversion works on."""
+"""The job model, and the one builder that fills it."""

@@ -10,7 +10,7 @@ Groups = dict[str, list[int]]  # a groups file: the members of each pg_name
 Members = dict[str, tuple[int, ...]]  # the ranks of each group, by the name that its calls use
 
 
-class Wire(msgspec.Struct, gc=False, array_like=True):
+class SimulatedComm(msgspec.Struct, gc=False, array_like=True):
     """What ASTRA-sim is told of a call, which is not always the truth."""
 
     type: int = COMPUTE
@@ -25,7 +25,7 @@ class Wire(msgspec.Struct, gc=False, array_like=True):
     follows: tuple[int, ...] = ()  # ids of the nodes that its order edges come from
 
 
-class Comm(msgspec.Struct, gc=False, array_like=True):
+class CommOp(msgspec.Struct, gc=False, array_like=True):
     """What was called."""
 
     kind: str = ""
@@ -40,7 +40,7 @@ class Comm(msgspec.Struct, gc=False, array_like=True):
     batch: int = 0  # id of the node that has the kernel which it shares
     issued_by: int = 0  # ids of host nodes
     awaited_by: int = 0
-    wire: Wire = msgspec.field(default_factory=Wire)
+    simulated: SimulatedComm = msgspec.field(default_factory=SimulatedComm)
     # Its node, as far as the steps across ranks need it.
     node: int = 0
     start: int = 0
@@ -53,5 +53,5 @@ class Comm(msgspec.Struct, gc=False, array_like=True):
         """A send or receive that an all-to-all was lowered to, and not one that the job called."""
         return self.channel == ALL_TO_ALL_CHANNEL
 
-    def copy(self) -> Comm:
-        return msgspec.structs.replace(self, wire=msgspec.structs.replace(self.wire))
+    def copy(self) -> CommOp:
+        return msgspec.structs.replace(self, simulated=msgspec.structs.replace(self.simulated))

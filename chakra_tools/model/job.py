@@ -13,7 +13,7 @@ from chakra_tools.model.comm import Groups, Members
 from chakra_tools.model.finding import Finding
 from chakra_tools.model.info import Info, OperatorCall
 from chakra_tools.model.kinds import FILLERS, NO_ROW, EdgeKind, Role
-from chakra_tools.model.tables import Array, Calls, Collectives, Costs, Edges, Nodes, Steps, is_any_of
+from chakra_tools.model.tables import Array, Collectives, CommOps, Costs, Edges, Nodes, Steps, is_any_of
 from chakra_tools.notes import Note
 
 
@@ -35,7 +35,7 @@ class Graphs:
     defects: tuple[Finding, ...]  # with any, the graphs can be checked but not replayed
     nodes: Nodes
     edges: Edges
-    calls: Calls
+    comm_ops: CommOps
     costs: Costs
     operators: tuple[OperatorCall, ...]
 
@@ -58,7 +58,7 @@ class Graphs:
         """The rows of kernels and copies, without communication."""
         rows = self.nodes.on_gpu
         rows = rows[~is_any_of(self.nodes.role[rows], *FILLERS)]
-        found: Array = rows[~self.is_call[rows]]
+        found: Array = rows[~self.is_comm[rows]]
         return found
 
     @cached_property
@@ -68,9 +68,9 @@ class Graphs:
         return found
 
     @cached_property
-    def is_call(self) -> Array:
+    def is_comm(self) -> Array:
         mask = np.zeros(len(self.nodes), dtype=bool)
-        mask[self.calls.node] = True
+        mask[self.comm_ops.node] = True
         return mask
 
     @cached_property
@@ -108,7 +108,7 @@ class Job(Graphs):
     def with_edge_kinds(self, kinds: Array, **tables: Any) -> Job:
         """The same nodes in the same order, so each keeps its `previous`."""
         job = replace(self, edges=replace(self.edges, kind=kinds), **tables)
-        vars(job).update(previous=self.previous, is_call=self.is_call)
+        vars(job).update(previous=self.previous, is_comm=self.is_comm)
         return job
 
     @property

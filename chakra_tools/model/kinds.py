@@ -26,7 +26,10 @@ TRANSFER_KINDS = ("send", "recv")
 DEFAULT_GROUP = "0"
 ALL_TO_ALL_CHANNEL = 1 << 30  # no caller's tag, so the transfers of a lowered all-to-all match only each other
 
-# Roles of nodes that stand for no event. The others take the kind of their event.
+# Roles of nodes, as files spell them. A node that stands for an event has that event's kind.
+OPERATOR = "operator"
+ANNOTATION = "annotation"
+# These stand for no event.
 GAP, WAIT, STALL, MARK, END = "gap", "wait", "stall", "mark", "end"
 
 # Kinds of edge, beside plain order on a thread or a stream.

@@ -9,10 +9,10 @@ import numpy as np
 
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW, Role
+from chakra_tools.model.record_names import BACKWARD_PREFIX, STEP_PREFIX
 from chakra_tools.model.spans import NO_SPANS, Spans
 from chakra_tools.model.structure import launchers
 from chakra_tools.model.tables import Array, is_any_of
-from chakra_tools.traces.events import BACKWARD_PREFIX, STEP_PREFIX
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
 OTHER = PHASES.index("other")

@@ -8,7 +8,7 @@ import numpy as np
 
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
-from chakra_tools.model.tables import Array, places_in
+from chakra_tools.model.tables import Array, positions_in
 from chakra_tools.notes import NoteKind, Notes
 
 UNEXPLAINED, IN_A_GRAPH, EARLIER_WORK = range(3)
@@ -37,7 +37,9 @@ def find_stalls(graphs: Graphs) -> Stalls:
         launches[nodes.names_where(lambda name: "Graph" in name)[nodes.name[edges.source[launches]]]]
     ]
     before = graphs.previous[rows]
-    beside = (places_in(by_a_graph, rows) != NO_ROW) | (places_in(by_a_graph, graphs.stall_before(before)) != NO_ROW)
+    beside = (positions_in(by_a_graph, rows) != NO_ROW) | (
+        positions_in(by_a_graph, graphs.stall_before(before)) != NO_ROW
+    )
     work = nodes.on_gpu[nodes.role[nodes.on_gpu] != Role.STALL]
     first_work = np.full(len(graphs.ranks), np.iinfo(np.int64).max)
     np.minimum.at(first_work, nodes.rank_index(work), nodes.start[work])

@@ -10,12 +10,12 @@ import numpy as np
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
 from chakra_tools.model.phases import OPTIMIZER_RECORD
+from chakra_tools.model.record_names import NUMBERED_STEP, STEP_PREFIX
 from chakra_tools.model.repetition import repeats
 from chakra_tools.model.spans import Spans
 from chakra_tools.model.structure import launchers
 from chakra_tools.model.tables import Array, Steps, rows_where
 from chakra_tools.notes import Notes
-from chakra_tools.traces.events import NUMBERED_STEP, STEP_PREFIX
 
 Marks = dict[int, tuple[int, int]]  # one rank's steps: by number, the start and the end on the host
 _LEAST_OF_A_STEP = 0.25  # of the usual number of nodes

@@ -8,7 +8,7 @@ import numpy as np
 
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW, EdgeKind
-from chakra_tools.model.tables import Array, Nodes, places_in
+from chakra_tools.model.tables import Array, Nodes, positions_in
 
 Test = Callable[[Array], Array]  # from rows to a mask
 _WAITS = EdgeKind.HOST_WAIT, EdgeKind.QUEUE_WAIT, EdgeKind.COMM_WAIT
@@ -44,9 +44,9 @@ def launchers(graphs: Graphs) -> Array:
     nodes, edges, rows = graphs.nodes, graphs.edges, graphs.nodes.off_host
     found = nodes.parent[rows].copy()
     launches = edges.of_kind(EdgeKind.LAUNCH)
-    places = places_in(rows, edges.target[launches])
+    places = positions_in(rows, edges.target[launches])
     found[places[places != NO_ROW]] = edges.source[launches][places != NO_ROW]
-    ahead = places_in(rows, graphs.previous[rows])
+    ahead = positions_in(rows, graphs.previous[rows])
     unknown = np.flatnonzero((found == NO_ROW) & (ahead != NO_ROW))
     while len(unknown):  # each round doubles the reach, so a long queue of such work takes few
         found[unknown], ahead[unknown] = found[ahead[unknown]], ahead[ahead[unknown]]

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chakra_tools.model.comm import Comm
+from chakra_tools.model.comm import CommOp
 from chakra_tools.model.info import Kernel
 from chakra_tools.model.kinds import CPU_DEVICE, NO_ROW, EdgeKind, Role
 
@@ -37,7 +37,7 @@ def is_any_of(codes: Array, *wanted: int) -> Array:
     return found
 
 
-def places_in(ordered: Array, values: Array) -> Array:
+def positions_in(ordered: Array, values: Array) -> Array:
     """Where each value stands in a sorted column; NO_ROW where it does not."""
     if not len(ordered):
         return np.full(len(values), NO_ROW)
@@ -134,7 +134,7 @@ class Nodes(Table):
         """NO_ROW for an id that the rank lacks."""
         own = self.ids[rank_index]
         order = np.argsort(own, kind="stable")
-        places = places_in(own[order], np.array(ids, dtype=np.uint64))
+        places = positions_in(own[order], np.array(ids, dtype=np.uint64))
         return np.where(places == NO_ROW, NO_ROW, order[places] + self.first[rank_index])
 
 
@@ -159,10 +159,10 @@ class Edges(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class Calls(Table):
+class CommOps(Table):
     """The nodes that communicate, in order. All columns name nodes, or hold NO_ROW."""
 
-    records: tuple[Comm, ...]
+    records: tuple[CommOp, ...]
     node: Array
     issuer: Array
     waiter: Array
@@ -171,7 +171,7 @@ class Calls(Table):
     def __len__(self) -> int:
         return len(self.records)
 
-    def where(self, test: Callable[[Comm], object]) -> Array:
+    def where(self, test: Callable[[CommOp], object]) -> Array:
         return np.array([bool(test(record)) for record in self.records], dtype=bool)
 
 
@@ -191,7 +191,7 @@ class Collectives(Table):
     """One row for each collective or transfer of the whole job, and its members. A sender stands first."""
 
     first: Array  # the first member of each, and then the number of members
-    call: Array  # for each member: a row of `Calls`
+    comm_op: Array  # for each member: a row of `CommOps`
     needs: Array  # for each member: it goes on once so many members, counted from the first, have arrived
 
     def __len__(self) -> int:
@@ -201,7 +201,7 @@ class Collectives(Table):
     def of(cls, members: list[list[int]], needs: list[list[int]]) -> Collectives:
         return cls(
             first=np.cumsum([0, *map(len, members)]),
-            call=np.array([call for calls in members for call in calls], dtype=np.int64),
+            comm_op=np.array([comm for comm_ops in members for comm in comm_ops], dtype=np.int64),
             needs=np.array([need for own in needs for need in own], dtype=np.int64),
         )
 

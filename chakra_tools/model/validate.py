@@ -16,7 +16,7 @@ def validate(graphs: Graphs) -> None:
 
 
 def _rules(graphs: Graphs) -> dict[str, bool]:
-    nodes, edges, calls = graphs.nodes, graphs.edges, graphs.calls
+    nodes, edges, comm_ops = graphs.nodes, graphs.edges, graphs.comm_ops
     columns = nodes.lane, nodes.role, nodes.type, nodes.operator, nodes.parent, nodes.start, nodes.length
     rules = {
         "a value for each node": all(len(column) == nodes.first[-1] for column in (*columns, nodes.duration)),
@@ -28,10 +28,10 @@ def _rules(graphs: Graphs) -> dict[str, bool]:
         "no negative time": _within(nodes.duration, 0, 1 << 63) and _within(nodes.length, 0, 1 << 63),
         "edges sorted by target": bool((edges.target[1:] >= edges.target[:-1]).all()),
         "edges within one rank": _stay_in_their_rank(graphs),
-        "calls in order": len(calls) == len(calls.node) and bool((np.diff(calls.node) > 0).all()),
+        "calls in order": len(comm_ops) == len(comm_ops.node) and bool((np.diff(comm_ops.node) > 0).all()),
     }
     if isinstance(graphs, Job):
-        members = graphs.collectives.call
+        members = graphs.collectives.comm_op
         rules["a call in one collective at most"] = bool((np.bincount(members) <= 1).all())
         rules["a step for each node"] = len(graphs.steps.of_node) == len(nodes)
     return rules

@@ -1,1 +1,1 @@
-"""Finding files, workers, the cache, and reading and writing a job whole."""
+"""Convert a whole job: find its files, run the workers, and reuse what has not changed."""

@@ -13,22 +13,22 @@ from chakra_tools.astra.all_to_all import Expansions, lower_to_transfers
 from chakra_tools.astra.lowering import note_stand_ins
 from chakra_tools.astra.ordering import Spans, order_by_times
 from chakra_tools.astra.starter_files import add_starter_files
-from chakra_tools.files import Batch, PathLike, whole_files
+from chakra_tools.files import Batch, PathLike, atomic_batch
 from chakra_tools.formats.column_file import ColumnReader, ColumnWriter, open_columns
 from chakra_tools.formats.job_files import add_groups_file, file_state, graph_path
-from chakra_tools.formats.node import calls_of, follow_calls
-from chakra_tools.formats.rank_columns import Columns, columns_of_any, encode_head
 from chakra_tools.hardware.cluster import Cluster
 from chakra_tools.hardware.machine import Machine
-from chakra_tools.model.comm import Comm, Groups
+from chakra_tools.model.comm import CommOp, Groups
 from chakra_tools.model.kinds import MARK
+from chakra_tools.model.node import comm_ops_of, update_comm_nodes
+from chakra_tools.model.rank_columns import Columns, columns_of_any, encode_head
 from chakra_tools.notes import Note, Notes
-from chakra_tools.pipeline.cache import Remembered
+from chakra_tools.pipeline.cache import CachedRank
 from chakra_tools.pipeline.splice import splice
 from chakra_tools.pipeline.worker import Task
-from chakra_tools.ranks.meetings import find_meetings
-from chakra_tools.ranks.one_job import CLOCKS_IGNORED, refuse_mixed_ranks
+from chakra_tools.ranks.same_run import CLOCKS_IGNORED, refuse_mixed_ranks
 from chakra_tools.ranks.view import RankView, world_size
+from chakra_tools.ranks.waiting import find_waiting
 
 
 class AgreedJob:
@@ -36,7 +36,7 @@ class AgreedJob:
 
     def __init__(
         self,
-        done: dict[int, Remembered],
+        done: dict[int, CachedRank],
         failed: Collection[int],
         given: Groups,
         lower_all_to_all: bool,
@@ -48,7 +48,7 @@ class AgreedJob:
         self.done = done
         self.infos = {rank: one.summary.info.copy() for rank, one in done.items()}
         self.nodes = {rank: [entry.copy_of_node() for entry in one.summary.entries] for rank, one in done.items()}
-        view = {rank: RankView(self.infos[rank], calls_of(nodes)) for rank, nodes in self.nodes.items()}
+        view = {rank: RankView(self.infos[rank], comm_ops_of(nodes)) for rank, nodes in self.nodes.items()}
         if ignore_clocks:
             text = "the ranks were taken for one run whatever their clocks say (--ignore-clocks)"
             for info in self.infos.values():
@@ -59,7 +59,7 @@ class AgreedJob:
             info.world_size, info.machine = self.world, Machine(planned=cluster)
 
         agreement = agree(view, given, notes)
-        self.groups, self.meetings = agreement.groups, find_meetings(view, agreement.all_matches, Notes())
+        self.groups, self.meetings = agreement.groups, find_waiting(view, agreement.all_matches, Notes())
         self.inserted: Expansions = {rank: {} for rank in done}
         if lower_all_to_all:
             last_ids = {rank: one.summary.nodes for rank, one in done.items()}
@@ -68,10 +68,12 @@ class AgreedJob:
             notes.count("replaced", "all_to_all_lowered", text, sum(map(len, self.inserted.values())))
         order_by_times(view, agreement.matches, {rank: self._replayed_spans(rank) for rank in done}, notes)
         for rank, nodes in self.nodes.items():
-            follow_calls(nodes)
-            calls, account = calls_of(nodes), self.infos[rank].account
-            account.notes = note_stand_ins((note for note in account.notes if note.key != "groups_file_needed"), calls)
-            added = sum(len(call.wire.follows) for call in calls) if len(done) == self.world else 0
+            update_comm_nodes(nodes)
+            comm_ops, account = comm_ops_of(nodes), self.infos[rank].account
+            account.notes = note_stand_ins(
+                (note for note in account.notes if note.key != "groups_file_needed"), comm_ops
+            )
+            added = sum(len(comm.simulated.follows) for comm in comm_ops) if len(done) == self.world else 0
             notes.count("inferred", "order_edges", "order edges, which chain the collectives for ASTRA-sim only", added)
 
     def contradiction(self) -> int:
@@ -97,7 +99,7 @@ class AgreedJob:
         """Returns the command that runs it in ASTRA-sim."""
         to_read_back = []
         with ColumnWriter(prefix) as cache:
-            with open_columns(prefix) as earlier, whole_files() as batch:
+            with open_columns(prefix) as earlier, atomic_batch() as batch:
                 for rank in self.done:
                     if columns := self._columns(rank, fresh.get(rank), earlier):
                         cache.add(rank, columns)
@@ -116,7 +118,7 @@ class AgreedJob:
             cache.finish(lambda rank: self.done[rank].output)
         return command
 
-    def _calls(self, rank: int) -> list[Comm]:
+    def _calls(self, rank: int) -> list[CommOp]:
         nodes = (one for node in self.nodes[rank] for one in (node, *self.inserted[rank].get(node.id, ())))
         return list({id(node.comm): node.comm for node in nodes if node.comm}.values())
 
@@ -130,7 +132,7 @@ class AgreedJob:
         one.lowered = bool(self.inserted[rank])
         if columns is None or one.lowered:
             return None
-        return columns | {"head": encode_head(self.infos[rank], calls_of(self.nodes[rank]))}
+        return columns | {"head": encode_head(self.infos[rank], comm_ops_of(self.nodes[rank]))}
 
     def _add_graph(self, batch: Batch, rank: int, path: Path, task: Task | None) -> None:
         one, info, nodes, inserted = self.done[rank], self.infos[rank], self.nodes[rank], self.inserted[rank]

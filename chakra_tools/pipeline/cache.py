@@ -8,12 +8,12 @@ from pathlib import Path
 
 import msgspec
 
-from chakra_tools.files import PathLike, whole_file
+from chakra_tools.files import PathLike, atomic_write
 from chakra_tools.formats.job_files import file_state
 from chakra_tools.pipeline.worker import Summary, Task
 
 
-class Remembered(msgspec.Struct):
+class CachedRank(msgspec.Struct):
     inputs: str
     summary: Summary
     output: str = ""  # the state of its .et file when it was written
@@ -29,7 +29,7 @@ def _path(prefix: PathLike) -> Path:
 def _code_state() -> int:
     """Another release may convert differently."""
     package = Path(__file__).parent.parent
-    return zlib.crc32(" ".join(file_state(path) for path in sorted(package.glob("*/*.py"))).encode())
+    return zlib.crc32(" ".join(file_state(path) for path in sorted(package.rglob("*.py"))).encode())
 
 
 def inputs_state(task: Task) -> str:
@@ -37,19 +37,19 @@ def inputs_state(task: Task) -> str:
     return ascii((files, task.step, task.options, task.comm_kernels, _code_state()))
 
 
-def load_cache(prefix: PathLike) -> dict[int, Remembered]:
+def load_cache(prefix: PathLike) -> dict[int, CachedRank]:
     """A cache that cannot be read only costs time."""
     try:
         data = _path(prefix).read_bytes()
         if zlib.crc32(data[4:]) == int.from_bytes(data[:4], "big"):
-            return msgspec.msgpack.decode(data[4:], type=dict[int, Remembered])
+            return msgspec.msgpack.decode(data[4:], type=dict[int, CachedRank])
     except (OSError, msgspec.DecodeError):
         pass
     return {}
 
 
-def save_cache(prefix: PathLike, ranks: dict[int, Remembered]) -> None:
+def save_cache(prefix: PathLike, ranks: dict[int, CachedRank]) -> None:
     data = msgspec.msgpack.encode(ranks)
-    with whole_file(_path(prefix)) as stream:
+    with atomic_write(_path(prefix)) as stream:
         stream.write(zlib.crc32(data).to_bytes(4, "big"))
         stream.write(data)

@@ -13,6 +13,7 @@ from typing import Literal
 
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.files import PARTIAL_SUFFIX, PathLike, guarding
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.formats.job_files import (
     check_prefix,
     file_state,
@@ -22,18 +23,17 @@ from chakra_tools.formats.job_files import (
     writing_job,
 )
 from chakra_tools.formats.seal import is_intact
-from chakra_tools.hardware.cluster import UNSAID, Cluster
+from chakra_tools.hardware.cluster import UNSPECIFIED, Cluster
 from chakra_tools.notes import Note, Notes
 from chakra_tools.patterns import pattern
 from chakra_tools.pipeline import runners
 from chakra_tools.pipeline.agreed_job import AgreedJob
-from chakra_tools.pipeline.cache import Remembered, inputs_state, load_cache, save_cache
+from chakra_tools.pipeline.cache import CachedRank, inputs_state, load_cache, save_cache
 from chakra_tools.pipeline.discovery import Discovery, discover
 from chakra_tools.pipeline.job_replay import replayed_lengths
 from chakra_tools.pipeline.worker import Task, Unwritten
 from chakra_tools.ranks.profiler_share import warn_of_profiler
 from chakra_tools.text import rank_list
-from chakra_tools.traces.source import ReadOptions
 
 
 @dataclass
@@ -111,7 +111,7 @@ def convert_job(
                 given,
                 all_to_all == "transfers",
                 ignore_clocks,
-                cluster or UNSAID,
+                cluster or UNSPECIFIED,
                 where,
                 notes,
             )
@@ -176,7 +176,7 @@ def _convert_ranks(
     found: Discovery,
     run: Callable[[list[Task]], runners.Results],
     progress: Callable[[int, int], None] | None,
-) -> tuple[dict[int, Remembered], dict[int, Task]]:
+) -> tuple[dict[int, CachedRank], dict[int, Task]]:
     """All ranks that have a graph, and the tasks of those that were converted just now."""
     cache, states = load_cache(prefix), {task.rank: inputs_state(task) for task in tasks}
     done = {
@@ -198,7 +198,7 @@ def _convert_ranks(
             if isinstance(summary, str):
                 found.failures[task.rank] = summary
             else:
-                done[task.rank] = Remembered(states[task.rank], summary)
+                done[task.rank] = CachedRank(states[task.rank], summary)
                 for group in summary.info.groups:  # or each rank would hold its own list of the world
                     group.ranks = shared.setdefault(group.ranks, group.ranks)
             if progress:

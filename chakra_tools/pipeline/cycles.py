@@ -6,10 +6,10 @@ from collections import Counter
 from pathlib import Path
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.notes import Notes
 from chakra_tools.text import rank_list
 from chakra_tools.traces.identity import Identity, steps_in
-from chakra_tools.traces.source import ReadOptions
 
 Files = dict[int, list[Path]]  # by rank
 

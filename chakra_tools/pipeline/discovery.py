@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PARTIAL_SUFFIX, PathLike
+from chakra_tools.formats.byte_stream import PackedError, ReadOptions
 from chakra_tools.notes import Notes
 from chakra_tools.pipeline.cycles import Files, keep_one_cycle
 from chakra_tools.traces.identity import Identity, identify
-from chakra_tools.traces.source import PackedError, ReadOptions
 
 _RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _LOOKS_LIKE_A_TRACE = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)

@@ -17,9 +17,9 @@ def replayed_lengths(agreed: AgreedJob, prefix: PathLike, notes: Notes) -> dict[
     own = {rank: one.summary.simulated for rank, one in agreed.done.items()}
     if len(own) == 1 or agreed.contradiction() <= _INVISIBLE * min(own.values()):
         return own
-    from chakra_tools.pipeline.loading import load_graphs
     from chakra_tools.ranks.assembly import assemble
     from chakra_tools.replay.run import measured_run
+    from chakra_tools.storage.loading import load_graphs
 
     try:
         job = assemble(load_graphs(prefix, only=own.keys()))

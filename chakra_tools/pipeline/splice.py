@@ -7,11 +7,11 @@ from typing import BinaryIO
 
 import msgspec
 
-from chakra_tools.formats.node import Node
 from chakra_tools.formats.node_bytes import encode_nodes
 from chakra_tools.formats.seal import Sealer
 from chakra_tools.formats.writer import encode_metadata
 from chakra_tools.model.info import Info
+from chakra_tools.model.node import Node
 from chakra_tools.pipeline.worker import Summary
 
 _BLOCK = 1 << 20

@@ -9,16 +9,16 @@ import msgspec
 
 from chakra_tools.convert.converter import convert
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import WriteError, whole_file
-from chakra_tools.formats.node import Graph, Node
+from chakra_tools.files import WriteError, atomic_write
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.formats.node_bytes import encode_payloads
-from chakra_tools.formats.node_order import earliest_ends
-from chakra_tools.formats.rank_columns import columns_of
 from chakra_tools.formats.writer import encode_metadata, encoded_chunks
 from chakra_tools.link.linker import link_files
 from chakra_tools.memory import collector_paused
 from chakra_tools.model.info import Info
-from chakra_tools.traces.source import ReadOptions
+from chakra_tools.model.node import Graph, Node
+from chakra_tools.model.node_order import earliest_ends
+from chakra_tools.model.rank_columns import columns_of
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,9 @@ def _convert(task: Task) -> Summary:
     ends = earliest_ends(graph.nodes)
     metadata = encode_metadata(graph.info)
     summary = Summary(graph.info, len(graph.nodes), max(ends.values()), len(metadata), [])
-    with whole_file(task.columns) as stream:
+    with atomic_write(task.columns) as stream:
         stream.write(msgspec.msgpack.encode(columns_of(graph)))
-    with whole_file(task.output) as stream:
+    with atomic_write(task.output) as stream:
         offset = stream.write(metadata)
         for nodes, micros, frames in encoded_chunks(graph, ends):
             places = [place for place, node in enumerate(nodes) if node.comm]

@@ -1,1 +1,1 @@
-"""What only all ranks together can tell: groups, matching calls, clocks."""
+"""What only all ranks together can tell: process groups, matching collectives, and clocks."""

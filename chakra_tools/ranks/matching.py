@@ -9,11 +9,11 @@ from statistics import median
 
 from msgspec import Struct
 
-from chakra_tools.model.comm import Comm, Members
+from chakra_tools.model.comm import CommOp, Members
 from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.ranks.view import JobView, is_folded
 
-Match = dict[int, Comm]  # by rank; of a transfer, the sender comes first
+Match = dict[int, CommOp]  # by rank; of a transfer, the sender comes first
 _SHIFTS_TRIED = 8
 _OVERLAP_SLACK = 50_000  # nanoseconds
 _SAME_SIZE_KINDS = ("all_reduce", "reduce_scatter", "broadcast", "reduce", *TRANSFER_KINDS)
@@ -22,8 +22,8 @@ _SAME_SIZE_KINDS = ("all_reduce", "reduce_scatter", "broadcast", "reduce", *TRAN
 class Matches(Struct):
     collectives: list[Match] = []
     transfers: list[Match] = []
-    unmatched: list[Comm] = []  # a traced rank lacks its part
-    untraced: list[Comm] = []  # a peer has no graph
+    unmatched: list[CommOp] = []  # a traced rank lacks its part
+    untraced: list[CommOp] = []  # a peer has no graph
 
 
 def kind_of(match: Match) -> str:
@@ -34,85 +34,85 @@ class _Side(Struct):
     rank: int
     origin: int | None
     steps: tuple[int, ...]
-    calls: list[Comm]
+    comm_ops: list[CommOp]
 
     def keys(self, with_size: bool) -> list[tuple[str, int]]:
         return [
             ("" if c.kind in TRANSFER_KINDS else c.kind, c.bytes if with_size and c.kind in _SAME_SIZE_KINDS else 0)
-            for c in self.calls
+            for c in self.comm_ops
         ]
 
     def spans(self) -> list[tuple[int, int]]:
-        return [((self.origin or 0) + call.start, (self.origin or 0) + call.end) for call in self.calls]
+        return [((self.origin or 0) + comm.start, (self.origin or 0) + comm.end) for comm in self.comm_ops]
 
 
-def match_calls(view: JobView, members: Members) -> Matches:
-    in_group: dict[str, dict[int, list[Comm]]] = defaultdict(lambda: defaultdict(list))
-    on_route: dict[tuple[int, int, str, int], dict[int, list[Comm]]] = defaultdict(lambda: defaultdict(list))
+def match_collectives(view: JobView, members: Members) -> Matches:
+    in_group: dict[str, dict[int, list[CommOp]]] = defaultdict(lambda: defaultdict(list))
+    on_route: dict[tuple[int, int, str, int], dict[int, list[CommOp]]] = defaultdict(lambda: defaultdict(list))
     _find_any_sources(view)
     for rank, one in view.items():
-        for call in one.calls:
-            if call.kind in TRANSFER_KINDS:
-                if call.peer not in (-1, rank):
-                    ends = (rank, call.peer) if call.kind == "send" else (call.peer, rank)
-                    on_route[(*ends, call.group if call.group in members else "", call.channel)][rank].append(call)
-            elif call.kind != "unknown" and len(members.get(call.group, ())) > 1:
-                in_group[call.group][rank].append(call)
+        for comm in one.comm_ops:
+            if comm.kind in TRANSFER_KINDS:
+                if comm.peer not in (-1, rank):
+                    ends = (rank, comm.peer) if comm.kind == "send" else (comm.peer, rank)
+                    on_route[(*ends, comm.group if comm.group in members else "", comm.channel)][rank].append(comm)
+            elif comm.kind != "unknown" and len(members.get(comm.group, ())) > 1:
+                in_group[comm.group][rank].append(comm)
     matches = Matches()
-    for name, calls in in_group.items():
-        matches.collectives += _match(view, members[name], calls, matches, by_sequence=True)
-    for route, calls in on_route.items():
-        matches.transfers += _match(view, route[:2], calls, matches, by_sequence=False)
+    for name, comm_ops in in_group.items():
+        matches.collectives += _match(view, members[name], comm_ops, matches, by_sequence=True)
+    for route, comm_ops in on_route.items():
+        matches.transfers += _match(view, route[:2], comm_ops, matches, by_sequence=False)
     return matches
 
 
 def _find_any_sources(view: JobView) -> None:
     """A receive from any source takes the earliest send to it that no other receive accounts for."""
     for rank, one in view.items():
-        receives = [call for call in one.calls if call.kind == "recv"]
-        open_receives = [call for call in receives if call.peer < 0 and call.local_peer < 0]
+        receives = [comm for comm in one.comm_ops if comm.kind == "recv"]
+        open_receives = [comm for comm in receives if comm.peer < 0 and comm.local_peer < 0]
         if not open_receives:
             continue
         spare = _spare_sends(view, rank, receives)
-        for call in open_receives:
-            if send := next((send for send in spare if send[2] == (call.channel, call.bytes)), None):
+        for comm in open_receives:
+            if send := next((send for send in spare if send[2] == (comm.channel, comm.bytes)), None):
                 spare.remove(send)
-                call.peer = send[1]
+                comm.peer = send[1]
 
 
-def _spare_sends(view: JobView, rank: int, receives: list[Comm]) -> list[tuple[int, int, tuple[int, int]]]:
+def _spare_sends(view: JobView, rank: int, receives: list[CommOp]) -> list[tuple[int, int, tuple[int, int]]]:
     """In order of time: when each was sent, by whom, and its tag and size."""
-    named = Counter((call.peer, call.channel, call.bytes) for call in receives)
+    named = Counter((comm.peer, comm.channel, comm.bytes) for comm in receives)
     spare = []
     for source, other in view.items():
-        for call in reversed(other.calls):
-            if call.kind == "send" and call.peer == rank:
-                named[source, call.channel, call.bytes] -= 1
-                if named[source, call.channel, call.bytes] < 0:
-                    spare.append(((other.info.origin or 0) + call.start, source, (call.channel, call.bytes)))
+        for comm in reversed(other.comm_ops):
+            if comm.kind == "send" and comm.peer == rank:
+                named[source, comm.channel, comm.bytes] -= 1
+                if named[source, comm.channel, comm.bytes] < 0:
+                    spare.append(((other.info.origin or 0) + comm.start, source, (comm.channel, comm.bytes)))
     return sorted(spare)
 
 
 def _match(
-    view: JobView, ranks: tuple[int, ...], calls: dict[int, list[Comm]], matches: Matches, by_sequence: bool
+    view: JobView, ranks: tuple[int, ...], comm_ops: dict[int, list[CommOp]], matches: Matches, by_sequence: bool
 ) -> list[Match]:
     if is_folded(view):
         ranks = tuple(rank for rank in ranks if rank in view)
     if any(rank not in view for rank in ranks):
-        matches.untraced += [call for own in calls.values() for call in own]
+        matches.untraced += [comm for own in comm_ops.values() for comm in own]
         return []
-    sides = [_Side(rank, view[rank].info.origin, view[rank].info.steps, calls.get(rank, [])) for rank in ranks]
-    reference = max(sides, key=lambda side: len(side.calls))
-    found: list[Match] = [{} for _ in reference.calls]
+    sides = [_Side(rank, view[rank].info.origin, view[rank].info.steps, comm_ops.get(rank, [])) for rank in ranks]
+    reference = max(sides, key=lambda side: len(side.comm_ops))
+    found: list[Match] = [{} for _ in reference.comm_ops]
     aligner = _Aligner(reference, by_sequence)
     for side in sides:
-        for place, call in zip(aligner.places(side), side.calls, strict=True):
+        for place, comm in zip(aligner.places(side), side.comm_ops, strict=True):
             if place is not None and 0 <= place < len(found):
-                found[place][side.rank] = call
+                found[place][side.rank] = comm
     whole = [match for match in found if len(match) == len(sides)]
-    if len(whole) * len(sides) < sum(map(len, calls.values())):
-        matched = {id(call) for match in whole for call in match.values()}
-        matches.unmatched += [call for own in calls.values() for call in own if id(call) not in matched]
+    if len(whole) * len(sides) < sum(map(len, comm_ops.values())):
+        matched = {id(comm) for match in whole for comm in match.values()}
+        matches.unmatched += [comm for own in comm_ops.values() for comm in own if id(comm) not in matched]
     return whole
 
 
@@ -123,12 +123,12 @@ class _Aligner:
         self.reference = reference
         self.keys = {with_size: reference.keys(with_size) for with_size in (True, False)}
         self.spans = reference.spans()
-        numbers = [call.sequence for call in reference.calls]
+        numbers = [comm.sequence for comm in reference.comm_ops]
         usable = by_sequence and min(numbers) >= 0 and len(set(numbers)) == len(numbers)
         self.by_sequence = {number: place for place, number in enumerate(numbers)} if usable else {}
 
     def places(self, side: _Side) -> list[int | None]:
-        count = len(side.calls)
+        count = len(side.comm_ops)
         if side is self.reference or not count:
             return list(range(count))
         if side.steps and side.steps == self.reference.steps and side.keys(True) == self.keys[True]:
@@ -150,12 +150,12 @@ class _Aligner:
         return self._by_time(kinds, spans) if timed else _by_occurrence(kinds, self.keys[False])
 
     def _by_sequence(self, side: _Side, kinds: list[tuple[str, int]]) -> list[int | None]:
-        places = [self.by_sequence.get(call.sequence) for call in side.calls] if self.by_sequence else []
+        places = [self.by_sequence.get(comm.sequence) for comm in side.comm_ops] if self.by_sequence else []
         found = [(place, kind) for place, kind in zip(places, kinds, strict=False) if place is not None]
         if not found or any(self.keys[False][place] != kind for place, kind in found):
             return []
         # Numbers that a process counts over all its groups skip differently on each rank.
-        numbers = [call.sequence for call in side.calls], list(self.by_sequence)
+        numbers = [comm.sequence for comm in side.comm_ops], list(self.by_sequence)
         first, last = max(map(min, numbers)), min(map(max, numbers))
         own, others = ({number for number in one if first <= number <= last} for one in numbers)
         return places if 4 * len(own ^ others) <= len(own | others) and not self._skips_alone(*numbers) else []
@@ -168,9 +168,9 @@ class _Aligner:
     def _in_order_will_do(self, spans: list[tuple[int, int]]) -> bool:
         """A send may end before its receive starts, so on a route a few that overlap are enough."""
         overlaps = self._overlaps(spans, 0)
-        if self.reference.calls[0].kind not in TRANSFER_KINDS:
+        if self.reference.comm_ops[0].kind not in TRANSFER_KINDS:
             return 2 * overlaps > len(spans)
-        sends, receives = (self.spans, spans) if self.reference.calls[0].kind == "send" else (spans, self.spans)
+        sends, receives = (self.spans, spans) if self.reference.comm_ops[0].kind == "send" else (spans, self.spans)
         is_causal = all(send[0] <= receive[1] + _OVERLAP_SLACK for send, receive in zip(sends, receives, strict=True))
         return 2 * overlaps > len(spans) or (overlaps > 0 and is_causal)
 

@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 from msgspec import Struct
 
-from chakra_tools.model.comm import Comm, Groups, Members
+from chakra_tools.model.comm import CommOp, Groups, Members
 from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.notes import Notes
 from chakra_tools.ranks.view import JobView, world_size
@@ -26,10 +26,10 @@ class _Use(Struct, eq=False, dict=True):
     rank: int
     group: Group
     origin: int
-    calls: list[Comm] = []
+    comm_ops: list[CommOp] = []
 
-    def collectives(self) -> list[Comm]:
-        return [comm for comm in self.calls if comm.kind not in TRANSFER_KINDS]
+    def collectives(self) -> list[CommOp]:
+        return [comm for comm in self.comm_ops if comm.kind not in TRANSFER_KINDS]
 
     @cached_property
     def signature(self) -> tuple[tuple[str, int], ...]:
@@ -79,7 +79,7 @@ def _enter(use: _Use, members: Members) -> None:
         group.name = f"{group.name}/{group.ranks[0]}"
         members[group.name] = group.ranks
     group.size = len(group.ranks)
-    for comm in use.calls:
+    for comm in use.comm_ops:
         comm.group = group.name
         if comm.kind in TRANSFER_KINDS and comm.peer < 0 <= comm.local_peer < group.size:
             comm.peer = group.ranks[comm.local_peer]
@@ -90,11 +90,11 @@ def _uses(view: JobView) -> list[_Use]:
     for rank, one in view.items():
         groups = {group.name: group for group in one.info.groups}
         found: dict[str, _Use] = {}
-        for comm in one.calls:
+        for comm in one.comm_ops:
             if comm.group in groups:
                 if comm.group not in found:
                     found[comm.group] = _Use(rank, groups[comm.group], one.info.origin or 0)
-                found[comm.group].calls.append(comm)
+                found[comm.group].comm_ops.append(comm)
         uses += found.values()
     return uses
 
@@ -106,7 +106,7 @@ def _from_file(use: _Use, given: Groups) -> tuple[int, ...]:
 
 def _fits(use: _Use, ranks: tuple[int, ...]) -> bool:
     place = sorted(ranks).index(use.rank)
-    own_peer = any(comm.local_peer == place for comm in use.calls if comm.kind in TRANSFER_KINDS)
+    own_peer = any(comm.local_peer == place for comm in use.comm_ops if comm.kind in TRANSFER_KINDS)
     return use.group.size in (0, len(ranks)) and use.group.position in (-1, place) and not own_peer
 
 

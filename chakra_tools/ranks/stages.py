@@ -10,8 +10,8 @@ def stages_of(graphs: Graphs) -> list[int] | None:
     """By rank index; None without a pipeline. A stage follows the one whose data it needs before it can send any."""
     follows = {}
     for rank, one in view_of(graphs).items():
-        transfers = [call for call in one.calls if call.peer >= 0 and not call.is_from_all_to_all]
-        first = min(transfers, key=lambda call: call.end if call.kind == "recv" else call.start, default=None)
+        transfers = [comm for comm in one.comm_ops if comm.peer >= 0 and not comm.is_from_all_to_all]
+        first = min(transfers, key=lambda comm: comm.end if comm.kind == "recv" else comm.start, default=None)
         if first is not None and first.kind == "recv":
             follows[rank] = first.peer
     stages: dict[int, int] = {}

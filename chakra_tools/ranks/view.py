@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from chakra_tools.model.comm import Comm, Groups
+from chakra_tools.model.comm import CommOp, Groups
 from chakra_tools.model.info import Info
 from chakra_tools.model.kinds import COLLECTIVE, COLLECTIVE_NAMES, DEFAULT_GROUP, SEND, collective_name
 from chakra_tools.records import Group
@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 class RankView(Struct):
     info: Info
-    calls: list[Comm]  # in the order in which they were made
+    comm_ops: list[CommOp]  # in the order in which they were made
 
 
 JobView = dict[int, RankView]
 
 
 def view_of(graphs: Graphs) -> JobView:
-    bounds = graphs.calls.node.searchsorted(graphs.nodes.first).tolist()
+    bounds = graphs.comm_ops.node.searchsorted(graphs.nodes.first).tolist()
     return {
-        rank: RankView(graphs.infos[index], list(graphs.calls.records[bounds[index] : bounds[index + 1]]))
+        rank: RankView(graphs.infos[index], list(graphs.comm_ops.records[bounds[index] : bounds[index + 1]]))
         for index, rank in enumerate(graphs.ranks)
     }
 
@@ -48,20 +48,20 @@ def adopt_foreign(view: JobView, groups: Groups) -> None:
     world = tuple(range(world_size(view)))
     listed = {name: tuple(ranks) for name, ranks in groups.items()} | {DEFAULT_GROUP: world}
     for rank in foreign:
-        for call in rank.calls:
-            _adopt(call, len(world))
-        names = dict.fromkeys(call.group for call in rank.calls)
+        for comm in rank.comm_ops:
+            _adopt(comm, len(world))
+        names = dict.fromkeys(comm.group for comm in rank.comm_ops)
         rank.info.groups = [Group(name, len(listed.get(name, ())), listed.get(name, ())) for name in names]
 
 
-def _adopt(call: Comm, world: int) -> None:
-    wire = call.wire
-    call.bytes = -1 if wire.comm_size is None else max(0, wire.comm_size)
-    call.group = DEFAULT_GROUP
-    if wire.type == COLLECTIVE:
-        name = collective_name(wire.comm_type)
-        call.kind, call.group = name if name in COLLECTIVE_NAMES else "unknown", wire.pg_name or DEFAULT_GROUP
+def _adopt(comm: CommOp, world: int) -> None:
+    simulated = comm.simulated
+    comm.bytes = -1 if simulated.comm_size is None else max(0, simulated.comm_size)
+    comm.group = DEFAULT_GROUP
+    if simulated.type == COLLECTIVE:
+        name = collective_name(simulated.comm_type)
+        comm.kind, comm.group = name if name in COLLECTIVE_NAMES else "unknown", simulated.pg_name or DEFAULT_GROUP
     else:
-        call.kind, peer = ("send", wire.comm_dst) if wire.type == SEND else ("recv", wire.comm_src)
-        call.peer = peer if peer is not None and 0 <= peer < world else -1
-        call.channel = wire.comm_tag or 0
+        comm.kind, peer = ("send", simulated.comm_dst) if simulated.type == SEND else ("recv", simulated.comm_src)
+        comm.peer = peer if peer is not None and 0 <= peer < world else -1
+        comm.channel = simulated.comm_tag or 0

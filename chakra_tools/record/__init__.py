@@ -1,1 +1,1 @@
-"""All that imports PyTorch."""
+"""Record the traces of a real training run."""

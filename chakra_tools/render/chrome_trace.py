@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from chakra_tools.files import PathLike, whole_file
+from chakra_tools.files import PathLike, atomic_write
 
 Event = dict[str, Any]
 _BATCH = 10_000  # events
@@ -17,7 +17,7 @@ _BATCH = 10_000  # events
 def write_chrome_trace(events: Iterable[Event], path: PathLike, header: dict[str, Any]) -> int:
     """Returns the number of events."""
     lines, count = map(orjson.dumps, events), 0
-    with whole_file(path) as stream:
+    with atomic_write(path) as stream:
         stream.write(orjson.dumps(header)[:-1] + b',"traceEvents":[')
         while batch := list(islice(lines, _BATCH)):
             stream.write((b",\n" if count else b"\n") + b",\n".join(batch))

@@ -12,10 +12,10 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import PathLike, guarding, whole_file
-from chakra_tools.formats.node import Graph, Node
+from chakra_tools.files import PathLike, atomic_write, guarding
 from chakra_tools.formats.reader import read_graph
 from chakra_tools.model.kinds import ORDER
+from chakra_tools.model.node import Graph, Node
 from chakra_tools.patterns import pattern
 from chakra_tools.text import short
 
@@ -147,7 +147,7 @@ def draw(path: PathLike, output: PathLike, region: Region, most_laid_out: int | 
                 "Pick a region with --around, --match or --from-us and --to-us, or write .graphml or .dot.",
             )
         data = _lay_out(data, suffix[1:], output)
-    with guarding([path], [output]), whole_file(output) as stream:
+    with guarding([path], [output]), atomic_write(output) as stream:
         stream.write(data)
     return Drawing(str(output), len(nodes), len(graph.nodes) - len(nodes))
 

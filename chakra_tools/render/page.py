@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from chakra_tools.analysis.own_work import against_the_others, own_work
+from chakra_tools.analysis.rank_work import against_the_others, rank_work
 from chakra_tools.analysis.report import Report
 from chakra_tools.files import PathLike
 from chakra_tools.render.html import MOST_ROWS, write_html
@@ -15,7 +15,7 @@ from chakra_tools.render.page_timeline import timeline_of
 from chakra_tools.render.report_plots import plots_of
 from chakra_tools.render.report_text import NO_FINDINGS, headline, profiler_line, trust_lines
 from chakra_tools.render.sections import extremes, parts_in, parts_of, sections
-from chakra_tools.replay.periods import place_of_step
+from chakra_tools.replay.periods import step_index_of
 from chakra_tools.replay.run import Run
 
 _USUALLY_DRAWN, _MOST_BARS, _MOST_RANK_ROWS = 12, 16, 64
@@ -31,7 +31,7 @@ def write_page(report: Report, run: Run, step: int | None, ranks: Collection[int
     wanted = [finding.place for finding in report.findings] + [place for one in tables for place in one.places]
     wanted += [dot.place for plot in plots.values() for series in plot.series for dot in series.dots]
     drawn = _drawn_ranks(report, [one["odd"] for one in maps]) if ranks is None else sorted(ranks)
-    timeline = timeline_of(report, run, place_of_step(job, step), drawn, [one for one in wanted if one is not None])
+    timeline = timeline_of(report, run, step_index_of(job, step), drawn, [one for one in wanted if one is not None])
     write_html(
         "report.html",
         path,
@@ -68,7 +68,7 @@ def _heat_maps(run: Run, step: float) -> list[dict[str, Any]]:
     job, found = run.job, []
     if len(job.ranks) < _FEWEST_FOR_A_MAP:
         return []
-    for part, times in zip(("device", "host"), own_work(job, run.timing), strict=True):
+    for part, times in zip(("device", "host"), rank_work(job, run.timing), strict=True):
         if times.max() <= _SLIGHT * step:
             continue
         ratios = against_the_others(job, times)

@@ -17,8 +17,8 @@ def chosen_events(job: Job, drawn: list[int], needed: Array, place: int | None, 
     """
     nodes = job.nodes
     rows = np.concatenate([drawn_rows(job, index, place) for index in drawn])
-    rows = rows[~_is_carried(job, rows) & ((nodes.length[rows] > 0) | job.is_call[rows])]
-    is_sought = job.is_call[rows] | is_any_of(nodes.role[rows], Role.SYNC, Role.STALL, Role.ANNOTATION)
+    rows = rows[~_is_carried(job, rows) & ((nodes.length[rows] > 0) | job.is_comm[rows])]
+    is_sought = job.is_comm[rows] | is_any_of(nodes.role[rows], Role.SYNC, Role.STALL, Role.ANNOTATION)
     by_worth = rows[np.lexsort((-nodes.length[rows], ~is_sought))]
     named = by_worth[np.sort(np.unique(nodes.name[by_worth], return_index=True)[1])]
     named = np.concatenate([named, _of_other_names(job, named, place)])[: budget // 4]
@@ -28,7 +28,7 @@ def chosen_events(job: Job, drawn: list[int], needed: Array, place: int | None, 
 
 def _is_carried(job: Job, rows: Array) -> Array:
     """A batch of transfers has one kernel, and gets one bar."""
-    calls = job.calls
+    calls = job.comm_ops
     return np.isin(rows, calls.node[(calls.carrier != NO_ROW) & (calls.carrier != calls.node)])
 
 

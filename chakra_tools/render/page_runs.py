@@ -61,10 +61,12 @@ class ShownRun:
     @cached_property
     def last_to_arrive(self) -> Array:
         """For each call: a rank index, or NO_ROW where its peers were not traced."""
-        job, found = self.job, np.full(len(self.job.calls), NO_ROW)
+        job, found = self.job, np.full(len(self.job.comm_ops), NO_ROW)
         members = job.collectives
-        last = members.call[np.lexsort((self.schedule.arrival[members.call], members.of_member))[members.first[1:] - 1]]
-        found[members.call] = job.nodes.rank_index(job.calls.node[last])[members.of_member]
+        last = members.comm_op[
+            np.lexsort((self.schedule.arrival[members.comm_op], members.of_member))[members.first[1:] - 1]
+        ]
+        found[members.comm_op] = job.nodes.rank_index(job.comm_ops.node[last])[members.of_member]
         return found
 
     def event_times(self, rows: Array) -> tuple[Array, Array]:

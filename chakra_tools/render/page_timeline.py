@@ -10,17 +10,17 @@ import numpy as np
 
 from chakra_tools.analysis.report import Report
 from chakra_tools.analysis.sites import Sites
-from chakra_tools.analysis.typical_step import Place
+from chakra_tools.analysis.typical_step import NodeRef
+from chakra_tools.edits.remove_profiler import without_profiler
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import CPU_DEVICE, FILLERS, NO_ROW, Role
-from chakra_tools.model.tables import Array, is_any_of, places_in
+from chakra_tools.model.tables import Array, is_any_of, positions_in
 from chakra_tools.notes import Notes
 from chakra_tools.render.page_events import chosen_events
 from chakra_tools.render.page_runs import ShownRun, as_profiled
 from chakra_tools.render.work_sections import tidy_shapes
 from chakra_tools.replay.run import Run
 from chakra_tools.text import rank_list, short
-from chakra_tools.whatif.no_profiler import without_profiler
 
 _MOST_EVENTS, _FEWEST_EVENTS, _MOST_CHANGES, _COARSE_STRIP = 150_000, 1000, 60_000, 150
 _MOST_BYTES, _TEXT_BUDGET = 7_500_000, 1_200_000
@@ -34,7 +34,7 @@ class Timeline(NamedTuple):
 
 
 def timeline_of(
-    report: Report, run: Run, place: int | None, drawn: list[int], wanted: Sequence[Place | int]
+    report: Report, run: Run, place: int | None, drawn: list[int], wanted: Sequence[NodeRef | int]
 ) -> Timeline:
     """Of the whole window, or of the step at `place`. A rank that is only `wanted` has just its outline."""
     job, runs = run.job, [ShownRun("replayed", run, place)]
@@ -43,7 +43,7 @@ def timeline_of(
     index_of = {rank: index for index, rank in enumerate(job.ranks)}
     ids: dict[int, list[int]] = {index_of[rank]: [] for rank in drawn}
     for one in wanted:
-        rank, nodes = (one.rank, [one.node]) if isinstance(one, Place) else (one, [])
+        rank, nodes = (one.rank, [one.node]) if isinstance(one, NodeRef) else (one, [])
         ids.setdefault(index_of[rank], []).extend(nodes)
     legs = np.array([leg.row for one in runs for leg in one.legs], dtype=np.int64)
     needed = np.concatenate([legs, *(job.nodes.rows_of(index, own) for index, own in ids.items())])
@@ -145,7 +145,7 @@ class _Writer:
 
     def _kinds(self) -> Array:
         on_host, role = self.job.nodes.on_host[self.rows], self.job.nodes.role[self.rows]
-        tests = self.job.is_call[self.rows], is_any_of(role, Role.SYNC, Role.WAIT), is_any_of(role, *FILLERS), on_host
+        tests = self.job.is_comm[self.rows], is_any_of(role, Role.SYNC, Role.WAIT), is_any_of(role, *FILLERS), on_host
         return np.select(tests, [_COMM, _SYNC, _STALL, _HOST], _COMPUTE)
 
     def _details(self) -> list[int]:
@@ -163,12 +163,12 @@ class _Writer:
         return self._numbered(keys, text_of)
 
     def _calls(self) -> list[list[Any]]:
-        job, events = self.job, np.flatnonzero(self.job.is_call[self.rows])
-        calls, collective = np.searchsorted(job.calls.node, self.rows[events]), np.full(len(job.calls), NO_ROW)
-        collective[job.collectives.call] = job.collectives.of_member
+        job, events = self.job, np.flatnonzero(self.job.is_comm[self.rows])
+        calls, collective = np.searchsorted(job.comm_ops.node, self.rows[events]), np.full(len(job.comm_ops), NO_ROW)
+        collective[job.collectives.comm_op] = job.collectives.of_member
         described = {group.name: group.description for info in job.infos for group in info.groups}
         groups = {
-            name: f"{name} {described.get(name, '')}".strip() for name in {call.group for call in job.calls.records}
+            name: f"{name} {described.get(name, '')}".strip() for name in {call.group for call in job.comm_ops.records}
         }
         groups |= {
             name: f"{groups[name]} (ranks {short(rank_list(job.members[name]))})"
@@ -176,7 +176,7 @@ class _Writer:
         }
         found = []
         for event, call in zip(events.tolist(), calls.tolist(), strict=True):
-            record = job.calls.records[call]
+            record = job.comm_ops.records[call]
             kind = record.kind + (
                 f" {'to' if record.kind == 'send' else 'from'} rank {record.peer}" * (record.peer >= 0)
             )
@@ -201,12 +201,12 @@ class _Writer:
             is_event = ~is_any_of(job.nodes.role[self.rows[own]], *FILLERS)
             return _ticks(as_profiled(replayed, self.times[0][0][own][is_event], self.measured[own][is_event]))
 
-        calls = np.searchsorted(job.calls.node, self.rows[job.is_call[self.rows]])
+        calls = np.searchsorted(job.comm_ops.node, self.rows[job.is_comm[self.rows]])
         last = np.append(job.ranks, NO_ROW)[run.last_to_arrive[calls]]
         legs = [
             [event, leg.nodes, *shown(int(job.nodes.rank_index(np.array(leg.row))), np.array(leg[2:])).tolist()]
             for leg, event in zip(
-                run.legs, places_in(self.rows, np.array([leg.row for leg in run.legs])).tolist(), strict=True
+                run.legs, positions_in(self.rows, np.array([leg.row for leg in run.legs])).tolist(), strict=True
             )
         ]
         return {

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chakra_tools.analysis.typical_step import Place
+from chakra_tools.analysis.typical_step import NodeRef
 
 _MOST_TICKS = 7
 
@@ -16,7 +16,7 @@ class Dot(NamedTuple):
     x: float
     y: float
     title: str = ""
-    place: Place | None = None
+    place: NodeRef | None = None
     radius: float = 3.5  # 0 for a corner of a line
     is_hollow: bool = False
     y_range: tuple[float, float] | None = None

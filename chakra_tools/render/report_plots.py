@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 
 from chakra_tools.analysis.report import Report
-from chakra_tools.analysis.typical_step import Place
+from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.render.plot import Axis, Dot, Plot, Series
@@ -94,7 +94,7 @@ def _memory(report: Report, job: Job) -> Plot | None:
         ]
         for time, node, used in sorted(points):
             dots += [Dot(time, dots[-1].y, radius=0)] if dots else []
-            is_peak = Place(one.rank, node) == one.place
+            is_peak = NodeRef(one.rank, node) == one.place
             dots.append(Dot(time, used, f"peak: {size(used)}", one.place) if is_peak else Dot(time, used, radius=0))
         series += [Series(f"rank {one.rank}", dots, "solid")] if dots else []
     if not series:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from chakra_tools.analysis.typical_step import Place
+from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.text import Table, ms, percent, short, size
 
 FOLDED_ROWS = 10
@@ -58,7 +58,7 @@ class Section:
     lead: str
     header: Sequence[str]
     rows: list[Sequence[str]]
-    places: list[Place | int | None] = field(default_factory=list)  # for each row: an event, or a rank
+    places: list[NodeRef | int | None] = field(default_factory=list)  # for each row: an event, or a rank
     bar_column: int | None = None  # a page draws its values as bars
     left_out: int = 0
     footer: Sequence[str] = ()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from chakra_tools.analysis.breakdown import RankTime
-from chakra_tools.analysis.communication import GroupCalls
+from chakra_tools.analysis.communication import GroupTraffic
 from chakra_tools.analysis.report import Report
 from chakra_tools.render.section import (
     NONE,
@@ -151,11 +151,11 @@ def _stragglers(report: Report) -> Section:
     )
 
 
-def group_of(calls: GroupCalls) -> str:
+def group_of(calls: GroupTraffic) -> str:
     return f"{calls.group} {calls.description}".strip() or "unknown"
 
 
-def _costs(calls: GroupCalls) -> list[Figure]:
+def _costs(calls: GroupTraffic) -> list[Figure]:
     rate = calls.bus_bandwidth_gbs
     bandwidth = NONE if rate is None else Figure(f"{size(rate * 1e9)}/s", rate)
     waiting = time_of(calls.waiting_us) if calls.waiting_known else UNKNOWN

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from chakra_tools.analysis.critical_path import Path, path_in_window
-from chakra_tools.model.comm import Comm
+from chakra_tools.model.comm import CommOp
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import CPU_DEVICE, NO_ROW, EdgeKind, Role
-from chakra_tools.model.tables import Array, is_any_of, places_in
+from chakra_tools.model.tables import Array, is_any_of, positions_in
 from chakra_tools.progress import tracked
 from chakra_tools.render.chrome_trace import Event
 from chakra_tools.replay.retiming import event_times
@@ -87,14 +87,16 @@ class _Timeline:
             event = _slice(job.nodes.names[name], "critical path", job.ranks[index], _PATH_TRACK, start, end)
             yield event | {"cname": "terrible"}
 
-    def _calls(self, rows: Array) -> Iterator[tuple[int, Comm]]:
+    def _calls(self, rows: Array) -> Iterator[tuple[int, CommOp]]:
         """The place among `rows` of each call, and its record."""
-        places = np.flatnonzero(self.job.is_call[rows])
-        records = [self.job.calls.records[call] for call in np.searchsorted(self.job.calls.node, rows[places]).tolist()]
+        places = np.flatnonzero(self.job.is_comm[rows])
+        records = [
+            self.job.comm_ops.records[call] for call in np.searchsorted(self.job.comm_ops.node, rows[places]).tolist()
+        ]
         return zip(places.tolist(), records, strict=True)
 
     def _kind(self, row: int) -> str:
-        return "host" if self.job.nodes.on_host[row] else "communication" if self.job.is_call[row] else "compute"
+        return "host" if self.job.nodes.on_host[row] else "communication" if self.job.is_comm[row] else "compute"
 
     def _track_names(self, rows: Array) -> list[str]:
         nodes = self.job.nodes
@@ -139,8 +141,8 @@ class _Timeline:
         job, own = self.job, self.job.edges.into(self.job.nodes.by_rank[index])
         is_launch = job.edges.kind[own] == int(EdgeKind.LAUNCH)
         work = rows[~job.nodes.on_host[rows] & (job.nodes.role[rows] != Role.STALL)]
-        launch = places_in(job.edges.target[own][is_launch], job.stall_before(work))
-        sources = places_in(rows, job.edges.source[own][is_launch][launch[launch != NO_ROW]])
+        launch = positions_in(job.edges.target[own][is_launch], job.stall_before(work))
+        sources = positions_in(rows, job.edges.source[own][is_launch][launch[launch != NO_ROW]])
         starts, targets = (self.start[rows] / 1000).tolist(), np.searchsorted(rows, work[launch != NO_ROW])
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
             if source != NO_ROW:

@@ -6,7 +6,7 @@ import re
 
 from chakra_tools.analysis.memory import RankMemory
 from chakra_tools.analysis.report import Report
-from chakra_tools.analysis.roofline import Limits, Work
+from chakra_tools.analysis.roofline import Limits, RooflineRow
 from chakra_tools.records import MEMORY_PARTS
 from chakra_tools.render.section import NONE, Figure, Section, at_least, count_of, rate_of, share_of, size_of, time_of
 from chakra_tools.text import size
@@ -42,7 +42,7 @@ def _limits_text(limits: Limits | None) -> str:
     return f"{text} Model FLOP utilisation is {bound}{100 * limits.flop_utilisation:.3g}%, recomputation included."
 
 
-def _rates(work: Work, has_limits: bool) -> list[Figure]:
+def _rates(work: RooflineRow, has_limits: bool) -> list[Figure]:
     shares = [share for share in (work.share_of_peak_flops, work.share_of_peak_bandwidth) if share is not None]
     nearest = [share_of(max(shares, default=None))] * has_limits
     return [count_of(work.calls), time_of(work.time_us), rate_of(work.tflops), rate_of(work.tb_per_s), *nearest]

@@ -13,7 +13,7 @@ import numpy as np
 
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import FILLERS, MAX_DISPATCH, NO_ROW, EdgeKind, Role
-from chakra_tools.model.tables import Array, is_any_of, places_in, rows_where
+from chakra_tools.model.tables import Array, is_any_of, positions_in, rows_where
 from chakra_tools.notes import Notes
 from chakra_tools.replay.schedule import Schedule
 from chakra_tools.replay.timing import Timing
@@ -50,7 +50,7 @@ def with_lags(measured: Schedule, notes: Notes) -> Timing:
     work[heads[is_stall]] = stalled[is_stall]
     rows = work_rows[has_source[np.searchsorted(heads, heads_of_work)]]
     places = np.searchsorted(off_host, rows)
-    work[rows] = np.where(graphs.is_call[rows], 0, np.maximum(0, work[rows] - lead[places]))
+    work[rows] = np.where(graphs.is_comm[rows], 0, np.maximum(0, work[rows] - lead[places]))
     lead[places] = 0
     queue_lag[np.searchsorted(off_host, heads)] = lags[_QUEUE]
     lag = np.zeros(len(graphs.edges), np.int32)
@@ -96,11 +96,11 @@ def without_lags(schedule: Schedule) -> Timing:
 
 def _delayed(graphs: Graphs) -> tuple[Array, Array]:
     """Each piece of device work, and the node that holds its edges: itself, or a stall in front of it."""
-    nodes, calls = graphs.nodes, graphs.calls
+    nodes, comm_ops = graphs.nodes, graphs.comm_ops
     rows = nodes.on_gpu[graphs.is_ours[nodes.rank_index(nodes.on_gpu)]]
     rows = rows[nodes.role[rows] != Role.STALL]
     heads = graphs.stall_before(rows)
-    in_a_batch = places_in(calls.node[calls.carrier != NO_ROW], rows) != NO_ROW
+    in_a_batch = positions_in(comm_ops.node[comm_ops.carrier != NO_ROW], rows) != NO_ROW
     is_work = (heads != rows) | in_a_batch | ~is_any_of(nodes.role[rows], *FILLERS)
     return rows[is_work], heads[is_work]
 
@@ -108,7 +108,7 @@ def _delayed(graphs: Graphs) -> tuple[Array, Array]:
 def _edges_into(graphs: Graphs, heads: Array) -> _Incoming:
     edges = graphs.edges
     found = rows_where(~graphs.nodes.on_host[edges.target] & (edges.kind < int(EdgeKind.ORDER)))
-    places = places_in(heads, edges.target[found])
+    places = positions_in(heads, edges.target[found])
     found, places = found[places != NO_ROW], places[places != NO_ROW]
     causes = np.full(len(EdgeKind), _LAUNCH, np.int8)
     causes[[EdgeKind.PLAIN, EdgeKind.STREAM_WAIT]] = _QUEUE, _OTHER_STREAM

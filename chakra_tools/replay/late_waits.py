@@ -14,15 +14,15 @@ _SURELY_BLOCKED = 1_000_000  # nanoseconds; a shorter wait may be only Python
 
 def end_when_done(job: Job, work: Array, transfer: Array) -> None:
     """Shorten such transfers, in place. What their wait took beyond that is the host's own time."""
-    nodes, calls, first = job.nodes, job.calls, job.collectives.first[:-1]
-    pairs = job.collectives.call[np.stack([first, first + 1])]
+    nodes, comm_ops, first = job.nodes, job.comm_ops, job.collectives.first[:-1]
+    pairs = job.collectives.comm_op[np.stack([first, first + 1])]
     # A lowered all-to-all's span is the whole call's, which ends when it is done.
-    is_send = calls.where(lambda call: call.kind == "send" and not call.is_from_all_to_all)
+    is_send = comm_ops.where(lambda comm: comm.kind == "send" and not comm.is_from_all_to_all)
     pairs = pairs[:, is_send[pairs[0]]]
-    pairs = pairs[:, (nodes.role[calls.node[pairs]] == Role.SPAN).all(axis=0)]
+    pairs = pairs[:, (nodes.role[comm_ops.node[pairs]] == Role.SPAN).all(axis=0)]
     if not pairs.size:
         return
-    rows, waiters = calls.node[pairs], calls.waiter[pairs]
+    rows, waiters = comm_ops.node[pairs], comm_ops.waiter[pairs]
     zero = job.offsets[nodes.rank_index(rows)]
     end = zero + nodes.end(rows)
     began = end - transfer[pairs]
@@ -30,7 +30,7 @@ def end_when_done(job: Job, work: Array, transfer: Array) -> None:
     # A receive is done no sooner than its send. It shows when only if it was waiting by then.
     is_seen = (awaited[1] <= began[1]) | (end[1] - awaited[1] > _SURELY_BLOCKED)
     is_sent_seen = (awaited[0] <= began[0]) | (end[0] - awaited[0] > _SURELY_BLOCKED)
-    sizes = np.array([max(1, calls.records[call].bytes) for call in pairs[0].tolist()], dtype=float)
+    sizes = np.array([max(1, comm_ops.records[comm].bytes) for comm in pairs[0].tolist()], dtype=float)
     bound = np.maximum(0, end.min(axis=0) - began[1])
     usual = _usual_times(sizes, bound, is_seen | is_sent_seen)
     received = np.where(is_seen, end[1], began[1] + np.where(is_sent_seen, bound, np.minimum(bound, usual)))

@@ -11,8 +11,8 @@ from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import EdgeKind
 from chakra_tools.model.tables import Array
 from chakra_tools.replay.loops import relax, run_loop
-from chakra_tools.replay.plan import Plan
-from chakra_tools.replay.schedule import NEVER, Release, Schedule
+from chakra_tools.replay.plan import ReplayPlan
+from chakra_tools.replay.schedule import NEVER, Schedule, StartTimes
 from chakra_tools.replay.timing import Timing
 from chakra_tools.text import rank_list
 
@@ -35,37 +35,37 @@ def refuse_too_long(*times: Array) -> None:
 
 
 class LongestPath:
-    def __init__(self, graphs: Graphs, plan: Plan, timing: Timing) -> None:
+    def __init__(self, graphs: Graphs, plan: ReplayPlan, timing: Timing) -> None:
         if len(plan.stuck):
             raise DeadlockError([graphs.ranks[index] for index in set(plan.rank_index[plan.stuck].tolist())])
         refuse_too_long(timing.work, timing.transfer)
         self.graphs, self.plan, self.timing = graphs, plan, timing
-        self.member_nodes = graphs.calls.node[plan.collectives.call]
+        self.member_nodes = graphs.comm_ops.node[plan.collectives.comm_op]
         self._weights = np.zeros(0, np.int64)  # of the plan's edges
         self._asked: tuple[Array, Array] | None = None  # the rows that `ends` was last given, and their elapsed times
 
-    def ends(self, release: Release, rows: Array) -> Array:
+    def ends(self, release: StartTimes, rows: Array) -> Array:
         if self._asked is None or self._asked[0] is not rows:
             of_sources, of_rows = self._elapsed_at(self.plan.source_nodes, rows)
             self._weights, self._asked = self._weigh(of_sources), (rows, of_rows)
         found: Array = self._row_times(release)[self.plan.end_row[rows]] + self._asked[1]
         return found
 
-    def schedule(self, release: Release) -> Schedule:
-        end, calls = self._elapsed(0, len(self.timing.work)), self.graphs.calls.node
+    def schedule(self, release: StartTimes) -> Schedule:
+        end, comm_ops = self._elapsed(0, len(self.timing.work)), self.graphs.comm_ops.node
         if not len(self._weights):
             self._weights = self._weigh(end[self.plan.source_nodes])
         times = self._row_times(release)
         for first in range(0, len(end), _BLOCK):
             end[first : first + _BLOCK] += times[self.plan.end_row[first : first + _BLOCK]]
-        arrival = times[self.plan.start_rows(calls)] + self.timing.work[calls]
+        arrival = times[self.plan.start_rows(comm_ops)] + self.timing.work[comm_ops]
         return Schedule(self.graphs, self.plan.collectives, self.timing, release, end, arrival)
 
     def _elapsed(self, first: int, stop: int) -> Array:
         """For each node of some whole ranks: from the time of its row to its end."""
-        plan, work, calls = self.plan, self.timing.work[first:stop], self.graphs.calls.node
+        plan, work, comm_ops = self.plan, self.timing.work[first:stop], self.graphs.comm_ops.node
         heads, unchained, members, own_calls = (
-            (rows >= first) & (rows < stop) for rows in (plan.chain_heads, plan.unchained, self.member_nodes, calls)
+            (rows >= first) & (rows < stop) for rows in (plan.chain_heads, plan.unchained, self.member_nodes, comm_ops)
         )
         heads, unchained = plan.chain_heads[heads] - first, plan.unchained[unchained] - first
         elapsed = work.copy()
@@ -75,7 +75,7 @@ class LongestPath:
         np.cumsum(elapsed, out=elapsed)
         elapsed[unchained] = work[unchained]
         elapsed[self.member_nodes[members] - first] = 0
-        elapsed[calls[own_calls] - first] += self.timing.transfer[own_calls]
+        elapsed[comm_ops[own_calls] - first] += self.timing.transfer[own_calls]
         return elapsed
 
     def _elapsed_at(self, *wanted: Array) -> list[Array]:
@@ -99,7 +99,7 @@ class LongestPath:
         weights[between_nodes : between_nodes + 2 * len(to_arrival)] = np.tile(to_arrival, 2)
         return weights[plan.order]
 
-    def _row_times(self, release: Release) -> Array:
+    def _row_times(self, release: StartTimes) -> Array:
         plan = self.plan
         times: Array = release.rank_start[plan.rank_index]
         np.maximum.at(times, plan.start_rows(release.nodes), release.times)

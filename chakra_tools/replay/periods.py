@@ -12,8 +12,8 @@ import numpy as np
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import CPU_DEVICE, NO_ROW, Role
-from chakra_tools.model.tables import Array, places_in, rows_where
-from chakra_tools.replay.schedule import NEVER, Player, Release
+from chakra_tools.model.tables import Array, positions_in, rows_where
+from chakra_tools.replay.schedule import NEVER, Replayer, StartTimes
 from chakra_tools.replay.timing import Timing
 from chakra_tools.text import rank_list
 
@@ -31,8 +31,8 @@ class Carry(NamedTuple):
 class Periods:
     """Each rank's typical step, and the replay that shows it. An even number of steps has two in the middle."""
 
-    player: Player
-    release: Release
+    replayer: Replayer
+    release: StartTimes
     steps: Array  # by rank index: two places in `Steps.numbers`, which may be the same
     start: Array  # by rank index, for both
     end: Array
@@ -52,7 +52,7 @@ class Periods:
         return float(self.of_ranks.max())
 
 
-def place_of_step(job: Job, number: int | None) -> int | None:
+def step_index_of(job: Job, number: int | None) -> int | None:
     if number is None:
         return None
     require(isinstance(number, Integral), "step", number, "a step's number")
@@ -71,30 +71,30 @@ def step_ends(job: Job, ends_of_tails: Array, durations: Array) -> Array:
     return np.maximum.accumulate(found, axis=1)
 
 
-def time_steps(job: Job, timing: Timing, player_of: Callable[[Timing], Player], step: int | None = None) -> Periods:
+def time_steps(job: Job, timing: Timing, replayer_of: Callable[[Timing], Replayer], step: int | None = None) -> Periods:
     """`step` is a place in `Steps.numbers`. The first step has none before it, so it is played behind itself."""
     if len(job.steps) == 1 or step == 0:
-        return _behind_itself(job, _first_step_alone(job, timing), player_of)
-    player, release = player_of(timing), Release(job.offsets)
-    ends = step_ends(job, player.ends(release, job.steps.tails), timing.work)
+        return _behind_itself(job, _first_step_alone(job, timing), replayer_of)
+    replayer, release = replayer_of(timing), StartTimes(job.offsets)
+    ends = step_ends(job, replayer.ends(release, job.steps.tails), timing.work)
     if step is None:
         by_period = np.argsort(np.diff(ends, axis=1), axis=1, kind="stable") + 1
         typical = by_period[:, [(len(job.steps) - 2) // 2, (len(job.steps) - 1) // 2]]
     else:
         typical = np.full((len(job.ranks), 2), step)
     start, end = (np.take_along_axis(ends, places, axis=1) for places in (typical - 1, typical))
-    return Periods(player, release, typical, start, end)
+    return Periods(replayer, release, typical, start, end)
 
 
 def _first_step_alone(job: Job, timing: Timing) -> Timing:
     """All else takes no time: what was left of the step before is now this step's own last turn."""
     steps, outside = job.steps, job.steps.of_node != 0
     overhanging = steps.tail_inside < 1
-    if not (overhanging.any() or outside[job.calls.node].any() or timing.work[outside].any()):
+    if not (overhanging.any() or outside[job.comm_ops.node].any() or timing.work[outside].any()):
         return timing
     work, rows = np.where(outside, 0, timing.work), steps.tails[overhanging]
     work[rows] = np.rint(work[rows] * steps.tail_inside[overhanging])
-    transfer = np.where(outside[job.calls.node], 0, timing.transfer)
+    transfer = np.where(outside[job.comm_ops.node], 0, timing.transfer)
     return replace(timing, work=work, transfer=transfer, lag=np.where(outside[job.edges.target], 0, timing.lag))
 
 
@@ -111,14 +111,14 @@ class _Turns:
         # A stall in front of a stream's first kernel may itself be the step before, at work unrecorded.
         heads = job.stall_before(nodes.off_host)
         leading = np.flatnonzero(job.previous[heads] == NO_ROW)
-        stalled = nodes.off_host[leading[places_in(firsts, heads[leading]) != NO_ROW]]
+        stalled = nodes.off_host[leading[positions_in(firsts, heads[leading]) != NO_ROW]]
         entries = np.concatenate([firsts[nodes.on_host[firsts]], stalled[nodes.role[stalled] != Role.STALL]])
         queues = np.where(job.is_ours[nodes.lanes.rank_index], np.arange(len(nodes.lanes.number)), NO_ROW)
         queues = np.where(queues == NO_ROW, job.main_lanes[nodes.lanes.rank_index], queues)
         self.queue_of_exit, self.queues = queues[nodes.lane[self.exits]], len(queues)
         self.entries = entries[np.bincount(self.queue_of_exit, minlength=self.queues)[queues[nodes.lane[entries]]] > 0]
         self.queue_of_entry = queues[nodes.lane[self.entries]]
-        heads = places_in(nodes.off_host, job.stall_before(self.entries))
+        heads = positions_in(nodes.off_host, job.stall_before(self.entries))
         self.lag = np.append(timing.queue_lag, 0)[heads]
         self.together = np.zeros(len(job.ranks), np.int64)
 
@@ -130,8 +130,8 @@ class _Turns:
         found: Array = last[self.queue_of_entry]
         return found
 
-    def after(self, ends: Array) -> Release:
-        return Release(self.together, self.entries, ends[self.last_exits(ends)] + self.lag)
+    def after(self, ends: Array) -> StartTimes:
+        return StartTimes(self.together, self.entries, ends[self.last_exits(ends)] + self.lag)
 
     def most_of_each_rank(self, values: Array, among: Array | slice = slice(None)) -> Array:
         found = np.full(len(self.together), NEVER)
@@ -147,20 +147,20 @@ def _is_serial(job: Job, rows: Array) -> Array:
     return found
 
 
-def _behind_itself(job: Job, timing: Timing, player_of: Callable[[Timing], Player]) -> Periods:
+def _behind_itself(job: Job, timing: Timing, replayer_of: Callable[[Timing], Replayer]) -> Periods:
     """Ranks start together, as their skew is the profiler's. A rank's period is that of its slowest lane."""
-    player, turns = player_of(timing), _Turns(job, timing)
-    release = Release(turns.together)
-    ends = [player.ends(release, turns.exits)]
+    replayer, turns = replayer_of(timing), _Turns(job, timing)
+    release = StartTimes(turns.together)
+    ends = [replayer.ends(release, turns.exits)]
     while not _is_steady(ends) and len(ends) <= _MOST_REPEATS:
         release = turns.after(ends[-1])
-        ends.append(player.ends(release, turns.exits))
+        ends.append(replayer.ends(release, turns.exits))
     span = 1 if _is_steady(ends) else _MOST_REPEATS // 2  # periods can also alternate
     period = turns.most_of_each_rank((ends[-1] - ends[-1 - span]) // span)
     end = np.repeat(turns.most_of_each_rank(ends[-1], turns.ends_step), 2).reshape(-1, 2)
     last = turns.last_exits(ends[-2])
     carry = Carry(turns.exits[last], (ends[-1] - ends[-2])[last])
-    return Periods(player, release, np.zeros_like(end), end - period[:, None], end, carry)
+    return Periods(replayer, release, np.zeros_like(end), end - period[:, None], end, carry)
 
 
 def _is_steady(ends: list[Array]) -> bool:

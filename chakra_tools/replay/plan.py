@@ -21,7 +21,7 @@ NO_LINKS = np.zeros(0, np.int32), np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, eq=False)
-class Plan(Table):
+class ReplayPlan(Table):
     collectives: Collectives
     chain_heads: Array  # nodes
     unchained: Array  # nodes
@@ -45,14 +45,14 @@ class Plan(Table):
         return rows
 
 
-def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | None = None) -> Plan:
+def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | None = None) -> ReplayPlan:
     """Order edges count only if the calls' own are given too."""
     nodes, edges = graphs.nodes, graphs.edges
     further = order_edges or NO_LINKS
     counted = edges.kind != int(EdgeKind.REMOVED)
     if order_edges is None:
         counted &= edges.kind != int(EdgeKind.ORDER)
-    chainable = nodes.on_host & ~graphs.is_call
+    chainable = nodes.on_host & ~graphs.is_comm
     starts_a_row, with_parent = _row_starts(graphs, chainable, counted, further[1])
     chain_heads, unchained = rows_where(starts_a_row & chainable), rows_where(~chainable)
 
@@ -65,7 +65,7 @@ def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | Non
     source_nodes = np.concatenate([edges.source[kept], nodes.parent[with_parent], further[0]]).astype(np.int32)
     targets = row[np.concatenate([edges.target[kept], with_parent, further[1]])]
 
-    member_nodes = graphs.calls.node[collectives.call]
+    member_nodes = graphs.comm_ops.node[collectives.comm_op]
     member_rows = row[member_nodes]
     row[member_nodes] = transfer_rows = first_transfer_row + np.arange(len(member_nodes), dtype=np.int32)
     (meeting_sources, meeting_targets), join_members = _meeting_edges(collectives, member_rows, transfer_rows)
@@ -74,7 +74,7 @@ def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | Non
     rank_index = nodes.rank_index(np.concatenate([chain_heads, unchained, member_nodes, member_nodes[join_members]]))
     del starts_a_row, counted, chainable, targets  # sorting needs the room
     order, stuck = _sorted_edges(source, target, len(rank_index))
-    return Plan(
+    return ReplayPlan(
         collectives=collectives,
         chain_heads=chain_heads,
         unchained=unchained,

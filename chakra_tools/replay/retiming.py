@@ -11,7 +11,7 @@ from chakra_tools.model.info import Info
 from chakra_tools.model.job import Graphs, Job
 from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
 from chakra_tools.model.structure import Waits
-from chakra_tools.model.tables import Array, Edges, places_in
+from chakra_tools.model.tables import Array, Edges, positions_in
 from chakra_tools.replay.host_time import replayed_time
 from chakra_tools.replay.schedule import Schedule
 
@@ -35,8 +35,10 @@ def event_times(schedule: Schedule, rank_indexes: list[int] | range) -> tuple[Ar
 
 def _kernel_ends(schedule: Schedule) -> Array:
     """For each of `nodes.off_host`. A batch's kernel ends with its last transfer."""
-    calls, off_host = schedule.graphs.calls, schedule.graphs.nodes.off_host
-    rows, carriers = (places_in(off_host, column[calls.carrier != NO_ROW]) for column in (calls.node, calls.carrier))
+    comm_ops, off_host = schedule.graphs.comm_ops, schedule.graphs.nodes.off_host
+    rows, carriers = (
+        positions_in(off_host, column[comm_ops.carrier != NO_ROW]) for column in (comm_ops.node, comm_ops.carrier)
+    )
     rows, carriers = (column[(rows != NO_ROW) & (carriers != NO_ROW)] for column in (rows, carriers))
     ends: Array = schedule.end[off_host]
     np.maximum.at(ends, carriers, ends[rows])
@@ -60,22 +62,24 @@ def _host_events(schedule: Schedule, waits: Waits, thread: Array) -> tuple[Array
 
 def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
     """The schedule's timing must have no lags."""
-    nodes, calls = job.nodes, job.calls
+    nodes, comm_ops = job.nodes, job.comm_ops
     start, length = event_times(schedule, range(len(job.ranks)))
     duration, rank_lengths = schedule.timing.work.copy(), schedule.rank_ends() - job.offsets
-    duration[calls.node] = schedule.end[calls.node] - schedule.start(calls.node)
-    carriers = calls.node[calls.carrier == calls.node]
-    duration[calls.node[calls.carrier != NO_ROW]] = 0
+    duration[comm_ops.node] = schedule.end[comm_ops.node] - schedule.start(comm_ops.node)
+    carriers = comm_ops.node[comm_ops.carrier == comm_ops.node]
+    duration[comm_ops.node[comm_ops.carrier != NO_ROW]] = 0
     duration[carriers] = length[carriers] + schedule.timing.work[carriers]
     closing = nodes.with_role(Role.END)
     start[closing] = rank_lengths[nodes.rank_index(closing)]
 
-    records = tuple(record.copy() for record in calls.records)
-    for record, begins, lasts in zip(records, start[calls.node].tolist(), length[calls.node].tolist(), strict=True):
+    records = tuple(record.copy() for record in comm_ops.records)
+    for record, begins, lasts in zip(
+        records, start[comm_ops.node].tolist(), length[comm_ops.node].tolist(), strict=True
+    ):
         record.start, record.end = begins, begins + lasts
-    for call in np.flatnonzero(calls.waiter == NO_ROW).tolist():
-        records[call].awaited_by = 0
-    for record, lane in zip(records, nodes.lanes.number[nodes.lane[calls.node]].tolist(), strict=True):
+    for comm in np.flatnonzero(comm_ops.waiter == NO_ROW).tolist():
+        records[comm].awaited_by = 0
+    for record, lane in zip(records, nodes.lanes.number[nodes.lane[comm_ops.node]].tolist(), strict=True):
         record.lane = record.lane[0], lane
     zero = min((info.origin or 0) - clock for info, clock in zip(job.infos, job.clock_offsets.tolist(), strict=True))
     infos = tuple(info.copy() for info in job.infos)
@@ -91,7 +95,7 @@ def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
         infos=infos,
         nodes=replace(nodes, start=start, length=length, duration=duration),
         edges=_closed_again(job, closing),
-        calls=replace(calls, records=records),
+        comm_ops=replace(comm_ops, records=records),
     )
 
 

@@ -14,8 +14,8 @@ from chakra_tools.notes import Notes
 from chakra_tools.replay.lags import with_lags, without_lags
 from chakra_tools.replay.longest_path import LongestPath
 from chakra_tools.replay.periods import Periods, step_ends, time_steps
-from chakra_tools.replay.plan import Plan, make_plan
-from chakra_tools.replay.schedule import Player, Release, Schedule
+from chakra_tools.replay.plan import ReplayPlan, make_plan
+from chakra_tools.replay.schedule import Replayer, Schedule, StartTimes
 from chakra_tools.replay.timing import Timing, measured_timing
 
 
@@ -31,21 +31,21 @@ class Window(NamedTuple):
 class Run:
     job: Job
     timing: Timing
-    plan: Plan  # still fits after a change that only gives edges other kinds
-    rules: Callable[[Job, Timing], Player] | None = None  # another simulator's, in place of the longest path
+    plan: ReplayPlan  # still fits after a change that only gives edges other kinds
+    rules: Callable[[Job, Timing], Replayer] | None = None  # another simulator's, in place of the longest path
 
-    def player(self, timing: Timing) -> Player:
+    def replayer(self, timing: Timing) -> Replayer:
         return self.rules(self.job, timing) if self.rules else LongestPath(self.job, self.plan, timing)
 
     def schedule(self) -> Schedule:
-        return self.player(self.timing).schedule(Release(self.job.offsets))
+        return self.replayer(self.timing).schedule(StartTimes(self.job.offsets))
 
     def lagless(self) -> Run:
         """The same window, with each delay in the work of the node that it delays."""
         return replace(self, timing=without_lags(self.schedule())) if self.timing.lag.any() else self
 
     def periods(self, step: int | None = None) -> Periods:
-        return time_steps(self.job, self.timing, self.player, step)
+        return time_steps(self.job, self.timing, self.replayer, step)
 
 
 class Baseline(NamedTuple):

@@ -10,14 +10,14 @@ import numpy as np
 
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW, EdgeKind
-from chakra_tools.model.tables import Array, Collectives, Table, is_any_of, places_in
+from chakra_tools.model.tables import Array, Collectives, Table, is_any_of, positions_in
 from chakra_tools.replay.timing import Timing
 
 NEVER = -(1 << 62)
 _NONE = np.zeros(0, np.int64)
 
 
-class Release(NamedTuple):
+class StartTimes(NamedTuple):
     """Nothing starts before its rank does, and each of `nodes` not before its time."""
 
     rank_start: Array
@@ -30,24 +30,24 @@ class Schedule(Table):
     graphs: Graphs
     collectives: Collectives
     timing: Timing
-    release: Release
+    release: StartTimes
     end: Array  # for each node
     arrival: Array  # for each call
 
     def start(self, rows: Array) -> Array:
         """When each node's work begins."""
         done = self.end[rows]
-        calls = self.graphs.is_call[rows]
-        done[calls] = self.arrival[np.searchsorted(self.graphs.calls.node, rows[calls])]
+        comm_ops = self.graphs.is_comm[rows]
+        done[comm_ops] = self.arrival[np.searchsorted(self.graphs.comm_ops.node, rows[comm_ops])]
         found: Array = done - self.timing.work[rows]
         return found
 
     @cached_property
     def busy_from(self) -> Array:
         """For each of `nodes.off_host`: when its kernel starts."""
-        rows, calls = self.graphs.nodes.off_host, self.graphs.calls.node
+        rows, comm_ops = self.graphs.nodes.off_host, self.graphs.comm_ops.node
         found: Array = self.end[rows] - np.maximum(0, self.timing.work[rows] - self.timing.lead)
-        places = places_in(rows, calls)
+        places = positions_in(rows, comm_ops)
         found[places[places != NO_ROW]] = self.arrival[places != NO_ROW]
         return found
 
@@ -62,7 +62,7 @@ class Schedule(Table):
         start = self.start(rows)
         has_lag = np.zeros(len(rows), dtype=bool)
         has_lag[np.searchsorted(rows, edges.target[into[self.timing.lag[into] > 0]])] = True
-        released = places_in(rows, self.release.nodes)
+        released = positions_in(rows, self.release.nodes)
         places = released[released != NO_ROW]
         found[places] = np.maximum(
             found[places], self.release.times[released != NO_ROW] - self.timing.queue_lag[places]
@@ -72,19 +72,19 @@ class Schedule(Table):
     @cached_property
     def waiting(self) -> Array:
         """For each call: from its arrival to the start of its transfer."""
-        found: Array = self.end[self.graphs.calls.node] - self.timing.transfer - self.arrival
+        found: Array = self.end[self.graphs.comm_ops.node] - self.timing.transfer - self.arrival
         return found
 
     @cached_property
     def waited_for(self) -> Array:
         """For each call: the call on another rank that came last and kept it waiting, or NO_ROW."""
-        collectives, found = self.collectives, np.full(len(self.graphs.calls), NO_ROW)
-        arrival = self.arrival[collectives.call]
+        collectives, found = self.collectives, np.full(len(self.graphs.comm_ops), NO_ROW)
+        arrival = self.arrival[collectives.comm_op]
         by_arrival = np.lexsort((arrival, collectives.of_member))
         latest_so_far = by_arrival[np.maximum.accumulate(np.argsort(by_arrival))]
         last = latest_so_far[collectives.last_needed]
-        waited = (arrival < arrival[last]) & (arrival[last] <= self.end[self.graphs.calls.node[collectives.call]])
-        found[collectives.call[waited]] = collectives.call[last[waited]]
+        waited = (arrival < arrival[last]) & (arrival[last] <= self.end[self.graphs.comm_ops.node[collectives.comm_op]])
+        found[collectives.comm_op[waited]] = collectives.comm_op[last[waited]]
         return found
 
     def held_by(self, rank_index: int) -> Array:
@@ -105,10 +105,10 @@ class Schedule(Table):
         return np.maximum.reduceat(self.end, self.graphs.nodes.first[:-1])
 
 
-class Player(Protocol):
+class Replayer(Protocol):
     """Replays one job with one timing."""
 
-    def schedule(self, release: Release) -> Schedule: ...
+    def schedule(self, release: StartTimes) -> Schedule: ...
 
-    def ends(self, release: Release, rows: Array) -> Array:
+    def ends(self, release: StartTimes, rows: Array) -> Array:
         """The same for a few nodes, at less cost."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from chakra_tools.model.job import Graphs, Job
 from chakra_tools.model.kinds import NO_ROW
-from chakra_tools.model.tables import Array, Table, places_in
+from chakra_tools.model.tables import Array, Table, positions_in
 from chakra_tools.replay.late_waits import end_when_done
 
 
@@ -34,32 +34,32 @@ def timing_of(graphs: Graphs, work: Array, transfer: Array) -> Timing:
 
 def measured_timing(job: Job) -> Timing:
     """A call's measured time is waiting plus transfer. The waiting is taken out, and arises again in a replay."""
-    nodes, calls = job.nodes, job.calls
+    nodes, comm_ops = job.nodes, job.comm_ops
     lead = np.maximum(0, nodes.duration[nodes.off_host] - nodes.length[nodes.off_host])
     work = nodes.duration.copy()
     if job.is_ours.all():
-        carrier = np.where(calls.carrier == NO_ROW, calls.node, calls.carrier)
-        work[calls.node] = np.maximum(0, nodes.duration[carrier] - nodes.length[carrier])
-        length, duration = nodes.length[calls.node], nodes.duration[calls.node]
-        measured = np.where(calls.carrier == NO_ROW, np.minimum(length, duration), length)
+        carrier = np.where(comm_ops.carrier == NO_ROW, comm_ops.node, comm_ops.carrier)
+        work[comm_ops.node] = np.maximum(0, nodes.duration[carrier] - nodes.length[carrier])
+        length, duration = nodes.length[comm_ops.node], nodes.duration[comm_ops.node]
+        measured = np.where(comm_ops.carrier == NO_ROW, np.minimum(length, duration), length)
         transfer = np.maximum(0, measured - _measured_waiting(job, carrier))
         if not job.changes:  # a prediction's transfers end when they are done
             end_when_done(job, work, transfer)
     else:
-        work[calls.node], transfer = 0, nodes.duration[calls.node]
-        transfer[job.collectives.call] = job.collectives.least(transfer[job.collectives.call])
+        work[comm_ops.node], transfer = 0, nodes.duration[comm_ops.node]
+        transfer[job.collectives.comm_op] = job.collectives.least(transfer[job.collectives.comm_op])
     return Timing(work, transfer, np.zeros(len(job.edges), np.int32), lead, np.zeros_like(lead))
 
 
 def _measured_waiting(job: Job, carrier: Array) -> Array:
     """A batch has one kernel, which waits for all of its peers."""
-    calls, collectives = job.calls, job.collectives
-    arrival = job.offsets[job.nodes.rank_index(calls.node)] + job.nodes.start[calls.node]
-    of_members = arrival[collectives.call]
+    comm_ops, collectives = job.comm_ops, job.collectives
+    arrival = job.offsets[job.nodes.rank_index(comm_ops.node)] + job.nodes.start[comm_ops.node]
+    of_members = arrival[collectives.comm_op]
     last_peer = np.maximum(of_members[collectives.last_needed], of_members[collectives.first[collectives.of_member]])
-    kernel = places_in(calls.node, carrier)
-    kernel = np.where(kernel == NO_ROW, np.arange(len(calls)), kernel)
-    all_there = np.zeros(len(calls), np.int64)
-    np.maximum.at(all_there, kernel[collectives.call], last_peer)
+    kernel = positions_in(comm_ops.node, carrier)
+    kernel = np.where(kernel == NO_ROW, np.arange(len(comm_ops)), kernel)
+    all_there = np.zeros(len(comm_ops), np.int64)
+    np.maximum.at(all_there, kernel[collectives.comm_op], last_peer)
     waiting: Array = np.maximum(0, all_there[kernel] - arrival)
     return waiting

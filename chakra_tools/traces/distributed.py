@@ -10,15 +10,15 @@ from typing import Any
 import msgspec
 
 from chakra_tools.notes import Notes
-from chakra_tools.records import DeviceProperties, Group, Operator, parse_list
+from chakra_tools.records import MAX_WORLD, DeviceProperties, Group, Operator, int_list, parse_list
+from chakra_tools.text import plain_text
 from chakra_tools.traces.host import integer
 
 GROUPS_NODE = "## process_group:init ##"
-MAX_WORLD = 1 << 22
 _UNROOTED = re.compile(r"all_?reduce|all_?gather|reduce_scatter|all_to_all")
 
 
-class Placement(msgspec.Struct, omit_defaults=True):
+class DistributedInfo(msgspec.Struct, omit_defaults=True):
     rank: int | None = None
     world_size: int | None = None
     backend: str = ""
@@ -32,19 +32,11 @@ def rank_number(value: Any) -> int | None:
     return number if 0 <= number <= MAX_WORLD else None
 
 
-def whole_list(value: Any) -> tuple[int, ...]:
-    """A list of integers, perhaps inside a string. One that Kineto abbreviated does not parse, and gives ()."""
-    items = parse_list(value) if isinstance(value, str) else value
-    if isinstance(items, list) and all(type(item) is int and 0 <= item < 1 << 62 for item in items):
-        return tuple(items)
-    return ()
-
-
 def caller_rank(named: dict[str, Any]) -> int | None:
     """The global rank that made a call, from Kineto's named arguments. Only unrooted collectives name it."""
     if not _UNROOTED.search(str(named.get("Collective name"))):
         return None
-    local, ranks = rank_number(named.get("Rank")), whole_list(named.get("Process Group Ranks"))
+    local, ranks = rank_number(named.get("Rank")), int_list(named.get("Process Group Ranks"))
     first, stride = rank_number(named.get("Global rank start")), rank_number(named.get("Global rank stride"))
     if local is None:
         return None
@@ -57,12 +49,12 @@ def is_on_demand(info: Any) -> bool:
     return isinstance(groups, list) and any(isinstance(g, dict) and isinstance(g.get("ranks"), str) for g in groups)
 
 
-def read_placement(
+def read_distributed_info(
     kineto_header: dict[str, Any], operators: Iterable[Operator], calls: Iterable[dict[str, Any]], notes: Notes
-) -> Placement:
+) -> DistributedInfo:
     info = kineto_header.get("distributedInfo")
     info = info if isinstance(info, dict) else {}
-    placement = Placement(
+    placement = DistributedInfo(
         rank_number(info.get("rank")),
         rank_number(info.get("world_size")) or None,
         plain_text(info.get("backend")),
@@ -103,13 +95,9 @@ def _property(value: Any) -> int | str:
 
 
 def _group(entry: dict[str, Any]) -> Group:
-    ranks = whole_list(entry.get("ranks"))
+    ranks = int_list(entry.get("ranks"))
     size = rank_number(entry.get("pg_size", entry.get("group_size"))) or len(ranks)
     pointer = integer(entry.get("backend_id", entry.get("uid"))) % (1 << 63)
     # Torch 2.1 gives no name; the members are then all that ranks have in common.
     name = plain_text(entry.get("pg_name")) or f"ranks-{zlib.crc32(repr(ranks).encode()):08x}"
     return Group(name, size, ranks if len(ranks) == size else (), plain_text(entry.get("pg_desc")), pointer=pointer)
-
-
-def plain_text(value: Any) -> str:
-    return "" if value is None else str(value).encode(errors="replace").decode()

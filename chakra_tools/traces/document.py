@@ -17,10 +17,10 @@ import msgspec
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import BLOCK, ByteStream, ReadOptions
 from chakra_tools.notes import NoteKind, Notes
 from chakra_tools.records import parse_json
 from chakra_tools.traces.mend import MAX_DEPTH, CutShort, TooDeep, mend_value
-from chakra_tools.traces.source import BLOCK, ReadOptions, Source
 
 Record = TypeVar("Record")
 ArrayKey = Literal["traceEvents", "nodes"]
@@ -50,7 +50,7 @@ class Document:
         self.header: dict[str, Any] = {}
         self.key: ArrayKey = "traceEvents"
         self._options, self._notes = options, notes
-        self._source = Source(path, options)
+        self._source = ByteStream(path, options)
         self._blocks = self._source.text()
         self._buffer, self._offset, self._at_end = b"", 0, False
         self._bare = self._closed = False

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import msgspec
 
+from chakra_tools.model import kinds
 from chakra_tools.records import Operator
 
 # What a host event is.
-OPERATOR = "operator"
-ANNOTATION = "annotation"
+OPERATOR = kinds.OPERATOR
+ANNOTATION = kinds.ANNOTATION
 SPAN = "span"  # a CPU backend's communication, which outlasts the call that began it
 LAUNCH = "launch"
 SYNC = "sync"  # the host waits for the device
@@ -25,9 +25,6 @@ COPY = "gpu_memcpy"
 MEMSET = "gpu_memset"
 
 NONE = -1
-STEP_PREFIX = "ProfilerStep#"
-NUMBERED_STEP = re.compile(rf"^{STEP_PREFIX}(\d{{1,18}})$")
-BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 
 
 class SyncRecord(msgspec.Struct, gc=False):

@@ -11,10 +11,10 @@ from msgspec import Raw, Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.notes import Notes
 from chakra_tools.records import EMPTY_LIST, Operator, Signature
 from chakra_tools.traces.document import Document, file_name
-from chakra_tools.traces.source import ReadOptions
 
 _KNOWN_SCHEMA = re.compile(r"1\.0\.1|1\.(0\.[234]|1\.[01])-chakra\.0\.0\.4")
 _NO_LIST = Raw(EMPTY_LIST)

@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import ByteStream, ReadOptions
 from chakra_tools.notes import Notes
 from chakra_tools.traces.distributed import caller_rank, is_on_demand, rank_number
 from chakra_tools.traces.document import Document
-from chakra_tools.traces.source import ReadOptions, Source
 
 _OPERATOR = re.compile(rb'"cat"\s*:\s*"(?:cpu_op|user_annotation|Operator)"')
 _PID = re.compile(rb'"pid"\s*:\s*"?(\d{1,18})')
@@ -67,7 +67,7 @@ def steps_in(path: PathLike, options: ReadOptions) -> frozenset[int]:
     """The numbers of its ProfilerSteps."""
     found: set[int] = set()
     rest = b""
-    for block in Source(path, options).text():
+    for block in ByteStream(path, options).text():
         found.update(map(int, _STEP.findall(rest + block)))
         rest = block[-64:]
     return frozenset(found)
@@ -86,13 +86,13 @@ def _operator_pid(text: bytes) -> int | None:
 
 
 def _first_operator_pid(path: PathLike, options: ReadOptions) -> int | None:
-    return next(filter(None, map(_operator_pid, Source(path, options).text())), None)
+    return next(filter(None, map(_operator_pid, ByteStream(path, options).text())), None)
 
 
 def _search(path: PathLike, options: ReadOptions, pattern: re.Pattern[bytes], key: bytes) -> int | None:
     """For keys that stand after the records."""
     text = b""
-    for block in Source(path, options).text():
+    for block in ByteStream(path, options).text():
         text += block
         at = text.find(key)
         if at >= 0 and (found := pattern.search(text, at)) and found.end() < len(text):

@@ -11,16 +11,15 @@ from msgspec import Struct
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
+from chakra_tools.formats.byte_stream import ReadOptions
 from chakra_tools.notes import Notes
-from chakra_tools.records import EMPTY_LIST, Operator, Signature, parse_list
+from chakra_tools.records import EMPTY_LIST, Operator, Signature, int_list
 from chakra_tools.traces import events as ev
-from chakra_tools.traces.distributed import whole_list
 from chakra_tools.traces.document import Document, file_name
 from chakra_tools.traces.events import NONE, Allocation, DeviceOp, Frame, HostEvent, SyncRecord
 from chakra_tools.traces.host import integer
 from chakra_tools.traces.kineto_layout import COMM_ARGS, Args, EpochEvent, Event
 from chakra_tools.traces.runtime_calls import Call, keep_calls
-from chakra_tools.traces.source import ReadOptions
 from chakra_tools.traces.stacks import innermost_of, is_users
 
 _CALL, _SYNC_RECORD, _NOT_WORK = "call", "sync record", "not work"
@@ -198,7 +197,7 @@ class _Reader:
         op.correlation = NONE if args.correlation is None else args.correlation
         op.bytes = max(0, _small(args.size, 0)) if args.size else 0
         op.comm = None if args.collective is None else _comm_args(args)
-        op.grid = whole_list(args.grid) if args.grid else ()
+        op.grid = int_list(args.grid) if args.grid else ()
         self.trace.work.append(op)
 
     def drop_untimed_operators(self) -> None:
@@ -220,15 +219,6 @@ def _small(value: Any, default: int) -> int:
 
 def _comm_args(args: Args) -> dict[str, Any]:
     return {key: value for name, key in COMM_ARGS.items() if (value := getattr(args, name)) is not None}
-
-
-def recorded_values(operator: Operator) -> list[Any]:
-    """Kineto's `Concrete Inputs` are strings; this gives them as a host trace would."""
-    values = []
-    for text in parse_list(operator.inputs):
-        parsed = parse_list(f"[{text.lower()}]") if isinstance(text, str) else [text]
-        values.append(parsed[0] if parsed else None)
-    return values
 
 
 def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> KinetoTrace:

@@ -1,0 +1,62 @@
+"""What each rank does itself in each step. Step times cannot show a slow rank, as the others wait for it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.model.job import Job
+from chakra_tools.model.phases import Phases
+from chakra_tools.model.tables import Array
+from chakra_tools.ranks.stages import stages_of
+from chakra_tools.replay.timing import Timing
+
+_SLOWER = 1.15  # ranks that do the same differ by less
+_NEARLY_ALL = 0.8  # of the steps
+
+
+class RankWork(NamedTuple):
+    """Nanoseconds, by rank index and step."""
+
+    device: Array
+    host: Array  # without waiting for data, which is the loader's doing
+
+
+def rank_work(job: Job, timing: Timing) -> RankWork:
+    nodes, count = job.nodes, len(job.steps)
+
+    def by_step(rows: Array | slice, times: Array) -> Array:
+        return np.bincount(job.steps.of_node[rows] + 1, times, count + 1)[1:]
+
+    device = [by_step(rows, timing.work[rows]) for rows in nodes.split_by_rank(job.computing)]
+    host = [
+        by_step(rows, timing.work[rows] * (nodes.on_host[rows] & ~loading.holds(nodes.start[rows])))
+        for rows, loading in zip(nodes.by_rank, Phases(job).spans("data"), strict=True)
+    ]
+    return RankWork(np.array(device, dtype=float), np.array(host, dtype=float))
+
+
+def against_the_others(job: Job, times: Array) -> Array:
+    """Each time over the median of the ranks of its stage; a rank that is alone there is held against all."""
+    stages, found = np.array(stages_of(job) or [0] * len(job.ranks)), np.ones(times.shape)
+    for stage in np.unique(stages):
+        own = stages == stage
+        fellows = np.sort(times[own] if own.sum() > 1 else times, axis=0)
+        usual = fellows[(len(fellows) - 1) // 2]  # the lower middle, so that of two ranks one is the measure
+        found[own] = np.where(usual > 0, times[own] / np.maximum(usual, 1), 1)
+    return found
+
+
+def always_slower(job: Job, times: Array) -> tuple[Array, float]:
+    """The rank indexes that are slowest step after step, and how many times as long they take."""
+    ratios = against_the_others(job, times)
+    typical = np.where((ratios > _SLOWER).mean(axis=1) >= _NEARLY_ALL, np.median(ratios, axis=1), 1)
+    worst = np.flatnonzero((typical > _SLOWER) & (typical >= (1 + typical.max()) / 2))
+    return worst, float(f"{np.median(typical[worst]):.3g}") if len(worst) else 1.0
+
+
+def helps_each_step(before: Array, after: Array) -> bool:
+    """Of the steps' periods. The first is left out where there are others, as it holds the ranks' start."""
+    before, after = (steps.max(axis=0)[min(1, steps.shape[1] - 1) :] for steps in (before, after))
+    return bool((after < before * 0.998).mean() >= _NEARLY_ALL)

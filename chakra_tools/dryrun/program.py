@@ -1,0 +1,105 @@
+"""What a dry run notes of one rank: its events in order, with no times. It needs no PyTorch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from chakra_tools.dryrun.guard.paths import Changes
+from chakra_tools.notes import Note
+from chakra_tools.records import Group, Memory, Signature
+
+NO_EVENT = -1
+
+
+class Script(NamedTuple):
+    path: str
+    args: tuple[str, ...]
+    ranks: int
+    gpus_per_node: int
+    as_cuda: bool  # or else as the CPU would run it
+
+
+class OperatorInfo(Struct):
+    """What the calls of one operator on like tensors share."""
+
+    name: str
+    signature: Signature
+    bytes: int  # read and written
+    dtype: str  # of its first floating-point tensor
+    uses_tf32: bool
+    is_causal: bool
+    tensors: int
+    elements: int  # of the largest
+    is_strided: bool  # it works element by element on tensors that are laid out differently
+
+
+class Collective(Struct):
+    kind: str
+    bytes: int  # of this rank's input
+    group: int  # a place in `Program.groups`
+    peer: int = -1  # a global rank
+    local_peer: int = -1  # the peer, or the root, in the group's own numbering
+    tag: int = 0
+    in_splits: tuple[int, ...] = ()
+    out_splits: tuple[int, ...] = ()
+
+
+class Event(Struct, array_like=True, gc=False):
+    """An operator, or with no `form` an annotation. Events name each other by their place."""
+
+    name: str
+    parent: int
+    form: int = -1  # a place in `Program.forms`
+    inputs: bytes = b"[]"
+    outputs: bytes = b"[]"
+    sequence: int = -1  # autograd's
+    site: int = 0  # a place in `Program.sites`
+    free_operators: int = 0  # views and allocations since the event before, which launch nothing
+    subclass_operators: int = 0  # operators that went through DTensor or its like since then
+    stream: int | None = None  # None if it launches nothing
+    after: tuple[int, ...] = ()  # what its work waits for on other streams
+    call: Collective | None = None
+    awaits: tuple[int, ...] | None = None  # what the host waits for; None if it does not
+
+
+class Program(Struct):
+    rank: int
+    events: list[Event]
+    forms: list[OperatorInfo]
+    sites: list[tuple[str, str]]
+    groups: list[Group]  # all that the script made, in order, with this rank or without
+    memory: Memory
+    notes: list[Note]
+
+
+# What a rank tells the process that runs them all.
+
+
+class Peer(NamedTuple):
+    """It exchanges data with that rank."""
+
+    rank: int
+
+
+class Post(NamedTuple):
+    """Small integers really travel: a pipeline's stages tell each other their shapes."""
+
+    key: tuple[object, ...]
+    data: bytes | None  # None where the sender does not have the values either
+
+
+class Ask(NamedTuple):
+    sender: int
+    key: tuple[object, ...]
+
+
+class Finished(NamedTuple):
+    program: bytes  # a `Program`, as MessagePack
+    file_changes: Changes
+
+
+class Failure(NamedTuple):
+    cause: str
+    advice: str

@@ -1,0 +1,156 @@
+"""Where PyTorch takes another path on the CPU, make it take CUDA's."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from chakra_tools.dryrun.worker.event_log import Log
+
+_libraries: list[Any] = []  # their kernels last as long as they do
+
+
+def act_as_cuda() -> None:
+    _fuse_attention()
+    _fuse_dropout()
+    _fuse_rms_norm()
+    _cast_as_cuda()
+    optimizers = importlib.import_module("torch.optim.optimizer")
+    optimizers._get_foreach_kernels_supported_devices = lambda: ["cpu"]  # type: ignore[attr-defined]
+
+
+def _fuse_attention() -> None:
+    """The CPU's fused kernel takes no dropout, which costs CUDA's little, and stands for all three of CUDA's."""
+    attention, cuda = functional.scaled_dot_product_attention, torch.backends.cuda
+
+    def fused(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *rest: Any, **options: Any
+    ) -> Any:
+        had_flash = cuda.flash_sdp_enabled()
+        is_fused = had_flash or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+        cuda.enable_flash_sdp(is_fused)
+        try:
+            return attention(query, key, value, attn_mask, 0.0 if is_fused else dropout_p, *rest, **options)
+        finally:
+            cuda.enable_flash_sdp(had_flash)
+
+    functional.scaled_dot_product_attention = fused
+
+
+def _fuse_dropout() -> None:
+    dropout = functional.dropout
+
+    def fused(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        is_fused = training and 0 < p < 1 and not inplace
+        return torch.native_dropout(input, p, True)[0] if is_fused else dropout(input, p, training, inplace)
+
+    functional.dropout = fused
+
+
+class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, x: Any, shape: list[int], weight: Any, eps: float | None) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():  # above it, the CPU would take the operator apart
+            normed, scale = torch.ops.aten._fused_rms_norm(x, shape, weight, eps)
+        context.shape = shape
+        context.save_for_backward(x, scale, weight)
+        return normed
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        x, scale, weight = context.saved_tensors
+        wanted = [context.needs_input_grad[0], context.needs_input_grad[2]]
+        of_x, of_weight = torch.ops.aten._fused_rms_norm_backward(gradient, x, context.shape, scale, weight, wanted)
+        return of_x if wanted[0] else None, None, of_weight if wanted[1] else None, None
+
+
+def _fuse_rms_norm() -> None:
+    rms_norm = functional.rms_norm
+
+    def fused(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+        is_fused = weight is None or weight.dtype == input.dtype
+        return (_RmsNorm.apply if is_fused else rms_norm)(input, list(normalized_shape), weight, eps)
+
+    functional.rms_norm = fused
+
+
+def _cast_as_cuda() -> None:
+    """Autocast for "cuda" works on these tensors, and runs softmax in float32."""
+    begin, library = torch.autocast.__init__, torch.library.Library("aten", "IMPL")
+
+    def on_the_cpu(self: Any, device_type: str, dtype: Any = None, *rest: Any, **options: Any) -> None:
+        is_cuda = device_type == "cuda"
+        begin(self, "cpu" if is_cuda else device_type, dtype or torch.float16 if is_cuda else dtype, *rest, **options)
+
+    def in_float32(operator: Any) -> Any:
+        def run(x: Any, dim: int, dtype: Any = None) -> Any:
+            with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
+                return operator(x, dim, dtype or torch.promote_types(x.dtype, torch.float32))
+
+        return run
+
+    torch.autocast.__init__ = on_the_cpu
+    for name in ("softmax", "log_softmax"):
+        library.impl(f"{name}.int", in_float32(getattr(torch.ops.aten, name).int), "AutocastCPU")
+    _libraries.append(library)
+
+
+def give_the_cpu_streams(log: Log) -> None:
+    """FSDP prefetches through these, which do nothing on a CPU."""
+
+    class Event:
+        def __init__(self, *_: Any, **__: Any) -> None:
+            self.content: list[int] = []
+
+        def record(self, stream: Stream | None = None) -> None:
+            self.content = (stream.own if stream else log.current).content
+
+        def wait(self, stream: Stream | None = None) -> None:
+            log.wait(stream.own if stream else log.current, self.content)
+
+        def synchronize(self) -> None:
+            log.synchronise("Event.synchronize", self.content)
+
+        def query(self) -> bool:
+            return True
+
+    class Stream:
+        def __init__(self, *_: Any, own: Any = None, **__: Any) -> None:
+            self.own, self.before = own or log.new_stream(), list[Any]()
+
+        def __eq__(self, other: object) -> bool:
+            return isinstance(other, Stream) and other.own is self.own
+
+        def __hash__(self) -> int:
+            return id(self.own)
+
+        def __enter__(self) -> None:
+            self.before.append(log.current)
+            log.current = self.own
+
+        def __exit__(self, *_: object) -> None:
+            log.current = self.before.pop()
+
+        def wait_stream(self, other: Stream) -> None:
+            log.wait(self.own, other.own.content)
+
+        def wait_event(self, event: Event) -> None:
+            event.wait(self)
+
+        def record_event(self, event: Event | None = None) -> Event:
+            event = event or Event()
+            event.record(self)
+            return event
+
+        def synchronize(self) -> None:
+            log.synchronise("Stream.synchronize", self.own.content)
+
+    cpu = torch.cpu
+    cpu.Stream, cpu.Event, cpu.current_stream = Stream, Event, lambda device=None: Stream(own=log.current)
+    cpu.stream = lambda stream: stream or Stream(own=log.current)
+    cpu.synchronize = lambda device=None: log.synchronise(
+        "synchronize", [at for one in log.streams for at in one.content]
+    )

@@ -1,0 +1,282 @@
+"""Collectives and transfers: noted, and put on the streams that NCCL would use. Only small integers really travel."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.utils._python_dispatch import _disable_current_modes
+
+from chakra_tools.dryrun.guard.view import FileView
+from chakra_tools.dryrun.program import Ask, Collective, Peer, Post
+from chakra_tools.dryrun.worker.event_log import Log, Stream
+from chakra_tools.dryrun.worker.operators import tensors_in
+from chakra_tools.dryrun.worker.values import Values, is_real
+from chakra_tools.errors import ChakraError
+from chakra_tools.records import GRADIENTS, Group
+
+_KINDS = {
+    "all_?reduce": "all_reduce",
+    "all_?gather": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "all_?to_?all": "all_to_all",
+    "recv": "recv",
+    **{kind: kind for kind in ("send", "broadcast", "barrier", "reduce", "gather", "scatter")},
+}
+_INPUTS = "input", "inputs", "input_tensor", "input_tensors", "input_list", "tensors"
+_OUTPUTS = "output", "outputs", "output_tensor", "output_tensors", "output_lists"
+_LARGEST_MESSAGE = 1 << 22
+Tell = Callable[[Any], Any]  # sends a message, and returns the answer to an Ask
+
+
+def kind_of(name: str) -> str | None:
+    return next((kind for pattern, kind in _KINDS.items() if re.search(pattern, name)), None)
+
+
+class _Future(torch.futures.Future):  # type: ignore[misc]
+    """On CUDA, what is chained to a collective runs on a stream of its own."""
+
+    log: Log
+    stream: Stream
+
+    def then(self, callback: Callable[[Any], Any]) -> Any:
+        before, self.log.current = self.log.current, self.stream
+        try:
+            return _done(self.log, self.stream, callback(self))
+        finally:
+            self.log.current = before
+
+
+def _done(log: Log, stream: Stream, result: Any) -> _Future:
+    future = _Future()
+    future.log, future.stream = log, stream
+    future.set_result(result)
+    return future
+
+
+class _PendingCollective(dist.Work):  # type: ignore[misc]
+    def __init__(self, calls: FakeCollectives, stream: Stream, outputs: list[Any], on_wait: Callable[[], None]) -> None:
+        super().__init__()
+        self.calls, self.stream, self.outputs, self.on_wait = calls, stream, outputs, on_wait
+
+    def wait(self, timeout: Any = None) -> bool:
+        if self.calls.unawaited.pop(id(self), None):
+            self.on_wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return self.wait()
+
+    def get_future(self) -> Any:
+        self.calls.unawaited.pop(id(self), None)
+        return _done(self.calls.log, self.stream, self.outputs)
+
+
+class _DistributedWithNccl:
+    """`torch.distributed`, but every group's backend is named as on a GPU."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dist, name)
+
+    def get_backend(self, group: Any = None) -> str:
+        return "nccl"
+
+
+class FakeCollectives:
+    def __init__(self, log: Log, values: Values, tell: Tell, files: FileView) -> None:
+        self.log, self.values, self.tell = log, values, tell
+        self.files = files
+        self.is_setting_up = True  # until the script enters its training loop
+        self.groups: dict[str, Group] = {}
+        self.unawaited: dict[int, _PendingCollective] = {}  # PyTorch holds only the C++ half of each
+        self._streams: dict[object, Stream] = {}
+        self._latest: dict[str, int] = {}
+        self._turns: Counter[object] = Counter()
+        self._peers: set[int] = set()
+
+    def use_fake_groups(self, rank: int, world: int) -> None:
+        """Whatever backend the script names."""
+        from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
+
+        make = c10d._new_process_group_helper
+
+        def made(size: int, place: int, ranks: list[int], _: str, store: Any, name: str, **options: Any) -> Any:
+            description = options.get("group_desc") or ""
+            self.groups[name] = Group(name, size, tuple(ranks or range(size)), description.replace("undefined", ""))
+            options |= {"backend_options": None, "device_id": None}
+            return make(size, place, ranks, dist.Backend("fake"), store, name, **options)
+
+        c10d._new_process_group_helper = lambda *args, **options: made(
+            *args[:5], *args[5:] or [options.pop("group_name")], **options
+        )
+        c10d.rendezvous = lambda *_, **__: iter([(dist.HashStore(), rank, world)])
+
+        # From PyTorch 2.14 on, a schedule that sees "fake" will not send its stages' shapes, which we do carry.
+        schedules = importlib.import_module("torch.distributed.pipelining.schedules")
+        schedules.dist = _DistributedWithNccl()  # type: ignore[attr-defined]
+
+    def of_c10d(self, operator: Any, kind: str, named: dict[str, Any]) -> Any:
+        group = self.groups[dist.ProcessGroup.unbox(named["process_group"]).group_name]
+        inputs, outputs = (list(tensors_in([named.get(name) for name in names])) for names in (_INPUTS, _OUTPUTS))
+        outputs = outputs if outputs or kind in ("send", "gather") else inputs
+        call = self._call(kind, group, named, outputs if kind == "scatter" else inputs, outputs)
+        receive = self._exchange(call, group, named, inputs, outputs)
+        self._share_files(kind, group)
+        event, stream = self._note(operator, named, call, inputs, outputs, named.get("async_op", True))
+
+        def on_wait() -> None:
+            with _disable_current_modes():
+                receive()
+            self.log.wait(self.log.current, event)
+            if kind == "barrier":
+                self.log.synchronise("barrier", self.log.current.content)
+
+        work = _PendingCollective(self, stream, outputs, on_wait)
+        self.unawaited[id(work)] = work
+        results = [
+            work.boxed() if "Work" in str(one.type) else next(iter(named.values())) for one in operator._schema.returns
+        ]
+        return tuple(results) if len(results) > 1 else results[0] if results else None
+
+    def _share_files(self, kind: str, group: Group) -> None:
+        """After a barrier, or any collective of the set-up, a rank may count on the files that rank 0 wrote."""
+        is_meeting = kind == "barrier" or (self.is_setting_up and kind not in ("send", "recv"))
+        if not is_meeting or group.size == 1 or 0 not in group.ranks:
+            return
+        group_number = list(self.groups).index(group.name)
+        self._turns[kind, group_number] += 1
+        collective = f"{kind} {self._turns[kind, group_number]} of group {group_number}"
+        if dist.get_rank() == 0:
+            self.files.give_changes(collective)
+            self.tell(Post((collective,), None))
+            return
+        if kind == "barrier":  # rank 0 may still be running. Other collectives need not block, so they must not wait.
+            self.tell(Ask(0, (collective,)))
+        self.files.take_changes(collective)
+
+    def of_functional(self, operator: Any, kind: str, named: dict[str, Any], result: Any) -> None:
+        name = named["group_name"]
+        group, inputs = self.groups[getattr(name, "group_name", name)], list(tensors_in(next(iter(named.values()))))
+        outputs = list(tensors_in(result))
+        self._note(operator, named, self._call(kind, group, named, inputs, outputs), inputs, outputs, is_async=True)
+
+    def _call(
+        self, kind: str, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
+    ) -> Collective:
+        call = Collective(
+            kind, sum(one.numel() * one.element_size() for one in inputs), list(self.groups).index(group.name)
+        )
+        call.local_peer = next((named[name] for name in ("root_rank", "src", "dst") if name in named), -1)
+        if kind in ("send", "recv"):
+            if call.local_peer < 0:
+                raise ChakraError("it receives from any rank, and a dry run cannot tell from which", "Name the source.")
+            call.peer, call.tag = group.ranks[call.local_peer], named["tag"]
+            if call.peer not in self._peers:
+                self._peers.add(call.peer)
+                self.tell(Peer(call.peer))
+        elif kind == "all_to_all":
+            splits = _splits(inputs, named.get("input_split_sizes")), _splits(outputs, named.get("output_split_sizes"))
+            call.in_splits, call.out_splits = splits if len({*splits[0], *splits[1]}) > 1 else ((), ())
+        return call
+
+    def _note(
+        self,
+        operator: Any,
+        named: dict[str, Any],
+        call: Collective,
+        inputs: list[Any],
+        outputs: list[Any],
+        is_async: bool,
+    ) -> tuple[list[int], Stream]:
+        log, name, is_transfer = self.log, list(self.groups)[call.group], call.peer >= 0
+        key = (name, call.kind, call.peer) if is_transfer else name
+        if is_async and key not in self._streams:
+            self._streams[key] = log.new_stream(is_unseen=True)
+        stream = self._streams[key] if is_async else log.current
+        if not log.is_on:
+            return [], stream
+        if (
+            call.kind == "all_reduce"
+            and is_async
+            and operator.namespace == "c10d"
+            and torch._C._current_autograd_node()
+        ):
+            log.storages.label(inputs, GRADIENTS)  # a bucket
+        lives = list(map(log.storages.life_of, inputs + outputs))
+        log.wait(stream, [*log.current.content, *(life.pending for life in lives if life.pending is not None)])
+        if name in self._latest and not is_transfer:  # a group runs its collectives in order, on whatever stream
+            log.wait(stream, [self._latest[name]])
+        event = log.operator(operator, named, [])
+        event.call, place = call, log.launch(event, stream)
+        if not is_transfer:
+            self._latest[name] = place
+        for life in lives[len(inputs) :] if is_async else ():
+            life.pending = place
+        return [place], stream
+
+    def _exchange(
+        self, call: Collective, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
+    ) -> Callable[[], None]:
+        """Give real outputs their values, or forget them. Returns what is left to do when the call is awaited."""
+        rank, are_known = dist.get_rank(), self.values.are_known(inputs)
+        if call.kind in ("send", "recv", "broadcast") and _travels(inputs):
+            sender = rank if call.kind == "send" else group.ranks[call.local_peer]
+            route = (
+                ("to", call.tag, (call.peer - rank) * (1 if sender == rank else -1))
+                if call.peer >= 0
+                else (group.size,)
+            )
+            self._turns[sender, route] += 1
+            key = *route, self._turns[sender, route]
+            if sender != rank:
+                return partial(self._receive, Ask(sender, key), inputs[0])
+            self.tell(Post(key, _bytes_of(inputs[0]) if are_known else None))
+        elif call.kind in ("all_reduce", "all_gather") and are_known and all(map(is_real, outputs)):
+            self._as_if_all_alike(call.kind, group.size, named, inputs, outputs)
+        elif call.kind != "broadcast" or group.ranks[call.local_peer] != rank:
+            for output in outputs:
+                self.values.forget(output)
+        return lambda: None
+
+    def _as_if_all_alike(
+        self, kind: str, size: int, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
+    ) -> None:
+        if self.log.is_on:
+            self.log.notes.say(
+                "guessed", "values_alike", "small values that ranks exchange are taken to be alike on all"
+            )
+        for place, output in enumerate(outputs):
+            own = inputs[place * len(inputs) // len(outputs)].reshape(-1)
+            if kind == "all_gather" and own.numel():
+                output.copy_(own.repeat(output.numel() // own.numel()).view(output.shape))
+            elif kind == "all_reduce" and named["reduce_op"].op() == int(dist.ReduceOp.SUM):
+                output.mul_(size if output.dtype != torch.bool else True)
+
+    def _receive(self, ask: Ask, buffer: torch.Tensor) -> None:
+        data = self.tell(ask)
+        if not data or not is_real(buffer) or len(data) != buffer.numel() * buffer.element_size():
+            self.values.forget(buffer)
+        else:
+            buffer.copy_(torch.frombuffer(bytearray(data), dtype=buffer.dtype).view(buffer.shape))
+            self.log.storages.life_of(buffer).is_known = True
+
+
+def _travels(tensors: list[Any]) -> bool:
+    """By what both sides can see."""
+    return len(tensors) == 1 and not tensors[0].is_floating_point() and 0 < tensors[0].numel() <= _LARGEST_MESSAGE
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    return bytes(torch._C.TensorBase.numpy(tensor.contiguous()).tobytes())
+
+
+def _splits(tensors: list[Any], rows: list[int] | None) -> tuple[int, ...]:
+    sizes = tuple(one.numel() * one.element_size() for one in tensors)
+    return tuple(count * sizes[0] // max(1, sum(rows)) for count in rows) if rows else sizes if len(sizes) > 1 else ()

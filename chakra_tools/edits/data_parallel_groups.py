@@ -1,0 +1,159 @@
+"""Tell which groups are data parallel, and so which ranks make up each replica."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.edits.selection import groups_named, require_our_graphs
+from chakra_tools.errors import ChakraError
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import NO_ROW, TRANSFER_KINDS
+from chakra_tools.model.phases import Phases
+from chakra_tools.notes import Notes
+from chakra_tools.ranks.view import view_of, world_size
+from chakra_tools.text import rank_list
+
+_DATA = re.compile(r"data|(?<![a-z])(fs)?d?dp(?![a-z])|replicate", re.IGNORECASE)
+_TENSOR = re.compile(r"tensor|(?<![a-z])tp(?![a-z])", re.IGNORECASE)
+_OTHER = re.compile(r"pipe|expert|embed|context|model|(?<![a-z])[pec]p(?![a-z])", re.IGNORECASE)
+_LEAST_TENSOR = 256  # bytes; smaller reductions are losses and norms
+_NAME_IT = "If there is one, name it with --data-parallel-group NAME."
+
+
+@dataclass
+class GroupRole:
+    description: str = ""
+    reduces_in_forward: int = 0
+    reduces_gradients: bool = False
+    exchanges: bool = False
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        named = bool(_TENSOR.search(self.description))
+        return named or (self.reduces_in_forward > 0 and not _DATA.search(self.description))
+
+    @property
+    def only_reduces_gradients(self) -> bool:
+        return self.reduces_gradients and not self.exchanges and not _OTHER.search(self.description)
+
+
+def group_roles(job: Job) -> dict[str, GroupRole]:
+    roles: dict[str, GroupRole] = defaultdict(GroupRole)
+    phases, comm_ops = Phases(job), job.comm_ops
+    issued = job.nodes.start[np.where(comm_ops.issuer == NO_ROW, comm_ops.node, comm_ops.issuer)]
+    issued_by_rank = np.split(issued, np.searchsorted(comm_ops.node, job.nodes.first[1:-1]))
+    for index, one in enumerate(view_of(job).values()):
+        trains = len(phases.spans("backward")[index].start) > 0
+        in_forward = phases.spans("forward")[index].holds(issued_by_rank[index]).tolist()
+        descriptions = {group.name: group.description for group in one.info.groups}
+        for comm, is_forward in zip(one.comm_ops, in_forward, strict=True):
+            if len(job.members.get(comm.group, ())) < 2:
+                continue
+            role = roles[comm.group]
+            role.description = descriptions.get(comm.group, "")
+            role.exchanges |= comm.kind in ("all_to_all", *TRANSFER_KINDS)
+            if comm.kind in ("all_reduce", "reduce_scatter") and not 0 <= comm.bytes < _LEAST_TENSOR:
+                role.reduces_in_forward += is_forward
+                role.reduces_gradients |= trains and not is_forward
+    return dict(roles)
+
+
+class Replicas(NamedTuple):
+    peers: dict[int, tuple[int, ...]]  # for each rank: those that hold the same part of the model, by replica
+    tensor_parallel: set[str]  # groups that must stay within a replica
+
+
+def find_replicas(job: Job, name: str | None, notes: Notes) -> Replicas:
+    require_our_graphs(job, "chakra scale")
+    roles, world = group_roles(job), world_size(view_of(job))
+    try:
+        found = _data_parallel_groups(roles) if name is None else _named_groups(job, name, roles, notes)
+    except ChakraError as error:
+        if not any(comm.bytes < 0 and comm.group in roles for comm in job.comm_ops.records):
+            raise
+        advice = f"{error.advice} The calls' sizes would tell more: trace with record_shapes=True."
+        raise ChakraError(error.cause, advice) from error
+    peers: dict[int, tuple[int, ...]] = {}
+    for group in sorted(found):
+        ranks = tuple(sorted(job.members[group]))
+        for rank in ranks:
+            if peers.setdefault(rank, ranks) is not ranks and peers[rank] != ranks:
+                why = (
+                    f"group {group} (ranks {rank_list(ranks)}) and ranks {rank_list(peers[rank])} both reduce gradients"
+                )
+                raise _in_doubt(why, name)
+    if len(job.ranks) < world:
+        peers = _spaced_alike(next(iter(peers.values())), world) | peers
+        text = "the ranks that were not traced are taken to be like the traced ones; a slower one would set the pace"
+        notes.say("guessed", "ranks_alike", text)
+    parts = set(peers.values())
+    if peers.keys() != set(range(world)) or len(set(map(len, parts))) > 1 or sum(map(len, parts)) != world:
+        raise _in_doubt(f"groups {', '.join(sorted(found)[:12])} do not share out all the ranks evenly", name)
+    return Replicas(peers, {group for group, role in roles.items() if role.is_tensor_parallel} - found)
+
+
+def _spaced_alike(group: tuple[int, ...], world: int) -> dict[int, tuple[int, ...]]:
+    """The groups of a regular mesh, of which this is one."""
+    stride = group[1] - group[0]
+    span = stride * len(group)
+    groups = (tuple(range(first, first + span, stride)) for first in range(world) if first % span < stride)
+    return {rank: ranks for ranks in groups for rank in ranks}
+
+
+def _in_doubt(why: str, named: str | None = None) -> ChakraError:
+    advice = _NAME_IT if named is None else "Name a group that has one rank of each replica."
+    return ChakraError(f"Cannot tell which group is data parallel: {why}.", advice)
+
+
+def _usable(roles: dict[str, GroupRole]) -> dict[str, GroupRole]:
+    return {group: role for group, role in roles.items() if not role.is_tensor_parallel}
+
+
+def _data_parallel_groups(roles: dict[str, GroupRole]) -> set[str]:
+    usable = _usable(roles)
+    described = {group for group, role in usable.items() if _DATA.search(role.description)}
+    if found := described or {group for group, role in usable.items() if role.only_reduces_gradients}:
+        return found
+    if any(role.reduces_gradients or role.exchanges for role in usable.values()):
+        raise _in_doubt(
+            f"each of {sorted(usable)[:12]} also exchanges data, or is named for another kind of parallelism"
+        )
+    why = "no group reduces gradients" + (", and one looks tensor parallel" if usable != roles else "")
+    advice = "Trace a run with two or more replicas." + (f" {_NAME_IT}" if roles else "")
+    raise ChakraError(f"The job has no data-parallel group: {why}.", advice)
+
+
+def _named_groups(job: Job, name: str, roles: dict[str, GroupRole], notes: Notes) -> set[str]:
+    """The user is believed."""
+    found = groups_named(job, name)
+    if unfit := sorted(found - roles.keys()):
+        why = "has one member, so it has no transfer to go by" if unfit[0] in job.members else "has unknown members"
+        raise ChakraError(f"Group {unfit[0]} {why}.", "Trace a run with two or more replicas, and name their group.")
+    for group in sorted(found):
+        if roles[group].is_tensor_parallel:
+            text = (
+                f"group {group} looks tensor parallel; if it is, more members would share its work, and this is wrong"
+            )
+            notes.say("warning", "looks_tensor_parallel", text)
+    looks = roles[min(found)].is_tensor_parallel
+    return found | _counterparts(job, found, {g: role for g, role in roles.items() if role.is_tensor_parallel == looks})
+
+
+def _counterparts(job: Job, named: set[str], usable: dict[str, GroupRole]) -> set[str]:
+    """Each other part of the model has a group of its own, with the same spacing between its ranks."""
+
+    def spacing(group: str) -> list[int]:
+        return sorted(rank - min(job.members[group]) for rank in job.members[group])
+
+    model, covered = min(named), {rank for group in named for rank in job.members[group]}
+    return {
+        group
+        for group, role in usable.items()
+        if spacing(group) == spacing(model) and role.description == usable[model].description
+        if covered.isdisjoint(job.members[group])
+    }

@@ -1,0 +1,81 @@
+"""Where added data-parallel replicas go, and which groups grow with them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from chakra_tools.edits.data_parallel_groups import Replicas
+from chakra_tools.errors import ChakraError
+from chakra_tools.model.comm import Members
+from chakra_tools.model.job import Job
+from chakra_tools.ranks.view import view_of
+from chakra_tools.text import rank_list
+
+
+@dataclass
+class Layout:
+    """The job's ranks keep their numbers. New replicas copy its replicas in turn, and take the next numbers."""
+
+    ranks: int
+    peers: dict[int, tuple[int, ...]]  # for each of the job's ranks, traced or not: those that play its part
+    replica_of: dict[int, int]
+    copies: dict[int, dict[int, int]]  # by rank and replica: the rank that plays it there
+    widened: Members = field(default_factory=dict)
+    sharded: set[str] = field(default_factory=set)  # groups whose all-gathers gather a fixed whole
+
+    def in_replica(self, ranks: tuple[int, ...], replica: int) -> tuple[int, ...]:
+        return tuple(self.copies[rank][replica] for rank in ranks)
+
+    def spans_replicas(self, ranks: tuple[int, ...]) -> bool:
+        return len({self.replica_of.get(rank) for rank in ranks}) > 1
+
+    def groups_like(self, ranks: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """What becomes of a group: one wider group, or one in each replica."""
+        if not self.copies.keys() >= set(ranks):
+            return [ranks]
+        if self.spans_replicas(ranks):
+            return [tuple(sorted(copy for rank in ranks for copy in self.copies[rank].values()))]
+        return [self.in_replica(ranks, replica) for replica in self.copies[ranks[0]]]
+
+
+def lay_out(job: Job, replicas: Replicas, ranks: int) -> Layout:
+    peers = replicas.peers
+    world, count = len(peers), len(peers[0])
+    each = world // count
+    if ranks % each or ranks < world:
+        fitting = max(world, ranks // each * each)
+        raise ChakraError(
+            f"{ranks} ranks do not fit: the job has {count} replicas of {each} ranks, and replicas can only be added.",
+            f"Choose a multiple of {each} from {world} up, such as {fitting} or {fitting + each}.",
+        )
+    replica_of = {rank: replica for own in set(peers.values()) for replica, rank in enumerate(own)}
+    layout = Layout(ranks, peers, replica_of, {rank: {replica_of[rank]: rank} for rank in peers})
+    templates: list[list[int]] = [[] for _ in range(count)]
+    for rank in sorted(peers):
+        templates[replica_of[rank]].append(rank)
+    for replica in range(count, ranks // each):
+        for place, rank in enumerate(templates[replica % count]):
+            layout.copies[rank][replica] = replica * each + place
+    layout.widened = _widened_groups(job, replicas, layout)
+    layout.sharded = {
+        comm.group for comm in job.comm_ops.records if comm.kind == "reduce_scatter"
+    } & layout.widened.keys()
+    return layout
+
+
+def _widened_groups(job: Job, replicas: Replicas, layout: Layout) -> Members:
+    advice, peers = "Replicas must exchange data only through groups that hold all of them.", replicas.peers
+    for rank, one in view_of(job).items():
+        for peer in {comm.peer for comm in one.comm_ops if comm.peer >= 0}:
+            if peer not in peers or layout.spans_replicas((rank, peer)):
+                raise ChakraError(f"Rank {rank} exchanges data directly with rank {peer} of another replica.", advice)
+    widened = {}
+    for name, members in job.members.items():
+        if not layout.spans_replicas(members):
+            continue
+        if name in replicas.tensor_parallel:
+            raise ChakraError(f"Group {name} is tensor parallel and spans replicas; it is never widened.", advice)
+        if not all(map(set(members).issuperset, {peers.get(rank, (-1,)) for rank in members})):
+            raise ChakraError(f"Group {name} (ranks {rank_list(members)}) spans only some replicas.", advice)
+        (widened[name],) = layout.groups_like(members)
+    return widened

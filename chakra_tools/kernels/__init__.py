@@ -1,0 +1,1 @@
+"""The catalogue of operators and kernels: family, dtype, FLOPs and bytes."""

@@ -1,0 +1,48 @@
+"""What keeps a rank's nodes from being a graph at all."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from chakra_tools.model.finding import Finding, about
+from chakra_tools.model.node import Node
+from chakra_tools.model.node_order import topological
+
+
+def find_defects(rank: int, nodes: list[Node]) -> Iterator[Finding]:
+    if not nodes:
+        yield Finding("no_nodes", "the graph has no nodes", rank)
+    ids = Counter(node.id for node in nodes)
+    yield from (Finding("duplicate_id", f"{n} nodes share this id", rank, node) for node, n in ids.items() if n > 1)
+    for node in nodes:
+        if dangling := sorted(source for source in node.sources(with_order=True) if source not in ids):
+            text = f"depends on the missing id {dangling[0]}; ASTRA-sim aborts the load"
+            yield about(rank, node.id, node.name, "dangling_edge", text)
+    if len(ids) == len(nodes) and (cycle := find_cycle(nodes)):
+        path = " -> ".join(str(node.id) for node in [*cycle[:12], cycle[0]])
+        text = f"is in a dependency cycle ({path}); ASTRA-sim silently drops those nodes"
+        yield about(rank, cycle[0].id, cycle[0].name, "cycle", text)
+
+
+def stand_in_order(nodes: list[Node]) -> bool:
+    """Whether ids are unique and each node stands after all its sources, which rules out every defect."""
+    seen: set[int] = set()
+    for node in nodes:
+        sources = node.sources(with_order=True) if node.edges else node.after + node.parents
+        if node.id in seen or not seen.issuperset(sources):
+            return False
+        seen.add(node.id)
+    return bool(nodes)
+
+
+def find_cycle(nodes: list[Node]) -> list[Node]:
+    """One cycle, each node before its source; empty if there is none. Ids must be unique."""
+    ordered = {node.id for node in topological(nodes, with_order=True)}
+    stuck = {node.id: node for node in nodes if node.id not in ordered}
+    path: dict[int, Node] = {}
+    node = next(iter(stuck.values()), None)
+    while node is not None and node.id not in path:
+        path[node.id] = node
+        node = stuck[next(source for source in node.sources(with_order=True) if source in stuck)]
+    return list(path.values())[list(path).index(node.id) :] if node else []

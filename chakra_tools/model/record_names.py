@@ -1,0 +1,9 @@
+"""The names that PyTorch gives to the records of steps and of the backward pass."""
+
+from __future__ import annotations
+
+import re
+
+STEP_PREFIX = "ProfilerStep#"
+NUMBERED_STEP = re.compile(rf"^{STEP_PREFIX}(\d{{1,18}})$")
+BACKWARD_PREFIX = "autograd::engine::evaluate_function"

@@ -1,0 +1,1 @@
+"""Plan where the parts of a model should run."""

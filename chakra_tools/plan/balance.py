@@ -1,0 +1,140 @@
+"""Place a model's units on ranks: greedily by time, then with the least memory that costs almost no time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from chakra_tools.edits.data_parallel_groups import find_replicas
+from chakra_tools.edits.selection import require_our_graphs
+from chakra_tools.errors import ChakraError
+from chakra_tools.model.job import Job
+from chakra_tools.notes import Note, Notes
+from chakra_tools.patterns import pattern
+from chakra_tools.plan.units import Unit, find_units
+from chakra_tools.records import MEMORY_PARTS
+from chakra_tools.storage.writing import read_source
+from chakra_tools.text import rank_list, size
+
+_PRECISION = 1000  # the search stops within this fraction of the peak
+
+
+@dataclass
+class RankLoad:
+    rank: int
+    time_us: float
+    bytes: int  # of weights
+    units: list[str]
+    memory_bytes: int = 0  # of all that is counted
+
+
+@dataclass
+class Assignment:
+    busiest_us: float
+    peak_bytes: int
+    ranks: list[RankLoad]
+    peak_memory_bytes: int
+
+
+@dataclass
+class BalanceResult:
+    units: list[Unit]
+    greedy: Assignment
+    balanced: Assignment
+    greedy_runs: int
+    notes: list[Note]
+
+
+def place_greedily(units: list[Unit], ranks: int, cap: int | None) -> Assignment | None:
+    """The slowest unit first, each on the least busy rank that has room."""
+    places = [RankLoad(rank, 0, 0, []) for rank in range(min(ranks, len(units)))]
+    for unit in sorted(units, key=lambda unit: (-unit.time_us, -unit.memory_bytes)):
+        roomy = [place for place in places if cap is None or place.memory_bytes + unit.memory_bytes <= cap]
+        if not roomy:
+            return None
+        place = min(roomy, key=lambda place: (place.time_us, place.memory_bytes))
+        place.time_us, place.bytes = place.time_us + unit.time_us, place.bytes + unit.bytes
+        place.memory_bytes += unit.memory_bytes
+        place.units.append(unit.name)
+    busiest, peak = max(place.time_us for place in places), max(place.memory_bytes for place in places)
+    return Assignment(busiest, max(place.bytes for place in places), places, peak)
+
+
+def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float) -> BalanceResult:
+    largest, total = max(units, key=lambda unit: unit.memory_bytes), sum(unit.memory_bytes for unit in units)
+    need = largest.memory_bytes
+    if memory is not None and need > memory:
+        cause = f"The unit {largest.name!r} fits nowhere: it needs {size(need)}; a rank has {size(memory)}."
+        raise ChakraError(cause, "Raise --memory, or choose smaller units.")
+    if memory is not None and total > memory * ranks:
+        cause = f"The units do not fit: they need {size(total)}, and {ranks} ranks have {size(memory * ranks)}."
+        raise ChakraError(cause, "Raise --memory or --ranks.")
+    greedy = best = place_greedily(units, ranks, memory)
+    if greedy is None or best is None:
+        cause = f"Found no way to fit the units in {size(memory or 0)} a rank; greedy may miss one that exists."
+        raise ChakraError(cause, "Raise --memory or --ranks.")
+    runs, low, high = 1, max(-(-total // ranks), need), greedy.peak_memory_bytes
+    while high - low > high // _PRECISION:
+        cap = (low + high) // 2
+        plan, runs = place_greedily(units, ranks, cap), runs + 1
+        if plan is not None and plan.busiest_us <= greedy.busiest_us * (1 + tolerance):
+            best, high = plan, plan.peak_memory_bytes
+        else:
+            low = cap + 1
+    for plan in (greedy, best):
+        plan.ranks += [RankLoad(rank, 0, 0, []) for rank in range(len(plan.ranks), ranks)]
+    return BalanceResult(units, greedy, best, runs, [])
+
+
+def balance_job(
+    job: Job,
+    units: str,
+    ranks: int,
+    memory: int | None,
+    tolerance: float,
+    from_ranks: Collection[int] | None,
+    weights_only: bool,
+) -> BalanceResult:
+    """Plan where the operators or annotated regions that match `units` should live. `memory` is bytes a rank."""
+    require_our_graphs(job, "chakra balance")
+    if absent := set(from_ranks or ()).difference(job.ranks):
+        raise ChakraError(f"The job has no rank {rank_list(absent)}.", f"Its ranks are {rank_list(job.ranks)}.")
+    notes = Notes()
+    by_rank = _units_of(job, units, from_ranks) if from_ranks else _units_of_one_replica(job, units, notes)
+    for rank, found in by_rank.items() if len(by_rank) > 1 else ():
+        for unit in found:
+            unit.name += f" (rank {rank})"
+    everything = [unit for found in by_rank.values() for unit in found]
+    if not everything:
+        cause = f"No operator or annotation outside backward matches {units!r}."
+        raise ChakraError(cause, "`chakra dump` lists the names.")
+    weightless = sum(not unit.bytes for unit in everything)
+    notes.count("warning", "units_without_weights", "units in which no weights were found", weightless)
+    if weights_only:
+        everything = [Unit(unit.name, unit.time_us, unit.bytes) for unit in everything]
+    elif missing := [part for part in MEMORY_PARTS[1:] if not any(part in unit.other_bytes for unit in everything)]:
+        text = f"{', '.join(missing).replace('_', ' ')}: the trace shows none for these units, so none is counted"
+        notes.say("left out", "memory_parts", text)
+    result = balance(everything, ranks, memory, tolerance)
+    result.notes = list(notes)
+    return result
+
+
+def _units_of(job: Job, units: str, ranks: Collection[int]) -> dict[int, list[Unit]]:
+    sources, wanted = dict(zip(job.ranks, job.sources, strict=True)), pattern(units)
+    return {rank: find_units(read_source(sources[rank]), wanted) for rank in sorted(ranks)}
+
+
+def _units_of_one_replica(job: Job, units: str, notes: Notes) -> dict[int, list[Unit]]:
+    try:
+        peers = find_replicas(job, None, Notes()).peers
+        ranks = [rank for rank in job.ranks if rank == min(set(peers[rank]).intersection(job.ranks))]
+    except ChakraError:
+        ranks = list(job.ranks)
+    by_rank = _units_of(job, units, ranks)
+    if len({tuple((unit.name, unit.bytes) for unit in found) for found in by_rank.values()}) == 1:
+        by_rank = dict(list(by_rank.items())[:1])
+    if len(job.ranks) > 1:
+        text = f"the model is what rank {rank_list(by_rank)} ran; --from-ranks chooses other ranks"
+        notes.say("guessed", "model_ranks", text)
+    return by_rank

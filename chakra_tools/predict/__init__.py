@@ -1,0 +1,1 @@
+"""A job on other hardware or at other speeds, and its step time with a range."""

@@ -1,0 +1,70 @@
+"""A faster or slower operator or kernel, with all that it runs and launches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from chakra_tools.edits.selection import among
+from chakra_tools.errors import ChakraError
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import FILLERS, NO_ROW, EdgeKind, Role
+from chakra_tools.model.spans import Spans
+from chakra_tools.model.structure import Waits
+from chakra_tools.model.tables import Array, is_any_of
+from chakra_tools.patterns import pattern
+from chakra_tools.predict.speeds import rounded_ns, slower_kernels
+from chakra_tools.replay.timing import Timing
+
+
+def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) -> Timing:
+    nodes = job.nodes
+    matching = among(job, chosen, nodes.named(pattern(regex)))
+    if not len(matching):
+        raise ChakraError(f"No operator or kernel matches {regex!r}.", "`chakra dump` lists the names.")
+    on_host, inside, waits = matching[nodes.on_host[matching]], np.zeros(len(nodes), dtype=bool), Waits(job)
+    work = timing.work.copy() if len(on_host) else timing.work
+    for index, regions in enumerate(nodes.split_by_rank(on_host)):
+        if len(regions):
+            rows, until = _within(job, index, regions)
+            duration = nodes.duration[rows]
+            share = waits.part_before(rows, duration, until) / np.maximum(duration, 1)
+            work[rows] += rounded_ns(work[rows] * share * (1 / speed - 1))
+            inside[rows] = True
+
+    affected = _launched_from(job, inside)
+    affected[matching[~nodes.on_host[matching]]] = True
+    transfer = np.where(affected[job.comm_ops.node], rounded_ns(timing.transfer / speed), timing.transfer)
+    rows = nodes.off_host[affected[nodes.off_host] & ~job.is_comm[nodes.off_host]]
+    rows = rows[~is_any_of(nodes.role[rows], *FILLERS)]
+    return slower_kernels(job, replace(timing, work=work, transfer=transfer), rows, 1 / speed)
+
+
+def _within(job: Job, rank_index: int, regions: Array) -> tuple[Array, Array]:
+    """The host nodes that start in a region, and where it ends. An annotation also holds what other threads do."""
+    nodes, own = job.nodes, job.nodes.by_rank[rank_index]
+    host = own.start + np.flatnonzero(nodes.on_host[own])
+    rows, until = [], []
+    lanes = nodes.lane[host]
+    for lane in np.flatnonzero(np.bincount(lanes - lanes.min())) + lanes.min():
+        around = regions[(nodes.lane[regions] == lane) | (nodes.role[regions] == Role.ANNOTATION)]
+        if len(around):
+            spans = Spans.union(nodes.start[around], nodes.start[around] + np.maximum(nodes.length[around], 1))
+            thread = host[lanes == lane]
+            places = spans.around(nodes.start[thread])
+            rows.append(thread[places != NO_ROW])
+            until.append(spans.end[places[places != NO_ROW]])
+    return np.concatenate(rows), np.concatenate(until)
+
+
+def _launched_from(job: Job, inside: Array) -> Array:
+    """A lazy graph's launch, which has no measured length, is not the launch of any one operator."""
+    nodes, edges, found = job.nodes, job.edges, np.zeros_like(inside)
+    parents = nodes.parent[nodes.off_host]
+    found[nodes.off_host] = (parents != NO_ROW) & inside[parents]
+    launches = edges.of_kind(EdgeKind.LAUNCH)
+    sources = edges.source[launches]
+    is_own = (nodes.length[sources] > 0) | (nodes.duration[sources] > 0)
+    found[edges.target[launches[inside[sources] & is_own]]] = True
+    return found

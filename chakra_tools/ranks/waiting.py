@@ -1,0 +1,71 @@
+"""Who waits for whom in each collective and transfer, and when each rank starts."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+from chakra_tools.notes import Notes
+from chakra_tools.ranks.clocks import clock_offsets
+from chakra_tools.ranks.matching import Match, Matches, kind_of
+from chakra_tools.ranks.view import JobView, is_folded
+
+_ALL_WAIT = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+_END_TOGETHER = (*_ALL_WAIT, "all_to_all")
+Rendezvous = tuple[Match, list[int]]  # the members in order, and how many of them each waits for
+
+
+class Waiting(NamedTuple):
+    meetings: list[Rendezvous]
+    offsets: dict[int, int]  # when each rank starts, from the first one's start
+    clocks: dict[int, int]
+
+    def contradiction(self) -> int:
+        """By how much, in all, calls end before a peer that they wait for has come."""
+        total = 0
+        for match, needs in self.meetings:
+            arrivals = [self.offsets[rank] + comm.start for rank, comm in match.items()]
+            ends = [self.offsets[rank] + comm.end for rank, comm in match.items()]
+            total += max(
+                0, *(max(arrivals[0], arrivals[need - 1]) - end for need, end in zip(needs, ends, strict=True))
+            )
+        return total
+
+
+def find_waiting(view: JobView, matches: Matches, notes: Notes) -> Waiting:
+    ran = [{r: c for r, c in match.items() if not c.is_mark or c.end > c.start} for match in matches.collectives]
+    ran = [match for match in ran if len(match) > 1 or is_folded(view)]
+    together = [match for match in ran if kind_of(match) in _END_TOGETHER]
+    if any(one.info.origin is None for one in view.values()):
+        text = (
+            "these graphs have no shared clock: ranks start together, and a transfer takes its quickest member's time"
+        )
+        notes.say("guessed", "no_shared_clock", text)
+        meetings = [(match, [len(match)] * len(match)) for match in together]
+        return Waiting(meetings + [(match, [1, 2]) for match in matches.transfers], *[dict.fromkeys(view, 0)] * 2)
+    clocks = clock_offsets(view, together, matches.transfers)
+    text = "ranks whose clock was corrected from the collectives"
+    notes.count("repaired", "clocks_corrected", text, sum(map(bool, clocks.values())))
+    offsets = _start_offsets(view, clocks)
+    return Waiting([_as_measured(match, offsets) for match in ran + matches.transfers], offsets, clocks)
+
+
+def _start_offsets(view: JobView, clocks: dict[int, int]) -> dict[int, int]:
+    starts = {rank: (one.info.origin or 0) - clocks[rank] for rank, one in view.items()}
+    first = min(starts.values())
+    return {rank: start - first for rank, start in starts.items()}
+
+
+def _as_measured(match: Match, offsets: dict[int, int]) -> tuple[Match, list[int]]:
+    """The members in order of arrival, and how many of them each waits for: not those that came after it ended."""
+    kind = kind_of(match)
+    if kind == "send":
+        (sender, send), (receiver, receive) = match.items()
+        buffered = offsets[sender] + send.end < offsets[receiver] + receive.start
+        return match, [1 if buffered else 2, 2]
+    members = sorted(match.items(), key=lambda member: offsets[member[0]] + member[1].start)
+    if kind in _ALL_WAIT:
+        return dict(members), [len(members)] * len(members)
+    arrivals = [offsets[rank] + comm.start for rank, comm in members]
+    came_in_time = (bisect_right(arrivals, offsets[rank] + comm.end) for rank, comm in members)
+    return dict(members), [max(place, count) for place, count in enumerate(came_in_time, 1)]

@@ -1,1 +1,0 @@
-"""Run one rank of a script on fake tensors, and note what it would do."""

@@ -1,0 +1,1 @@
+"""Load, write, check and repair a whole job on disk."""

@@ -1,1 +1,0 @@
-"""Changes to a job, each a function from graphs to graphs."""
