@@ -132,7 +132,10 @@ def host() -> None:
     for model in ("llama", "gpt2", "bert"):
         real_ms = float(subprocess.check_output([sys.executable, SCRIPTS / "tiny_on_cpu.py", model]))
         program = recording("tiny_on_cpu.py", 1, model, "dry", as_cuda=False).programs[0]
-        stated = sum(times.host_ns(one, program.forms[one.form] if one.form >= 0 else None) for one in program.events)
+        stated = sum(
+            times.host_ns(one, program.operator_infos[one.info_index] if one.info_index >= 0 else None)
+            for one in program.events
+        )
         print(f"{model}: {real_ms:.1f} ms; the stated costs give {stated / 1e6 / real_ms - 1:+.0%}")
 
 

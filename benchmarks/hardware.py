@@ -12,7 +12,7 @@ from benchmarks.hardware_tables import GEMM_GPUS, collectives, gemms, measured
 from chakra_tools import WhatIf, convert_job, load
 from chakra_tools.hardware.collective_time import Network, Placement, collective_time
 from chakra_tools.hardware.gpu import gpu_named
-from chakra_tools.hardware.kernel_time import kernel_time, mean_curves
+from chakra_tools.hardware.kernel_time import kernel_time, median_curves
 
 GPUS = {column: gpu_named(name) for column, name in GEMM_GPUS.items()}
 NODE_GB_S = 8  # the network of nccl-two-nodes.csv
@@ -27,7 +27,7 @@ def by_data_sheet(column: str):
     others = [gpu for other, gpu in GPUS.items() if other != column]
     share = float(np.median([gpu.attained["bfloat16"] for gpu in others]))
     return msgspec.structs.replace(
-        GPUS[column], curves=mean_curves([gpu.curves for gpu in others]), attained={"bfloat16": share}
+        GPUS[column], curves=median_curves([gpu.curves for gpu in others]), attained={"bfloat16": share}
     )
 
 

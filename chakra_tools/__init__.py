@@ -13,6 +13,7 @@ from chakra_tools.record.capture import capture
 
 if TYPE_CHECKING:
     from chakra_tools.api import load, replay_job
+    from chakra_tools.dry_run_api import dry_run
     from chakra_tools.hardware.cluster import Cluster
     from chakra_tools.pipeline.conversion import convert_job
     from chakra_tools.predict.what_if import WhatIf
@@ -25,6 +26,7 @@ __all__ = [
     "capture",
     "check_job",
     "convert_job",
+    "dry_run",
     "load",
     "repair_job",
     "replay_job",
@@ -35,6 +37,7 @@ _HOMES = {
     "WhatIf": "predict.what_if",
     "check_job": "storage.check_and_repair",
     "convert_job": "pipeline.conversion",
+    "dry_run": "dry_run_api",
     "load": "api",
     "repair_job": "storage.check_and_repair",
     "replay_job": "api",

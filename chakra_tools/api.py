@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from chakra_tools.edits.selection import chosen_ranks
 from chakra_tools.errors import require, require_extra
 from chakra_tools.files import PathLike, guarding
 from chakra_tools.formats.job_files import groups_path
 from chakra_tools.memory import collector_paused
 from chakra_tools.model.job import Graphs, Job
 from chakra_tools.notes import Notes
-from chakra_tools.predict.changes import chosen_ranks
-from chakra_tools.predict.replay_figures import ReplayFigures, kept_range, played, predict, steps_by_rank
+from chakra_tools.predict.replay_figures import ReplayFigures, predict, steps_by_rank, under_rules
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.assembly import assemble
 from chakra_tools.records import MAX_WORLD
@@ -54,7 +54,7 @@ def replay_job(
     output: PathLike | None = None,
     step: int | None = None,
 ) -> ReplayResult:
-    """Load and replay in one. With `output`, write the replayed run as graphs there."""
+    """Load a job and replay it. With `output`, write the replayed run as graphs there."""
     result = load(prefix, groups=groups).replay(what_if, slots=slots, step=step)
     if output is not None:
         result.saved(result.save(output))
@@ -81,10 +81,10 @@ class _Tables:
 
 
 class LoadedJob(_Tables):
-    """No method changes it."""
+    """A job, from files or from a prediction. No method changes it."""
 
     def __init__(self, prefix: str, job: Job | Callable[[], Graphs], inputs: list[PathLike]) -> None:
-        self.prefix, self._made, self._inputs = prefix, job, inputs
+        self.prefix, self._job_or_maker, self._inputs = prefix, job, inputs
 
     def __repr__(self) -> str:
         return f"<job {self.prefix}: {len(self.ranks):,} ranks, {len(self._graphs.nodes):,} nodes>"
@@ -98,7 +98,7 @@ class LoadedJob(_Tables):
         require(isinstance(what_if, WhatIf | None), "what_if", what_if, "a chakra_tools.WhatIf")
         require(slots in (False, True), "slots", slots, "True or False")
         with collector_paused():
-            return _predicted(self, what_if or WhatIf(), slots, step, None)
+            return _predicted(self, what_if or WhatIf(), slots=slots, step=step)
 
     def report(
         self,
@@ -115,7 +115,7 @@ class LoadedJob(_Tables):
         from chakra_tools.analysis.report import analyse
 
         given = WhatIf(ranks=ranks, traced_gpu=traced_gpu)
-        chosen_ranks(self._job, given)  # so that one which the job lacks is refused at once
+        chosen_ranks(self._job, given.ranks)  # so that a rank which the job lacks is refused at once
         fits = ranks is None or (page is not None and 0 < len(ranks) <= _MOST_DRAWN_RANKS)
         require(fits, "ranks", ranks, f"1 to {_MOST_DRAWN_RANKS} ranks for a page to draw")
         with self._guarding(page, *given.files), collector_paused():
@@ -152,7 +152,7 @@ class LoadedJob(_Tables):
         notes = Notes()
         with collector_paused():
             layout = lay_out(self._job, find_replicas(self._job, data_parallel_group, notes), int(ranks))
-            prediction = _predicted(self, what_if or WhatIf(), False, None, layout)
+            prediction = _predicted(self, what_if or WhatIf(), layout=layout)
         notes.say("guessed", "groups_widened", f"widened groups: {', '.join(layout.widened)}")
         prediction.notes += notes
         return ScaledJob(prediction, layout)
@@ -193,7 +193,7 @@ class LoadedJob(_Tables):
 
     @cached_property
     def _graphs(self) -> Graphs:
-        return self._made if isinstance(self._made, Job) else self._made()
+        return self._job_or_maker if isinstance(self._job_or_maker, Job) else self._job_or_maker()
 
     @cached_property
     def _job(self) -> Job:
@@ -205,10 +205,10 @@ class LoadedJob(_Tables):
 
 
 class ScaledJob(LoadedJob):
-    """`prediction` sets it against the job that it was scaled from. It lists the traced ranks, which stand for all."""
+    """A job with more replicas. Its `prediction` lists only the traced ranks, which stand for all."""
 
     def __init__(self, prediction: ReplayResult, layout: Layout) -> None:
-        super().__init__(prediction.job.prefix, prediction.job._made, prediction.job._inputs)
+        super().__init__(prediction.job.prefix, prediction.job._job_or_maker, prediction.job._inputs)
         self.prediction, self._layout = prediction, layout
 
     def __repr__(self) -> str:
@@ -219,11 +219,12 @@ class ScaledJob(LoadedJob):
         return list(range(self._layout.ranks))
 
     def _of_all_ranks(self) -> ReplayFigures:
+        """Return the prediction with a row for every rank."""
         from chakra_tools.edits.add_replicas import copied_ranks
 
         traced = {rank.rank: rank for rank in self.prediction.ranks}
-        origins = enumerate(copied_ranks(tuple(traced), self._layout))
-        return replace(self.prediction, ranks=[replace(traced[model], rank=rank) for rank, (model, _) in origins])
+        copies = enumerate(copied_ranks(tuple(traced), self._layout))
+        return replace(self.prediction, ranks=[replace(traced[original], rank=rank) for rank, (original, _) in copies])
 
 
 class ReplayResult(ReplayFigures, _Tables):
@@ -253,22 +254,22 @@ class ReplayResult(ReplayFigures, _Tables):
 
 
 def _predicted(
-    source: LoadedJob, what_if: WhatIf, slots: bool, step: int | None, layout: Layout | None
+    source: LoadedJob, what_if: WhatIf, *, slots: bool = False, step: int | None = None, layout: Layout | None = None
 ) -> ReplayResult:
-    figures, changed = predict(source._baseline, what_if, slots, step, layout)
-    run, machine = changed.run, changed.move.machine if changed.move else source._job.infos[0].machine
-    result = ReplayResult(**{field.name: getattr(figures, field.name) for field in fields(figures)})
+    figures, changed, estimate = predict(source._baseline, what_if, slots=slots, step=step, layout=layout)
+    run = changed.run
+    machine = changed.hardware.machine if changed.hardware else source._job.infos[0].machine
 
-    def graphs() -> Graphs:
+    def make_graphs() -> Graphs:
         from chakra_tools.predict.predicted_graphs import predicted_graphs, with_network_speed
 
-        speed = what_if.network_speed if what_if.ranks is None else 1
-        return predicted_graphs(
-            run, list(figures.changes), with_network_speed(machine, speed), layout, kept_range(figures)
-        )
+        network_speed = what_if.network_speed if what_if.ranks is None else 1
+        predicted_machine = with_network_speed(machine, network_speed)
+        return predicted_graphs(run, list(figures.changes), predicted_machine, layout, estimate.range_for_graphs())
 
-    result.job = LoadedJob(source.prefix, graphs, [*source._inputs, *what_if.files])
-    result._played = partial(played, run, slots, changed=figures.changes != source._job.changes)
+    result = ReplayResult(**vars(figures))
+    result.job = LoadedJob(source.prefix, make_graphs, [*source._inputs, *what_if.files])
+    result._played = partial(under_rules, run, slots, is_changed=figures.changes != source._job.changes)
     return result
 
 

@@ -98,22 +98,35 @@ class Batch:
 
     @contextlib.contextmanager
     def open(self, path: PathLike) -> Iterator[BinaryIO]:
-        """The stream can always seek."""
-        _check_output(path)
+        """Yield a stream for the file's content. It can always seek."""
         try:
-            if path is STANDARD_OUTPUT or (os.path.exists(path) and not os.path.isfile(path)):
+            if path is STANDARD_OUTPUT or _is_special_file(path):
+                _check_output(path)
                 with _spooled(path) as stream:
                     yield stream
-                return
-            target = Path(os.path.realpath(path))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            self.moves.append((partial_path(target), target))
-            with self.moves[-1][0].open("wb", buffering=_BUFFER) as stream:
-                yield stream
+            else:
+                with self.reserve(path).open("wb", buffering=_BUFFER) as stream:
+                    yield stream
         except BrokenPipeError:
             raise
         except OSError as error:
             raise WriteError(path, error) from error
+
+    def reserve(self, path: PathLike) -> Path:
+        """Return a hidden path that takes the place of `path` on commit. Another process may write it."""
+        _check_output(path)
+        if _is_special_file(path):
+            raise ChakraError(
+                f"Cannot write {path}: it exists, and is not a regular file.", "Choose another output path."
+            )
+        target = Path(os.path.realpath(path))
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise WriteError(path, error) from error
+        partial = partial_path(target)
+        self.moves.append((partial, target))
+        return partial
 
     def commit(self) -> None:
         """Earlier files are set aside until all new ones are in place."""
@@ -161,3 +174,7 @@ def atomic_batch() -> Iterator[Batch]:
         for partial, _ in batch.moves:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def _is_special_file(path: PathLike) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)

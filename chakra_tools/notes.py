@@ -38,6 +38,11 @@ class Notes:
         if count:
             self._counts[kind, key, text] = (self._counts.get((kind, key, text)) or 0) + count
 
+    def extend(self, notes: Iterable[Note]) -> None:
+        """Mention each of the notes, without its count."""
+        for note in notes:
+            self.say(note.kind, note.key, note.text)
+
     def __iter__(self) -> Iterator[Note]:
         return (Note(kind, text, count, key) for (kind, key, text), count in self._counts.items())
 

@@ -10,18 +10,18 @@ from click.testing import CliRunner
 
 from chakra_tools import WhatIf, convert_job, load
 from chakra_tools.astra import rank_faults as astra_rules
-from chakra_tools.astra.repair import tables_of
 from chakra_tools.cli.main import main
 from chakra_tools.convert.converter import convert
 from chakra_tools.formats.job_files import find_graphs
 from chakra_tools.formats.reader import read_graph
+from chakra_tools.formats.schema import message
+from chakra_tools.formats.wire import varint
 from chakra_tools.link.linker import link_files
 from chakra_tools.model.comm import CommOp, SimulatedComm
-from chakra_tools.model.info import Info
 from chakra_tools.model.kinds import COLLECTIVE
-from chakra_tools.model.node import Graph, Node
+from chakra_tools.model.node import Node
 from chakra_tools.model.node_order import earliest_ends
-from chakra_tools.storage.writing import write_files
+from chakra_tools.model.tables_builder import tables_of
 from sample_traces.generator import run, write_traces
 
 ROOT = Path(__file__).parent.parent
@@ -260,5 +260,28 @@ def foreign_node(node_id, kind=4, after=(), us=10, host=False, name="node", **co
 
 
 def foreign_job(prefix, *ranks, groups=None):
-    write_files({rank: Graph(Info(), list(nodes)) for rank, nodes in enumerate(ranks)}, groups or {}, prefix, [])
+    """Written with the protobuf library, since our own writer cannot produce a broken graph."""
+    for rank, nodes in enumerate(ranks):
+        messages = [message("GlobalMetadata")(version="0.0.4"), *map(_as_message, nodes)]
+        frames = [one.SerializeToString() for one in messages]
+        Path(f"{prefix}.{rank}.et").write_bytes(b"".join(varint(len(frame)) + frame for frame in frames))
+    Path(f"{prefix}.groups.json").write_text(json.dumps(groups or {}))
     return prefix
+
+
+def _as_message(node):
+    made = message("Node")(id=node.id, name=node.name, type=node.type, ctrl_deps=node.parents, data_deps=node.after)
+    made.start_time_micros = node.start // 1000
+    made.duration_micros = node.duration // 1000
+    made.attr.add(name="is_cpu_op", bool_val=node.on_host)
+    if node.payload:
+        made.inputs.MergeFromString(node.payload.inputs)
+    fields = {"num_ops": ("int64", node.num_ops), "tensor_size": ("uint64", node.tensor_size)}
+    if node.comm:
+        kinds = {"comm_type": "int64", "comm_size": "int64", "pg_name": "string"}
+        kinds |= dict.fromkeys(("comm_src", "comm_dst", "comm_tag"), "int32")
+        fields |= {name: (kind, getattr(node.comm.simulated, name)) for name, kind in kinds.items()}
+    for name, (kind, value) in fields.items():
+        if value is not None:
+            made.attr.add(name=name, **{f"{kind}_val": value})
+    return made

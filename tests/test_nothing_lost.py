@@ -13,8 +13,8 @@ from chakra_tools import ChakraError, convert_job, load
 from chakra_tools.cli import et_converter, trace_link
 from chakra_tools.formats.framing import frames, messages
 from chakra_tools.formats.job_files import file_state, writing_job
-from chakra_tools.formats.node_bytes import varint
 from chakra_tools.formats.reader import read_graph
+from chakra_tools.formats.wire import varint
 from chakra_tools.pipeline import cache, worker
 
 BIN = Path(sys.executable).parent
@@ -56,9 +56,14 @@ def test_the_cache_checks_the_graphs_that_it_keeps(job, tmp_path):
 
 
 def test_a_rank_that_cannot_be_written_leaves_the_earlier_job(job, tmp_path, monkeypatch):
-    before, opened = contents(job), worker.atomic_write
-    monkeypatch.setattr(worker, "whole_file", lambda path: opened("/dev/null/x" if path.endswith("1.et") else path))
-    with pytest.raises(ChakraError, match="Cannot write"):
+    def full_disk(stream, columns, *rest):
+        if columns.info.rank == 1:
+            raise OSError(28, "No space left on device")
+        write_columns(stream, columns, *rest)
+
+    before, write_columns = contents(job), worker.write_columns
+    monkeypatch.setattr(worker, "write_columns", full_disk)
+    with pytest.raises(ChakraError, match=r"Cannot write .*job\.1\.et: No space"):
         convert_job(write_traces(tmp_path / "u", 200), job, jobs=1)
     assert contents(job) == before
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from chakra_tools import ChakraError, check_job, convert_job, replay_job
 from chakra_tools.formats.framing import messages
-from chakra_tools.formats.node_bytes import varint
+from chakra_tools.formats.wire import varint
 from chakra_tools.traces.mend import mend_value
 from sample_traces.generator import Hardware, Job, Style, run
 

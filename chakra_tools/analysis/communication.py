@@ -9,7 +9,7 @@ import numpy as np
 
 from chakra_tools.analysis.breakdown import RankTime
 from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
-from chakra_tools.hardware.network import bus_factor
+from chakra_tools.hardware.collective_time import bus_factor
 from chakra_tools.model.kinds import NO_ROW
 
 _ALONE = "(groups of one)"

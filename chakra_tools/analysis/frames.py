@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from chakra_tools.analysis.roofline import flops_on_host
-from chakra_tools.convert.cost import LEAST
+from chakra_tools.kernels.catalogue import UNKNOWN_COST, flops_from_shapes
 from chakra_tools.model.info import OperatorCall
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
@@ -98,7 +97,7 @@ class Frames:
             sums = total(of_kernel, values[kernels].to_numpy(float, na_value=0))
             frame[column] = np.where(sums > 0, sums, np.nan)
         if job.computes_on_host.all():
-            frame["flops"] = frame["calls"] * np.array([flops_on_host(call) for call in job.operators], dtype=float)
+            frame["flops"] = frame["calls"] * np.array([flops_from_shapes(call) for call in job.operators], dtype=float)
         return frame.sort_values(["device_us", "self_us"], ascending=False, ignore_index=True)
 
     def _places(self, rows: Array) -> dict[str, Any]:
@@ -122,8 +121,10 @@ class Frames:
         costs = self.job.costs
         flops, size = np.full((2, len(self.job.nodes)), -1)
         is_copy = np.isin(self.job.nodes.role[costs.node], (Role.GPU_MEMCPY, Role.GPU_MEMSET))
-        flops[costs.node] = np.where(costs.flops > LEAST, costs.flops, -1)
-        size[costs.node] = np.where((costs.bytes > LEAST) & (is_copy | (costs.flops > LEAST)), costs.bytes, -1)
+        flops[costs.node] = np.where(costs.flops > UNKNOWN_COST, costs.flops, -1)
+        size[costs.node] = np.where(
+            (costs.bytes > UNKNOWN_COST) & (is_copy | (costs.flops > UNKNOWN_COST)), costs.bytes, -1
+        )
         return _known(flops), _known(size)
 
 

@@ -18,14 +18,17 @@ from chakra_tools.analysis.roofline import Limits, RooflineRow, work_of
 from chakra_tools.analysis.sites import Sites, SiteTime, by_site
 from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.analysis.verdict import DOMINATES, StepOutline, Verdict, blind_spots, verdict_of
-from chakra_tools.edits.remove_profiler import without_profiler
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.profiler import WORTH_A_WARNING
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import EdgeKind
 from chakra_tools.model.phases import PHASES
 from chakra_tools.notes import Notes, merge_notes
+from chakra_tools.predict.alternatives import alternatives_to
+from chakra_tools.predict.changes import apply_changes
 from chakra_tools.predict.replay_figures import ReplayedStep
+from chakra_tools.predict.step_range import StepEstimate, step_with_range
+from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.machine import gpus_of
 from chakra_tools.ranks.profiler_share import profiler_share
 from chakra_tools.replay.periods import step_index_of
@@ -83,25 +86,63 @@ class Report:
     trust: Trust
 
 
-def analyse(prefix: str, baseline: Baseline, number: int | None, traced_gpu: Gpu | None = None) -> Report:
-    job, place, notes = baseline.run.job, step_index_of(baseline.run.job, number), Notes()
-    step, sites, steps = TypicalStep(baseline.run, place), Sites(job), _steps(baseline)
+def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu: Gpu | None = None) -> Report:
+    step_index = step_index_of(baseline.run.job, step_number)
+    report, profiled, ideas = _describe_step(prefix, baseline, step_index, traced_gpu)
+    loader_ideas = [idea for idea in ideas if idea.topic == "loader"]
+    command = ["chakra", "replay", prefix]
+    if step_number is not None:
+        command += ["--step", str(step_number)]
+
+    # Where the profiler matters, the findings are about the step without it.
+    profiler_matters = report.trust.profiler_share > WORTH_A_WARNING
+    changed = apply_changes(baseline.run, WhatIf(without_profiler=profiler_matters))
+    real = profiled
+    flags = []
+    if profiler_matters:
+        real, ideas = _outline_and_ideas(TypicalStep(changed.run, step_index), report)
+        report.unprofiled_step_us = real.step_us
+        flags = ["--without-profiler"]
+
+    def without_profiler() -> StepEstimate:
+        return step_with_range(changed.run, alternatives_to(changed), step_index=step_index)
+
+    most_saved_share = 1 - real.unexplained if real.unexplained > DOMINATES else 1
+    report.findings = blind_spots(profiled, real, without_profiler, command)
+    report.findings += try_out(changed.run, ideas, command + flags, step_index, most_saved_share)
+    if profiler_matters and not any(finding.topic == "loader" for finding in report.findings):
+        loader_ideas = [idea._replace(warnings=(_LOADER_AS_PROFILED,)) for idea in loader_ideas]
+        as_profiled = try_out(baseline.run, loader_ideas, command, step_index, most_saved_share=1)
+        report.findings += [finding for finding in as_profiled if finding.share > WORTH_A_WARNING]
+    steps_us = [step.simulated_us for step in report.steps]
+    report.verdict = verdict_of(baseline.run.job, profiled, real, report.findings, steps_us)
+    return report
+
+
+def _describe_step(
+    prefix: str, baseline: Baseline, step_index: int | None, traced_gpu: Gpu | None
+) -> tuple[Report, StepOutline, list[candidates.Candidate]]:
+    """Return the report without its verdict and findings, the step in outline, and the what-ifs to try on it."""
+    job = baseline.run.job
+    notes = Notes()
+    step = TypicalStep(baseline.run, step_index)
+    sites = Sites(job)
     gpus: list[Gpu | None] = [traced_gpu] * len(job.ranks) if traced_gpu else gpus_of(job, notes)
-    profiled = _outline(step)
+    outline = _outline(step)
     families, shapes, limits = work_of(step, gpus[0] if len(job.computing) else None)
     report = Report(
         prefix=prefix,
-        verdict=Verdict("", "", 0, 0),
-        step_us=profiled.step_us,
+        verdict=Verdict(text="", bound_by="", share=0, unexplained_share=0),
+        step_us=outline.step_us,
         unprofiled_step_us=None,
-        of_steps=[job.steps.numbers[place] for place in step.places],
-        steps=steps,
-        phases=_phases(step, profiled.times),
+        of_steps=[job.steps.numbers[index] for index in step.places],
+        steps=_steps(baseline),
+        phases=_phases(step, outline.times),
         has_backward=step.phases.exists("backward"),
         findings=[],
-        ranks=profiled.times,
-        critical_path=profiled.path,
-        stragglers=stragglers(step, profiled.times),
+        ranks=outline.times,
+        critical_path=outline.path,
+        stragglers=stragglers(step, outline.times),
         collectives=traffic_by_group(step),
         host_syncs=blocking_syncs(step, sites),
         kernels=kernels(step),
@@ -113,25 +154,14 @@ def analyse(prefix: str, baseline: Baseline, number: int | None, traced_gpu: Gpu
         memory=memory_of(job, gpus),
         trust=_trust(baseline, notes),
     )
-    run, real, flags, loader = baseline.run, profiled, [], list(candidates.of_the_loader(step))
-    if report.trust.profiler_share > WORTH_A_WARNING:
-        del step  # a large job has room for one replay at a time
-        run, flags = without_profiler(run, None, Notes()).run, ["--without-profiler"]
-        step = TypicalStep(run, place)
-        real = _outline(step)
-        report.unprofiled_step_us = real.step_us
-    ideas = _candidates(step, real, report)
-    del step
-    command = ["chakra", "replay", prefix, *([] if number is None else ["--step", str(number)])]
-    most = 1 - real.unexplained if real.unexplained > DOMINATES else 1
-    report.findings = blind_spots(profiled, real, command) + try_out(run, ideas, command + flags, place, most)
-    if flags and not any(finding.topic == "loader" for finding in report.findings):
-        loader = [one._replace(warnings=(_LOADER_AS_PROFILED,)) for one in loader]
-        report.findings += [
-            one for one in try_out(baseline.run, loader, command, place, 1) if one.share > WORTH_A_WARNING
-        ]
-    report.verdict = verdict_of(job, profiled, real, report.findings, [one.simulated_us for one in steps])
-    return report
+    if report.trust.profiler_share > WORTH_A_WARNING:  # the other what-ifs are then tried without the profiler
+        return report, outline, list(candidates.of_the_loader(step))
+    return report, outline, _candidates(step, outline, report)
+
+
+def _outline_and_ideas(step: TypicalStep, report: Report) -> tuple[StepOutline, list[candidates.Candidate]]:
+    outline = _outline(step)
+    return outline, _candidates(step, outline, report)
 
 
 def _outline(step: TypicalStep) -> StepOutline:

@@ -6,24 +6,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
-from chakra_tools.convert.cost import LEAST
-from chakra_tools.hardware.arithmetic import arithmetic_of
 from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.kernels.catalogue import UNKNOWN_COST, arithmetic_of, flops_from_shapes
 from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, dtype_of_tensors, family_named
-from chakra_tools.kernels.flops import count_flops
-from chakra_tools.kernels.tensors import Argument, Tensor
 from chakra_tools.model.info import Kernel, OperatorCall
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.python_lists import python_literal_list
 from chakra_tools.model.tables import positions_in
 
-_CALLS_ANOTHER_MATMUL = re.compile("aten::(linear|matmul|conv\\dd|_?convolution|scaled_dot_product_attention)")
 _ENOUGH = 0.5  # of their time must have known FLOPs, for a utilisation to mean much
 _NO_OPERATOR = OperatorCall("", "", "")
 
@@ -69,15 +64,6 @@ class _Sum(NamedTuple):
     place: NodeRef | None
 
 
-def flops_on_host(call: OperatorCall) -> int | None:
-    if _CALLS_ANOTHER_MATMUL.fullmatch(call.name):
-        return None
-    shapes = [shape if isinstance(shape, list) else [] for shape in python_literal_list(call.shapes)]
-    sides = [tuple(side for side in shape if isinstance(side, int)) for shape in shapes]
-    counted = count_flops(call.name, [Argument(None, "", [Tensor(one, prod(one), 0)]) for one in sides], [])
-    return counted[0] if counted else None
-
-
 def _kernel_sums(step: TypicalStep) -> Iterator[_Sum]:
     job, nodes, costs, rows = step.job, step.job.nodes, step.job.costs, step.within(step.job.computing)
     kernels, operators, places = (
@@ -92,8 +78,8 @@ def _kernel_sums(step: TypicalStep) -> Iterator[_Sum]:
     ]
     _, firsts, keys = np.unique(likeness, return_index=True, return_inverse=True)
     length, weight = nodes.length[rows], step.weights(rows) / len(job.ranks)
-    costed = (flops > LEAST) | ((size > LEAST) & (nodes.role[rows] == Role.GPU_MEMCPY))
-    columns = 1, length, length * costed, flops * (flops > LEAST), size * costed
+    costed = (flops > UNKNOWN_COST) | ((size > UNKNOWN_COST) & (nodes.role[rows] == Role.GPU_MEMCPY))
+    columns = 1, length, length * costed, flops * (flops > UNKNOWN_COST), size * costed
     sums, examples = (
         [np.bincount(keys, weight * column).tolist() for column in columns],
         step.examples(rows, keys, length),
@@ -117,7 +103,7 @@ def _host_sums(step: TypicalStep) -> Iterator[_Sum]:
     counts, owns, wholes = (np.bincount(keys, weight * column).tolist() for column in (1, own, nodes.length[rows]))
     for key, place in step.examples(rows, keys, own).items():
         call = job.operators[key]
-        flops, dtype = flops_on_host(call) or 0, dtype_of_tensors(tuple(map(str, python_literal_list(call.types))))
+        flops, dtype = flops_from_shapes(call) or 0, dtype_of_tensors(tuple(map(str, python_literal_list(call.types))))
         costed = wholes[key] * bool(flops)
         yield _Sum(call, family_named(call.name), dtype, counts[key], owns[key], costed, flops * counts[key], 0, place)
 

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from chakra_tools.analysis.critical_path import by_operator
-from chakra_tools.analysis.memory import memory_of
+from chakra_tools.analysis.memory import RankMemory, memory_of
 from chakra_tools.analysis.typical_step import TypicalStep
 from chakra_tools.edits.data_parallel_groups import find_replicas
 from chakra_tools.edits.replica_layout import Layout, lay_out
+from chakra_tools.edits.selection import chosen_ranks
 from chakra_tools.errors import ChakraError, require_extra
 from chakra_tools.notes import Note, Notes
-from chakra_tools.predict.alternatives import doubts_of, known_spreads, step_range, variants_of
-from chakra_tools.predict.changes import Changed, apply, chosen_ranks
+from chakra_tools.predict.alternatives import alternatives_to
+from chakra_tools.predict.changes import Changed, apply_changes
+from chakra_tools.predict.replay_figures import notes_that_still_hold
+from chakra_tools.predict.step_range import step_with_range
 from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.progress import tracked
-from chakra_tools.ranks.profiler_share import PROFILER_OVERHEAD
 from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.replay.run import Baseline
 
@@ -75,66 +77,89 @@ class Sweep:
 
 
 class _Sweeper:
-    def __init__(self, baseline: Baseline, base: WhatIf, group: str | None) -> None:
-        self.baseline, self.job, self.group = baseline, baseline.run.job, group
-        kept = [note for note in self.job.notes if not (base.removes_profiler and note.key == PROFILER_OVERHEAD)]
-        self.notes, self.world = Notes([*kept, *baseline.lag_notes]), world_size(view_of(self.job))
-        self.origin, self.base = TracedHardware(baseline.run, base.source_gpu), base
-        self.narrow_steps: dict[str, float] = {}
+    def __init__(self, baseline: Baseline, base: WhatIf, data_parallel_group: str | None) -> None:
+        self.traced = baseline.run
+        self.job = baseline.run.job
+        self.base = base
+        self.data_parallel_group = data_parallel_group
+        self.notes = Notes([*notes_that_still_hold(self.job, base), *baseline.lag_notes])
+        self.world = world_size(view_of(self.job))
+        self.traced_hardware = TracedHardware(baseline.run, base.source_gpu)
+        self._unscaled_steps_ns: dict[str, float] = {}  # by machine
 
-    def layouts(self, counts: Sequence[int]) -> dict[int, Layout | None]:
-        wider = [ranks for ranks in counts if ranks != self.world]
-        replicas = find_replicas(self.job, self.group, self.notes) if wider else None
-        return {ranks: lay_out(self.job, replicas, ranks) if replicas and ranks in wider else None for ranks in counts}
-
-    def changed(self, what_if: WhatIf, layout: Layout | None, notes: Notes) -> Changed:
-        move = self.origin.move(what_if, chosen_ranks(self.job, what_if), layout, notes)
-        return apply(self.baseline.run, what_if, notes, move=move)
+    def layouts(self, rank_counts: Sequence[int]) -> dict[int, Layout | None]:
+        layouts: dict[int, Layout | None] = dict.fromkeys(rank_counts)
+        other_counts = [ranks for ranks in rank_counts if ranks != self.world]
+        if other_counts:
+            replicas = find_replicas(self.job, self.data_parallel_group, self.notes)
+            layouts.update({ranks: lay_out(self.job, replicas, ranks) for ranks in other_counts})
+        return layouts
 
     def point(self, settings: dict[str, Any], layout: Layout | None, notes: Notes) -> Point:
         what_if = replace(self.base, **settings)
-        changed = self.changed(what_if, layout, notes)
+        changed = self._changed(what_if, layout, notes)
         step = TypicalStep(changed.run, None)
-        time, variants = step.periods.of_job, variants_of(self.baseline.run, changed, what_if)
-        doubts = doubts_of(variants, time, known_spreads(self.job, self.baseline.window.steps, None), None)
-        if (key := repr(settings)) not in self.narrow_steps:
-            self.narrow_steps[key] = self.changed(what_if, None, Notes()).run.periods().of_job if layout else time
-        shares: Counter[str] = Counter()
-        for share in by_operator(step):
-            shares[share.kind] += share.share  # type: ignore[assignment]
-        limit, share_of_it = shares.most_common(1)[0] if shares else ("host", 0)
-        machine = changed.move.machine if changed.move else self.job.infos[0].machine
-        gpu = machine.gpu or self.origin.gpus[0]
+        step_ns = step.periods.of_job
+        estimate = step_with_range(changed.run, alternatives_to(changed), periods=step.periods)
+
+        machine_key = repr(settings)
+        if machine_key not in self._unscaled_steps_ns:
+            unscaled_ns = self._changed(what_if, None, Notes()).run.periods().of_job if layout else step_ns
+            self._unscaled_steps_ns[machine_key] = unscaled_ns
+
+        limit, limit_share = _main_limit(step)
+        machine = changed.hardware.machine if changed.hardware else self.job.infos[0].machine
+        gpu = machine.gpu or self.traced_hardware.gpus[0]
         memory = memory_of(self.job, [gpu] * len(self.job.ranks))
-        fits = [one.fits for one in memory]
         return Point(
-            gpu.name if gpu else None,
-            layout.ranks if layout else self.world,
+            gpu=gpu.name if gpu else None,
+            ranks=layout.ranks if layout else self.world,
             **asdict(machine.cluster),
-            step_us=time / 1000,
-            step_range_us=step_range(time / 1000, doubts),
-            scaling_efficiency=self.narrow_steps[key] / time if time else 1.0,
+            step_us=estimate.step_us,
+            step_range_us=estimate.range_us,
+            scaling_efficiency=self._unscaled_steps_ns[machine_key] / step_ns if step_ns else 1.0,
             limited_by=limit,
-            limit_share=share_of_it,
-            main_doubt=doubts[0].cause if doubts else None,
-            peak_bytes=max((one.peak_bytes for one in memory if one.peak_bytes is not None), default=None),
-            fits=False if False in fits else None if None in fits else True,
+            limit_share=limit_share,
+            main_doubt=estimate.uncertainties[0].cause if estimate.uncertainties else None,
+            peak_bytes=max((rank.peak_bytes for rank in memory if rank.peak_bytes is not None), default=None),
+            fits=_all_fit(memory),
         )
 
+    def _changed(self, what_if: WhatIf, layout: Layout | None, notes: Notes) -> Changed:
+        hardware = self.traced_hardware.target(what_if, chosen_ranks(self.job, what_if.ranks), layout, notes)
+        return apply_changes(self.traced, what_if, notes, hardware=hardware)
 
-def sweep(prefix: str, baseline: Baseline, base: WhatIf, axes: Mapping[str, Sequence[Any]], group: str | None) -> Sweep:
+
+def _main_limit(step: TypicalStep) -> tuple[str, float]:
+    """Return the kind of work that has the most of the critical path, and its share."""
+    shares: dict[str, float] = defaultdict(float)
+    for part in by_operator(step):
+        shares[part.kind] += part.share
+    return max(shares.items(), key=lambda item: item[1], default=("host", 0))
+
+
+def _all_fit(memory: list[RankMemory]) -> bool | None:
+    answers = {rank.fits for rank in memory}
+    if False in answers:
+        return False
+    return None if None in answers else True
+
+
+def sweep(
+    prefix: str, baseline: Baseline, base: WhatIf, axes: Mapping[str, Sequence[Any]], data_parallel_group: str | None
+) -> Sweep:
     if (count := math.prod(map(len, axes.values()))) > MOST_POINTS:
         raise ChakraError(f"The sweep has {count:,} points, and the limit is {MOST_POINTS:,}.", "Give fewer values.")
     for name in axes.keys() - {"ranks"}:
         for value in axes[name]:
             replace(base, **{name: value})  # so that a bad value is refused at once
-    sweeper, points, said = _Sweeper(baseline, base, group), [], Counter[Note]()
+    sweeper, points, points_with_note = _Sweeper(baseline, base, data_parallel_group), [], Counter[Note]()
     layouts = sweeper.layouts(axes.get("ranks", [sweeper.world]))
     for values in tracked(list(product(*axes.values())), "Sweeping"):
         settings, notes = dict(zip(axes, values, strict=True)), Notes()
         layout = layouts[settings.pop("ranks", sweeper.world)]
         points.append(sweeper.point(settings, layout, notes))
-        said.update(notes)
+        points_with_note.update(notes)
     # That a setting changes nothing at some points is no news: the table shows it.
-    kept = [note for note, times in said.items() if note.key != "no_effect" or times == count]
-    return Sweep(prefix, list(axes), points, [*sweeper.notes, *kept])
+    point_notes = [note for note, times in points_with_note.items() if note.key != "no_effect" or times == count]
+    return Sweep(prefix, list(axes), points, [*sweeper.notes, *point_notes])

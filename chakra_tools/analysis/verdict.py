@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from typing import NamedTuple
 from chakra_tools.analysis.breakdown import RankTime
 from chakra_tools.analysis.candidates import place_on_path
 from chakra_tools.analysis.critical_path import PathShare
-from chakra_tools.analysis.findings import Opportunity
+from chakra_tools.analysis.findings import Opportunity, saving_range_us
 from chakra_tools.model.job import Job
+from chakra_tools.predict.step_range import StepEstimate
 from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.text import ms, rough_ms, short
 
@@ -53,67 +55,112 @@ class StepOutline(NamedTuple):
         return max(shares.items(), key=lambda item: item[1], default=("host", 0.0))
 
 
-def blind_spots(profiled: StepOutline, real: StepOutline, command: list[str]) -> list[Opportunity]:
+def blind_spots(
+    profiled: StepOutline, real: StepOutline, without_profiler: Callable[[], StepEstimate], command: list[str]
+) -> list[Opportunity]:
     """Where the profiler or unexplained time dominates, that is the first thing to know."""
-    found, saving = [], profiled.step_us - real.step_us
-    if saving > DOMINATES * profiled.step_us:
-        share = saving / profiled.step_us
-        text = (
-            f"The profiler dominates: about {share:.0%} of this step is its cost, {ms(saving * 1000)}. The findings "
-            'below are of the step without it. Capture with detail="split", or give replay the real --step-time.'
-        )
-        line, place = shlex.join([*command, "--without-profiler"]), place_on_path(profiled.path, "host")
-        found.append(Opportunity(text, saving, share, line, [saving, saving], "profiler", [], place))
-    if (share := profiled.unexplained) > DOMINATES:
-        stall = next(one for one in profiled.path if one.kind == "stall")
-        hint = {"[stall]": "Another process, or a wait that was not recorded, may hold it up."}.get(
-            stall.operator, f"Most likely it is {stall.operator.strip('[]')}."
-        )
-        text = (
-            f"{share:.0%} of this step is unexplained: the device had work, and the trace shows nothing running. {hint}"
-        )
-        found.append(Opportunity(text, 0.0, 0.0, shlex.join(command), [0.0, 0.0], "unexplained", [], stall.place))
-    return found[:: -1 if profiled.unexplained * profiled.step_us > saving else 1]
+    findings = []
+    profiler_us = profiled.step_us - real.step_us
+    if profiler_us > DOMINATES * profiled.step_us:
+        findings.append(_profiler_dominates(profiled, without_profiler(), command))
+    if profiled.unexplained > DOMINATES:
+        is_larger = profiled.unexplained * profiled.step_us > profiler_us
+        findings.insert(0 if is_larger else len(findings), _stalls_dominate(profiled, command))
+    return findings
+
+
+def _profiler_dominates(profiled: StepOutline, without_profiler: StepEstimate, command: list[str]) -> Opportunity:
+    saving_us = round(profiled.step_us - without_profiler.step_us, 3)
+    share = saving_us / profiled.step_us
+    text = (
+        f"The profiler dominates: about {share:.0%} of this step is its cost, {ms(saving_us * 1000)}. The findings "
+        'below are of the step without it. Capture with detail="split", or give replay the real --step-time.'
+    )
+    return Opportunity(
+        text=text,
+        saving_us=saving_us,
+        share=share,
+        command=shlex.join([*command, "--without-profiler"]),
+        saving_range_us=saving_range_us(profiled.step_us, without_profiler),
+        topic="profiler",
+        warnings=[],
+        place=place_on_path(profiled.path, "host"),
+    )
+
+
+def _stalls_dominate(profiled: StepOutline, command: list[str]) -> Opportunity:
+    stall = next(share for share in profiled.path if share.kind == "stall")
+    if stall.operator == "[stall]":
+        hint = "Another process, or a wait that was not recorded, may hold it up."
+    else:
+        hint = f"Most likely it is {stall.operator.strip('[]')}."
+    text = f"{profiled.unexplained:.0%} of this step is unexplained: the device had work, and the trace shows nothing running."
+    return Opportunity(
+        text=f"{text} {hint}",
+        saving_us=0.0,
+        share=0.0,
+        command=shlex.join(command),
+        saving_range_us=[0.0, 0.0],
+        topic="unexplained",
+        warnings=[],
+        place=stall.place,
+    )
 
 
 def verdict_of(
     job: Job, profiled: StepOutline, real: StepOutline, findings: list[Opportunity], steps_us: list[float]
 ) -> Verdict:
+    """`real` is the step without the profiler where that matters, and otherwise `profiled` itself."""
     bound, share = real.bound()
-    if loader := next((one for one in findings if one.topic == "loader" and one.share > DOMINATES), None):
-        bound, share = "loader", loader.share
-    what = "the host's operators bound it" if bound == "compute" and not len(job.computing) else _BOUNDS[bound]
-    what += f" ({share:.0%} of the {'step' if loader else 'critical path'})"
+    measure = "critical path"
+    for finding in findings:
+        if finding.topic == "loader" and finding.share > DOMINATES:
+            bound = "loader"
+            share = finding.share
+            measure = "step"
+    is_cpu_compute = bound == "compute" and not len(job.computing)
+    limit = "the host's operators bound it" if is_cpu_compute else _BOUNDS[bound]
+    limit += f" ({share:.0%} of the {measure})"
     bubble = fmean(time.phases_us.get("bubble", 0) / (time.step_us or 1) for time in real.times)
     if bubble > _WORTH_NAMING:
-        what += f", with a pipeline bubble of {bubble:.0%}"
-    step = f"A step {'would take' if job.changes else 'takes'} {rough_ms(profiled.step_us * 1000)}"
+        limit += f", with a pipeline bubble of {bubble:.0%}"
+
+    verb = "would take" if job.changes else "takes"
+    step = f"A step {verb} {rough_ms(profiled.step_us * 1000)}"
     if real.step_us > (1 - _NEGLIGIBLE) * profiled.step_us:
-        first = f"{step}, and {what}."
+        summary = f"{step}, and {limit}."
     else:
-        first = f"{step} under the profiler and about {rough_ms(real.step_us * 1000)} without it, where {what}."
-    return Verdict(f"{first} {_trust(job, profiled, real, steps_us)}", bound, share, profiled.unexplained)
+        summary = f"{step} under the profiler and about {rough_ms(real.step_us * 1000)} without it, where {limit}."
+    return Verdict(f"{summary} {_trust(job, profiled, real, steps_us)}", bound, share, profiled.unexplained)
 
 
 def _trust(job: Job, profiled: StepOutline, real: StepOutline, steps_us: list[float]) -> str:
-    doubts, is_rough = [], profiled.unexplained > DOMINATES
+    caveats = []
+    is_rough = profiled.unexplained > DOMINATES
+    info = job.infos[0]
     if job.changes:
-        low, high = (rough_ms(ratio * profiled.step_us * 1000) for ratio in job.infos[0].account.step_range)
+        low, high = (rough_ms(ratio * profiled.step_us * 1000) for ratio in info.account.step_range)
         span = "" if low == high else f", from {low} to {high}"
-        doubts.append(f"it is a prediction ({short('; '.join(job.changes), 120)}){span}")
+        caveats.append(f"it is a prediction ({short('; '.join(job.changes), 120)}){span}")
     if profiled.unexplained > _WORTH_NAMING:
-        doubts.append(f"{profiled.unexplained:.0%} of this step is unexplained")
-    if real is not profiled and not job.infos[0].profiling.unprofiled_step:
-        doubts.append("the profiler's cost is only estimated")
-        is_rough |= real.step_us < (1 - DOMINATES) * profiled.step_us
-    if len(job.comm_ops) and not job.infos[0].account.folded and len(job.ranks) < (world := world_size(view_of(job))):
-        doubts.append(f"only {len(job.ranks):,} of {world:,} ranks {'was' if len(job.ranks) == 1 else 'were'} traced")
+        caveats.append(f"{profiled.unexplained:.0%} of this step is unexplained")
+    if real is not profiled and not info.profiling.unprofiled_step:
+        caveats.append("the profiler's cost is only estimated")
+        if real.step_us < (1 - DOMINATES) * profiled.step_us:
+            is_rough = True
+    world = world_size(view_of(job))
+    if len(job.comm_ops) and not info.account.folded and len(job.ranks) < world:
+        verb = "was" if len(job.ranks) == 1 else "were"
+        caveats.append(f"only {len(job.ranks):,} of {world:,} ranks {verb} traced")
     periods = steps_us[1:]
     if len(steps_us) == 1 and not job.changes:
-        doubts.append("only one step was traced")
+        caveats.append("only one step was traced")
     elif periods and max(periods) > (1 + _WORTH_NAMING) * min(periods):
-        doubts.append(f"its steps run from {rough_ms(min(periods) * 1000)} to {rough_ms(max(periods) * 1000)}")
-    if not doubts:
+        caveats.append(f"its steps run from {rough_ms(min(periods) * 1000)} to {rough_ms(max(periods) * 1000)}")
+
+    if not caveats:
         return f"That rests on {len(steps_us):,} traced steps, of which little is unexplained."
-    listed = doubts[0] if len(doubts) == 1 else f"{', '.join(doubts[:-1])}, and {doubts[-1]}"
-    return f"{'Trust that only roughly' if is_rough else 'Keep in mind that'}{':' * is_rough} {listed}."
+    listed = caveats[0] if len(caveats) == 1 else f"{', '.join(caveats[:-1])}, and {caveats[-1]}"
+    if is_rough:
+        return f"Trust that only roughly: {listed}."
+    return f"Keep in mind that {listed}."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from copy import copy
 
 from msgspec import Struct
 
@@ -25,7 +24,6 @@ class Agreement(Struct):
     groups: Groups  # for the groups file
     members: Members
     matches: Matches  # only those that ASTRA-sim models
-    all_matches: Matches
 
 
 def agree(view: JobView, given: Groups, notes: Notes) -> Agreement:
@@ -39,13 +37,13 @@ def agree(view: JobView, given: Groups, notes: Notes) -> Agreement:
         lower(comm, numbers.get(comm.group, DEFAULT_GROUP), size, obstacles.get(id(comm), ""))
         if comm.kind in TRANSFER_KINDS and comm.simulated.type != COLLECTIVE:
             comm.simulated.comm_tag = tag
-    everything = copy(matches)
+
     matches.collectives = [match for match in matches.collectives if _is_modelled(match)]
     matches.transfers = [match for match in matches.transfers if not _obstacle(match)]
     for match in matches.collectives:
         _even_sizes(match)
     agree_on_transfers(matches.transfers)
-    return Agreement(groups, members, matches, everything)
+    return Agreement(groups, members, matches)
 
 
 def _obstacles(view: JobView, members: Members, matches: Matches) -> Obstacles:

@@ -35,7 +35,7 @@ def check_files(graphs: Graphs, unreadable: list[Finding], groups_file: Path, ne
     packed = [
         Finding("gzipped", f"{source.path} is gzipped; ASTRA-sim reads only plain files", rank)
         for rank, source in zip(graphs.ranks, graphs.sources, strict=True)
-        if _is_gzipped(source.path)
+        if source.path and _is_gzipped(source.path)
     ]
     result = check_graphs(graphs, unreadable)
     result.faults[:0] = packed

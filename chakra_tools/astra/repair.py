@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from chakra_tools.astra.agreement import Agreement, agree
 from chakra_tools.astra.checking import check_graphs
@@ -14,12 +13,11 @@ from chakra_tools.astra.repair_rank import close_graph, drop_sources, repair_ran
 from chakra_tools.astra.trial import AstraTrial
 from chakra_tools.model.comm import Groups, SimulatedComm
 from chakra_tools.model.finding import Finding, about
-from chakra_tools.model.job import Graphs, Source
+from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import COLLECTIVE, COMM_TYPES, DEFAULT_GROUP, SEND, collective_name
 from chakra_tools.model.node import Graph, comm_ops_of, update_comm_nodes
 from chakra_tools.model.node_order import topological
-from chakra_tools.model.rank_columns import columns_of_any
-from chakra_tools.model.tables_builder import TablesBuilder
+from chakra_tools.model.tables_builder import tables_of
 from chakra_tools.notes import Note, Notes
 from chakra_tools.ranks.view import JobView, RankView, adopt_foreign, world_size
 from chakra_tools.text import rank_list
@@ -34,13 +32,6 @@ class RepairResult:
     changes: list[Finding]
     faults: list[Finding]  # those that could not be mended
     notes: list[Note]
-
-
-def tables_of(files: Files, groups: Groups) -> Graphs:
-    builder = TablesBuilder()
-    for rank, graph in files.items():
-        builder.add(rank, columns_of_any(rank, graph), Source(Path(), ""))
-    return builder.build(groups)
 
 
 def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Finding], Groups]:

@@ -11,7 +11,7 @@ from chakra_tools.astra.slots import COMM_SLOT, NO_SLOT, SlotReplayer, SlotRun, 
 from chakra_tools.model.finding import Finding
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import COMM_TYPES, NO_ROW
-from chakra_tools.model.tables import Collectives, is_any_of
+from chakra_tools.model.tables import NO_COLLECTIVES, Collectives, is_any_of
 from chakra_tools.replay.longest_path import LongestPath, refuse_too_long
 from chakra_tools.replay.plan import ReplayPlan, make_plan
 from chakra_tools.replay.schedule import NEVER, StartTimes
@@ -19,7 +19,6 @@ from chakra_tools.replay.timing import Timing, timing_of
 from chakra_tools.text import short
 
 _NETWORK_SLOWDOWNS = (1, 0.01, 100)
-_ALONE = Collectives.of([], [])
 
 
 class AstraTrial:
@@ -32,7 +31,7 @@ class AstraTrial:
     @cached_property
     def without_slots(self) -> SlotRun:
         """Each rank alone, as if ASTRA-sim could run any number of nodes at once."""
-        return self._longest_path(make_plan(self.graphs, _ALONE), self._timing(1))
+        return self._longest_path(make_plan(self.graphs, NO_COLLECTIVES), self._timing(1))
 
     @cached_property
     def alone(self) -> SlotRun:
@@ -54,7 +53,7 @@ class AstraTrial:
 
     @cached_property
     def _plan_alone(self) -> ReplayPlan:
-        return make_plan(self.graphs, _ALONE, self.order)
+        return make_plan(self.graphs, NO_COLLECTIVES, self.order)
 
     def _calls_form_chains(self) -> bool:
         """Then no call can ever keep another from its slot. They do if one path leads through all of a rank's."""

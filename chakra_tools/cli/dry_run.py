@@ -7,25 +7,30 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from chakra_tools.cli.common import Command, json_option
+from chakra_tools.cli.common import POSITIVE, Command, json_option
 from chakra_tools.cli.hardware_options import cluster_options, gpu_option, traced_gpu_option
 from chakra_tools.cli.terminal import say, say_all, say_json
 from chakra_tools.text import ms, rank_list, short, size
 
 if TYPE_CHECKING:
-    from chakra_tools.dryrun.prediction import DryRun
+    from chakra_tools.dryrun.prediction import DryRunFigures
 
-_MOST_RANKS = 1 << 17
+_METHOD_TEXTS = {
+    "measured": "measured in the trace",
+    "scaled": "scaled from similar kernels in the trace",
+    "modelled": "estimated from FLOPs and bytes",
+    "unknown": "guessed from bytes alone",
+}
 
 
 @click.command("dry-run", cls=Command, context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--ranks", type=click.IntRange(1, _MOST_RANKS), default=1, show_default=True, help="The number of ranks in all."
-)
+@click.option("--ranks", type=POSITIVE, default=1, show_default=True, help="The number of ranks in all.")
 @gpu_option
 @cluster_options()
 @click.option("-o", "--output", metavar="PREFIX", help="Write the job's graphs there. Without it, only predict.")
-@click.option("--timings-from", metavar="PREFIX", help="A real job, whose operators, calls and host give their times.")
+@click.option(
+    "--timings-from", metavar="PREFIX", help="Take the times of kernels, collectives and the host from this job."
+)
 @traced_gpu_option
 @click.option("--every-rank", is_flag=True, help="Run each rank, not only those that seem to differ.")
 @click.option("--write-all", is_flag=True, help="Write each rank's graph, however large the job.")
@@ -38,39 +43,18 @@ _MOST_RANKS = 1 << 17
 @json_option
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def command(
-    script: str,
-    args: tuple[str, ...],
-    ranks: int,
-    output: str | None,
-    timings_from: str | None,
-    every_rank: bool,
-    write_all: bool,
-    allow_writes: tuple[str, ...],
-    as_json: bool,
-    **hardware: Any,
-) -> None:
+def command(script: str, args: tuple[str, ...], output: str | None, as_json: bool, **options: Any) -> None:
     """Predict the step and the memory of a torchrun SCRIPT, with no GPU. Our flags go before it, and its ARGS after."""
-    from chakra_tools.dryrun.launcher import record
-    from chakra_tools.dryrun.prediction import predict, timer_for
-    from chakra_tools.dryrun.program import Script
-    from chakra_tools.formats.job_files import find_graphs
-    from chakra_tools.notes import Notes
-    from chakra_tools.predict.what_if import WhatIf
+    from chakra_tools.dry_run_api import dry_run
 
-    notes, machine = Notes(), WhatIf(**hardware)
-    timer = timer_for(machine, timings_from, notes)
-    inputs = *machine.files, *(find_graphs(timings_from).values() if timings_from else ())
-    to_run = Script(script, args, ranks, timer.network.gpus_per_node, not timer.on_host)
-    recording = record(to_run, every_rank, allow_writes, warn=lambda note: say(str(note), err=True))
-    result = predict(recording, timer, notes, output, write_all, inputs)
+    result = dry_run(script, args, output=output, on_warning=lambda note: say(str(note), err=True), **options)
     if as_json:
         say_json(result)
     else:
         say_all(_lines(result, output))
 
 
-def _lines(result: DryRun, output: str | None) -> Iterator[str]:
+def _lines(result: DryRunFigures, output: str | None) -> Iterator[str]:
     low, high = (ms(us * 1000) for us in result.step_range_us)
     ranks = f"{result.ranks:,} {'rank' if result.ranks == 1 else 'ranks'}"
     yield f"Predicted step time: {ms(result.step_us * 1000)}, on {ranks} of {result.gpu or 'the traced machine'}"
@@ -82,7 +66,10 @@ def _lines(result: DryRun, output: str | None) -> Iterator[str]:
         yield f"It {verb} the {size(result.capacity_bytes)} that the GPU has for tensors."
     if result.flops:
         yield "A step takes " + ", ".join(f"{count:.3g} FLOPs in {dtype}" for dtype, count in result.flops.items())
-    yield "Kernels' times: " + ", ".join(f"{share:.0%} {way}" for way, share in result.timed_by.items())
+    if result.timed_by:
+        shares = [f"{share:.0%} is {_METHOD_TEXTS[method]}" for method, share in result.timed_by.items()]
+        caveat = "" if {"measured", "scaled"} & result.timed_by.keys() else "; no kernel was measured"
+        yield f"Of the kernel time, {', and '.join(shares)}{caveat}."
     yield from map(str, result.notes)
     if output is not None:
         yield f"\nWrote ranks {short(rank_list(result.ranks_written))} to {output}"

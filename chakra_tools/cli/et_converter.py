@@ -104,13 +104,11 @@ def convert_linked(
     from chakra_tools.formats.byte_stream import ReadOptions
     from chakra_tools.formats.writer import write_graph
     from chakra_tools.link.reader import read_linked
-    from chakra_tools.model.node_order import earliest_ends
 
     source, output = input_named(source), output_named(output)
     guard([source], [output, log])
     graph = convert(read_linked(source, ReadOptions(strict, max_size)), num_dims, comm_kernels)
-    ends = earliest_ends(graph.nodes)
-    write_graph(graph, output, ends)
+    times = write_graph(graph, output)
     info, figures = graph.info, graph.info.account
     account = RankAccount(
         output=output,
@@ -122,7 +120,7 @@ def convert_linked(
         profiled_us=(info.profiled or 0) / 1000,
         notes=figures.notes,
         nodes=len(graph.nodes),
-        simulated_us=max(ends.values()) / 1000,
+        simulated_us=max(times.replayed_end) / 1000,
         costed_share=figures.costed_share,
     )
     simulation = _simulation(graph) if simulate else []
@@ -134,8 +132,8 @@ def convert_linked(
 
 
 def _simulation(graph: Graph) -> list[str]:
-    from chakra_tools.astra.repair import tables_of
     from chakra_tools.astra.trial import AstraTrial
+    from chakra_tools.model.tables_builder import tables_of
     from chakra_tools.text import ms, short
 
     graphs = tables_of({0: graph}, {})

@@ -7,8 +7,8 @@ from typing import Any
 from chakra_tools.files import Batch, PathLike
 from chakra_tools.formats.attributes import encode_attribute
 from chakra_tools.formats.job_files import graph_path
-from chakra_tools.formats.node_bytes import varint
 from chakra_tools.formats.schema import message
+from chakra_tools.formats.wire import varint
 
 Attr = tuple[str, str, Any]  # name, type, value
 

@@ -8,7 +8,8 @@ from collections import Counter
 import msgspec
 
 from chakra_tools.convert.communication import Communication, DescribedComm
-from chakra_tools.convert.thread import MICROSECOND, Ref
+from chakra_tools.convert.thread import MICROSECOND
+from chakra_tools.model.node import NodeIds
 from chakra_tools.traces.events import KERNEL, DeviceOp
 
 DEVICE_SLACK = 2 * MICROSECOND  # rounding between two device times
@@ -20,7 +21,7 @@ class QueuedWork(msgspec.Struct, eq=False, gc=False):
     op: DeviceOp
     stream: tuple[int, int]
     comms: list[DescribedComm] | None
-    ids: Ref = ()  # its nodes, once it is placed
+    ids: NodeIds = ()  # its nodes, once it is placed
     end: int = 0  # in the replay
     serial: int = 0  # its place in the order of placing
 

@@ -10,12 +10,13 @@ from operator import attrgetter
 from chakra_tools.convert.comm_calls import CommCalls
 from chakra_tools.convert.communication import Communication, DescribedComm
 from chakra_tools.convert.device import Device, QueuedWork
+from chakra_tools.convert.event_builder import EventGraphBuilder, payload_of
 from chakra_tools.convert.handover import Burst, survey_threads
 from chakra_tools.convert.host_waits import Awaited, HostWaits
 from chakra_tools.convert.spans import Spans, plan_spans
 from chakra_tools.convert.stream_waits import StreamWaits
-from chakra_tools.convert.streams import BEFORE_ALL, Streams, issue_places
-from chakra_tools.convert.thread import MIN_GAP, Builder, Thread, payload_of
+from chakra_tools.convert.streams import BEFORE_ALL, Streams, issue_points
+from chakra_tools.convert.thread import MIN_GAP, HostThread
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.link.nesting import thread_numbers
 from chakra_tools.model.kinds import LAUNCH, MARK, MAX_DISPATCH
@@ -30,18 +31,20 @@ _LAST = 1 << 63
 
 
 class HostProgram:
-    def __init__(self, trace: LinkedTrace, builder: Builder, calls: CommCalls, communication: Communication) -> None:
+    def __init__(
+        self, trace: LinkedTrace, builder: EventGraphBuilder, calls: CommCalls, communication: Communication
+    ) -> None:
         events = self.events = trace.events
         self.builder, self.calls, self.communication, self.window = builder, calls, communication, trace.window
         survey = survey_threads(events)
         lanes = thread_numbers(events) or {survey.main: 1}
-        self.threads = {thread: Thread(builder, lane) for thread, lane in lanes.items()}
+        self.threads = {thread: HostThread(builder, lane) for thread, lane in lanes.items()}
         self.main, self.passive = self.threads[survey.main], survey.passive
         self.device = Device(trace.work, communication)
         self.waits = StreamWaits(self.device, communication, any(map(attrgetter("sync"), events)))
         self.host_waits = HostWaits(self.device, self.waits, events)
         self.streams = Streams(builder, self.device, self.waits)
-        self.issued = issue_places(self.device.work, events)
+        self.issued = issue_points(self.device.work, events)
         self.overtaken = {w.op.launch for index, own in self.issued.items() for w in own if w.op.launch != index}
         self.launches: dict[int, tuple[tuple[Edge, ...], int]] = {}
 
@@ -74,8 +77,8 @@ class HostProgram:
     def _after(self, time: int) -> int:
         return bisect_right(self.events, time, key=_start)
 
-    def _plan(self, time: int, deed: Callable[[], object]) -> None:
-        self.agenda.append((self._after(time), time, deed))
+    def _plan(self, time: int, action: Callable[[], object]) -> None:
+        self.agenda.append((self._after(time), time, action))
 
     def _plan_burst(self, burst: Burst) -> None:
         def index_at(time: int) -> int:
@@ -98,23 +101,23 @@ class HostProgram:
         self.agenda.reverse()
         done = 0
         while self.agenda:  # emptied, since it refers back to this object and the cycle collector is off
-            index, _, deed = self.agenda.pop()
+            index, _, action = self.agenda.pop()
             if index > done:
                 self._add_events(done, index)
                 done = index
-            deed()
+            action()
         self._add_events(done, len(self.events))
         for thread in self.threads.values():
             if thread.open is not None or thread is self.main:
                 thread.advance(
                     self.window.host_end if thread is self.main else min(thread.open_end, self.window.host_end)
                 )
-        self.builder.close(self.main.lane, self.window.end)
+        self.builder.add_end(self.main.lane, self.window.end)
         self.streams.report()
 
     def _add_events(self, first: int, stop: int) -> None:
         events, threads, passive = self.events, self.threads, self.passive
-        nodes, refs, zero = self.builder.nodes, self.builder.refs, self.builder.zero
+        nodes, node_of_event, zero = self.builder.nodes, self.builder.node_of_event, self.builder.zero
         for index in range(first, stop):
             event = events[index]
             kind, start, thread = event.kind, event.start, threads[event.thread]
@@ -135,28 +138,28 @@ class HostProgram:
                     operator = payload_of(event)
                 node = Node(
                     len(nodes) + 1, event.name, kind, True, thread.lane, start - zero, 0, event.end - start,
-                    event.exclusive, refs[event.parent], thread.last, thread.edges, operator,
+                    event.exclusive, node_of_event[event.parent], thread.last, thread.edges, operator,
                 )  # fmt: skip
                 nodes.append(node)
-                refs[index] = thread.last = (node.id,)
+                node_of_event[index] = thread.last = (node.id,)
                 thread.open, thread.open_end, thread.edges = node, event.end, ()
             else:
                 self._add_call(index, event, thread)
 
-    def _add_event(self, index: int, event: HostEvent, thread: Thread) -> Node:
-        nodes, refs = self.builder.nodes, self.builder.refs
+    def _add_event(self, index: int, event: HostEvent, thread: HostThread) -> Node:
+        nodes, node_of_event = self.builder.nodes, self.builder.node_of_event
         node = Node(
             len(nodes) + 1, event.name, event.kind, True, thread.lane, event.start - self.builder.zero, 0,
-            event.end - event.start, event.exclusive, refs[event.parent], thread.last, thread.edges,
+            event.end - event.start, event.exclusive, node_of_event[event.parent], thread.last, thread.edges,
         )  # fmt: skip
         if event.kind not in ev.CALL_KINDS:
             node.payload = payload_of(event)
         nodes.append(node)
-        refs[index] = thread.last = (node.id,)
+        node_of_event[index] = thread.last = (node.id,)
         thread.open, thread.open_end, thread.edges = node, event.end, ()
         return node
 
-    def _add_call(self, index: int, call: HostEvent, thread: Thread) -> None:
+    def _add_call(self, index: int, call: HostEvent, thread: HostThread) -> None:
         thread.advance(call.start)
         if call.kind is ev.LAUNCH:
             self._add_launch(index, call, thread)
@@ -170,13 +173,13 @@ class HostProgram:
             self.host_waits.note_event_record()
         self._add_event(index, call, thread)
 
-    def _block(self, thread: Thread, awaited: list[Awaited]) -> None:
+    def _block(self, thread: HostThread, awaited: list[Awaited]) -> None:
         thread.unblocked = thread.last, thread.clock
         for work, kind, inferred in awaited:
             for node in work.ids:
                 thread.follow(Edge(node, kind, inferred), work.end)
 
-    def _add_launch(self, index: int, call: HostEvent, thread: Thread) -> None:
+    def _add_launch(self, index: int, call: HostEvent, thread: HostThread) -> None:
         own = [work for work in self.issued.get(index, ()) if work.op.launch == index]
         queued = min(call.end, own[0].op.start) if own else call.end
         copy = self.host_waits.on_own_copy(call, own)
@@ -187,8 +190,11 @@ class HostProgram:
         else:
             # The call both launches the copy and waits for it, and one node cannot do both.
             queued = min(queued, call.start + min(self.host_waits.usual_launch, MAX_DISPATCH))
-            node = self.builder.add("[launch]", ev.LAUNCH, True, thread.lane, call.start, max(0, queued - call.start))
-            node.parents = self.builder.refs[call.parent]
+            length = max(0, queued - call.start)
+            node = self.builder.add(
+                "[launch]", ev.LAUNCH, on_host=True, lane=thread.lane, start=call.start, length=length
+            )
+            node.parents = self.builder.node_of_event[call.parent]
             thread.begin(node, queued)
         thread.close(queued)
         self.launches[index] = (Edge(thread.last[0], LAUNCH, call.name == "[launch]"),), thread.clock
@@ -212,24 +218,24 @@ class HostProgram:
         return self.main.anchor(min(work.op.start, next_event), LAUNCH)
 
     def _wait_record(self, index: int) -> None:
-        self.waits.note_wait_record(self.communication.waits[index], self.builder.refs[index][0])
+        self.waits.note_wait_record(self.communication.waits[index], self.builder.node_of_event[index][0])
 
     def _mark(self, one: DescribedComm, call: HostEvent) -> None:
         edges, ready = self.threads[call.thread].anchor(call.end, LAUNCH, False)
-        node = self.builder.add(f"[{one.comm.kind}]", MARK, False, _MARK_LANE, ready)
-        node.edges, node.parents, node.comm = edges, self.builder.refs[one.call], one.comm
+        node = self.builder.add(f"[{one.comm.kind}]", MARK, on_host=False, lane=_MARK_LANE, start=ready)
+        node.edges, node.parents, node.comm = edges, self.builder.node_of_event[one.call], one.comm
         one.comm.issued_by = node.parents[0]
 
     def _park(self, time: int) -> None:
         self.main.advance(time)
         self.main.parked += 1
 
-    def _resume(self, worker: Thread, time: int) -> None:
+    def _resume(self, worker: HostThread, time: int) -> None:
         _hand_over(worker, self.main, time)
         self.main.parked -= 1
 
 
-def _hand_over(giver: Thread, taker: Thread, time: int) -> None:
+def _hand_over(giver: HostThread, taker: HostThread, time: int) -> None:
     edges, ready = giver.anchor(time)
     taker.close(taker.clock)
     for edge in edges:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 
 from msgspec import Struct
 
 from chakra_tools.convert.communication import DescribedComm
+from chakra_tools.convert.event_builder import EventGraphBuilder, payload_of
 from chakra_tools.convert.handover import thread_marks
-from chakra_tools.convert.thread import MICROSECOND, Builder, Thread, payload_of
+from chakra_tools.convert.thread import MICROSECOND, HostThread
 from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, LAUNCH, TRANSFER_KINDS
-from chakra_tools.model.node import Edge
+from chakra_tools.model.node import Edge, NodeIds
 from chakra_tools.traces.events import NONE, SPAN, HostEvent
 
 _EARLY_WAKE = 50 * MICROSECOND  # a caller can resume just before the span's end is recorded
@@ -100,27 +100,40 @@ def _find_wait(span: Span, event: HostEvent, call: HostEvent | None, caller: _Ca
 
 
 class Spans:
-    def __init__(self, builder: Builder, lanes: dict[int, int]) -> None:
+    def __init__(self, builder: EventGraphBuilder, lanes: dict[int, int]) -> None:
         self.builder, self.lanes = builder, lanes
-        self.tails: dict[int, list[Span]] = defaultdict(list)
+        self.tails: dict[int, Span] = {}  # the last collective of each worker thread
 
-    def place(self, span: Span, caller: Thread) -> None:
-        builder, one, event = self.builder, span.described, span.event
-        edges, ready = caller.anchor(span.issued, LAUNCH, one.call == NONE)
-        after: tuple[int, ...] = ()
-        if one.comm.kind not in TRANSFER_KINDS:  # those do not queue for a worker
-            for before in self.tails[event.thread][-1:]:
-                if before.event.end <= event.start:
-                    after, ready = (before.node,), max(ready, before.end)
-            self.tails[event.thread].append(span)
-        place = CPU_DEVICE, self.lanes[event.thread]
-        node, span.end = builder.add_device(event.name, SPAN, place, (span.start, event.end), ready, after, edges)
-        node.parents, node.payload, node.comm = builder.refs[one.call], payload_of(event), one.comm
-        one.comm.issued_by = next(iter(node.parents), 0)
+    def place(self, span: Span, caller: HostThread) -> None:
+        event = span.event
+        described = span.described
+        edges, ready = caller.anchor(span.issued, LAUNCH, inferred=described.call == NONE)
+        after: NodeIds = ()
+        if described.comm.kind not in TRANSFER_KINDS:  # those do not queue for a worker thread
+            previous = self.tails.get(event.thread)
+            if previous is not None and previous.event.end <= event.start:
+                after = (previous.node,)
+                ready = max(ready, previous.end)
+            self.tails[event.thread] = span
+        node, span.end = self.builder.add_device_work(
+            event.name,
+            SPAN,
+            device=CPU_DEVICE,
+            stream=self.lanes[event.thread],
+            ready=ready,
+            start=span.start,
+            end=event.end,
+            after=after,
+            edges=edges,
+        )
+        node.parents = self.builder.node_of_event[described.call]
+        node.payload = payload_of(event)
+        node.comm = described.comm
+        node.comm.issued_by = next(iter(node.parents), 0)
         span.node = node.id
-        builder.refs[span.index] = (node.id,)
+        self.builder.node_of_event[span.index] = (node.id,)
 
-    def wait(self, span: Span, caller: Thread) -> None:
+    def wait(self, span: Span, caller: HostThread) -> None:
         assert span.awaited_from is not None
         node = caller.wait(Edge(span.node, COMM_WAIT, not span.certain), span.awaited_from, span.end)
         span.described.comm.awaited_by = node.id

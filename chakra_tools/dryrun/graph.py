@@ -1,145 +1,179 @@
-"""One rank's nodes, as if its calls took no time."""
+"""Turn one rank's recorded events into its graph. Collectives get their times later, with all ranks in view."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
-from chakra_tools.convert.cost import give_least_cost
-from chakra_tools.dryrun import times
+from chakra_tools.dryrun.host_time import LAUNCH_NS, SYNC_NS, host_ns
 from chakra_tools.dryrun.program import NO_EVENT, Collective, Event
-from chakra_tools.dryrun.timer import Timed, Timer
+from chakra_tools.dryrun.timer import TimedProgram, Timer
 from chakra_tools.hardware.gpu import as_device
+from chakra_tools.kernels.catalogue import UNKNOWN_COST
+from chakra_tools.model.builder import GraphBuilder
 from chakra_tools.model.comm import CommOp
 from chakra_tools.model.info import Account, Info, Kernel
-from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, END, HOST_WAIT, LAUNCH, STREAM_WAIT, WAIT
-from chakra_tools.model.node import Edge, Graph, Node, step_numbers
+from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, HOST_WAIT, LAUNCH, STREAM_WAIT, WAIT
+from chakra_tools.model.node import Edge, Graph, Node
 from chakra_tools.model.record_names import BACKWARD_PREFIX
-from chakra_tools.records import Group, Memory, Operator, Profiling, Signature, Site
-from chakra_tools.traces import events as kinds
+from chakra_tools.records import Group, Memory, Profiling, Site
+from chakra_tools.traces import events as roles
 
-_THREAD, _FIRST_STREAM = 1, 7  # as Kineto numbers the default one
-_NO_TENSORS = Signature()
-
-
-class _Builder:
-    def __init__(self, timed: Timed, timer: Timer) -> None:
-        self.program, self.work, self.timer = timed.program, timed.work, timer
-        self.nodes: list[Node] = []
-        self.of_event: list[Node] = []
-        self.launched: dict[int, Node] = {}  # by event
-        self.tails: dict[int, Node] = {}  # by stream
-        self.last: Node | None = None
-        self.clock = 0
-
-    def add(self, place: int, event: Event) -> None:
-        parent = None if event.parent == NO_EVENT else self.of_event[event.parent]
-        form = self.program.forms[event.form] if event.form >= 0 else None
-        is_operator = form or event.awaits is not None or event.name.startswith(BACKWARD_PREFIX)
-        if self.timer.on_host and not event.call and event.stream is not None:
-            self._block(
-                "[wait]", WAIT, COMM_WAIT, [*map(self.launched.get, event.after), self.tails.pop(0, None)], parent
-            )
-        node = self._on_host(
-            event.name, kinds.OPERATOR if is_operator else kinds.ANNOTATION, times.host_ns(event, form), parent
-        )
-        node.payload = Operator(node.id, event.name, 0, node.id, 0, event.sequence, b"[]", b"[]", _NO_TENSORS)
-        self.of_event.append(node)
-        if form:
-            node.payload = times.operator_of(form, event, node.id)
-            self._launch(place, event, node)
-        elif event.awaits is not None and self.timer.on_host:
-            self._block("[wait]", WAIT, COMM_WAIT, list(map(self.launched.get, event.awaits)), node)
-        elif event.awaits is not None:
-            self._block(
-                "cudaStreamSynchronize", kinds.SYNC, HOST_WAIT, list(map(self.launched.get, event.awaits)), node
-            )
-        while place != NO_EVENT:
-            self.of_event[place].inclusive = self.clock - self.of_event[place].start
-            place = self.program.events[place].parent
-
-    def _on_host(self, name: str, role: str, stated: int, parent: Node | None) -> Node:
-        duration = max(1, round(stated * self.timer.host_scale))
-        node = Node(len(self.nodes) + 1, name, role, True, _THREAD, self.clock, duration, duration, duration)
-        node.parents, node.after = ((one.id,) if one else () for one in (parent, self.last))
-        self.nodes.append(node)
-        self.last, self.clock = node, self.clock + duration
-        return node
-
-    def _block(self, name: str, role: str, kind: str, sources: list[Node | None], parent: Node | None) -> None:
-        if awaited := [source for source in sources if source]:
-            node = self._on_host(name, role, times.SYNC * (role == kinds.SYNC), parent)
-            node.edges = tuple(Edge(source.id, kind) for source in awaited)
-            self.clock = max(node.start, *(source.end for source in awaited)) + node.duration
-            node.inclusive = self.clock - node.start
-
-    def _launch(self, place: int, event: Event, operator: Node) -> None:
-        on_host, stream = self.timer.on_host, event.stream or 0
-        if on_host and not event.call:
-            operator.duration += self.work[event.form].ns
-            self.clock += self.work[event.form].ns
-            return
-        launch = operator if on_host else self._on_host("cudaLaunchKernel", kinds.LAUNCH, times.LAUNCH, operator)
-        sources, tail = [self.launched[at] for at in event.after if at in self.launched], self.tails.get(stream)
-        start = max([self.clock, *(source.end for source in sources), tail.end if tail else 0])
-        node = Node(
-            len(self.nodes) + 1, "", kinds.SPAN if on_host else kinds.KERNEL, False, _FIRST_STREAM + stream, start
-        )
-        node.parents, node.after, node.device = (operator.id,), (tail.id,) if tail else (), CPU_DEVICE * on_host
-        node.edges = Edge(launch.id, LAUNCH), *(Edge(source.id, STREAM_WAIT) for source in sources)
-        if event.call:
-            node.name, node.comm, node.duration = (
-                f"{'gloo' if on_host else 'nccl'}:{event.call.kind}",
-                self._comm(event.call),
-                1,
-            )
-            node.comm.issued_by = operator.id
-        else:
-            cost, node.duration, _ = self.work[event.form]
-            node.name = f"{event.name.partition('::')[2]} ({cost.dtype})"
-            node.kernel = Kernel(cost.family, cost.dtype.replace("tf32", "float32"))
-            node.num_ops, node.tensor_size = cost.flops or max(2, cost.bytes // 8), cost.bytes
-        give_least_cost(node)
-        node.inclusive = node.exclusive = node.duration
-        self.nodes.append(node)
-        self.launched[place] = self.tails[stream] = node
-
-    def _comm(self, call: Collective) -> CommOp:
-        comm = CommOp(call.kind, call.bytes, self.program.groups[call.group].name, peer=call.peer, channel=call.tag)
-        comm.local_peer, comm.in_splits, comm.out_splits = call.local_peer, call.in_splits, call.out_splits
-        return comm
-
-    def close(self) -> int:
-        followed = {source for node in self.nodes for source in (*node.after, *(edge.source for edge in node.edges))}
-        last = [node for node in self.nodes if node.id not in followed]
-        end = max(self.clock, *(node.end for node in last))
-        self.nodes.append(
-            Node(len(self.nodes) + 1, "[end]", END, True, _THREAD, end, after=tuple(node.id for node in last))
-        )
-        return end
+_THREAD = 1
+_DEFAULT_STREAM = 7  # as Kineto numbers it
+_UNTIMED_NS = 1  # of a collective, until it is timed
+_BYTES_PER_OPERATION = 8  # of a kernel without FLOPs: one float32 read, and one written
 
 
-def graph_of(timed: Timed, timer: Timer, world: int) -> Graph:
-    builder, program, sites = _Builder(timed, timer), timed.program, defaultdict(list)
-    for place, event in enumerate(program.events):
-        builder.add(place, event)
+def graph_of(timed: TimedProgram, timer: Timer, world: int, is_folded: bool) -> Graph:
+    """`is_folded` says that the job's graphs stand for ranks that have none."""
+    program = timed.program
+    rank = _RankRun(timed, timer)
+    nodes_at_site = defaultdict(list)
+    for index, event in enumerate(program.events):
+        node = rank.add_event(index, event)
         if event.site:
-            sites[program.sites[event.site]].append(builder.of_event[-1].id)
-    used, memory = {event.call.group for event in program.events if event.call}, program.memory
-    curve = [(builder.of_event[min(event, len(program.events) - 1)].id, size) for event, size in memory.curve]
+            nodes_at_site[program.sites[event.site]].append(node.id)
+    end = max([rank.clock, *(node.end for node in rank.launched.values())])
+    rank.builder.add_end(_THREAD, end)
+
+    used_groups = sorted({event.collective.group for event in program.events if event.collective})
+    groups = [program.groups[index] for index in used_groups]
+    memory = program.memory
+    last_event = len(program.events) - 1
+    curve = [(rank.node_of_event[min(event, last_event)].id, size) for event, size in memory.curve]
     info = Info(
         origin=0,
-        profiled=builder.close(),
+        profiled=end,
         rank=program.rank,
         world_size=world,
-        groups=[
-            Group(one.name, one.size, one.ranks, one.description)
-            for one in map(program.groups.__getitem__, sorted(used))
-        ],
-        account=Account(device_events=len(builder.launched), notes=program.notes),
+        groups=[Group(group.name, group.size, group.ranks, group.description) for group in groups],
+        account=Account(device_events=len(rank.launched), notes=program.notes, folded=is_folded),
         devices=[as_device(timer.gpu)] if timer.gpu else [],
         profiling=Profiling(removed=True),
-        sites=[Site(*site, nodes) for site, nodes in sites.items()],
+        sites=[Site(module, source, nodes) for (module, source), nodes in nodes_at_site.items()],
         memory=Memory(memory.found_by, memory.peak, curve, memory.parts),
-        steps=step_numbers(builder.nodes),
     )
-    return Graph(info, builder.nodes)
+    return rank.builder.finish(info)
+
+
+class _RankRun:
+    """Plays a rank's events on one host thread and its streams, and adds a node for each."""
+
+    def __init__(self, timed: TimedProgram, timer: Timer) -> None:
+        self.builder = GraphBuilder()
+        self.clock = 0  # the host's
+        self.node_of_event: list[Node] = []
+        self.launched: dict[int, Node] = {}  # by event index
+        self._program = timed.program
+        self._kernels = timed.kernels
+        self._timer = timer
+        self._last_on_stream: dict[int, Node] = {}
+        self._last_on_host: Node | None = None
+
+    def add_event(self, index: int, event: Event) -> Node:
+        on_cpu = self._timer.on_host
+        parent = None if event.parent == NO_EVENT else self.node_of_event[event.parent]
+        if on_cpu and event.stream is not None and not event.collective:  # it needs the collectives' results
+            awaited = [*map(self.launched.get, event.after), self._last_on_stream.pop(0, None)]
+            self._wait_for_collectives(awaited, parent)
+
+        has_info = event.info_index >= 0
+        is_operator = has_info or event.awaits is not None or event.name.startswith(BACKWARD_PREFIX)
+        role = roles.OPERATOR if is_operator else roles.ANNOTATION
+        node = self._add_host_node(event.name, role, host_ns(self._program, event), parent)
+        node.payload = self._program.operator_of(event, node.id)
+        self.node_of_event.append(node)
+
+        if has_info and on_cpu and not event.collective:
+            node.duration += self._kernels[event.info_index].ns
+            self.clock += self._kernels[event.info_index].ns
+        elif has_info:
+            self._launch(index, event, node)
+        elif event.awaits is not None and on_cpu:
+            self._wait_for_collectives(map(self.launched.get, event.awaits), node)
+        elif event.awaits is not None:
+            self._synchronize(map(self.launched.get, event.awaits), node)
+        self._extend_enclosing_events(index)
+        return node
+
+    def _extend_enclosing_events(self, index: int) -> None:
+        while index != NO_EVENT:
+            node = self.node_of_event[index]
+            node.inclusive = self.clock - node.start
+            index = self._program.events[index].parent
+
+    def _add_host_node(self, name: str, role: str, usual_ns: int, parent: Node | None) -> Node:
+        duration = max(1, round(usual_ns * self._timer.host_scale))
+        node = self.builder.add(name, role, on_host=True, lane=_THREAD, start=self.clock, length=duration)
+        node.duration = duration
+        if parent:
+            node.parents = (parent.id,)
+        if self._last_on_host:
+            node.after = (self._last_on_host.id,)
+        self._last_on_host = node
+        self.clock += duration
+        return node
+
+    def _wait_for_collectives(self, sources: Iterable[Node | None], parent: Node | None) -> None:
+        if awaited := [source for source in sources if source]:
+            self._block(self._add_host_node("[wait]", WAIT, 0, parent), awaited, COMM_WAIT)
+
+    def _synchronize(self, sources: Iterable[Node | None], parent: Node) -> None:
+        if awaited := [source for source in sources if source]:
+            self._block(self._add_host_node("cudaStreamSynchronize", roles.SYNC, SYNC_NS, parent), awaited, HOST_WAIT)
+
+    def _block(self, node: Node, awaited: list[Node], edge_kind: str) -> None:
+        node.edges = tuple(Edge(source.id, edge_kind) for source in awaited)
+        self.clock = max(node.start, *(source.end for source in awaited)) + node.duration
+        node.inclusive = self.clock - node.start
+
+    def _launch(self, index: int, event: Event, operator: Node) -> None:
+        on_cpu = self._timer.on_host
+        stream = event.stream or 0
+        launch = operator if on_cpu else self._add_host_node("cudaLaunchKernel", roles.LAUNCH, LAUNCH_NS, operator)
+        awaited = [self.launched[source] for source in event.after if source in self.launched]
+        ahead = self._last_on_stream.get(stream)
+        start = max([self.clock, *(source.end for source in awaited), ahead.end if ahead else 0])
+        length = _UNTIMED_NS if event.collective else self._kernels[event.info_index].ns
+        node, _ = self.builder.add_device_work(
+            self._kernel_name(event),
+            roles.SPAN if on_cpu else roles.KERNEL,
+            device=CPU_DEVICE if on_cpu else 0,
+            stream=_DEFAULT_STREAM + stream,
+            ready=start,
+            start=start,
+            end=start + length,
+            after=(ahead.id,) if ahead else (),
+            edges=(Edge(launch.id, LAUNCH), *(Edge(source.id, STREAM_WAIT) for source in awaited)),
+        )
+        node.parents = (operator.id,)
+        if event.collective:
+            node.comm = self._comm_op(event.collective, operator)
+        else:
+            workload = self._kernels[event.info_index].workload
+            node.kernel = Kernel(workload.family, "float32" if workload.dtype == "tf32" else workload.dtype)
+            node.num_ops = workload.flops or max(UNKNOWN_COST + 1, workload.bytes // _BYTES_PER_OPERATION)
+            node.tensor_size = workload.bytes
+        self.launched[index] = node
+        self._last_on_stream[stream] = node
+
+    def _kernel_name(self, event: Event) -> str:
+        if event.collective:
+            backend = "gloo" if self._timer.on_host else "nccl"
+            return f"{backend}:{event.collective.kind}"
+        without_namespace = event.name.partition("::")[2]
+        return f"{without_namespace} ({self._kernels[event.info_index].workload.dtype})"
+
+    def _comm_op(self, collective: Collective, issuer: Node) -> CommOp:
+        return CommOp(
+            kind=collective.kind,
+            bytes=collective.bytes,
+            group=self._program.groups[collective.group].name,
+            peer=collective.peer,
+            local_peer=collective.local_peer,
+            channel=collective.tag if self._timer.on_host else 0,  # NCCL ignores tags
+            in_splits=collective.in_splits,
+            out_splits=collective.out_splits,
+            issued_by=issuer.id,
+        )

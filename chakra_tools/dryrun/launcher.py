@@ -40,7 +40,7 @@ class Recording:
 
     script: Script
     programs: dict[int, Program]
-    models: list[int]
+    representatives: list[int]
     notes: Notes
     file_changes: dict[str, list[str]]
 
@@ -158,10 +158,10 @@ def _record_with(guard: Guard, request: _Request, requests: Connection, answers:
         answers.send(note)
 
     processes = Processes(request.script, guard, requests, answers)
-    models = find_representatives(processes, request.every_rank, notes)
+    representatives = find_representatives(processes, request.every_rank, notes)
     file_changes = account.changes_by_kind(processes.file_changes)
     account.note_changes(file_changes, notes)
-    return Recording(request.script, processes.programs, models, notes, file_changes)
+    return Recording(request.script, processes.programs, representatives, notes, file_changes)
 
 
 def _note_untested_torch(notes: Notes) -> None:

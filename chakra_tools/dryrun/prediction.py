@@ -1,47 +1,50 @@
-"""A dry run, from the script to the job."""
+"""From a script's recorded ranks to its step time, its memory and its graphs."""
 
 from __future__ import annotations
 
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from chakra_tools.dryrun.calibration import Calibration
-from chakra_tools.dryrun.cluster_run import ClusterRun, RankMap, run_of
 from chakra_tools.dryrun.graph import graph_of
 from chakra_tools.dryrun.launcher import Recording
-from chakra_tools.dryrun.program import Script
-from chakra_tools.dryrun.timer import ERRORS, Timed, Timer
+from chakra_tools.dryrun.rank_map import RankMap
+from chakra_tools.dryrun.timer import TimedProgram, Timer
+from chakra_tools.dryrun.whole_job import TimedJob, time_job
 from chakra_tools.edits.add_replicas import refuse_too_large
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
-from chakra_tools.formats.job_files import graph_path
-from chakra_tools.formats.writer import write_graph
 from chakra_tools.hardware.gpu import usable_bytes
 from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.job import Graphs
+from chakra_tools.model.tables_builder import tables_of
 from chakra_tools.notes import Note, Notes
-from chakra_tools.predict.alternatives import Uncertainty, doubts_of, step_range
+from chakra_tools.predict.modelled_collectives import guessed_bandwidth_text, model_error
 from chakra_tools.predict.predicted_graphs import predicted_graphs
 from chakra_tools.predict.speeds import rounded_ns
+from chakra_tools.predict.step_range import Alternative, Uncertainty, step_with_range
 from chakra_tools.predict.what_if import WhatIf
-from chakra_tools.replay.run import Run, baseline_of
-from chakra_tools.storage.loading import load_graphs, load_job
-from chakra_tools.storage.writing import Saved, write_graphs
-from chakra_tools.text import size
+from chakra_tools.replay.run import baseline_of
+from chakra_tools.storage.loading import load_job
+from chakra_tools.text import plain_text
 
-MOST_NODES = 6_000_000  # of a job that is written whole without being asked
-_HOST_ERROR, _TRACED_HOST_ERROR, _ERROR_WITHIN, _ERROR_BETWEEN = 1.0, 0.3, 0.15, 0.35
-_GUESSED_BANDWIDTH, _INTERFERENCE = (0.5, 4), 1.2  # times as long
+MOST_NODES = 6_000_000  # of a job whose ranks all get a graph without being asked to
+
+# These are estimates. benchmarks/dry_runs.py shows how often the ranges that they give hold the measured step.
+_KERNEL_ERRORS = {"measured": 0.03, "scaled": 0.15, "modelled": 0.2, "unknown": 1.0}  # of a step's kernels, by method
+_HOST_ERROR = 1.0
+_TRACED_HOST_ERROR = 0.3
+_INTERFERENCE = 1.2  # times as long, at most
+# A bandwidth between nodes that nobody gave may be twice the usual 400 Gb/s, or a quarter of it.
+_TIMES_AT_GUESSED_BANDWIDTH = (0.5, 4)
 
 
 @dataclass
-class DryRun:
+class DryRunFigures:
     """Its fields are what `chakra dry-run --json` prints."""
 
     step_us: float
@@ -55,8 +58,8 @@ class DryRun:
     memory_parts: dict[str, int]
     capacity_bytes: int | None
     fits: bool | None
-    timed_by: dict[str, float]  # each way's share of the kernels' time
-    flops: dict[str, int]  # of all ranks' matmuls, convolutions and attention in one step, by the type that they use
+    timed_by: dict[str, float]  # the share of the kernels' time, by method
+    flops: dict[str, int]  # of all ranks' matmuls, convolutions and attention in one step, by dtype
     notes: list[Note]
     file_changes: dict[str, list[str]]  # the paths that the script would have overwritten, deleted and created
     astra_sim_command: str | None = None
@@ -67,113 +70,130 @@ def timer_for(hardware: WhatIf, timings_from: PathLike | None, notes: Notes) -> 
         raise ChakraError("A dry run needs a GPU to time its kernels on.", "Give --gpu NAME, or --timings-from PREFIX.")
     calibration = None
     if timings_from is not None:
-        calibration = Calibration(
-            os.fspath(timings_from), baseline_of(load_job(timings_from)), hardware.source_gpu, notes
-        )
+        baseline = baseline_of(load_job(timings_from))
+        calibration = Calibration(os.fspath(timings_from), baseline, hardware.source_gpu, notes)
     return Timer(hardware.target_gpu, hardware.target_cluster, calibration)
 
 
-def predict(
-    recording: Recording,
-    timer: Timer,
-    notes: Notes,
-    output: PathLike | None = None,
-    all_ranks: bool = False,
-    inputs: tuple[PathLike, ...] = (),
-) -> DryRun:
-    script, programs = recording.script, [recording.programs[rank] for rank in sorted(set(recording.models))]
-    for note in (*recording.notes, *(note for program in recording.programs.values() for note in program.notes)):
-        notes.say(note.kind, note.key, note.text)
-    timed = timer.time(programs, notes)
-    rank_map = RankMap(recording.models, [group for program in programs for group in program.groups])
-    with tempfile.TemporaryDirectory() as scratch:
-        for one in timed:
-            write_graph(graph_of(one, timer, script.ranks), graph_path(Path(scratch, "job"), one.program.rank))
-        graphs = load_graphs(Path(scratch, "job"))
-        folded = run_of(graphs, rank_map, timer, notes)
-        result = _result(recording, timed, timer, folded, notes)
-        if output is not None:
-            run = (
-                run_of(rank_map.all_ranks(graphs), rank_map, timer, Notes()).run
-                if _is_written_whole(graphs, recording.models, all_ranks, notes)
-                else folded.run
-            )
-            saved = _write(run, script, timer, result, notes, output, [script.path, *inputs])
-            result.ranks_written, result.astra_sim_command = list(run.job.ranks), saved.astra_sim_command
-            notes = Notes([*notes, *saved.notes])
-    result.notes = list(notes)
-    return result
+class DryRunPrediction:
+    """A recording, timed for one machine. Only the representative ranks have graphs until `graphs` is called."""
 
+    def __init__(self, recording: Recording, timer: Timer, notes: Notes) -> None:
+        self._recording = recording
+        self._timer = timer
+        notes.extend(recording.notes)
+        for program in recording.programs.values():
+            notes.extend(program.notes)
 
-def _is_written_whole(graphs: Graphs, models: list[int], asked: bool, notes: Notes) -> bool:
-    count = int(np.diff(graphs.nodes.first)[np.searchsorted(graphs.ranks, models)].sum())
-    if asked:
-        refuse_too_large(graphs, len(models))
-    elif count > MOST_NODES and len(graphs.ranks) < len(models):
-        on_disk = sum(source.path.stat().st_size for source in graphs.sources) * count / len(graphs.nodes)
+        world = recording.script.ranks
+        programs = [recording.programs[rank] for rank in sorted(set(recording.representatives))]
+        timed_programs = timer.time(programs, notes)
+        is_folded = len(programs) < world
+        graphs = {timed.program.rank: graph_of(timed, timer, world, is_folded) for timed in timed_programs}
+        self._folded_graphs = tables_of(graphs, groups={})
+        self._rank_map = RankMap(recording.representatives, [group for program in programs for group in program.groups])
+        self._job = time_job(self._folded_graphs, self._rank_map, timer, notes)
+        if self._job.crosses_nodes.any() and not timer.knows_inter:
+            notes.say("guessed", "inter_node_bandwidth", guessed_bandwidth_text(timer.network))
+
+        kernel_ns = timer.ns_by_method.total() or 1
+        timed_by = {method: time_ns / kernel_ns for method, time_ns in timer.ns_by_method.items()}
+        run = self._job.run
+        factors = {"interference": (1.0, _INTERFERENCE)} if len(run.job.comm_ops) else {}
+        self._estimate = step_with_range(run, _alternatives(self._job, timer, timed_by), factors=factors)
+
+        memory = max((program.memory for program in recording.programs.values()), key=lambda memory: memory.peak)
+        capacity = usable_bytes(timer.gpu) if timer.gpu else None
+        self.figures = DryRunFigures(
+            step_us=self._estimate.step_us,
+            step_range_us=self._estimate.range_us,
+            doubts=self._estimate.uncertainties,
+            gpu=timer.gpu.name if timer.gpu else None,
+            ranks=world,
+            ranks_run=sorted(recording.programs),
+            ranks_written=[],
+            peak_bytes=memory.peak,
+            memory_parts=memory.parts,
+            capacity_bytes=capacity,
+            fits=None if capacity is None else memory.peak <= capacity,
+            timed_by=timed_by,
+            flops=_flops_per_step(timed_programs, recording.representatives, len(run.job.steps)),
+            notes=list(notes),
+            file_changes=recording.file_changes,
+        )
+
+    def graphs(self, all_ranks: bool) -> Graphs:
+        """Return the predicted job. A very large one keeps only its representative ranks, unless `all_ranks` is set."""
+        timer = self._timer
+        notes = Notes(self.figures.notes)
+        run = self._job.run
+        if self._should_unfold(all_ranks, notes):
+            run = time_job(self._rank_map.unfold(self._folded_graphs), self._rank_map, timer, Notes()).run
+
+        where = f"on {timer.gpu.name}" if timer.gpu else "on the traced machine"
+        description = plain_text(f"a dry run of {os.path.basename(self._recording.script.path)} {where}")
+        cluster = timer.cluster if timer.knows_inter else replace(timer.cluster, inter_node_bandwidth=None)
+        machine = Machine(timer.gpu, cluster)
+        graphs = predicted_graphs(
+            run, [description], machine, layout=None, step_range=self._estimate.range_for_graphs()
+        )
+        for info in graphs.infos:
+            info.account.notes = list(notes)
+        return graphs
+
+    def _should_unfold(self, is_asked: bool, notes: Notes) -> bool:
+        graphs = self._folded_graphs
+        representatives = self._recording.representatives
+        if is_asked:
+            refuse_too_large(graphs, len(representatives))
+            return True
+        node_count = int(np.diff(graphs.nodes.first)[np.searchsorted(graphs.ranks, representatives)].sum())
+        ranks_without_graph = len(representatives) - len(graphs.ranks)
+        if node_count <= MOST_NODES or not ranks_without_graph:
+            return True
         text = (
-            f"the graphs of {len(models) - len(graphs.ranks):,} ranks that are like those written, as all would take "
-            f"{size(on_disk)}; our commands do without them, and --write-all writes them for ASTRA-sim"
+            f"the graphs of {ranks_without_graph:,} ranks that are like those written, as all would have "
+            f"{node_count:,} nodes; our commands do without them, and --write-all writes them for ASTRA-sim"
         )
         notes.say("left out", "folded", text)
         return False
-    return True
 
 
-def _write(
-    run: Run, script: Script, timer: Timer, result: DryRun, notes: Notes, output: PathLike, inputs: list[PathLike]
-) -> Saved:
-    where = f"on {timer.gpu.name}" if timer.gpu else "on the traced machine"
-    changes = [f"a dry run of {os.path.basename(script.path)} {where}".encode(errors="replace").decode()]
-    cluster = timer.cluster if timer.knows_inter else replace(timer.cluster, inter_node_bandwidth=None)
-    low, high = (float(f"{time / result.step_us:.4g}") for time in result.step_range_us)
-    for info in run.job.infos:
-        info.account.notes, info.account.folded = list(notes), len(run.job.ranks) < script.ranks
-    return write_graphs(predicted_graphs(run, changes, Machine(timer.gpu, cluster), None, (low, high)), output, inputs)
+def _flops_per_step(programs: list[TimedProgram], representatives: list[int], steps: int) -> dict[str, int]:
+    ranks_like = Counter(representatives)
+    flops: Counter[str] = Counter()
+    for timed in programs:
+        for _, kernel in timed.launches():
+            flops[kernel.workload.dtype] += kernel.workload.flops * ranks_like[timed.program.rank]
+    return {dtype: count // steps for dtype, count in flops.most_common() if count}
 
 
-def _result(recording: Recording, timed: list[Timed], timer: Timer, played: ClusterRun, notes: Notes) -> DryRun:
-    step, total = played.run.periods().of_job, timer.ways.total() or 1
-    ways = {way: time / total for way, time in timer.ways.items()}
-    if played.crosses_nodes.any() and not timer.knows_inter:
-        text = f"{timer.network.inter:g} GB/s a GPU between nodes; give yours with --inter-node-bandwidth"
-        notes.say("guessed", "inter_node_bandwidth", text)
-    spreads = {"interference": (1.0, _INTERFERENCE)} if len(played.run.job.comm_ops) else {}
-    doubts = doubts_of(_variants(played, timer, ways), step, spreads, None)
-    memory = max((program.memory for program in recording.programs.values()), key=lambda memory: memory.peak)
-    capacity, copies, flops = usable_bytes(timer.gpu) if timer.gpu else None, Counter(recording.models), Counter[str]()
-    for one in timed:
-        for cost in (one.work[event.form].cost for event in one.program.events if event.form in one.work):
-            flops[cost.dtype] += cost.flops * copies[one.program.rank]
-    return DryRun(
-        step_us=step / 1000,
-        step_range_us=step_range(step / 1000, doubts),
-        doubts=doubts,
-        gpu=timer.gpu.name if timer.gpu else None,
-        ranks=recording.script.ranks,
-        ranks_run=sorted(recording.programs),
-        ranks_written=[],
-        peak_bytes=memory.peak,
-        memory_parts=memory.parts,
-        capacity_bytes=capacity,
-        fits=None if capacity is None else memory.peak <= capacity,
-        timed_by=ways,
-        flops={dtype: count // len(played.run.job.steps) for dtype, count in flops.most_common() if count},
-        notes=[],
-        file_changes=recording.file_changes,
-    )
+def _alternatives(job: TimedJob, timer: Timer, timed_by: dict[str, float]) -> Iterator[Alternative]:
+    """Yield the run with its kernels, its host and its network each as quick and as slow as they may be."""
+    run = job.run
+    timing = run.timing
+    on_host = run.job.nodes.on_host
+    knows_host = timer.calibration and timer.calibration.knows_host
+    host_factor = 1 + (_TRACED_HOST_ERROR if knows_host else _HOST_ERROR)
+    if timer.on_host:  # the host's nodes then hold the computing too, which is known better
+        host_factor **= 0.5
+    kernel_factor = 1.0 + sum(_KERNEL_ERRORS[method] * share for method, share in timed_by.items())
+    work_factors = {
+        "kernel_model": np.where(on_host, 1, kernel_factor),
+        "host_model": np.where(on_host, host_factor, 1),
+    }
+    # A CPU backend's collectives are known no better than those between nodes.
+    network_factor = 1 + model_error(job.crosses_nodes | timer.on_host)
+    has_guessed_link = job.crosses_nodes & (not timer.knows_inter)
 
-
-def _variants(played: ClusterRun, timer: Timer, ways: dict[str, float]) -> Iterator[tuple[str, Run]]:
-    run, timing, crosses = played.run, played.run.timing, played.crosses_nodes
-    host = 1 + (_TRACED_HOST_ERROR if timer.calibration and timer.calibration.knows_host else _HOST_ERROR)
-    kernels, computes = 1.0 + sum(ERRORS[way] * share for way, share in ways.items()), ~run.job.nodes.on_host
-    host = host**0.5 if timer.on_host else host  # there it stands for the operators too, which the profiler slows less
-    calls = 1 + np.where(crosses | timer.on_host, _ERROR_BETWEEN, _ERROR_WITHIN)
-    for power, slower in zip((-1, 1), _GUESSED_BANDWIDTH, strict=True):
-        works = {"kernel_model": np.where(computes, kernels, 1), "host_model": np.where(computes, 1, host)}
-        transfers = {"network_model": calls**power, "bandwidth": np.where(crosses & (not timer.knows_inter), slower, 1)}
-        for cause, ratio in works.items():
-            yield cause, replace(run, timing=replace(timing, work=rounded_ns(timing.work * ratio**power)))
-        for cause, ratio in transfers.items():
-            yield cause, replace(run, timing=replace(timing, transfer=rounded_ns(timing.transfer * ratio)))
+    for exponent, bandwidth_factor in zip((-1, 1), _TIMES_AT_GUESSED_BANDWIDTH, strict=True):
+        for cause, factor in work_factors.items():
+            work = rounded_ns(timing.work * factor**exponent)
+            yield cause, replace(run, timing=replace(timing, work=work))
+        transfer_factors = {
+            "network_model": network_factor**exponent,
+            "bandwidth": np.where(has_guessed_link, bandwidth_factor, 1),
+        }
+        for cause, factor in transfer_factors.items():
+            transfer = rounded_ns(timing.transfer * factor)
+            yield cause, replace(run, timing=replace(timing, transfer=transfer))

@@ -86,7 +86,7 @@ class Processes:
         self._mail: dict[tuple[int, object], bytes | None] = {}  # by sender and key
         self._running: dict[int, _RankProcess] = {}
 
-    def run(self, ranks: Iterable[int], model_of: Callable[[int], int] | None = None) -> None:
+    def run(self, ranks: Iterable[int], representative_of: Callable[[int], int] | None = None) -> None:
         """A message comes from its sender's model. Without models, the peers of these ranks are run too."""
         queue = [rank for rank in dict.fromkeys(ranks) if rank not in self.programs]
         try:
@@ -98,9 +98,9 @@ class Processes:
                 if not busy:  # each waits for another, so nobody will send it
                     next(iter(self._running.values())).answer(None)
                 for peer in self._listen():
-                    if model_of is None and peer not in (*queue, *self.programs, *self._running):
+                    if representative_of is None and peer not in (*queue, *self.programs, *self._running):
                         queue.append(peer)
-                self._deliver(queue, model_of)
+                self._deliver(queue, representative_of)
                 if listener := progress.listener.get():
                     listener("Running ranks", len(self.programs), len(self.programs) + len(self._running) + len(queue))
         finally:
@@ -177,14 +177,14 @@ class Processes:
         cause = f"{process} was killed by signal {-status} ({signal.strsignal(-status)})."
         return Failure(cause, "It may have run out of memory, or passed a fake tensor to code outside PyTorch.")
 
-    def _deliver(self, queue: list[int], model_of: Callable[[int], int] | None) -> None:
+    def _deliver(self, queue: list[int], representative_of: Callable[[int], int] | None) -> None:
         unfinished = {*queue, *self._running}
         for running in self._running.values():
             if running.question is None:
                 continue
             sender, key = running.question
-            if model_of is not None and sender not in unfinished and sender not in self.programs:
-                sender = model_of(sender)
+            if representative_of is not None and sender not in unfinished and sender not in self.programs:
+                sender = representative_of(sender)
             if (sender, key) in self._mail or sender not in unfinished:
                 running.answer(self._mail.get((sender, key)))
 

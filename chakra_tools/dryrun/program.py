@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from chakra_tools.dryrun.guard.paths import Changes
 from chakra_tools.notes import Note
-from chakra_tools.records import Group, Memory, Signature
+from chakra_tools.records import EMPTY_LIST, NO_OPERATOR, Group, Memory, Operator, Signature
 
 NO_EVENT = -1
+MOST_RANKS = 1 << 17
 
 
 class Script(NamedTuple):
@@ -22,7 +23,7 @@ class Script(NamedTuple):
 
 
 class OperatorInfo(Struct):
-    """What the calls of one operator on like tensors share."""
+    """What all calls of one operator on tensors of the same shapes and types have in common."""
 
     name: str
     signature: Signature
@@ -47,11 +48,11 @@ class Collective(Struct):
 
 
 class Event(Struct, array_like=True, gc=False):
-    """An operator, or with no `form` an annotation. Events name each other by their place."""
+    """An operator, or an annotation if it has no `info_index`. Events name each other by their index."""
 
     name: str
     parent: int
-    form: int = -1  # a place in `Program.forms`
+    info_index: int = -1  # into `Program.operator_infos`
     inputs: bytes = b"[]"
     outputs: bytes = b"[]"
     sequence: int = -1  # autograd's
@@ -60,18 +61,37 @@ class Event(Struct, array_like=True, gc=False):
     subclass_operators: int = 0  # operators that went through DTensor or its like since then
     stream: int | None = None  # None if it launches nothing
     after: tuple[int, ...] = ()  # what its work waits for on other streams
-    call: Collective | None = None
+    collective: Collective | None = None
     awaits: tuple[int, ...] | None = None  # what the host waits for; None if it does not
 
 
 class Program(Struct):
     rank: int
     events: list[Event]
-    forms: list[OperatorInfo]
+    operator_infos: list[OperatorInfo]
     sites: list[tuple[str, str]]
     groups: list[Group]  # all that the script made, in order, with this rank or without
     memory: Memory
     notes: list[Note]
+
+    def info_of(self, event: Event) -> OperatorInfo | None:
+        """Return None for an annotation."""
+        return self.operator_infos[event.info_index] if event.info_index >= 0 else None
+
+    def operator_of(self, event: Event, node_id: int) -> Operator:
+        """Return the event as an execution trace would record it."""
+        info = self.info_of(event)
+        return Operator(
+            id=node_id,
+            name=info.name if info else event.name,
+            parent=0,
+            rf_id=node_id,
+            fw_parent=0,
+            seq_id=event.sequence,
+            inputs=event.inputs if info else EMPTY_LIST,
+            outputs=event.outputs if info else EMPTY_LIST,
+            signature=info.signature if info else NO_OPERATOR.signature,
+        )
 
 
 # What a rank tells the process that runs them all.

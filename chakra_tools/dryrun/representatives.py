@@ -23,22 +23,25 @@ def find_representatives(processes: Processes, every_rank: bool, notes: Notes) -
     world, programs = processes.script.ranks, processes.programs
     processes.run(range(world) if every_rank else [0])
     chain = sorted(programs)
-    models = _tiled(chain, world)
-    if models is not None and len(chain) < world:
+    representatives = _tiled(chain, world)
+    if representatives is not None and len(chain) < world:
         second, last = next(rank for rank in range(world) if rank not in programs), world - 1
-        processes.run([second, last], models.__getitem__)
-        if not _all_alike(programs, models, (second, last)):  # rank 0's chain may be special, as when it logs
-            processes.run([second + rank for rank in chain], models.__getitem__)
-            models = [model if model == rank else second + model for rank, model in enumerate(models)]
-        if not _all_alike(programs, models, [last]) and world > MOST_PROCESSES:
-            text = f"rank {last} differs from rank {models[last]}, which stands for it; --every-rank runs them all"
+        processes.run([second, last], representatives.__getitem__)
+        if not _all_alike(programs, representatives, (second, last)):  # rank 0's chain may be special, as when it logs
+            processes.run([second + rank for rank in chain], representatives.__getitem__)
+            representatives = [
+                representative if representative == rank else second + representative
+                for rank, representative in enumerate(representatives)
+            ]
+        if not _all_alike(programs, representatives, [last]) and world > MOST_PROCESSES:
+            text = f"rank {last} differs from rank {representatives[last]}, which stands for it; --every-rank runs them all"
             notes.say("warning", "ranks_differ", text)
-        elif not _all_alike(programs, models, [last]):
-            models = None
-    if models is None and world > MOST_PROCESSES:
+        elif not _all_alike(programs, representatives, [last]):
+            representatives = None
+    if representatives is None and world > MOST_PROCESSES:
         cause = f"Ranks {short(rank_list(chain))} send to each other, and the other ranks do not repeat that pattern."
         raise ChakraError(cause, "--every-rank runs them all.")
-    if models is None:
+    if representatives is None:
         processes.run(range(world))
         return list(range(world))
     if len(programs) < world:
@@ -46,22 +49,22 @@ def find_representatives(processes: Processes, every_rank: bool, notes: Notes) -
             f"ranks {short(rank_list(programs))} were run, and the rest are taken to be like them; --every-rank checks"
         )
         notes.say("guessed", "ranks_alike", text)
-    return models
+    return representatives
 
 
 def _tiled(chain: list[int], world: int) -> list[int] | None:
-    models: dict[int, int] = {}
+    representatives: dict[int, int] = {}
     for offset in range(world):
-        if offset not in models:
-            if any(offset + rank in models or offset + rank >= world for rank in chain):
+        if offset not in representatives:
+            if any(offset + rank in representatives or offset + rank >= world for rank in chain):
                 return None
-            models.update({offset + rank: rank for rank in chain})
-    return [models[rank] for rank in range(world)]
+            representatives.update({offset + rank: rank for rank in chain})
+    return [representatives[rank] for rank in range(world)]
 
 
-def _all_alike(programs: dict[int, Program], models: list[int], ranks: Iterable[int]) -> bool:
+def _all_alike(programs: dict[int, Program], representatives: list[int], ranks: Iterable[int]) -> bool:
     for rank in ranks:
-        (own, own_amounts), (other, amounts) = _outline(programs[rank]), _outline(programs[models[rank]])
+        (own, own_amounts), (other, amounts) = _outline(programs[rank]), _outline(programs[representatives[rank]])
         if own != other or any(abs(a - b) > _ALIKE * a for a, b in zip(own_amounts, amounts, strict=True)):
             return False
     return True
@@ -69,15 +72,19 @@ def _all_alike(programs: dict[int, Program], models: list[int], ranks: Iterable[
 
 def _outline(program: Program) -> tuple[object, tuple[int, ...]]:
     """What must be equal, and what must be near."""
-    calls = [event.call for event in program.events if event.call]
-    launched = [program.forms[event.form] for event in program.events if event.stream is not None and not event.call]
+    calls = [event.collective for event in program.events if event.collective]
+    launched = [
+        program.operator_infos[event.info_index]
+        for event in program.events
+        if event.stream is not None and not event.collective
+    ]
     own_groups = [place for place, group in enumerate(program.groups) if program.rank in group.ranks]
     exact = (
         [
             (c.kind, c.bytes, c.in_splits, own_groups.index(c.group), c.peer >= 0 and c.peer - program.rank)
             for c in calls
         ],
-        Counter((form.name, form.signature.input_shapes) for form in launched if form.name.endswith("mm")),
+        Counter((info.name, info.signature.input_shapes) for info in launched if info.name.endswith("mm")),
         sum(event.awaits is not None for event in program.events),
     )
-    return exact, (sum(form.bytes for form in launched), program.memory.peak)
+    return exact, (sum(info.bytes for info in launched), program.memory.peak)

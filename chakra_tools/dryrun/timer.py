@@ -1,105 +1,164 @@
-"""Time a dry run's events and calls, by the models and by a real trace where one is given."""
+"""Time a dry run's kernels: by the hardware model, or from a real trace where one is given."""
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from chakra_tools.dryrun import times
 from chakra_tools.dryrun.calibration import Calibration
-from chakra_tools.dryrun.program import OperatorInfo, Program
+from chakra_tools.dryrun.host_time import LAUNCH_NS, host_ns
+from chakra_tools.dryrun.program import Event, Program
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.cluster import Cluster, cluster_of, network_of
-from chakra_tools.hardware.collective_time import Parts, Placement, collective_time
 from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.hardware.operator_time import Workload, operator_us
+from chakra_tools.kernels.catalogue import may_hide_flops, operator_cost, operator_family
 from chakra_tools.model.info import OperatorCall
 from chakra_tools.notes import Notes
 
-# How far each way can be off, for a whole step's kernels.
-ERRORS = {"measured": 0.03, "scaled": 0.15, "modelled": 0.2, "unknown": 1.0}
-_ODD_HOST = 5
+_HOST_SCALE_WORTH_A_WARNING = 5
 
 
-class Work(NamedTuple):
-    cost: times.Cost
+class TimedKernel(NamedTuple):
+    workload: Workload
     ns: int
-    way: str
+    method: str  # "measured" or "scaled" from a trace; "modelled"; or "unknown", if its FLOPs are
 
 
 @dataclass
-class Timed:
+class TimedProgram:
     program: Program
-    work: dict[int, Work]  # by form
+    kernels: dict[int, TimedKernel]  # by `Event.info_index`
+
+    def launches(self) -> list[tuple[Event, TimedKernel]]:
+        events = self.program.events
+        return [(event, self.kernels[event.info_index]) for event in events if event.info_index in self.kernels]
 
 
 class Timer:
+    """The machine that a dry run is timed for."""
+
     def __init__(self, gpu: Gpu | None, asked: Cluster, calibration: Calibration | None) -> None:
-        self.calibration, self.on_host = calibration, calibration is not None and calibration.on_host
+        self.calibration = calibration
+        self.on_host = calibration is not None and calibration.on_host  # the job computes on the CPU
         if calibration and gpu and calibration.gpu is None:
-            where, remedy = ("a CPU", "") if self.on_host else ("an unknown GPU", ", or give --traced-gpu")
+            where = "a CPU" if self.on_host else "an unknown GPU"
+            remedy = "" if self.on_host else ", or give --traced-gpu"
             cause = f"{calibration.prefix} ran on {where}, which says nothing of {gpu.name}."
             raise ChakraError(cause, f"Leave --gpu out to predict for the same machine{remedy}.")
         self.gpu = gpu or (calibration.gpu if calibration else None)
+
         known = cluster_of(self.gpu)
         self.knows_inter = bool(asked.inter_node_bandwidth)
         if calibration and self.gpu == calibration.gpu:
-            traced = calibration.network.network
-            known = Cluster(traced.gpus_per_node, traced.intra, traced.inter, traced.latency)
-            self.knows_inter |= calibration.network.knows_inter
+            known = calibration.network.cluster
+            self.knows_inter = self.knows_inter or calibration.network.knows_inter
         self.cluster = asked.over(known)
-        self.network, self.host_scale = network_of(self.gpu, self.cluster), 1.0
-        self.ways: Counter[str] = Counter()  # nanoseconds of kernels
+        self.network = network_of(self.gpu, self.cluster)
+        self.host_scale = 1.0  # how many times as long as the usual host this one takes
+        self.ns_by_method: Counter[str] = Counter()
 
-    def time(self, programs: list[Program], notes: Notes) -> list[Timed]:
-        found = [Timed(program, self._work_of(program)) for program in programs]
-        launches = [(one, event) for one in found for event in one.program.events if event.form in one.work]
-        for one, event in launches:
-            self.ways[one.work[event.form].way] += one.work[event.form].ns
-            if one.work[event.form].way == "unknown":
+    def time(self, programs: list[Program], notes: Notes) -> list[TimedProgram]:
+        timed = [TimedProgram(program, self._kernels_of(program)) for program in programs]
+        launches = [launch for program in timed for launch in program.launches()]
+        for event, kernel in launches:
+            self.ns_by_method[kernel.method] += kernel.ns
+            if kernel.method == "unknown":
                 notes.count(
                     "warning", "flops_unknown", f"calls of {event.name}, whose FLOPs are unknown, timed by bytes"
                 )
-        if self.calibration and (each := self.calibration.host_ns_an_operator({event.name for _, event in launches})):
-            stated = sum(
-                times.host_ns(e, one.forms[e.form] if e.form >= 0 else None) for one in programs for e in one.events
-            )
-            self.host_scale = each / (stated / len(launches) + times.LAUNCH * (not self.on_host))
-            text = f"the traced host takes {each / 1000:.1f} us for each operator that computes"
-            if is_odd := self.host_scale > _ODD_HOST and not self.calibration.knows_host:
-                text += f", {self.host_scale:.0f} times the usual; if that is the profiler's, so is much of this step"
-            notes.say("warning" if is_odd else "inferred", "host_from_trace", text)
-        return found
+        if self.calibration:
+            self._scale_host(self.calibration, programs, [event for event, _ in launches], notes)
+        return timed
 
-    def _work_of(self, program: Program) -> dict[int, Work]:
-        examples = {event.form: event for event in program.events if event.stream is not None and not event.call}
-        costs = {form: times.cost_of(program.forms[form], event) for form, event in examples.items()}
-        seen = {form: work for form, cost in costs.items() if (work := self._as_traced(program.forms[form], cost))}
-        return {form: seen.get(form) or self._modelled(cost, list(seen.values())) for form, cost in costs.items()}
+    def _scale_host(
+        self, calibration: Calibration, programs: list[Program], launches: list[Event], notes: Notes
+    ) -> None:
+        traced_ns = calibration.host_ns_per_operator({event.name for event in launches})
+        if not traced_ns or not launches:
+            return
+        usual_ns = sum(host_ns(program, event) for program in programs for event in program.events) / len(launches)
+        if not self.on_host:
+            usual_ns += LAUNCH_NS
+        self.host_scale = traced_ns / usual_ns
 
-    def _as_traced(self, form: OperatorInfo, cost: times.Cost) -> Work | None:
-        shapes, types = (text.decode() for text in (form.signature.input_shapes, form.signature.input_types))
-        if not self.calibration or not (found := self.calibration.operator_us(OperatorCall(form.name, shapes, types))):
+        text = f"the traced host takes {traced_ns / 1000:.1f} us for each operator that computes"
+        if self.host_scale > _HOST_SCALE_WORTH_A_WARNING and not calibration.knows_host:
+            text += f", {self.host_scale:.0f} times the usual; if that is the profiler's, so is much of this step"
+            notes.say("warning", "host_from_trace", text)
+        else:
+            notes.say("inferred", "host_from_trace", text)
+
+    def _kernels_of(self, program: Program) -> dict[int, TimedKernel]:
+        examples = {
+            event.info_index: event for event in program.events if event.stream is not None and not event.collective
+        }
+        workloads = {index: _workload_of(program, event) for index, event in examples.items()}
+        traced = {}
+        for index, workload in workloads.items():
+            if kernel := self._from_trace(program, index, workload):
+                traced[index] = kernel
+
+        kernels = {}
+        for index, workload in workloads.items():
+            if index in traced:
+                kernels[index] = traced[index]
+                continue
+            is_unknown = may_hide_flops(program.operator_infos[index].name, workload.flops)
+            time_ns = self._modelled_ns(workload, list(traced.values()))
+            kernels[index] = TimedKernel(workload, time_ns, "unknown" if is_unknown else "modelled")
+        return kernels
+
+    def _from_trace(self, program: Program, info_index: int, workload: Workload) -> TimedKernel | None:
+        if not self.calibration:
             return None
-        (us, is_same), traced = found, self.calibration.gpu
-        if self.gpu and traced and traced != self.gpu:
-            us, is_same = us * times.kernel_us(cost, self.gpu) / times.kernel_us(cost, traced), False
-        return Work(cost, max(1, round(us * 1000)), "measured" if is_same else "scaled")
+        info = program.operator_infos[info_index]
+        operator = OperatorCall(info.name, info.signature.input_shapes.decode(), info.signature.input_types.decode())
+        traced = self.calibration.operator_time(operator)
+        if traced is None:
+            return None
+        time_us = traced.us
+        method = "measured" if traced.has_same_shapes else "scaled"
+        traced_gpu = self.calibration.gpu
+        if self.gpu and traced_gpu and traced_gpu != self.gpu:
+            time_us = time_us * operator_us(workload, self.gpu) / operator_us(workload, traced_gpu)
+            method = "scaled"
+        return TimedKernel(workload, max(1, round(time_us * 1000)), method)
 
-    def _modelled(self, cost: times.Cost, seen: list[Work]) -> Work:
-        """With no GPU to go by, it has the rate of the operators that the trace has."""
-        way = "modelled" if cost.is_known else "unknown"
+    def _modelled_ns(self, workload: Workload, traced: list[TimedKernel]) -> int:
         if self.gpu:
-            return Work(cost, round(times.kernel_us(cost, self.gpu) * 1000), way)
-        alike = [work for work in seen if bool(work.cost.flops) == bool(cost.flops)]
+            return round(operator_us(workload, self.gpu) * 1000)
+        # With no GPU to go by, it runs at the rate of the traced operators that are bound by the same thing.
+        alike = [kernel for kernel in traced if bool(kernel.workload.flops) == bool(workload.flops)]
         if not alike:
-            raise ChakraError(f"The trace has no operator like the script's {cost.family}.", "Trace the same model.")
-        rate = sum(work.ns for work in alike) / max(1, sum(work.cost.flops or work.cost.bytes for work in alike))
-        return Work(cost, max(1, round(rate * (cost.flops or cost.bytes))), way)
+            raise ChakraError(
+                f"The trace has no operator like the script's {workload.family}.", "Trace the same model."
+            )
+        amount = sum(kernel.workload.flops or kernel.workload.bytes for kernel in alike)
+        ns_per_unit = sum(kernel.ns for kernel in alike) / max(1, amount)
+        return max(1, round(ns_per_unit * (workload.flops or workload.bytes)))
 
-    def call(self, kind: str, size: int, spread: Placement) -> tuple[Parts, float]:
-        """Its parts, in microseconds, and how many times as long the trace shows that it takes."""
-        if spread.ranks == 1:
-            return Parts(0, 0, 0), 1.0
-        factor = self.calibration.call_factor(kind, size, spread.nodes > 1) if self.calibration else 1.0
-        return collective_time(self.network, kind, size, spread), factor
+
+def _workload_of(program: Program, event: Event) -> Workload:
+    info = program.operator_infos[event.info_index]
+    cost = operator_cost(info.name, program.operator_of(event, node_id=1), tensor_bytes=info.bytes)
+    assert cost is not None  # with its bytes given, every operator has a cost
+    family = operator_family(info.name, cost.flops)
+    dtype = info.dtype
+    if cost.flops and info.uses_tf32:
+        dtype = "tf32"
+    elif dtype.startswith("float8"):
+        dtype = "float8"
+    is_matmul = cost.flops and family == "matmul"
+    return Workload(
+        family=family,
+        dtype=dtype,
+        flops=cost.flops,
+        bytes=cost.bytes,
+        elements=info.elements,
+        is_strided=info.is_strided,
+        is_causal=info.is_causal,
+        result_shape=tuple(json.loads(info.signature.output_shapes)[0]) if is_matmul else (),
+    )

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from chakra_tools.edits.copy_ranks import copy_ranks
 from chakra_tools.edits.replica_layout import Layout
 from chakra_tools.errors import ChakraError
-from chakra_tools.hardware.network import RING_KINDS
+from chakra_tools.hardware.collective_time import RING_KINDS
 from chakra_tools.memory import available_memory
 from chakra_tools.model.comm import Members
+from chakra_tools.model.copy_ranks import copy_ranks
 from chakra_tools.model.job import Graphs
 from chakra_tools.notes import Note
 from chakra_tools.ranks.view import RankView, view_of
@@ -82,6 +84,6 @@ def _regroup(one: RankView, members: Members, layout: Layout, here: dict[int, in
         before, after = len(members.get(comm.group, ())), len(layout.widened.get(comm.group, ()))
         if after > before and comm.kind in RING_KINDS:
             comm.in_splits = comm.out_splits = ()
-            if comm.kind == "all_gather" and comm.group in layout.sharded and comm.bytes > 0:
-                comm.bytes = -(-comm.bytes * before // after)  # the whole stays, so the shard shrinks
+            if comm.bytes > 0:
+                comm.bytes = math.ceil(comm.bytes * layout.input_share(comm.kind, comm.group))
         comm.group, comm.peer = names.get(comm.group, comm.group), here.get(comm.peer, comm.peer)

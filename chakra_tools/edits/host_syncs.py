@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from chakra_tools.edits.selection import among, require_our_graphs
+from chakra_tools.analysis.candidates import only
+from chakra_tools.edits.selection import on_chosen_ranks, require_our_graphs
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, EdgeKind
 from chakra_tools.model.structure import Waits, host_syncs, nearest
@@ -16,16 +17,16 @@ from chakra_tools.patterns import pattern
 from chakra_tools.replay.run import Run
 
 
-def no_host_syncs(run: Run, chosen: Array, only: str, notes: Notes) -> Run:
-    """`only` is searched for in the name of the blocking call and of each operator around it."""
+def no_host_syncs(run: Run, chosen: Array, regex: str, notes: Notes) -> Run:
+    """`regex` is searched for in the name of the blocking call and of each operator around it."""
     job, nodes = run.job, run.job.nodes
     require_our_graphs(job, "--no-host-syncs")
-    wanted, rows = nodes.names_where(pattern(only).search), among(job, chosen, host_syncs(job))
+    wanted, rows = nodes.names_where(pattern(regex).search), on_chosen_ranks(job, chosen, host_syncs(job))
     rows = rows[nearest(nodes.parent, rows, lambda around: wanted[nodes.name[around]]) != NO_ROW]
     notes.count("replaced", "host_syncs_removed", "host syncs, by calls that do not block", len(rows))
     if not len(rows):
         notes.say(
-            "warning", "no_effect", f"--no-host-syncs found no host sync{f' that matches {only!r}' if only else ''}"
+            "warning", "no_effect", f"--no-host-syncs found no host sync{f' that matches {only!r}' if regex else ''}"
         )
         return run
     # The call's own time after the wait goes too; what follows the call stays.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from chakra_tools.edits.data_parallel_groups import Replicas
 from chakra_tools.errors import ChakraError
@@ -21,7 +22,14 @@ class Layout:
     replica_of: dict[int, int]
     copies: dict[int, dict[int, int]]  # by rank and replica: the rank that plays it there
     widened: Members = field(default_factory=dict)
-    sharded: set[str] = field(default_factory=set)  # groups whose all-gathers gather a fixed whole
+    # The groups that shard weights, as FSDP does, with their sizes in the traced job.
+    sharded: dict[str, int] = field(default_factory=dict)
+
+    def input_share(self, kind: str, group: str) -> Fraction:
+        """Return how much of its traced input a comm op keeps. Among more ranks, each shard of a weight is smaller."""
+        if kind == "all_gather" and group in self.sharded:
+            return Fraction(self.sharded[group], len(self.widened[group]))
+        return Fraction(1)
 
     def in_replica(self, ranks: tuple[int, ...], replica: int) -> tuple[int, ...]:
         return tuple(self.copies[rank][replica] for rank in ranks)
@@ -57,9 +65,8 @@ def lay_out(job: Job, replicas: Replicas, ranks: int) -> Layout:
         for place, rank in enumerate(templates[replica % count]):
             layout.copies[rank][replica] = replica * each + place
     layout.widened = _widened_groups(job, replicas, layout)
-    layout.sharded = {
-        comm.group for comm in job.comm_ops.records if comm.kind == "reduce_scatter"
-    } & layout.widened.keys()
+    scattering = {comm.group for comm in job.comm_ops.records if comm.kind == "reduce_scatter"}
+    layout.sharded = {name: len(job.members[name]) for name in scattering & layout.widened.keys()}
     return layout
 
 

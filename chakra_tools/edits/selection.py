@@ -1,16 +1,28 @@
-"""What the what-ifs share."""
+"""Choose the ranks and the groups that a what-if changes."""
 
 from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.model.job import Job
 from chakra_tools.model.tables import Array
+from chakra_tools.text import rank_list
 
 
-def among(job: Job, chosen: Array, rows: Array) -> Array:
-    """The rows of the chosen ranks. Here and in every what-if, `chosen` is a mask by rank index."""
-    found: Array = rows[chosen[job.nodes.rank_index(rows)]]
-    return found
+def chosen_ranks(job: Job, ranks: Collection[int] | None) -> Array:
+    """Return a mask by rank index, which every what-if takes as `chosen`. None chooses all ranks."""
+    wanted = set(job.ranks if ranks is None else ranks)
+    if absent := wanted.difference(job.ranks):
+        raise ChakraError(f"The job has no rank {rank_list(absent)}.", f"Its ranks are {rank_list(job.ranks)}.")
+    return np.array([rank in wanted for rank in job.ranks])
+
+
+def on_chosen_ranks(job: Job, chosen: Array, rows: Array) -> Array:
+    chosen_rows: Array = rows[chosen[job.nodes.rank_index(rows)]]
+    return chosen_rows
 
 
 def require_our_graphs(job: Job, what: str) -> None:
@@ -22,16 +34,19 @@ def require_our_graphs(job: Job, what: str) -> None:
 
 
 def groups_named(job: Job, name: str) -> set[str]:
-    """By PyTorch's name, else its description, else the number in the groups file."""
+    """Find groups by PyTorch's name, or else by their description, or else by their number in the groups file."""
     groups = [group for info in job.infos for group in info.groups]
     used = {comm.group for comm in job.comm_ops.records}
-    found = (
+    matching = (
         {group.name for group in groups if group.name == name}
         or {group.name for group in groups if group.description.lower() == name.lower()}
         or {comm.group for comm in job.comm_ops.records if comm.simulated.pg_name == name}
     )
-    if not found & used:
-        known = sorted({f"{g.name} ({g.description})" if g.description else g.name for g in groups if g.name in used})
-        advice = f"The groups are: {', '.join(known[:40]) or 'none'}."
-        raise ChakraError(f"No communication uses a group named {name!r}.", advice)
-    return found
+    if matching & used:
+        return matching
+    labels = set()
+    for group in groups:
+        if group.name in used:
+            labels.add(f"{group.name} ({group.description})" if group.description else group.name)
+    advice = f"The groups are: {', '.join(sorted(labels)[:40]) or 'none'}."
+    raise ChakraError(f"No communication uses a group named {name!r}.", advice)

@@ -17,12 +17,16 @@ from typing import BinaryIO
 import msgspec
 
 from chakra_tools.files import PathLike, partial_path
-from chakra_tools.model.rank_columns import Columns
+from chakra_tools.formats.groups_text import decode_groups, encode_groups
+from chakra_tools.model.comm import CommOp
+from chakra_tools.model.finding import Finding
+from chakra_tools.model.info import Info
+from chakra_tools.model.rank_columns import RankColumns
 
-_LAYOUT = f"6 {sys.byteorder}"  # to be raised with any change to what a rank's columns hold
+_LAYOUT = f"7 {sys.byteorder}"  # to be raised with any change to what a rank's columns hold
 Block = tuple[int, int, int]  # its offset, length and checksum
 _FOOTER = struct.Struct("<QQI")
-_MOST_KEPT = 64 << 20  # bytes of blocks that are kept for the next rank
+_MOST_SHARED_BYTES = 64 << 20  # bytes of blocks that are kept for the next rank
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -35,6 +39,31 @@ class _Index(msgspec.Struct):
     ranks: dict[int, _Entry]
 
 
+class _Head(msgspec.Struct, array_like=True):
+    """All of a rank that is not a column."""
+
+    info: Info
+    groups: str  # as text, which abbreviates long lists of ranks
+    comm_ops: list[CommOp]
+    defects: list[Finding]
+
+
+_decode_head = msgspec.msgpack.Decoder(_Head).decode
+
+
+def pack_columns(columns: RankColumns) -> dict[str, bytes]:
+    """Return the rank's blocks, with one more for its head."""
+    info_without_groups = msgspec.structs.replace(columns.info, groups=[])
+    head = _Head(info_without_groups, encode_groups(columns.info.groups), columns.comm_ops, columns.defects)
+    return columns.blocks | {"head": msgspec.msgpack.encode(head)}
+
+
+def unpack_columns(blocks: dict[str, bytes]) -> RankColumns:
+    head = _decode_head(blocks["head"])
+    head.info.groups = decode_groups(head.groups)
+    return RankColumns(head.info, head.comm_ops, blocks, head.defects)
+
+
 class _DamagedError(Exception):
     pass
 
@@ -44,7 +73,7 @@ def column_path(prefix: PathLike) -> Path:
 
 
 class ColumnWriter:
-    """Where the file cannot be written, as in a folder that is read-only, there is simply none."""
+    """Writes the column file. If that fails, as in a read-only folder, the job simply has none."""
 
     def __init__(self, prefix: PathLike) -> None:
         self._path = column_path(prefix)
@@ -62,8 +91,11 @@ class ColumnWriter:
             with contextlib.suppress(OSError), contextlib.closing(self._stream):
                 self._partial.unlink()
 
-    def add(self, rank: int, columns: Columns) -> None:
-        self._blocks[rank] = {key: self._block(data) for key, data in columns.items()}
+    def add(self, rank: int, columns: RankColumns) -> None:
+        self.add_packed(rank, pack_columns(columns))
+
+    def add_packed(self, rank: int, blocks: dict[str, bytes]) -> None:
+        self._blocks[rank] = {key: self._block(data) for key, data in blocks.items()}
 
     def finish(self, state_of: Callable[[int], str]) -> None:
         ranks = {rank: _Entry(state_of(rank), blocks) for rank, blocks in self._blocks.items()}
@@ -89,29 +121,32 @@ class ColumnWriter:
 
 
 class ColumnReader:
-    """Whatever is missing, stale or damaged is simply not there."""
+    """Reads the column file. A rank that is missing, stale or damaged is reported as absent."""
 
     def __init__(self, stream: BinaryIO | None) -> None:
         self._stream = stream
         self._ranks: dict[int, _Entry] = {}
-        self._kept: dict[Block, bytes] = {}
-        self._kept_size = 0
+        self._shared_blocks: dict[Block, bytes] = {}
+        self._shared_bytes = 0
         if stream is not None:
             with contextlib.suppress(OSError, _DamagedError, msgspec.DecodeError):
                 self._size = stream.seek(-_FOOTER.size, 2)
                 index = msgspec.msgpack.decode(self._read(_FOOTER.unpack(stream.read())), type=_Index)
                 self._ranks = index.ranks if index.layout == _LAYOUT else {}
 
-    def get(self, rank: int, state: str) -> Columns | None:
+    def get(self, rank: int, state: str) -> RankColumns | None:
+        """Return the rank's columns, if they were made from an .et file in that state."""
         entry = self._ranks.get(rank)
         if entry is None or entry.state != state:
             return None
-        if self._kept_size > _MOST_KEPT:
-            self._kept, self._kept_size = {}, 0
+        if self._shared_bytes > _MOST_SHARED_BYTES:
+            self._shared_blocks = {}
+            self._shared_bytes = 0
         try:
-            return {key: self._kept.get(block) or self._read(block) for key, block in entry.blocks.items()}
+            blocks = {key: self._shared_blocks.get(block) or self._read(block) for key, block in entry.blocks.items()}
         except (OSError, _DamagedError):
             return None
+        return unpack_columns(blocks)
 
     def _read(self, block: Block) -> bytes:
         offset, length, checksum = block
@@ -121,7 +156,7 @@ class ColumnReader:
         data = self._stream.read(length)
         if zlib.crc32(data) != checksum:
             raise _DamagedError
-        self._kept[block], self._kept_size = data, self._kept_size + length
+        self._shared_blocks[block], self._shared_bytes = data, self._shared_bytes + length
         return data
 
 

@@ -14,7 +14,8 @@ from chakra_tools.formats.byte_stream import ByteStream, ReadOptions, refuse_oth
 from chakra_tools.formats.schema import message
 from chakra_tools.formats.seal import SealCheck
 
-MAX_MESSAGE = 256 << 20
+MAX_MESSAGE = 256 << 20  # bytes
+MOST_SIZE_BYTES = 6  # of the varint before a message
 PARSE_ERRORS = (DecodeError, UnicodeError, RecursionError)
 
 
@@ -32,7 +33,7 @@ def frames(path: PathLike, accept_edits: bool = False) -> Iterator[bytes]:
     if buffer[1:3] != b"\x0a\x05" and buffer[1:2] != b"\x12":
         refuse_other_formats(path, buffer)
     while True:
-        size, start = _length(buffer, at, path)
+        size, start = message_size(buffer, at, path)
         while size is None or start + size > len(buffer):
             parts, missing = [buffer[at:]], 1 if size is None else start + size - len(buffer)
             while missing > 0 and (block := next(blocks, b"")):
@@ -45,7 +46,7 @@ def frames(path: PathLike, accept_edits: bool = False) -> Iterator[bytes]:
                     seal.finish(count - 1)
                 return
             buffer, at = b"".join(parts), 0
-            size, start = _length(buffer, at, path)
+            size, start = message_size(buffer, at, path)
         if seal:
             seal.add(buffer[at : start + size])
         seal = seal or SealCheck(path, buffer[at : start + size])
@@ -55,15 +56,16 @@ def frames(path: PathLike, accept_edits: bool = False) -> Iterator[bytes]:
         yield buffer[start:at]
 
 
-def _length(buffer: bytes, at: int, path: PathLike) -> tuple[int | None, int]:
+def message_size(buffer: bytes, offset: int, path: PathLike) -> tuple[int | None, int]:
+    """Read the varint at `offset`. Return it and where its message starts, or None if the buffer ends first."""
     size = 0
-    for place, byte in enumerate(buffer[at : at + 6]):
-        size |= (byte & 127) << 7 * place
-        if size > MAX_MESSAGE or place == 5:
+    for index, byte in enumerate(buffer[offset : offset + MOST_SIZE_BYTES]):
+        size |= (byte & 127) << 7 * index
+        if size > MAX_MESSAGE or index == MOST_SIZE_BYTES - 1:
             raise damaged(path, f"a message claims more than the limit of {MAX_MESSAGE >> 20} MiB")
         if byte < 128:
-            return size, at + place + 1
-    return None, at
+            return size, offset + index + 1
+    return None, offset
 
 
 def messages(path: PathLike) -> Iterator[Any]:
@@ -73,3 +75,18 @@ def messages(path: PathLike) -> Iterator[Any]:
             yield message("Node" if count else "GlobalMetadata").FromString(frame)
         except PARSE_ERRORS as error:
             raise damaged(path, f"message {count:,} does not parse") from error
+
+
+def is_intact(path: PathLike) -> bool:
+    """Tell whether a file has a seal and matches it, without parsing any node."""
+    try:
+        with open(path, "rb") as stream:
+            size, size_length = message_size(stream.read(MOST_SIZE_BYTES), 0, path)
+            stream.seek(0)
+            check = SealCheck(path, stream.read(size_length + (size or 0)))
+            while block := stream.read(1 << 20):
+                check.add(block)
+        check.finish(None)
+    except (OSError, ChakraError):
+        return False
+    return check.recorded is not None

@@ -1,264 +1,287 @@
-"""Nodes as bytes, several times faster than building a message for each.
+"""Encode a rank's columns as Chakra nodes, one field at a time for many nodes.
 
-The protobuf library encodes whatever repeats, once. Nodes are joined from those pieces and their few own
-numbers, a field at a time for many nodes. A test holds the result equal to the library's.
+That is several times faster than building a protobuf message for each node.
 """
 
 from __future__ import annotations
 
 import struct
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import repeat
-from operator import add
-from typing import Any
+from functools import cache
+from itertools import compress, repeat
+from operator import add, eq
+from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import astuple
 
-from chakra_tools.formats.attributes import COMM_ATTRS, KERNEL_ATTRS, SIMULATED_ATTRS, TIME_ATTRS, encode_attribute
+from chakra_tools.formats import wire
+from chakra_tools.formats.attributes import COMM_ATTRS, KERNEL_ATTRS, SIMULATED_ATTRS, TIME_ATTRS
 from chakra_tools.formats.schema import message
 from chakra_tools.model.comm import CommOp, SimulatedComm
 from chakra_tools.model.info import Kernel
-from chakra_tools.model.node import Edge, Node, Stored
-from chakra_tools.model.python_lists import python_list, python_lists
-from chakra_tools.records import Operator, Signature
+from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
+from chakra_tools.model.rank_columns import NOT_RECORDED, RankColumns
 
-# The keys of Node's fields, and of the first field of any message.
-_ID, _CTRL_DEPS, _DATA_DEPS, _START, _DURATION = b"\x08", b"\x22", b"\x2a", b"\x30", b"\x38"
-_INPUTS, _OUTPUTS, _ATTR, _FIRST = b"\x42", b"\x4a", b"\x52", b"\x0a"
-_BYTES = [bytes([n]) for n in range(256)]
-_SHORT = _BYTES[:128] + [low + high for high in _BYTES[1:128] for low in _BYTES[128:]]  # varints under 2**14
-_LOW = [low + high for high in _BYTES[128:] for low in _BYTES[128:]]  # the first two bytes of longer ones
-_COMM_PLACES = [
-    (CommOp.__struct_fields__.index(name), getattr(CommOp(), name), *attr) for name, attr in COMM_ATTRS.items()
-]
-_WIRE_PLACES = [
-    (SimulatedComm.__struct_fields__.index(name), getattr(SimulatedComm(), name), *attr)
-    for name, attr in SIMULATED_ATTRS.items()
-]
+# The keys of Node's fields.
+_CTRL_DEPS_KEY = b"\x22"
+_DATA_DEPS_KEY = b"\x2a"
+_START_KEY = b"\x30"
+_ID = wire.scalar_prefixes(b"\x08")
+_DURATION = wire.scalar_prefixes(b"\x38")
+_ONE_CTRL_DEP = wire.packed_prefixes(_CTRL_DEPS_KEY)
+_ONE_DATA_DEP = wire.packed_prefixes(_DATA_DEPS_KEY)
+_LENGTH = wire.scalar_prefixes(b"")
+
+_PLAIN = int(EdgeKind.PLAIN)
+_ORDER = int(EdgeKind.ORDER)
+_CONTROL = int(EdgeKind.CONTROL)
 _SELDOM_REPEATED = frozenset({"comm_sequence", "comm_batch", "comm_call", "comm_wait"})
-_NO_COST = None, None, None
-_remembered = lru_cache(maxsize=1 << 14)
+
+_Edge = tuple[int, int, int]  # the source's id, the kind, and whether it is inferred
 
 
-def varint(value: int) -> bytes:
-    if value < 16384:
-        return _SHORT[value]
-    return _LOW[value & 16383] + (_SHORT[value >> 14] if value < 1 << 28 else _long_varint(value >> 14))
+class NodeTimes(NamedTuple):
+    """The times that a file has for each node beyond those in the columns, in nanoseconds."""
+
+    exclusive: Sequence[int]
+    replayed_end: Sequence[int]  # in a replay of its rank alone
 
 
-_long_varint = _remembered(varint)
+class NodeEncoder:
+    def __init__(self, columns: RankColumns, times: NodeTimes) -> None:
+        self._columns = columns
+        self._times = times
+        self._origin = columns.info.origin  # None for another tool's graph, which gets none of our attributes
+        self._ids = [*columns.column("id"), wire.ABSENT]  # NO_ROW takes the last
+
+        names = msgspec.msgpack.decode(columns.blocks["names"])
+        lanes = msgspec.msgpack.decode(columns.blocks["lanes"])
+        is_ours = self._origin is not None
+        self._name_fields = cache(lambda name, node_type: _name_and_type(names[name], node_type))
+        self._lane_attrs = cache(lambda lane, role: _lane_attrs(lanes[lane], role if is_ours else None))
+
+        self._last_source = dict(zip(columns.column("edge_target"), columns.column("edge_source"), strict=True))
+        self._listed_edges = self._edges_beyond_one_plain()
+        self._cost_attrs = self._encode_costs()
+        self._comm_ops: dict[int, CommOp] = {}  # by row
+        self.set_comm_ops(columns.comm_ops)
+
+    def set_comm_ops(self, comm_ops: list[CommOp]) -> None:
+        """Encode these from now on. Copies of a rank differ in nothing else."""
+        self._comm_ops = dict(zip(self._columns.column("comm_node"), comm_ops, strict=True))
+        parents = self._columns.column("parent")
+        for row, comm in self._comm_ops.items():
+            if comm.simulated.follows:
+                sources = {source for source, _, _ in self._edges_into(row)}
+                comm.simulated.drop_order_edges_from(sources | {self._ids[parents[row]]})
+
+    def encode(self, rows: Sequence[int], payloads: Iterable[bytes]) -> list[bytes]:
+        """Return the nodes of these rows, each with its length in front."""
+        starts = self._take("start", rows)
+        durations = self._take("duration", rows)
+        types = self._take("type", rows)
+        ids = self._ids
+        parent_ids = [ids[parent] for parent in self._take("parent", rows)]
+        source_ids = [ids[source] for source in map(self._last_source.get, rows, repeat(NO_ROW))]
+        ctrl_deps = wire.number_fields(_ONE_CTRL_DEP, parent_ids)
+        data_deps = wire.number_fields(_ONE_DATA_DEP, source_ids)
+
+        # Most nodes have one plain edge, no cost and no communication. The others are filled in one by one.
+        last_attrs = list(map(self._cost_attrs.get, rows, repeat(b"")))
+        for index, row in enumerate(rows):
+            if row not in self._listed_edges and row not in self._comm_ops:
+                continue
+            edges = self._edges_into(row)
+            if comm := self._comm_ops.get(row):
+                types[index] = comm.simulated.type
+                edges = edges + [(source, _ORDER, False) for source in comm.simulated.follows]
+                last_attrs[index] += _comm_attrs(comm)
+            more_parents, data_deps[index], edge_attrs = _encode_edges(edges)
+            if more_parents:
+                ctrl_deps[index] = _id_list(_CTRL_DEPS_KEY, [parent_ids[index], *more_parents])
+            if self._origin is not None:
+                last_attrs[index] = edge_attrs + last_attrs[index]
+
+        fields: list[Iterable[bytes]] = [
+            wire.number_fields(_ID, [ids[row] or wire.ABSENT for row in rows]),
+            map(self._name_fields, self._take("name", rows), types),
+            ctrl_deps,
+            data_deps,
+            _start_fields(starts, self._origin or 0),
+            wire.number_fields(_DURATION, self._duration_micros(rows, durations)),
+            payloads,
+            map(self._lane_attrs, self._take("lane", rows), self._take("role", rows)),
+        ]
+        if self._origin is not None:
+            epoch_starts = map(add, starts, repeat(self._origin))
+            exclusive = _pick(self._times.exclusive, rows)
+            fields.append(_time_attrs(epoch_starts, durations, self._take("length", rows), exclusive))
+        fields.append(last_attrs)
+
+        nodes = list(map(b"".join, zip(*fields, strict=True)))
+        lengths = wire.number_fields(_LENGTH, list(map(len, nodes)))
+        return list(map(add, lengths, nodes))
+
+    def _take(self, key: str, rows: Sequence[int]) -> list[int]:
+        return _pick(self._columns.column(key), rows)
+
+    def _duration_micros(self, rows: Sequence[int], durations: list[int]) -> list[int]:
+        if self._origin is None:
+            return [(duration + 500) // 1000 or wire.ABSENT for duration in durations]
+        # Rounding each start and end, rather than each duration, keeps the errors from adding up.
+        ends = _pick(self._times.replayed_end, rows)
+        return [
+            (end + 500) // 1000 - (end + 500 - duration) // 1000 or wire.ABSENT
+            for end, duration in zip(ends, durations, strict=True)
+        ]
+
+    def _edges_into(self, row: int) -> list[_Edge]:
+        if row in self._listed_edges:
+            return self._listed_edges[row]
+        if row in self._last_source:
+            return [(self._ids[self._last_source[row]], _PLAIN, False)]
+        return []
+
+    def _edges_beyond_one_plain(self) -> dict[int, list[_Edge]]:
+        """Return all the edges of each row that has several, or one that is not plain."""
+        targets = self._columns.column("edge_target")
+        sources = self._columns.column("edge_source")
+        kinds = self._columns.column("edge_kind")
+        inferred = self._columns.column("edge_inferred")
+        rows = set(compress(targets, kinds))
+        rows.update(compress(targets, map(eq, targets, targets[1:])))
+        edges = defaultdict(list)
+        for index in compress(range(len(targets)), map(rows.__contains__, targets)):
+            edges[targets[index]].append((self._ids[sources[index]], kinds[index], inferred[index]))
+        return edges
+
+    def _encode_costs(self) -> dict[int, bytes]:
+        kernels = msgspec.msgpack.decode(self._columns.blocks["kernels"], type=list[Kernel])
+        kernel_attrs = [*map(_kernel_attrs, kernels), b""]  # NO_ROW takes the last
+        column = self._columns.column
+        costs = zip(column("cost_node"), column("cost_flops"), column("cost_bytes"), column("cost_kernel"), strict=True)
+        return {row: _cost_attrs(flops, size) + kernel_attrs[kernel] for row, flops, size, kernel in costs}
 
 
-def _field(key: bytes, data: bytes) -> bytes:
-    return key + varint(len(data)) + data
+def _pick(column: Sequence[int], rows: Sequence[int]) -> list[int]:
+    if isinstance(rows, range):
+        return list(column[rows.start : rows.stop])
+    return [column[row] for row in rows]
 
 
-@_remembered
-def _attr(name: str, kind: str, value: Any) -> bytes:
-    return _field(_ATTR, encode_attribute(name, kind, value))
-
-
-def _count_attr(name: str, kind: str, value: int) -> bytes:
-    """For numbers that seldom repeat: the library's bytes for another number of that length, and then this one."""
-    if not 0 <= value < 1 << 63:
-        return _attr(name, kind, value)
-    number = varint(value)
-    return _attr(name, kind, 1 << 7 * (len(number) - 1))[: -len(number)] + number
-
-
-@_remembered
-def _small_numbers(keys: tuple[bytes, ...]) -> list[bytes]:
-    return [*map(keys[1].__add__, _SHORT[:128]), *map(keys[2].__add__, _SHORT[128:]), b""]
-
-
-def _numbers(keys: tuple[bytes, ...], values: Sequence[int]) -> list[bytes]:
-    """Each value as a varint, after the key for a varint of its length; nothing for -1."""
-    small, short, low, three = _small_numbers(keys), _SHORT, _LOW, keys[3]
-    if max(values) < 16384:
-        return list(map(small.__getitem__, values))
-    if max(values) < 2097152:
-        return [small[n] if n < 16384 else three + low[n & 16383] + short[n >> 14] for n in values]
-    return [small[n] if n < 16384 else keys[len(number := varint(n))] + number for n in values]
-
-
-def _dependencies(key: bytes, lists: Sequence[tuple[int, ...]]) -> list[bytes]:
-    """Most lists hold one id, or none."""
-    keys = tuple(key + size for size in _BYTES[:11])
-    pieces = _numbers(keys, [ids[0] if ids else -1 for ids in lists])
-    for place in [place for place, size in enumerate(map(len, lists)) if size > 1]:
-        pieces[place] = _field(key, b"".join(map(varint, lists[place])))
-    return pieces
-
-
-@_remembered
-def _name(name: str, node_type: int) -> bytes:
+@wire.cached
+def _name_and_type(name: str, node_type: int) -> bytes:
     return bytes(message("Node")(name=name, type=node_type).SerializeToString())
 
 
-@_remembered
-def _edge_attrs(edges: tuple[Edge, ...]) -> bytes:
-    sources = b"".join([varint(edge.source) for edge in edges])
-    return _edge_sources_key(len(sources)) + sources + _edge_kinds(*[(edge.kind, edge.inferred) for edge in edges])
+def _lane_attrs(lane: tuple[bool, int, int], role: int | None) -> bytes:
+    on_host, device, number = lane
+    attrs = wire.attr("is_cpu_op", "bool", on_host)
+    if role is None:
+        return attrs
+    attrs += wire.attr("role", "string", "" if role == Role.UNKNOWN else Role(role).name.lower())
+    attrs += wire.attr("tid" if on_host else "stream", "int64", number)
+    if device:
+        attrs += wire.attr("device", "int64", device)
+    return attrs
 
 
-@_remembered
-def _edge_sources_key(size: int) -> bytes:
-    return _attr("edge_sources", "uint64_list", (1,) * size)[:-size]
+def _id_list(key: bytes, ids: Iterable[int]) -> bytes:
+    packed = b"".join(map(wire.varint, ids))
+    return wire.field(key, packed) if packed else b""
 
 
-@_remembered
-def _edge_kinds(*edges: tuple[str, bool]) -> bytes:
-    kinds, inferred = zip(*edges, strict=True)
-    return _attr("edge_kinds", "string_list", kinds) + _attr("edge_inferred", "bool_list", inferred)
+def _encode_edges(edges: list[_Edge]) -> tuple[list[int], bytes, bytes]:
+    """Return the ids of further control dependencies, the data_deps field, and the attributes of typed edges."""
+    more_parents = []
+    plain_sources = []
+    typed_sources = []
+    kinds = []
+    for source, kind, inferred in dict.fromkeys(edges):
+        if kind == _PLAIN:
+            plain_sources.append(source)
+        elif kind == _CONTROL:
+            more_parents.append(source)
+        else:
+            typed_sources.append(source)
+            kinds.append((kind, inferred))
+
+    data_deps = _id_list(_DATA_DEPS_KEY, dict.fromkeys(plain_sources + typed_sources))
+    if not typed_sources:
+        return more_parents, data_deps, b""
+    packed = b"".join(map(wire.varint, typed_sources))
+    return more_parents, data_deps, _edge_sources_head(len(packed)) + packed + _edge_kind_attrs(*kinds)
 
 
-@_remembered
-def _place(on_host: bool, role: str | None = None, lane: int = 0, device: int = 0) -> bytes:
-    piece = _attr("is_cpu_op", "bool", on_host)
-    if role is not None:
-        piece += _attr("role", "string", role) + _attr("tid" if on_host else "stream", "int64", lane)
-    return piece + (_attr("device", "int64", device) if device else b"")
+@wire.cached
+def _edge_sources_head(packed_length: int) -> bytes:
+    """Return the edge_sources attribute up to its ids, which stand last."""
+    one_byte_ids = (1,) * packed_length
+    return wire.attr("edge_sources", "uint64_list", one_byte_ids)[:-packed_length]
 
 
-@_remembered
-def _cost(num_ops: int | None, tensor_size: int | None, kernel: Kernel | None) -> bytes:
-    piece = b"" if num_ops is None else _count_attr("num_ops", "int64", num_ops)
-    piece += b"" if tensor_size is None else _count_attr("tensor_size", "uint64", tensor_size)
-    return piece + (_kernel(kernel) if kernel else b"")
+@wire.cached
+def _edge_kind_attrs(*edges: tuple[int, int]) -> bytes:
+    kinds = tuple(EdgeKind(kind).name.lower() for kind, _ in edges)
+    inferred = tuple(bool(is_inferred) for _, is_inferred in edges)
+    return wire.attr("edge_kinds", "string_list", kinds) + wire.attr("edge_inferred", "bool_list", inferred)
 
 
-@_remembered
-def _kernel(kernel: Kernel) -> bytes:
-    return b"".join([_attr(*attr, value) for attr, value in zip(KERNEL_ATTRS.values(), kernel, strict=True) if value])
+@wire.cached
+def _cost_attrs(flops: int, size: int) -> bytes:
+    attrs = b""
+    if flops != NOT_RECORDED:
+        attrs += wire.count_attr("num_ops", "int64", flops)
+    if size != NOT_RECORDED:
+        attrs += wire.count_attr("tensor_size", "uint64", size)
+    return attrs
 
 
-def _comm(comm: CommOp) -> bytes:
-    return b"".join(
-        [
-            (_count_attr if name in _SELDOM_REPEATED else _attr)(name, kind, values[at])
-            for values, places in ((astuple(comm.simulated), _WIRE_PLACES), (astuple(comm), _COMM_PLACES))
-            for at, default, name, kind in places
-            if values[at] != default
-        ]
-    )
+def _kernel_attrs(kernel: Kernel) -> bytes:
+    named_values = zip(KERNEL_ATTRS.values(), kernel, strict=True)
+    return b"".join([wire.attr(name, kind, value) for (name, kind), value in named_values if value])
 
 
-@_remembered
-def _shapes_and_types(shapes: bytes, types: bytes) -> bytes:
-    return bytes(message("IOInfo")(shapes=python_list(shapes), types=python_list(types)).SerializeToString())
+def _attr_layout(defaults: msgspec.Struct, attrs: dict[str, tuple[str, str]]) -> list[tuple[int, object, str, str]]:
+    """Return each attribute's index among the record's fields, its default, its name and its type."""
+    fields = defaults.__struct_fields__
+    return [(fields.index(field), getattr(defaults, field), name, kind) for field, (name, kind) in attrs.items()]
 
 
-@_remembered
-def _signature(s: Signature) -> tuple[bytes, bytes, bytes]:
-    attrs = (
-        _attr("scope", "int64", s.scope) + _attr("fw_tid", "int64", s.fw_tid) + _attr("op_schema", "string", s.schema)
-    )
-    for name, _, value in s.extra:
-        if name.startswith("kernel_") and isinstance(value, str) and value:
-            attrs += _attr(name, "string", value)
-    return _shapes_and_types(s.input_shapes, s.input_types), _shapes_and_types(s.output_shapes, s.output_types), attrs
+_SIMULATED_LAYOUT = _attr_layout(SimulatedComm(), SIMULATED_ATTRS)
+_COMM_LAYOUT = _attr_layout(CommOp(), COMM_ATTRS)
 
 
-@_remembered
-def _io_head(key: bytes, values: int, rest: int) -> bytes:
-    head = _FIRST + varint(values)
-    return key + varint(len(head) + values + rest) + head
+def _comm_attrs(comm: CommOp) -> bytes:
+    attrs = []
+    for values, layout in ((astuple(comm.simulated), _SIMULATED_LAYOUT), (astuple(comm), _COMM_LAYOUT)):
+        for index, default, name, kind in layout:
+            if values[index] != default:
+                encode = wire.count_attr if name in _SELDOM_REPEATED else wire.attr
+                attrs.append(encode(name, kind, values[index]))
+    return b"".join(attrs)
 
 
-def _rf_ids(values: Sequence[int]) -> list[bytes]:
-    if min(values) < 0 or max(values) >= 1 << 63:
-        return [_attr("rf_id", "int64", value) for value in values]
-    keys = (b"", *(_attr("rf_id", "int64", 1 << 7 * size)[: -size - 1] for size in range(9)))
-    return _numbers(keys, values)
+def _start_fields(starts: list[int], origin: int) -> list[bytes]:
+    """Return start_time_micros. Times since the epoch share their high bits, which are encoded once."""
+    origin_high_bits, origin_rest_ns = divmod(origin, 16384 * 1000)
+    micros = [(start + origin_rest_ns) // 1000 for start in starts]
+    if origin_high_bits + (min(micros) >> 14) < 1:  # some times are too small to have high bits
+        times = [time + (origin_high_bits << 14) for time in micros]
+        return [_START_KEY + wire.varint(time) if time > 0 else b"" for time in times]
+    high = {bits: wire.varint(origin_high_bits + bits) for bits in {time >> 14 for time in micros}}
+    low = wire.LOW_14_BITS
+    return [_START_KEY + low[time & 16383] + high[time >> 14] for time in micros]
 
 
-@_remembered
-def _numbering(fw_parent: int, seq_id: int) -> bytes:
-    return _count_attr("fw_parent", "int64", fw_parent) + _count_attr("seq_id", "int64", seq_id)
-
-
-def _operators(operators: list[Operator]) -> Iterator[bytes]:
-    if not operators:
-        return iter(())
-    _, _, _, rf_ids, fw_parents, seq_ids, inputs, outputs, signatures = zip(*map(astuple, operators), strict=True)
-    input_rests, output_rests, attrs = zip(*map(_signature, signatures), strict=True)
-    read, written = python_lists(inputs), python_lists(outputs)
-    columns = (
-        map(_io_head, repeat(_INPUTS), map(len, read), map(len, input_rests)),
-        read,
-        input_rests,
-        map(_io_head, repeat(_OUTPUTS), map(len, written), map(len, output_rests)),
-        written,
-        output_rests,
-        _rf_ids(rf_ids),
-        map(_numbering, fw_parents, seq_ids),
-        attrs,
-    )
-    return map(b"".join, zip(*columns, strict=True))
-
-
-def _stored(payload: Stored | bytes | None) -> bytes:
-    if not isinstance(payload, Stored):
-        return payload or b""
-    parts = [_field(key, io) for key, io in ((_INPUTS, payload.inputs), (_OUTPUTS, payload.outputs)) if io]
-    return b"".join(parts + [_field(_ATTR, attr) for attr in payload.attrs])
-
-
-def encode_payloads(payloads: Iterable[Any]) -> list[bytes]:
-    """Inputs, outputs and the attributes that the model has no field for."""
-    payloads = list(payloads)
-    encoded = _operators([one for one in payloads if type(one) is Operator])
-    return [b"" if one is None else next(encoded) if type(one) is Operator else _stored(one) for one in payloads]
-
-
-def _start_micros(starts: Sequence[int], origin: int) -> list[bytes]:
-    """Times since the epoch share all but their last bytes, and small numbers are quicker to work with."""
-    high, low = divmod(origin, 16384 * 1000)
-    wholes = [(start + low) // 1000 for start in starts]
-    if high + (min(wholes) >> 14) < 1:
-        return [_START + varint(whole) if whole > 0 else b"" for whole in map(add, wholes, repeat(high << 14))]
-    rests, first = {step: varint(high + step) for step in {whole >> 14 for whole in wholes}}, _LOW
-    return [_START + first[whole & 16383] + rests[whole >> 14] for whole in wholes]
-
-
-def _times(*columns: Iterable[int]) -> Iterator[bytes]:
-    keys = [_attr(name, "sfixed64", 0)[:-8] for name in TIME_ATTRS]
-    pack = struct.Struct("<" + "".join(f"{len(key)}sq" for key in keys)).pack
-    return map(pack, *(part for key, column in zip(keys, columns, strict=True) for part in (repeat(key), column)))
-
-
-def encode_nodes(nodes: list[Node], micros: list[int], origin: int | None) -> list[bytes]:
-    """Each node with its length in front. Without `origin` the graph is another tool's, and gets none of ours."""
-    f: dict[str, Any] = dict(zip(Node.__struct_fields__, zip(*map(astuple, nodes), strict=True), strict=True))
-    sources = [
-        tuple(dict.fromkeys((*after, *[edge.source for edge in edges]))) if edges else after
-        for after, edges in zip(f["after"], f["edges"], strict=True)
-    ]
-    columns: list[Iterable[bytes]] = [
-        _numbers((_ID,) * 11, [number or -1 for number in f["id"]]),
-        map(_name, f["name"], f["type"]),
-        _dependencies(_CTRL_DEPS, f["parents"]),
-        _dependencies(_DATA_DEPS, sources),
-        _start_micros(f["start"], origin or 0),
-        _numbers((_DURATION,) * 11, [time or -1 for time in micros]),
-        encode_payloads(f["payload"]),
-    ]
-    if origin is None:
-        columns.append(map(_place, f["on_host"]))
-    else:
-        columns.append(map(_place, f["on_host"], f["role"], f["lane"], f["device"]))
-        starts = map(add, f["start"], repeat(origin))
-        columns += [
-            _times(starts, f["duration"], f["inclusive"], f["exclusive"]),
-            [_edge_attrs(edges) if edges else b"" for edges in f["edges"]],
-        ]
-    columns += [
-        [
-            b"" if cost == _NO_COST else _cost(*cost)
-            for cost in zip(f["num_ops"], f["tensor_size"], f["kernel"], strict=True)
-        ],
-        [_comm(comm) if comm else b"" for comm in f["comm"]],
-    ]
-    bodies = list(map(b"".join, zip(*columns, strict=True)))
-    return list(map(add, _numbers((b"",) * 11, list(map(len, bodies))), bodies))
+def _time_attrs(*columns: Iterable[int]) -> Iterator[bytes]:
+    """Return the TIME_ATTRS of each node. They have a fixed width, so one call packs them with their keys."""
+    layout = "<"
+    arguments: list[Iterable[object]] = []
+    for name, column in zip(TIME_ATTRS, columns, strict=True):
+        key = wire.attr(name, "sfixed64", 0)[:-8]
+        layout += f"{len(key)}sq"
+        arguments += [repeat(key), column]
+    return map(struct.Struct(layout).pack, *arguments)

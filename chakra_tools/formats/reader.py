@@ -28,7 +28,7 @@ from chakra_tools.formats.seal import SEAL_ATTRS
 from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.comm import CommOp, SimulatedComm
 from chakra_tools.model.info import Account, Info, Kernel
-from chakra_tools.model.kinds import COMM_TYPES
+from chakra_tools.model.kinds import COMM_TYPES, OPERATOR
 from chakra_tools.model.node import Edge, Graph, Node, Stored, step_numbers
 from chakra_tools.model.python_lists import python_literal_list
 from chakra_tools.records import MAX_WORLD, DeviceProperties, Memory, Profiling, Site
@@ -59,13 +59,13 @@ class _TimeOutOfRangeError(Exception):
     pass
 
 
-def read_graph(path: PathLike, details: bool = True, accept_edits: bool = False) -> Graph:
-    """Without `details`, tensors and unknown attributes are skipped, and the graph must not be written back."""
+def read_graph(path: PathLike, accept_edits: bool = False) -> Graph:
+    """With `accept_edits`, a wrong checksum is not an error."""
     stream = frames(path, accept_edits)
     nodes: list[Node] = []
     try:
         info = _info(path, next(stream))
-        decoder = _NodeDecoder(info.origin, details)
+        decoder = _NodeDecoder(info.origin)
         for frame in stream:
             nodes.append(decoder.decode(frame))
     except _TimeOutOfRangeError as error:
@@ -124,8 +124,8 @@ def _typed(value: Any, kind: Any) -> Any:
 
 
 class _NodeDecoder:
-    def __init__(self, origin: int | None, details: bool) -> None:
-        self.origin, self.details = origin, details
+    def __init__(self, origin: int | None) -> None:
+        self.origin = origin
         self.parse = shallow_node().FromString
         self.wanted = {name.encode() for name in _SHARED_ATTRS | (set() if origin is None else _OUR_ATTRS)}
         self.wanted_of_comm = self.wanted | _COMM_NAMES
@@ -144,7 +144,7 @@ class _NodeDecoder:
                 attrs[times[name]] = int.from_bytes(data[-8:], "little", signed=True)
             elif name in wanted:
                 key, attrs[key] = decode_attribute(data)
-            elif self.details:
+            else:
                 others.append(share(data, data))
         name = _typed(raw.name, str)
         node = Node(raw.id, share(name, name), "", bool(attrs.get("is_cpu_op")), type=raw.type)
@@ -156,8 +156,11 @@ class _NodeDecoder:
             self.set_ours(node, attrs, self.origin)
         if not (0 <= node.duration < _LATEST and 0 <= node.inclusive < _LATEST and abs(node.start) < _LATEST):
             raise _TimeOutOfRangeError(node.id)
-        if self.details:
-            node.payload = Stored(raw.inputs, raw.outputs, others)
+        node.payload = Stored(raw.inputs, raw.outputs, others)
+        if node.role == OPERATOR:
+            _, shapes, types = stored_texts(raw.inputs)
+            node.payload.input_shapes = share(shapes, shapes)
+            node.payload.input_types = share(types, types)
         node.num_ops, node.tensor_size = _count(attrs.get("num_ops")), _count(attrs.get("tensor_size"))
         if node.type in COMM_TYPES or "comm_kind" in attrs:
             node.comm = _comm(attrs)

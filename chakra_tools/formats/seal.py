@@ -69,16 +69,3 @@ class SealCheck:
             f"{self.path} is not as it was written: {cause}.",
             "Convert or copy it again. If it was edited on purpose, run `chakra repair --accept-edits`.",
         )
-
-
-def is_intact(path: PathLike, metadata_length: int) -> bool:
-    """Without parsing any node."""
-    try:
-        with open(path, "rb") as stream:
-            check = SealCheck(path, stream.read(metadata_length))
-            while block := stream.read(1 << 20):
-                check.add(block)
-        check.finish(None)
-    except (OSError, ChakraError):
-        return False
-    return check.recorded is not None

@@ -1,51 +1,77 @@
-"""Write .et files."""
+"""Write .et files from a rank's columns."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, BinaryIO
 
 import msgspec
 
 from chakra_tools.files import PathLike, atomic_write
 from chakra_tools.formats.attributes import FORMAT_VERSION, HOST_HEADER_ATTRS, PREDICTION_ATTR, encode_attribute
 from chakra_tools.formats.groups_text import encode_groups
-from chakra_tools.formats.node_bytes import encode_nodes, varint
+from chakra_tools.formats.node_bytes import NodeEncoder, NodeTimes
+from chakra_tools.formats.payloads import encode_payloads
 from chakra_tools.formats.schema import message
 from chakra_tools.formats.seal import Sealer, blank_seal
+from chakra_tools.formats.wire import varint
 from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.info import Info
-from chakra_tools.model.node import Graph, Node
+from chakra_tools.model.node import Graph
 from chakra_tools.model.node_order import earliest_ends
+from chakra_tools.model.rank_columns import RankColumns, columns_for_writing
 from chakra_tools.text import plain_text
 
-_CHUNK = 512  # nodes
+_CHUNK = 512  # nodes at a time
 
 
-def encode_metadata(info: Info) -> bytes:
+def write_graph(graph: Graph, path: PathLike) -> NodeTimes:
+    """Write one graph, whose nodes must be in order. Return the times that were worked out for it."""
+    times = node_times_of(graph)
+    payloads = encode_payloads(node.payload for node in graph.nodes)
+    with atomic_write(path) as stream:
+        write_columns(stream, columns_for_writing(graph), times, payloads)
+    return times
+
+
+def node_times_of(graph: Graph) -> NodeTimes:
+    exclusive = [node.exclusive for node in graph.nodes]
+    ends = earliest_ends(graph.nodes)
+    return NodeTimes(exclusive, list(ends.values()))
+
+
+def write_columns(stream: BinaryIO, columns: RankColumns, times: NodeTimes, payloads: Iterable[bytes]) -> None:
+    """`payloads` has an item for each node. The stream must be able to seek."""
+    count = len(columns.column("id"))
+    write_encoded(stream, columns.info, count, encoded_chunks(NodeEncoder(columns, times), count, payloads))
+
+
+def encoded_chunks(encoder: NodeEncoder, count: int, payloads: Iterable[bytes]) -> Iterator[list[bytes]]:
+    remaining = iter(payloads)
+    for first in range(0, count, _CHUNK):
+        rows = range(first, min(first + _CHUNK, count))
+        yield encoder.encode(rows, islice(remaining, len(rows)))
+
+
+def write_encoded(stream: BinaryIO, info: Info, count: int, chunks: Iterable[list[bytes]]) -> None:
+    """Write the metadata, then `count` encoded nodes, and seal the file."""
+    sealer = Sealer(stream, _encode_metadata(info), count)
+    for chunk in chunks:
+        sealer.write(b"".join(chunk))
+    sealer.finish()
+
+
+def _encode_metadata(info: Info) -> bytes:
     attrs = list(info.other_attrs)
     if info.origin is not None:
-        for name, kind in HOST_HEADER_ATTRS.items():
-            value = info.host_header.get(name)
-            fitting = str(value or "") if kind == "string" else value if isinstance(value, int) else 0
-            attrs.append(encode_attribute(name, kind, fitting))
-        ours = [
-            ("format_version", "int64", FORMAT_VERSION),
-            ("rank", "int64", info.rank),
-            ("world_size", "int64", info.world_size),
-            ("origin_ns", "int64", info.origin),
-            ("profiled_ns", "int64", info.profiled),
-            ("host_name", "string", info.host_name or None),
-            ("groups", "string", encode_groups(info.groups)),
-            ("account", "string", msgspec.json.encode(info.account).decode()),
-            ("profiling", "string", msgspec.json.encode(info.profiling).decode()),
-            ("device_properties", "string", msgspec.json.encode(info.devices).decode() if info.devices else None),
-            ("machine", "string", msgspec.json.encode(info.machine).decode() if info.machine != Machine() else None),
-            ("sites", "string", msgspec.json.encode(info.sites).decode() if info.sites else None),
-            ("memory", "string", msgspec.json.encode(info.memory).decode() if info.memory else None),
-        ]
-        attrs += [encode_attribute.__wrapped__(*attr) for attr in ours if attr[2] is not None] + blank_seal()
+        attrs += _host_header_attrs(info.host_header)
+        attrs += _our_attrs(info)
+        attrs += blank_seal()
     elif info.account.changes:
-        attrs.append(encode_attribute(PREDICTION_ATTR, "string_list", tuple(map(plain_text, info.account.changes))))
+        changes = tuple(map(plain_text, info.account.changes))
+        attrs.append(encode_attribute(PREDICTION_ATTR, "string_list", changes))
+
     metadata = message("GlobalMetadata")(version=info.version)
     for attr in attrs:
         metadata.attr.add().MergeFromString(attr)
@@ -53,24 +79,35 @@ def encode_metadata(info: Info) -> bytes:
     return varint(len(data)) + data
 
 
-def encoded_chunks(
-    graph: Graph, ends: dict[int, int] | None = None
-) -> Iterator[tuple[list[Node], list[int], list[bytes]]]:
-    """Some nodes at a time, with their whole microseconds and their bytes."""
-    origin = graph.info.origin
-    end = {} if origin is None else ends or earliest_ends(graph.nodes)
-    for first in range(0, len(graph.nodes), _CHUNK):
-        nodes = graph.nodes[first : first + _CHUNK]
-        if origin is None:
-            micros = [(node.duration + 500) // 1000 for node in nodes]
-        else:  # rounding each start and end, not the length, carries remainders forward
-            micros = [(at := end[node.id] + 500) // 1000 - (at - node.duration) // 1000 for node in nodes]
-        yield nodes, micros, encode_nodes(nodes, micros, origin)
+def _host_header_attrs(header: dict[str, Any]) -> Iterator[bytes]:
+    for name, kind in HOST_HEADER_ATTRS.items():
+        value = header.get(name)
+        if kind == "string":
+            yield encode_attribute(name, kind, str(value or ""))
+        else:
+            yield encode_attribute(name, kind, value if isinstance(value, int) else 0)
 
 
-def write_graph(graph: Graph, path: PathLike, ends: dict[int, int] | None = None) -> None:
-    with atomic_write(path) as stream:
-        sealer = Sealer(stream, encode_metadata(graph.info), len(graph.nodes))
-        for _, _, frames in encoded_chunks(graph, ends):
-            sealer.write(b"".join(frames))
-        sealer.finish()
+def _our_attrs(info: Info) -> Iterator[bytes]:
+    def as_json(value: object) -> str:
+        return msgspec.json.encode(value).decode()
+
+    attrs = [
+        ("format_version", "int64", FORMAT_VERSION),
+        ("rank", "int64", info.rank),
+        ("world_size", "int64", info.world_size),
+        ("origin_ns", "int64", info.origin),
+        ("profiled_ns", "int64", info.profiled),
+        ("host_name", "string", info.host_name or None),
+        ("groups", "string", encode_groups(info.groups)),
+        ("account", "string", as_json(info.account)),
+        ("profiling", "string", as_json(info.profiling)),
+        ("device_properties", "string", as_json(info.devices) if info.devices else None),
+        ("machine", "string", as_json(info.machine) if info.machine != Machine() else None),
+        ("sites", "string", as_json(info.sites) if info.sites else None),
+        ("memory", "string", as_json(info.memory) if info.memory else None),
+    ]
+    encode_uncached = encode_attribute.__wrapped__  # these are large, and differ from rank to rank
+    for name, kind, value in attrs:
+        if value is not None:
+            yield encode_uncached(name, kind, value)

@@ -1,11 +1,11 @@
-"""How long a collective or a transfer takes, in microseconds, from its kind, its bytes and where its members are."""
+"""The network model: how long a collective or a transfer takes, from its kind, its size and where its ranks are."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -15,17 +15,20 @@ import msgspec
 from chakra_tools.errors import ChakraError
 
 FOLDER = Path(__file__).with_name("fabrics")
-MEASURED_RANKS = 2, 4, 8
-USUAL_LATENCY = 5.0  # of a hop between nodes, as NCCL reckons it
-_LOCAL_HOP = 0.6
-_NIC_EFFICIENCY = 0.95
+MEASURED_RANKS = (2, 4, 8)
+RING_KINDS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
+
+# Microseconds for a hop between nodes and for one within a node, as NCCL assumes them (src/graph/tuning.cc).
+USUAL_LATENCY = 5.0
+_LOCAL_HOP_US = 0.6
+_NIC_EFFICIENCY = 0.95  # an estimate of the share of a network card's line rate that is left after its headers
 
 
 class Fabric(msgspec.Struct):
-    """A node's collectives, as measured."""
+    """The measured times of one node's collectives."""
 
-    link: float
-    sizes: list[int]  # as nccl-tests counts them: an all-gather's is the whole
+    link: float  # GB/s for each GPU
+    sizes: list[int]  # as nccl-tests counts them: an all-gather's is that of its result
     times_us: dict[str, list[list[float]]]  # by kind, then by MEASURED_RANKS, then by size
     source: str
 
@@ -33,21 +36,99 @@ class Fabric(msgspec.Struct):
 class Network(NamedTuple):
     fabric: str
     gpus_per_node: int
-    intra: float  # GB/s for each GPU
-    inter: float
+    intra: float  # GB/s for each GPU within a node
+    inter: float  # and between nodes
     latency: float = USUAL_LATENCY
-    per_peer: float | None = None  # the share of `intra` that one pair has, where each has its own link
+    per_peer: float | None = None  # the share of `intra` that one pair has, where each pair has its own link
 
 
 class Placement(NamedTuple):
+    """Where a collective's ranks are."""
+
     ranks: int
     nodes: int
-    on_a_node: int  # the most
+    ranks_per_node: int  # on its fullest node
 
     @classmethod
     def of(cls, ranks: Iterable[int], gpus_per_node: int) -> Placement:
         counts = Counter(rank // gpus_per_node for rank in ranks)
-        return cls(counts.total(), len(counts), max(counts.values()))
+        return cls(ranks=counts.total(), nodes=len(counts), ranks_per_node=max(counts.values()))
+
+    @property
+    def crosses_nodes(self) -> bool:
+        return self.nodes > 1
+
+
+class CollectiveTime(NamedTuple):
+    """Microseconds. The links within and between the nodes work at the same time."""
+
+    within: float
+    between: float
+    latency: float
+
+    def total(self) -> float:
+        return max(self.within, self.between) + self.latency
+
+
+def collective_time(network: Network, kind: str, size: float, placement: Placement) -> CollectiveTime:
+    """`size` is the bytes of one rank's input."""
+    if kind == "barrier":
+        kind = "all_reduce"
+    total_bytes = size * placement.ranks if kind == "all_gather" else size
+    within_us = _time_within_nodes(network, kind, total_bytes, placement)
+    if not placement.crosses_nodes:
+        return CollectiveTime(within_us, 0, 0)
+    nic_bytes_per_us = network.inter * _NIC_EFFICIENCY * 1e3
+    between_us = _bytes_on_each_nic(kind, total_bytes, placement) / nic_bytes_per_us
+    return CollectiveTime(within_us, between_us, _latency(network, kind, placement))
+
+
+def bus_factor(kind: str, ranks: int) -> float:
+    """Return the bytes on each link for each byte of a rank's input, as nccl-tests counts them."""
+    if kind not in RING_KINDS:
+        return 1
+    if kind == "all_gather":
+        return ranks - 1
+    passes = 2 if kind == "all_reduce" else 1
+    return passes * (ranks - 1) / ranks
+
+
+def _time_within_nodes(network: Network, kind: str, total_bytes: float, placement: Placement) -> float:
+    local_ranks = placement.ranks_per_node
+    link = network.intra
+    if network.per_peer:
+        peers = max(1, local_ranks - 1)
+        link *= min(1.0, network.per_peer * peers)
+    if placement.crosses_nodes and local_ranks == 1:
+        total_bytes = 0  # nothing moves within a node, but the kernel still has to start
+    elif kind == "all_to_all":
+        total_bytes *= local_ranks / placement.ranks
+    return _measured_time(fabric_named(network.fabric), kind, total_bytes, max(2, local_ranks), link)
+
+
+def _bytes_on_each_nic(kind: str, total_bytes: float, placement: Placement) -> float:
+    """Each GPU has its own network card, so the GPUs of a node share the node's traffic."""
+    ranks, nodes, local_ranks = placement
+    if kind == "all_reduce":
+        return 2 * (1 - 1 / nodes) * total_bytes / local_ranks
+    if kind in ("all_gather", "reduce_scatter"):
+        return (1 - 1 / ranks) * total_bytes / local_ranks
+    if kind == "all_to_all":
+        return (1 - local_ranks / ranks) * total_bytes
+    return total_bytes / local_ranks
+
+
+def _latency(network: Network, kind: str, placement: Placement) -> float:
+    """Return the latency of the hops that the measured time of one node does not hold."""
+    ranks, nodes, local_ranks = placement
+    if kind == "all_to_all":
+        return network.latency + (ranks - local_ranks) * _LOCAL_HOP_US
+    hops_in_other_nodes = ranks - nodes - local_ranks + 1
+    ring_us = (nodes - 1) * network.latency + hops_in_other_nodes * _LOCAL_HOP_US
+    if kind != "all_reduce":
+        return ring_us
+    tree_us = math.ceil(math.log2(nodes)) * network.latency
+    return 2 * min(ring_us, tree_us)
 
 
 @cache
@@ -58,62 +139,29 @@ def fabric_named(name: str) -> Fabric:
     return msgspec.json.decode(known[name].read_bytes(), type=Fabric)
 
 
-def _at_size(sizes: list[int], times: list[float], size: float) -> float:
-    """Straight between measured sizes; beyond them, at the last rate."""
-    if size <= sizes[0]:
+def _measured_time(fabric: Fabric, kind: str, total_bytes: float, ranks: int, link: float) -> float:
+    """Look a collective up in a node's table. On a faster link it counts as a smaller one, so its latency stays."""
+    if kind not in fabric.times_us:  # all its bytes cross one link, as in an all-to-all of two with twice as many
+        kind = "all_to_all"
+        total_bytes = 2 * total_bytes
+        ranks = 2
+    size = total_bytes * fabric.link / link
+    most_ranks = MEASURED_RANKS[-1]
+    if ranks <= most_ranks:
+        by_ranks = [_interpolate(fabric.sizes, times, size) for times in fabric.times_us[kind]]
+        return _interpolate(MEASURED_RANKS, by_ranks, ranks)
+
+    # A longer ring carries a little more on each link, and has more hops.
+    size = size * (1 - 1 / ranks) / (1 - 1 / most_ranks)
+    passes = 2 if kind == "all_reduce" else 1
+    extra_hops_us = (ranks - most_ranks) * _LOCAL_HOP_US * passes
+    return _interpolate(fabric.sizes, fabric.times_us[kind][-1], size) + extra_hops_us
+
+
+def _interpolate(points: Sequence[int], times: Sequence[float], point: float) -> float:
+    """Interpolate linearly. Beyond the last point, the last slope goes on."""
+    if point <= points[0]:
         return times[0]
-    upper = min(bisect_right(sizes, size), len(sizes) - 1)
-    return times[upper - 1] + (times[upper] - times[upper - 1]) * (size - sizes[upper - 1]) / (
-        sizes[upper] - sizes[upper - 1]
-    )
-
-
-def within_node(fabric: Fabric, kind: str, total: float, ranks: int, link: float) -> float:
-    """A faster link makes a call as if it were smaller, so its latency stays."""
-    if kind not in fabric.times_us:  # all of its bytes cross one link, as in an all-to-all of two with twice as many
-        kind, total, ranks = "all_to_all", 2 * total, 2
-    size = total * fabric.link / link
-    times = [_at_size(fabric.sizes, own, size) for own in fabric.times_us[kind]]
-    if ranks <= MEASURED_RANKS[-1]:
-        return _at_size(list(MEASURED_RANKS), times, ranks)
-    most = MEASURED_RANKS[-1]
-    hops = (ranks - most) * _LOCAL_HOP * (2 if kind == "all_reduce" else 1)
-    return _at_size(fabric.sizes, fabric.times_us[kind][-1], size * (1 - 1 / ranks) / (1 - 1 / most)) + hops
-
-
-class Parts(NamedTuple):
-    """The two levels work at once."""
-
-    within: float
-    between: float
-    latency: float
-
-    def total(self, within_factor: float = 1.0) -> float:
-        return max(self.within * within_factor, self.between) + self.latency
-
-
-def collective_time(network: Network, kind: str, size: float, spread: Placement) -> Parts:
-    """`size` is one rank's input."""
-    ranks, nodes, local = spread
-    total = size * ranks if kind == "all_gather" else size
-    link = network.intra * min(1.0, network.per_peer * max(1, local - 1)) if network.per_peer else network.intra
-    kind = "all_reduce" if kind == "barrier" else kind
-    within = within_node(
-        fabric_named(network.fabric), kind, total * (local / ranks if kind == "all_to_all" else 1), max(2, local), link
-    )
-    if nodes == 1:
-        return Parts(within, 0, 0)
-    if local == 1:  # nothing moves within a node, but the kernel still has to start
-        within = within_node(fabric_named(network.fabric), kind, 0, 2, link)
-    ring = (nodes - 1) * network.latency + (ranks - nodes - local + 1) * _LOCAL_HOP
-    tree = math.ceil(math.log2(nodes)) * network.latency
-    # The bytes on each GPU's own network card, and the hops' latency.
-    if kind == "all_reduce":
-        carried, latency = 2 * (1 - 1 / nodes) * total / local, 2 * min(ring, tree)
-    elif kind in ("all_gather", "reduce_scatter"):
-        carried, latency = (1 - 1 / ranks) * total / local, ring
-    elif kind == "all_to_all":
-        carried, latency = (1 - local / ranks) * total, network.latency + (ranks - local) * _LOCAL_HOP
-    else:
-        carried, latency = total / local, ring
-    return Parts(within, carried / (network.inter * _NIC_EFFICIENCY * 1e3), latency)
+    upper = min(bisect_right(points, point), len(points) - 1)
+    lower = upper - 1
+    return times[lower] + (times[upper] - times[lower]) * (point - points[lower]) / (points[upper] - points[lower])

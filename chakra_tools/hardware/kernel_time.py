@@ -1,4 +1,4 @@
-"""How long kernels take on a GPU, in microseconds. Arguments are arrays."""
+"""How long kernels take on a GPU, in microseconds. The functions work on arrays, with an item for each kernel."""
 
 from __future__ import annotations
 
@@ -11,64 +11,91 @@ from numpy.typing import NDArray
 from chakra_tools.hardware.gpu import IDEAL_US, Curves, Gpu, known_gpus
 
 Array = NDArray[Any]
-USUAL_SHARE = 0.75  # of the peak, for large matmuls
-# Without tensor cores a matmul takes this many times the root of its ideal time more, as its first and last tiles
-# leave SMs idle. Five of six GPUs gave 4.1 to 5.2.
-_PLAIN_RAMP = 4.5
-_IDEALS = np.geomspace(1e-3, 1e9, 400)
+
+# The share of its peak that large matmuls reach, on a GPU whose file does not say. It is a round figure within the
+# range that benchmarks/fit_hardware.py finds for the measured GPUs.
+USUAL_SHARE = 0.75
+# Without tensor cores, a matmul's first and last tiles leave SMs idle. That adds this many times the square root of
+# its ideal time. In NeuSight's table of float32 linear layers, five of six GPUs gave 4.1 to 5.2.
+_RAMP_WITHOUT_TENSOR_CORES = 4.5
+_IDEAL_TIMES = np.geomspace(1e-3, 1e9, 400)  # at which the model is tabulated, to look work up by its time
 
 
-def mean_curves(measured: list[Curves]) -> Curves:
-    matmul, memory = (np.median([getattr(one, part) for one in measured], axis=0) for part in ("matmul", "memory"))
-    return Curves(float(np.median([one.floor_us for one in measured])), tuple(matmul), tuple(memory))
+def median_curves(measured: list[Curves]) -> Curves:
+    return Curves(
+        floor_us=float(np.median([curves.floor_us for curves in measured])),
+        matmul=tuple(np.median([curves.matmul for curves in measured], axis=0)),
+        memory=tuple(np.median([curves.memory for curves in measured], axis=0)),
+    )
 
 
 @cache
 def _typical_curves() -> Curves:
-    return mean_curves([gpu.curves for gpu in known_gpus() if gpu.curves])
+    return median_curves([gpu.curves for gpu in known_gpus() if gpu.curves])
 
 
 def flops_per_us(gpu: Gpu, dtype: str) -> float:
     return gpu.tflops[dtype] * gpu.attained.get(dtype, USUAL_SHARE) * 1e6
 
 
-def _along(shares: tuple[float, ...], ideal: Array) -> Array:
-    found: Array = ideal / np.interp(np.log(ideal + 1e-9), np.log(IDEAL_US), shares)
-    return found
+def bytes_per_us(gpu: Gpu) -> float:
+    return gpu.memory_bandwidth * 1e3
 
 
-def _time(gpu: Gpu, computing: Array, moving: Array, is_plain: bool = False) -> Array:
-    """From the times at the full rates. The two overlap only in part, so they add as the sides of a right triangle."""
+def _attained_time(shares: tuple[float, ...], ideal_us: Array) -> Array:
+    """Small work attains only a share of the full rate. `shares` is that share at each of IDEAL_US."""
+    share = np.interp(np.log(ideal_us + 1e-9), np.log(IDEAL_US), shares)
+    attained_us: Array = ideal_us / share
+    return attained_us
+
+
+def _combined_time(curves: Curves, compute_us: Array, ideal_memory_us: Array) -> Array:
+    """Computing and moving data overlap only in part, so they add up like the sides of a right triangle."""
+    memory_us = _attained_time(curves.memory, ideal_memory_us)
+    total_us: Array = curves.floor_us + np.hypot(compute_us, memory_us)
+    return total_us
+
+
+def time_at_rate(gpu: Gpu, rate: float, flops: Array, size: Array, tensor_cores: bool = True) -> Array:
+    """Return the time of matmuls, or their like, whose large cases run at `rate` FLOPs a microsecond."""
     curves = gpu.curves or _typical_curves()
-    computing = computing + _PLAIN_RAMP * np.sqrt(computing) if is_plain else _along(curves.matmul, computing)
-    found: Array = curves.floor_us + np.hypot(computing, _along(curves.memory, moving))
-    return found
-
-
-def time_at_rate(gpu: Gpu, rate: float, flops: Array, size: Array, is_plain: bool = False) -> Array:
-    return _time(gpu, flops / rate, size / (gpu.memory_bandwidth * 1e3), is_plain)
+    ideal_us = flops / rate
+    if tensor_cores:
+        compute_us = _attained_time(curves.matmul, ideal_us)
+    else:
+        compute_us = ideal_us + _RAMP_WITHOUT_TENSOR_CORES * np.sqrt(ideal_us)
+    return _combined_time(curves, compute_us, size / bytes_per_us(gpu))
 
 
 def kernel_time(gpu: Gpu, dtype: str, flops: Array, size: Array) -> Array:
-    return time_at_rate(gpu, flops_per_us(gpu, dtype), flops, size, dtype == "float32")
+    return time_at_rate(gpu, flops_per_us(gpu, dtype), flops, size, tensor_cores=dtype != "float32")
 
 
-def streaming_time(gpu: Gpu, size: Array, computing: Array) -> Array:
-    """Of a kernel that is no matmul, and whose arithmetic alone would take `computing`."""
+def streaming_time(gpu: Gpu, size: Array, compute_us: Array) -> Array:
+    """Return the time of kernels that are no matmuls. `compute_us` is what their arithmetic alone would take."""
     curves = gpu.curves or _typical_curves()
-    bandwidth = gpu.memory_bandwidth * 1e3 * (gpu.streaming or curves.memory[-1]) / curves.memory[-1]
-    found: Array = curves.floor_us + np.hypot(computing, _along(curves.memory, size / bandwidth))
-    return found
+    matmul_share = curves.memory[-1]  # the curve was fitted to matmuls, and is scaled to end at `gpu.streaming`
+    bandwidth = bytes_per_us(gpu) * (gpu.streaming or matmul_share) / matmul_share
+    return _combined_time(curves, compute_us, size / bandwidth)
 
 
-def carried_over(old: Gpu, new: Gpu, measured: Array, rates: tuple[float, float] | None) -> Array:
-    """For work known only by its time: as much as takes that long on `old`. Memory bounds it, or else the rates."""
+def time_on_target(traced: Gpu, target: Gpu, measured_us: Array, rates: tuple[float, float] | None) -> Array:
+    """Retime kernels whose cost is unknown, by taking them to do as much work as their measured time allows.
+
+    `rates` are the FLOPs a microsecond of the two GPUs. Without them, the kernels are taken to be bound by memory.
+    """
+    nothing = np.zeros_like(_IDEAL_TIMES)
     if rates is None:
-        times = (streaming_time(gpu, _IDEALS * old.memory_bandwidth * 1e3, 0 * _IDEALS) for gpu in (old, new))
+        sizes = _IDEAL_TIMES * traced.memory_bandwidth * 1e3
+        on_traced = streaming_time(traced, sizes, nothing)
+        on_target = streaming_time(target, sizes, nothing)
     else:
-        times = (
-            _time(gpu, _IDEALS * rates[0] / rate, 0 * _IDEALS) for gpu, rate in zip((old, new), rates, strict=True)
-        )
-    before, after = map(np.maximum.accumulate, times)
-    found: Array = measured * np.interp(np.log(measured + 1e-9), np.log(before), after / before)
-    return found
+        traced_rate, target_rate = rates
+        flops = _IDEAL_TIMES * traced_rate
+        on_traced = time_at_rate(traced, traced_rate, flops, nothing)
+        on_target = time_at_rate(target, target_rate, flops, nothing)
+    on_traced = np.maximum.accumulate(on_traced)
+    on_target = np.maximum.accumulate(on_target)
+    ratio = np.interp(np.log(measured_us + 1e-9), np.log(on_traced), on_target / on_traced)
+    target_us: Array = measured_us * ratio
+    return target_us

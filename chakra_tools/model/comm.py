@@ -24,6 +24,10 @@ class SimulatedComm(msgspec.Struct, gc=False, array_like=True):
     stand_in: str = ""  # why it is told something else
     follows: tuple[int, ...] = ()  # ids of the nodes that its order edges come from
 
+    def drop_order_edges_from(self, sources: set[int]) -> None:
+        """An order edge adds nothing where the node already depends on its source."""
+        self.follows = tuple([source for source in self.follows if source not in sources])
+
 
 class CommOp(msgspec.Struct, gc=False, array_like=True):
     """What was called."""

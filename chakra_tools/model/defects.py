@@ -25,7 +25,7 @@ def find_defects(rank: int, nodes: list[Node]) -> Iterator[Finding]:
         yield about(rank, cycle[0].id, cycle[0].name, "cycle", text)
 
 
-def stand_in_order(nodes: list[Node]) -> bool:
+def is_in_order(nodes: list[Node]) -> bool:
     """Whether ids are unique and each node stands after all its sources, which rules out every defect."""
     seen: set[int] = set()
     for node in nodes:

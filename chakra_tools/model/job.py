@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +13,18 @@ from chakra_tools.model.comm import Groups, Members
 from chakra_tools.model.finding import Finding
 from chakra_tools.model.info import Info, OperatorCall
 from chakra_tools.model.kinds import FILLERS, NO_ROW, EdgeKind, Role
+from chakra_tools.model.node import Graph
 from chakra_tools.model.tables import Array, Collectives, CommOps, Costs, Edges, Nodes, Steps, is_any_of
 from chakra_tools.notes import Note
 
 
-class Source(NamedTuple):
-    """The .et file that holds what the tables leave out of a rank, such as its tensors."""
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where to find what the tables leave out of a rank, such as its tensors. Copies of a rank share one."""
 
-    path: Path
-    state: str
+    path: Path | None = None  # the .et file that the rank was loaded from
+    file_state: str = ""  # of that file at the time
+    graph: Graph | None = None  # for a rank that has no file
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +90,10 @@ class Graphs:
         found: Array = self.nodes.lane[self.nodes.first[1:] - 1]
         return found
 
+    def ranks_of(self, rows: Array) -> list[int]:
+        ranks: list[int] = np.array(self.ranks)[self.nodes.rank_index(rows)].tolist()
+        return ranks
+
     def stall_before(self, rows: Array) -> Array:
         """The node that holds the edges of each piece of device work: a stall in front of it, or else itself."""
         before = self.previous[rows]
@@ -101,6 +108,10 @@ class Job(Graphs):
     clock_offsets: Array
     steps: Steps
     notes: tuple[Note, ...]
+
+    @classmethod
+    def of_graphs(cls, graphs: Graphs, **across_ranks: Any) -> Job:
+        return cls(**{field.name: getattr(graphs, field.name) for field in fields(Graphs)}, **across_ranks)
 
     def graphs(self) -> Graphs:
         return Graphs(**{field.name: getattr(self, field.name) for field in fields(Graphs)})

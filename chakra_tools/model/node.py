@@ -1,4 +1,4 @@
-"""A node as an .et file holds it: what the converter builds, and the codec reads and writes.
+"""One rank's graph as a list of nodes: what the builder collects, and what the .et reader returns.
 
 Times are integer nanoseconds from the graph's origin.
 """
@@ -13,8 +13,10 @@ import msgspec
 from chakra_tools.model.comm import CommOp
 from chakra_tools.model.info import Info, Kernel
 from chakra_tools.model.kinds import ANNOTATION, COMPUTE, END, GAP, MARK, OPERATOR, ORDER, STALL, WAIT
-from chakra_tools.model.record_names import NUMBERED_STEP
+from chakra_tools.model.record_names import NUMBERED_STEP, STEP_PREFIX
 from chakra_tools.records import Operator
+
+NodeIds = tuple[int, ...]
 
 
 class Edge(msgspec.Struct, frozen=True, gc=False):
@@ -24,11 +26,13 @@ class Edge(msgspec.Struct, frozen=True, gc=False):
 
 
 class Stored(msgspec.Struct, gc=False):
-    """The parts of a node read from a file that we carry along unopened."""
+    """The parts of a node in a file that are carried along without being parsed."""
 
     inputs: bytes
     outputs: bytes
     attrs: list[bytes]
+    input_shapes: str = ""  # these two are read only for operators
+    input_types: str = ""
 
 
 class Node(msgspec.Struct, gc=False):
@@ -38,13 +42,13 @@ class Node(msgspec.Struct, gc=False):
     on_host: bool = False
     lane: int = 0  # its thread or stream
     start: int = 0  # as measured
-    duration: int = 0  # what it takes once all that it follows has ended
+    duration: int = 0  # what it takes once all its dependencies have ended
     inclusive: int = 0  # the measured length of its event
-    exclusive: int = 0
-    parents: tuple[int, ...] = ()  # the operator around it
-    after: tuple[int, ...] = ()
-    edges: tuple[Edge, ...] = ()
-    payload: Operator | Stored | bytes | None = None  # from a trace, from a file, or already encoded
+    exclusive: int = 0  # the same, without the operators inside it
+    parents: NodeIds = ()  # the operator around it
+    after: NodeIds = ()  # plain dependencies, such as the node before it on its lane
+    edges: tuple[Edge, ...] = ()  # dependencies of any other kind
+    payload: Operator | Stored | None = None  # its tensors and further attributes, from a trace or from a file
     type: int = COMPUTE
     device: int = 0
     comm: CommOp | None = None
@@ -71,39 +75,57 @@ class Node(msgspec.Struct, gc=False):
 
 @dataclass
 class Graph:
-    """In a graph of ours, every node stands after its sources, ORDER edges aside."""
+    """In a graph that we built, every node comes after its sources. ORDER edges are the exception."""
 
     info: Info
     nodes: list[Node]
 
     def time_zero(self) -> int:
-        """Our nodes count from the window's start; another tool's count from anywhere."""
-        return 0 if self.info.origin is not None else min((node.start for node in self.nodes), default=0)
+        """Our nodes count from the start of the window. Another tool's may count from anywhere."""
+        if self.info.origin is not None:
+            return 0
+        return min((node.start for node in self.nodes), default=0)
 
 
 def step_numbers(nodes: Iterable[Node]) -> tuple[int, ...]:
-    names = [node.name for node in nodes if node.role == ANNOTATION or (node.role == OPERATOR and not node.parents)]
-    return tuple([int(found.group(1)) for found in map(NUMBERED_STEP.match, names) if found])
+    """Return the numbers of the ProfilerStep records."""
+    numbers = []
+    for node in nodes:
+        may_be_step = node.role == ANNOTATION or (not node.parents and node.role == OPERATOR)
+        if may_be_step and NUMBERED_STEP.match(node.name):
+            numbers.append(int(node.name.removeprefix(STEP_PREFIX)))
+    return tuple(numbers)
 
 
 def comm_ops_of(nodes: Iterable[Node]) -> list[CommOp]:
-    """The nodes' calls, told where their nodes stand. After a change to them, `update_comm_nodes` carries it back."""
+    """Return the nodes' comm ops, each with a copy of what the passes across ranks need from its node.
+
+    After those passes, `update_comm_nodes` carries their changes back.
+    """
     comm_ops = []
     for node in nodes:
-        if (comm := node.comm) is not None:
-            comm.node, comm.start, comm.end = node.id, node.start, node.end
-            comm.lane, comm.is_mark = (node.device, node.lane), node.role == MARK
-            comm.simulated.type = node.type
-            comm.simulated.follows = tuple([edge.source for edge in node.edges if edge.kind == ORDER])
-            comm_ops.append(comm)
+        comm = node.comm
+        if comm is None:
+            continue
+        comm.node = node.id
+        comm.start = node.start
+        comm.end = node.end
+        comm.lane = (node.device, node.lane)
+        comm.is_mark = node.role == MARK
+        comm.simulated.type = node.type
+        comm.simulated.follows = tuple([edge.source for edge in node.edges if edge.kind == ORDER])
+        comm_ops.append(comm)
     return comm_ops
 
 
 def update_comm_nodes(nodes: Iterable[Node]) -> None:
-    """Give each node the type and the order edges that its call now has."""
+    """Give each node the type and the order edges that its comm op now has."""
     for node in nodes:
-        if node.comm is not None:
-            simulated, present = node.comm.simulated, set(node.sources())
-            simulated.follows = tuple([source for source in simulated.follows if source not in present])
-            kept = [edge for edge in node.edges if edge.kind != ORDER]
-            node.type, node.edges = simulated.type, (*kept, *[Edge(source, ORDER) for source in simulated.follows])
+        if node.comm is None:
+            continue
+        simulated = node.comm.simulated
+        simulated.drop_order_edges_from(set(node.sources()))
+        other_edges = [edge for edge in node.edges if edge.kind != ORDER]
+        order_edges = [Edge(source, ORDER) for source in simulated.follows]
+        node.type = simulated.type
+        node.edges = (*other_edges, *order_edges)

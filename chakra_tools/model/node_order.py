@@ -1,16 +1,17 @@
-"""One rank's own replay: every node takes its duration as soon as its sources have ended."""
+"""Order one rank's nodes by their dependencies, and replay them without the other ranks."""
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterable
 
 from chakra_tools.model.kinds import ORDER
 from chakra_tools.model.node import Node
 
 
 def earliest_ends(nodes: list[Node]) -> dict[int, int]:
-    """`nodes` must stand after their sources."""
+    """Return when each node ends, by id, if it starts as soon as its sources have ended. `nodes` must be in order."""
     ends: dict[int, int] = {}
     for node in nodes:
         ready = 0
@@ -28,22 +29,32 @@ def earliest_ends(nodes: list[Node]) -> dict[int, int]:
 
 
 def topological(nodes: list[Node], with_order: bool = False) -> list[Node]:
-    """The nodes after their sources, otherwise in their given order. Those in or behind a cycle are missing."""
-    known = {node.id for node in nodes}
+    """Sort the nodes so that each comes after its sources. Nodes in or behind a cycle are left out."""
+    row_of = {node.id: row for row, node in enumerate(nodes)}
+    edges = [
+        (row_of[source], row)
+        for row, node in enumerate(nodes)
+        for source in node.sources(with_order)
+        if source in row_of
+    ]
+    return [nodes[row] for row in topological_rows(len(nodes), edges)]
+
+
+def topological_rows(count: int, edges: Iterable[tuple[int, int]]) -> list[int]:
+    """Sort rows by edges from source to target. Rows keep their order where the edges allow it."""
     followers = defaultdict(list)
-    waiting = []
-    for place, node in enumerate(nodes):
-        sources = known.intersection(node.sources(with_order))
-        waiting.append(len(sources))
-        for source in sources:
-            followers[source].append(place)
-    ready = [place for place, count in enumerate(waiting) if not count]
-    ordered = []
+    sources_missing = [0] * count
+    for source, target in edges:
+        followers[source].append(target)
+        sources_missing[target] += 1
+
+    ready = [row for row in range(count) if not sources_missing[row]]
+    order = []
     while ready:
-        node = nodes[heapq.heappop(ready)]
-        ordered.append(node)
-        for place in followers.pop(node.id, ()):
-            waiting[place] -= 1
-            if not waiting[place]:
-                heapq.heappush(ready, place)
-    return ordered
+        row = heapq.heappop(ready)
+        order.append(row)
+        for follower in followers.pop(row, ()):
+            sources_missing[follower] -= 1
+            if not sources_missing[follower]:
+                heapq.heappush(ready, follower)
+    return order

@@ -1,31 +1,32 @@
-"""One rank's nodes as columns of bytes. It needs no NumPy, so that converting starts quickly."""
+"""One rank's share of a job's tables, as columns of bytes.
+
+Every source of a job comes through `columns_of`. The job's tables are joined from these columns, and .et files are
+written from them. Nothing here needs NumPy, so that `et_converter` starts quickly.
+"""
 
 from __future__ import annotations
 
 import struct
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from functools import lru_cache
-from itertools import count
-from typing import TypeVar
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, chain, count
+from typing import Any, TypeVar
 
 import msgspec
 
-from chakra_tools.formats.groups_text import decode_groups, encode_groups
-from chakra_tools.formats.reader import stored_texts
 from chakra_tools.model.comm import CommOp
-from chakra_tools.model.defects import find_defects, stand_in_order
+from chakra_tools.model.defects import find_defects, is_in_order
 from chakra_tools.model.finding import Finding
-from chakra_tools.model.info import Info, Kernel, OperatorCall
-from chakra_tools.model.kinds import COLLECTIVE, INVALID, NO_ROW, OPERATOR, ORDER, EdgeKind, Role
+from chakra_tools.model.info import Info, OperatorCall
+from chakra_tools.model.kinds import INVALID, NO_ROW, OPERATOR, ORDER, EdgeKind, Role
 from chakra_tools.model.node import Graph, Node, Stored, comm_ops_of
 from chakra_tools.model.node_order import topological
 from chakra_tools.model.overhead import estimate_overhead
-from chakra_tools.model.python_lists import python_list
-from chakra_tools.records import Operator, Signature
+from chakra_tools.model.python_lists import cached_python_list
+from chakra_tools.records import Operator
 
-# Each column's type, in the codes that `struct` and NumPy share. Rows and places count within the rank.
-COLUMNS = {
+# Each column's type, in the codes that `struct` and NumPy share. Rows count within the rank.
+COLUMN_TYPES = {
     "id": "Q",
     "name": "i",
     "lane": "i",
@@ -40,164 +41,194 @@ COLUMNS = {
     "edge_source": "i",
     "edge_kind": "B",
     "edge_inferred": "B",
-    "call_node": "i",
-    "call_issuer": "i",
-    "call_waiter": "i",
-    "call_carrier": "i",
+    "comm_node": "i",
+    "comm_issuer": "i",
+    "comm_waiter": "i",
+    "comm_carrier": "i",
     "cost_node": "i",
     "cost_kernel": "i",
     "cost_flops": "q",
     "cost_bytes": "q",
 }
-Columns = dict[str, bytes]  # those above; the lists "names", "lanes", "operators" and "kernels"; and "head"
+NOT_RECORDED = -1  # in a column of costs
+
 Value = TypeVar("Value", bound=Hashable)
+_RowOf = dict[int, int]  # by node id
 _ROLES = {role.name.lower(): int(role) for role in Role}
 _EDGE_KINDS = {kind.name.lower(): int(kind) for kind in EdgeKind if EdgeKind.LAUNCH <= kind <= EdgeKind.ORDER}
-_LARGEST = (1 << 63) - 1
+_LARGEST_COST = (1 << 63) - 1
 
 
-class Head(msgspec.Struct, array_like=True):
-    """All of a rank that is not a column. The ranks' agreement changes nothing else."""
+class RankColumns(msgspec.Struct):
+    """`blocks` holds the columns, and the lists that they index: "names", "lanes", "operators" and "kernels"."""
 
     info: Info
-    groups: str
-    comm_ops: list[CommOp]
-    defects: list[Finding]
+    comm_ops: list[CommOp]  # in the order of their nodes; the passes across ranks change only these and `info`
+    blocks: dict[str, bytes] = {}
+    defects: list[Finding] = []
+
+    def column(self, key: str) -> Sequence[int]:
+        code: Any = COLUMN_TYPES[key]
+        return memoryview(self.blocks[key]).cast(code)
+
+    def set_column(self, key: str, values: Sequence[int]) -> None:
+        self.blocks[key] = struct.Struct(f"={len(values)}{COLUMN_TYPES[key]}").pack(*values)
+
+    def set_list(self, key: str, items: Sequence[object]) -> None:
+        self.blocks[key] = msgspec.msgpack.encode(items)
 
 
-_decode_head = msgspec.msgpack.Decoder(Head).decode
-
-
-def encode_head(info: Info, comm_ops: list[CommOp], defects: Iterable[Finding] = ()) -> bytes:
-    head = Head(msgspec.structs.replace(info, groups=[]), encode_groups(info.groups), comm_ops, list(defects))
-    return msgspec.msgpack.encode(head)
-
-
-def decode_head(data: bytes) -> Head:
-    head = _decode_head(data)
-    head.info.groups = decode_groups(head.groups)
-    return head
-
-
-def columns_of_any(rank: int, graph: Graph) -> Columns:
-    """Of a graph that may be out of order, or broken."""
-    if stand_in_order(graph.nodes):
+def columns_of_any(rank: int, graph: Graph) -> RankColumns:
+    """Like `columns_of`, for a graph that may be out of order or broken."""
+    if is_in_order(graph.nodes):
         return columns_of(graph)
     defects = list(find_defects(rank, graph.nodes))
-    return columns_of(graph if defects else Graph(graph.info, topological(graph.nodes)), defects)
+    if not defects:
+        return columns_of(Graph(graph.info, topological(graph.nodes)))
+    columns = columns_of(graph)
+    columns.defects = defects
+    return columns
 
 
-def columns_of(graph: Graph, defects: Iterable[Finding] = ()) -> Columns:
-    """Also sets `graph.info.overhead`."""
+def columns_of(graph: Graph) -> RankColumns:
+    """Return all of the graph's columns, and set `graph.info.overhead`."""
+    columns = columns_for_writing(graph)
+    operators, operator_column = _distinct_operators(graph.nodes)
+    columns.set_list("operators", operators)
+    columns.set_column("operator", operator_column)
+    graph.info.overhead = estimate_overhead(
+        graph.info,
+        operators,
+        operator_column,
+        exclusive_ns=[node.exclusive for node in graph.nodes],
+        kernel_ns=[node.inclusive for node in graph.nodes if node.kernel],
+    )
+    return columns
+
+
+def columns_for_writing(graph: Graph) -> RankColumns:
+    """Return the columns that an .et file is written from, which is all but the operators."""
     nodes = graph.nodes
     ids = [node.id for node in nodes]
-    row_of = dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))  # the first of a shared id wins
-    names, name = _numbered([node.name for node in nodes])
-    lanes, lane = _numbered([(node.on_host, node.device, node.lane) for node in nodes])
-    operators, operator = _operators(nodes)
-    costed = [row for row, node in enumerate(nodes) if node.tensor_size is not None or node.kernel or node.num_ops]
-    kernels, kernel = _numbered([nodes[row].kernel or Kernel() for row in costed])
-    communicating = [row for row, node in enumerate(nodes) if node.comm]
-    comm_ops = comm_ops_of(nodes[row] for row in communicating)
-    graph.info.overhead = estimate_overhead(graph, operators, operator, [nodes[row] for row in costed])
-    values = {"id": ids, "name": name, "lane": lane, "operator": operator}
-    values |= _plain_columns(nodes, row_of) | _edges(nodes, row_of)
-    values |= {"call_node": communicating, **_nodes_of_calls(comm_ops, row_of)}
-    values |= {"cost_node": costed, "cost_kernel": kernel}
-    values["cost_flops"] = [_figure(nodes[row].num_ops) for row in costed]
-    values["cost_bytes"] = [_figure(nodes[row].tensor_size) for row in costed]
-    columns = {key: struct.Struct(f"={len(values[key])}{code}").pack(*values[key]) for key, code in COLUMNS.items()}
-    lists = {"names": names, "lanes": lanes, "operators": operators, "kernels": kernels}
-    columns.update({key: msgspec.msgpack.encode(items) for key, items in lists.items()})
-    return columns | {"head": encode_head(graph.info, comm_ops, defects)}
+    row_of: _RowOf = defaultdict(lambda: NO_ROW)
+    row_of.update(zip(reversed(ids), reversed(range(len(ids))), strict=True))  # of nodes with one id, the first wins
+
+    columns = RankColumns(graph.info, [])
+    columns.set_column("id", ids)
+    _add_nodes(columns, nodes, row_of)
+    _add_edges(columns, nodes, row_of)
+    _add_comm_ops(columns, nodes, row_of)
+    _add_costs(columns, nodes)
+    return columns
 
 
-def _plain_columns(nodes: list[Node], row_of: dict[int, int]) -> dict[str, list[int]]:
-    return {
-        "role": [_ROLES.get(node.role, 0) for node in nodes],
-        "type": [node.type if 0 <= node.type <= COLLECTIVE else INVALID for node in nodes],
-        "parent": [row_of.get(node.parents[0], NO_ROW) if node.parents else NO_ROW for node in nodes],
-        "start": [node.start for node in nodes],
-        "length": [node.inclusive for node in nodes],
-        "duration": [node.duration for node in nodes],
-    }
+def _add_nodes(columns: RankColumns, nodes: list[Node], row_of: _RowOf) -> None:
+    names, name_column = _number_distinct([node.name for node in nodes])
+    columns.set_list("names", names)
+    columns.set_column("name", name_column)
+
+    lanes, lane_column = _number_distinct([(node.on_host, node.device, node.lane) for node in nodes])
+    columns.set_list("lanes", lanes)
+    columns.set_column("lane", lane_column)
+
+    unknown_role = int(Role.UNKNOWN)
+    columns.set_column("role", [_ROLES.get(node.role, unknown_role) for node in nodes])
+    columns.set_column("type", [node.type if 0 <= node.type < 256 else INVALID for node in nodes])
+    columns.set_column("parent", [row_of[node.parents[0]] if node.parents else NO_ROW for node in nodes])
+    columns.set_column("start", [node.start for node in nodes])
+    columns.set_column("length", [node.inclusive for node in nodes])
+    columns.set_column("duration", [node.duration for node in nodes])
 
 
-def _nodes_of_calls(comm_ops: list[CommOp], row_of: dict[int, int]) -> dict[str, list[int]]:
-    return {
-        "call_issuer": [row_of.get(comm.issued_by or NO_ROW, NO_ROW) for comm in comm_ops],
-        "call_waiter": [row_of.get(comm.awaited_by or NO_ROW, NO_ROW) for comm in comm_ops],
-        "call_carrier": [row_of.get(comm.batch or NO_ROW, NO_ROW) for comm in comm_ops],
-    }
+def _add_edges(columns: RankColumns, nodes: list[Node], row_of: _RowOf) -> None:
+    """A comm op holds its own order edges, so they are left out here. So are edges from ids that no node has."""
+    typed_edges = {row: _typed_edges(node) for row, node in enumerate(nodes) if node.edges or len(node.parents) > 1}
+    source_ids = [node.after for node in nodes]
+    for row, edges in typed_edges.items():
+        source_ids[row] += tuple([edge[0] for edge in edges])
+
+    targets = [row for row, ids in enumerate(source_ids) for _ in ids]
+    sources = list(map(row_of.__getitem__, chain.from_iterable(source_ids)))
+    kinds = [int(EdgeKind.PLAIN)] * len(targets)
+    inferred = [0] * len(targets)
+    edges_up_to_row = list(accumulate(map(len, source_ids)))
+    for row, edges in typed_edges.items():
+        for index, (_, kind, is_inferred) in enumerate(edges, edges_up_to_row[row] - len(edges)):
+            kinds[index] = kind
+            inferred[index] = is_inferred
+
+    has_dangling = NO_ROW in sources
+    edge_columns = {"edge_target": targets, "edge_source": sources, "edge_kind": kinds, "edge_inferred": inferred}
+    for key, values in edge_columns.items():
+        if has_dangling:
+            values = [value for value, source in zip(values, sources, strict=True) if source != NO_ROW]
+        columns.set_column(key, values)
 
 
-def _figure(value: int | None) -> int:
-    return -1 if value is None else min(value, _LARGEST)
+def _typed_edges(node: Node) -> list[tuple[int, int, bool]]:
+    """Return the source's id, the kind, and whether it is inferred, for each edge that is not plain."""
+    edges = []
+    for edge in node.edges:
+        if edge.kind != ORDER or node.comm is None:
+            edges.append((edge.source, _EDGE_KINDS.get(edge.kind) or EdgeKind.UNKNOWN, edge.inferred))
+    for source in node.parents[1:]:
+        edges.append((source, EdgeKind.CONTROL, False))
+    return edges
 
 
-def _numbered(values: list[Value]) -> tuple[list[Value], list[int]]:
-    """The distinct values, and the place of each value among them."""
-    places: dict[Value, int] = defaultdict(count().__next__)
-    numbers = list(map(places.__getitem__, values))
-    return list(places), numbers
+def _add_comm_ops(columns: RankColumns, nodes: list[Node], row_of: _RowOf) -> None:
+    def rows_of(ids: Iterable[int]) -> list[int]:
+        return [row_of[node_id] if node_id else NO_ROW for node_id in ids]
+
+    rows = [row for row, node in enumerate(nodes) if node.comm]
+    columns.comm_ops = comm_ops_of(nodes[row] for row in rows)
+    columns.set_column("comm_node", rows)
+    columns.set_column("comm_issuer", rows_of(comm.issued_by for comm in columns.comm_ops))
+    columns.set_column("comm_waiter", rows_of(comm.awaited_by for comm in columns.comm_ops))
+    columns.set_column("comm_carrier", rows_of(comm.batch for comm in columns.comm_ops))
 
 
-def _operators(nodes: list[Node]) -> tuple[list[OperatorCall], list[int]]:
-    keys = [
-        None
-        if node.role != OPERATOR or (payload := node.payload) is None
-        else (node.name, payload.signature if type(payload) is Operator else _texts(payload))
-        for node in nodes
+def _add_costs(columns: RankColumns, nodes: list[Node]) -> None:
+    def figure(value: int | None) -> int:
+        return NOT_RECORDED if value is None else min(value, _LARGEST_COST)
+
+    rows = [
+        row for row, node in enumerate(nodes) if node.tensor_size is not None or node.num_ops is not None or node.kernel
     ]
-    operators: dict[OperatorCall, int] = {}
-    places: dict[object, int] = {None: NO_ROW}
-    for key in dict.fromkeys(keys):
-        if key is not None:
-            name, texts = key
-            comm = OperatorCall(name, *(_signature_texts(texts) if isinstance(texts, Signature) else texts))
-            places[key] = operators.setdefault(comm, len(operators))
-    return list(operators), list(map(places.__getitem__, keys))
+    costed = [nodes[row] for row in rows]
+    kernels = list(dict.fromkeys(node.kernel for node in costed if node.kernel))
+    kernel_index = {kernel: index for index, kernel in enumerate(kernels)}
+    columns.set_list("kernels", kernels)
+    columns.set_column("cost_node", rows)
+    columns.set_column("cost_kernel", [kernel_index[node.kernel] if node.kernel else NO_ROW for node in costed])
+    columns.set_column("cost_flops", [figure(node.num_ops) for node in costed])
+    columns.set_column("cost_bytes", [figure(node.tensor_size) for node in costed])
 
 
-def _texts(payload: object) -> tuple[str, str]:
-    return stored_texts(payload.inputs)[1:] if isinstance(payload, Stored) else ("", "")
+def _number_distinct(values: list[Value]) -> tuple[list[Value], list[int]]:
+    """Return the distinct values, and each value's index among them."""
+    index_of: dict[Value, int] = defaultdict(count().__next__)
+    indexes = list(map(index_of.__getitem__, values))
+    return list(index_of), indexes
 
 
-def _signature_texts(signature: Signature) -> tuple[str, str]:
-    return _as_python(signature.input_shapes), _as_python(signature.input_types)
-
-
-@lru_cache(maxsize=1 << 14)
-def _as_python(text: bytes) -> str:
-    return python_list(text).decode()
-
-
-def _edges(nodes: list[Node], row_of: dict[int, int]) -> dict[str, list[int]]:
-    """Without a call's order edges, which its record holds, and without edges from ids that no node has."""
-    targets: list[int] = []
-    sources: list[int] = []
-    special: list[tuple[int, int, bool]] = []  # the place, kind and inferredness of each edge that is not plain
+def _distinct_operators(nodes: list[Node]) -> tuple[list[OperatorCall], list[int]]:
+    """Return the distinct operators with their shapes and types, and each node's index among them or NO_ROW."""
+    index_of: dict[OperatorCall, int] = defaultdict(count().__next__)
+    index_by_signature: dict[object, int] = {}  # so that each signature is turned into text once
+    column = [NO_ROW] * len(nodes)
     for row, node in enumerate(nodes):
-        for source in node.after:
-            if source in row_of:
-                targets.append(row)
-                sources.append(row_of[source])
-        if node.edges or len(node.parents) > 1:
-            for source, kind, inferred in _special_edges(node):
-                if source in row_of:
-                    special.append((len(targets), kind, inferred))
-                    targets.append(row)
-                    sources.append(row_of[source])
-    kinds, guesses = [0] * len(targets), [0] * len(targets)
-    for place, kind, inferred in special:
-        kinds[place], guesses[place] = kind, inferred
-    return {"edge_target": targets, "edge_source": sources, "edge_kind": kinds, "edge_inferred": guesses}
-
-
-def _special_edges(node: Node) -> list[tuple[int, int, bool]]:
-    typed = [
-        (edge.source, _EDGE_KINDS.get(edge.kind, EdgeKind.UNKNOWN), edge.inferred)
-        for edge in node.edges
-        if edge.kind != ORDER or node.comm is None
-    ]
-    return typed + [(source, EdgeKind.CONTROL, False) for source in node.parents[1:]]
+        if node.role != OPERATOR:
+            continue
+        payload = node.payload
+        if type(payload) is Operator:
+            key = (node.name, payload.signature)
+            index = index_by_signature.get(key)
+            if index is None:
+                shapes = cached_python_list(payload.signature.input_shapes).decode()
+                types = cached_python_list(payload.signature.input_types).decode()
+                index = index_by_signature[key] = index_of[OperatorCall(node.name, shapes, types)]
+            column[row] = index
+        elif type(payload) is Stored:
+            column[row] = index_of[OperatorCall(node.name, payload.input_shapes, payload.input_types)]
+    return list(index_of), column

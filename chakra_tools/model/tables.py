@@ -107,6 +107,11 @@ class Nodes(Table):
         found: Array = self.start[rows] + self.length[rows]
         return found
 
+    def release_time(self, rows: Array) -> Array:
+        """Return the measured time at which each node let its followers start."""
+        released: Array = self.start[rows] + np.where(self.on_host[rows], self.duration[rows], self.length[rows])
+        return released
+
     def with_role(self, *roles: Role) -> Array:
         return rows_where(is_any_of(self.role, *roles))
 
@@ -177,13 +182,25 @@ class CommOps(Table):
 
 @dataclass(frozen=True, eq=False)
 class Costs(Table):
-    """The nodes that have a cost or a description. A figure that is not recorded is -1."""
+    """The nodes that have a cost or a kernel's description. A figure that is not recorded is -1."""
 
     kernels: tuple[Kernel, ...]
     node: Array
-    kernel: Array  # a place in `kernels`
+    kernel: Array  # an index into `kernels`, or NO_ROW
     flops: Array
     bytes: Array
+
+    def of_rows(self, rows: Array) -> Costs:
+        """Return a table with exactly these nodes. Those that have no description get an empty one."""
+        positions = positions_in(self.node, rows)
+        kernel = np.append(self.kernel, NO_ROW)[positions]
+        return Costs(
+            kernels=(*self.kernels, Kernel()),
+            node=rows.view(),
+            kernel=np.where(kernel == NO_ROW, len(self.kernels), kernel),
+            flops=np.append(self.flops, -1)[positions],
+            bytes=np.append(self.bytes, -1)[positions],
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,8 +233,11 @@ class Collectives(Table):
         return found
 
     def least(self, values: Array) -> Array:
-        """For each member, the least value among its fellows."""
+        """Return, for each member, the least of the values of its collective's members."""
         return np.minimum.reduceat(values, self.first[:-1])[self.of_member] if len(self) else values
+
+    def greatest(self, values: Array) -> Array:
+        return np.maximum.reduceat(values, self.first[:-1])[self.of_member] if len(self) else values
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,3 +253,6 @@ class Steps(Table):
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+
+NO_COLLECTIVES = Collectives.of([], [])  # to replay each rank on its own

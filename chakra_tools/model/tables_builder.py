@@ -2,99 +2,124 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
-from chakra_tools.model.comm import Groups
-from chakra_tools.model.info import Kernel, OperatorCall
+from chakra_tools.model.comm import CommOp, Groups
+from chakra_tools.model.finding import Finding
+from chakra_tools.model.info import Info, Kernel, OperatorCall
 from chakra_tools.model.job import Graphs, Source
-from chakra_tools.model.kinds import NO_ROW
-from chakra_tools.model.rank_columns import COLUMNS, Columns, Head, decode_head
+from chakra_tools.model.kinds import INVALID, NO_ROW
+from chakra_tools.model.node import Graph
+from chakra_tools.model.rank_columns import COLUMN_TYPES, RankColumns, columns_of_any
 from chakra_tools.model.tables import Array, CommOps, Costs, Edges, Lanes, Nodes
 
 Item = TypeVar("Item", bound=Hashable)
-_NAME_A_ROW = ("edge_target", "edge_source", "call_node", "cost_node")
-_MAY_NAME_A_ROW = ("parent", "call_issuer", "call_waiter", "call_carrier")
+ROW_COLUMNS = ("edge_target", "edge_source", "comm_node", "cost_node")
+OPTIONAL_ROW_COLUMNS = ("parent", "comm_issuer", "comm_waiter", "comm_carrier")  # these may hold NO_ROW
+_SPARE_INDEXES = 1000  # an edit may add a few names
+
+
+def tables_of(graphs: Mapping[int, Graph], groups: Groups) -> Graphs:
+    """Join graphs that are in memory, by rank."""
+    builder = TablesBuilder()
+    for rank, graph in graphs.items():
+        builder.add(rank, columns_of_any(rank, graph), Source(graph=graph))
+    return builder.build(groups)
 
 
 class _SharedList(Generic[Item]):
-    """One list for the job, of what each rank lists for itself."""
+    """One list for the whole job, merged from the list that each rank has of its own."""
 
-    def __init__(self, kind: Any) -> None:
-        self._decode = msgspec.msgpack.Decoder(kind).decode
-        self.places: dict[Item, int] = {}
-        self._known: dict[bytes, Array] = {}
+    def __init__(self, list_type: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(list_type).decode
+        self.index_of: dict[Item, int] = {}
+        self._translations: dict[bytes, Array] = {}  # by a rank's encoded list
 
-    def renumber(self, listed: bytes, column: bytes) -> Array:
-        if listed not in self._known:
-            places = [self.places.setdefault(item, len(self.places)) for item in self._decode(listed)]
-            self._known[listed] = np.array([*places, NO_ROW], dtype=np.int32)  # so that NO_ROW stays itself
-        return self._known[listed].take(np.frombuffer(column, np.int32))
+    def renumber(self, rank_list: bytes, column: bytes) -> Array:
+        """Turn a column of indexes into the rank's list into indexes into the job's."""
+        if rank_list not in self._translations:
+            indexes = [self.index_of.setdefault(item, len(self.index_of)) for item in self._decode(rank_list)]
+            self._translations[rank_list] = np.array([*indexes, NO_ROW], dtype=np.int32)  # NO_ROW takes the last
+        return self._translations[rank_list].take(np.frombuffer(column, np.int32))
 
 
 class TablesBuilder:
     def __init__(self) -> None:
-        self._data = {key: bytearray() for key in COLUMNS if key != "id"}
+        self._data = {key: bytearray() for key in COLUMN_TYPES if key != "id"}
         self._names = _SharedList[str](list[str])
         self._operators = _SharedList[OperatorCall](list[OperatorCall])
         self._kernels = _SharedList[Kernel](list[Kernel])
         self._lanes: list[tuple[int, ...]] = []
         self._distinct_ids: dict[bytes, Array] = {}
         self._ids: list[Array] = []
-        self._first = [0]
-        self._heads: dict[int, Head] = {}
+        self._first_rows = [0]
+        self._infos: dict[int, Info] = {}
+        self._comm_ops: list[CommOp] = []
+        self._defects: list[Finding] = []
         self._sources: list[Source] = []
 
-    def add(self, rank: int, columns: Columns, source: Source) -> None:
-        first = self._first[-1]
-        moved = {
-            "name": self._names.renumber(columns["names"], columns["name"]),
-            "operator": self._operators.renumber(columns["operators"], columns["operator"]),
-            "cost_kernel": self._kernels.renumber(columns["kernels"], columns["cost_kernel"]),
-            "lane": np.frombuffer(columns["lane"], np.int32) + len(self._lanes),
+    def add(self, rank: int, columns: RankColumns, source: Source) -> None:
+        blocks = columns.blocks
+        first_row = self._first_rows[-1]
+        renumbered = {
+            "name": self._names.renumber(blocks["names"], blocks["name"]),
+            "operator": self._operators.renumber(blocks["operators"], blocks["operator"]),
+            "cost_kernel": self._kernels.renumber(blocks["kernels"], blocks["cost_kernel"]),
+            "lane": np.frombuffer(blocks["lane"], np.int32) + len(self._lanes),
         }
-        for key in (*_NAME_A_ROW, *_MAY_NAME_A_ROW):
-            rows = np.frombuffer(columns[key], np.int32)
-            moved[key] = rows + first
-            if key in _MAY_NAME_A_ROW:
-                moved[key][rows == NO_ROW] = NO_ROW
+        for key in (*ROW_COLUMNS, *OPTIONAL_ROW_COLUMNS):
+            rows = np.frombuffer(blocks[key], np.int32)
+            renumbered[key] = rows + first_row
+            if key in OPTIONAL_ROW_COLUMNS:
+                renumbered[key][rows == NO_ROW] = NO_ROW
         for key, data in self._data.items():
-            data += moved[key].data if key in moved else columns[key]
-        self._lanes += [(len(self._heads), *lane) for lane in msgspec.msgpack.decode(columns["lanes"])]
-        self._ids.append(self._distinct_ids.setdefault(columns["id"], np.frombuffer(columns["id"], np.uint64)))
-        self._first.append(first + len(self._ids[-1]))
-        self._heads[rank] = decode_head(columns["head"])
+            data += renumbered[key].data if key in renumbered else blocks[key]
+
+        rank_index = len(self._infos)
+        self._lanes += [(rank_index, *lane) for lane in msgspec.msgpack.decode(blocks["lanes"])]
+        ids = self._distinct_ids.setdefault(blocks["id"], np.frombuffer(blocks["id"], np.uint64))
+        self._ids.append(ids)
+        self._first_rows.append(first_row + len(ids))
+        self._infos[rank] = columns.info
+        self._comm_ops += columns.comm_ops
+        self._defects += columns.defects
         self._sources.append(source)
 
     def build(self, groups: Groups) -> Graphs:
-        column = {key: np.frombuffer(self._data.pop(key), COLUMNS[key]) for key in list(self._data)}
-        counts = {"name": len(self._names.places), "operator": len(self._operators.places), "lane": len(self._lanes)}
-        for key, count in counts.items():  # with room for a few more
-            column[key] = column[key].astype(np.min_scalar_type(-count - 1000))
-        heads = self._heads.values()
-        records = tuple(comm for head in heads for comm in head.comm_ops)
-        column["type"][column["call_node"]] = [_valid_type(comm.simulated.type) for comm in records]
+        columns = {key: np.frombuffer(self._data.pop(key), COLUMN_TYPES[key]) for key in list(self._data)}
+        list_lengths = {
+            "name": len(self._names.index_of),
+            "operator": len(self._operators.index_of),
+            "lane": len(self._lanes),
+        }
+        for key, length in list_lengths.items():
+            smallest_signed_type = np.min_scalar_type(-length - _SPARE_INDEXES)
+            columns[key] = columns[key].astype(smallest_signed_type)
+        types = (comm.simulated.type for comm in self._comm_ops)
+        columns["type"][columns["comm_node"]] = [code if 0 <= code < 256 else INVALID for code in types]
+
         nodes = Nodes(
-            first=np.array(self._first, dtype=np.int32),
+            first=np.array(self._first_rows, dtype=np.int32),
             ids=tuple(self._ids),
-            names=tuple(self._names.places),
+            names=tuple(self._names.index_of),
             lanes=self._lane_table(),
-            **{key: data for key, data in column.items() if "_" not in key},
+            **{key: column for key, column in columns.items() if "_" not in key},
         )
         return Graphs(
-            ranks=tuple(self._heads),
-            infos=tuple(head.info for head in heads),
+            ranks=tuple(self._infos),
+            infos=tuple(self._infos.values()),
             sources=tuple(self._sources),
             groups=groups,
-            defects=tuple(defect for head in heads for defect in head.defects),
+            defects=tuple(self._defects),
             nodes=nodes,
-            edges=Edges(**_of_table(column, "edge_")),
-            comm_ops=CommOps(records, **_of_table(column, "call_")),
-            costs=Costs(tuple(self._kernels.places), **_of_table(column, "cost_")),
-            operators=tuple(self._operators.places),
+            edges=Edges(**_with_prefix(columns, "edge_")),
+            comm_ops=CommOps(tuple(self._comm_ops), **_with_prefix(columns, "comm_")),
+            costs=Costs(tuple(self._kernels.index_of), **_with_prefix(columns, "cost_")),
+            operators=tuple(self._operators.index_of),
         )
 
     def _lane_table(self) -> Lanes:
@@ -102,9 +127,5 @@ class TablesBuilder:
         return Lanes(rank_index.astype(np.int32), on_host.astype(bool), device.copy(), number.copy())
 
 
-def _valid_type(node_type: int) -> int:
-    return node_type if 0 <= node_type < 256 else 0
-
-
-def _of_table(columns: dict[str, Array], prefix: str) -> dict[str, Array]:
-    return {key.removeprefix(prefix): data for key, data in columns.items() if key.startswith(prefix)}
+def _with_prefix(columns: dict[str, Array], prefix: str) -> dict[str, Array]:
+    return {key.removeprefix(prefix): column for key, column in columns.items() if key.startswith(prefix)}

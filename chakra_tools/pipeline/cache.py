@@ -14,11 +14,10 @@ from chakra_tools.pipeline.worker import Summary, Task
 
 
 class CachedRank(msgspec.Struct):
-    inputs: str
+    inputs: str  # the state of its traces, the options and our code
     summary: Summary
     output: str = ""  # the state of its .et file when it was written
-    agreement: int = 0  # a checksum of what the step across ranks put in that file
-    lowered: bool = False  # whether that step gave it further nodes
+    agreement: bytes = b""  # a checksum of what the agreement put in that file
 
 
 def _path(prefix: PathLike) -> Path:

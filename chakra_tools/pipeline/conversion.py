@@ -14,6 +14,7 @@ from typing import Literal
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.files import PARTIAL_SUFFIX, PathLike, guarding
 from chakra_tools.formats.byte_stream import ReadOptions
+from chakra_tools.formats.framing import is_intact
 from chakra_tools.formats.job_files import (
     check_prefix,
     file_state,
@@ -22,16 +23,16 @@ from chakra_tools.formats.job_files import (
     read_groups,
     writing_job,
 )
-from chakra_tools.formats.seal import is_intact
 from chakra_tools.hardware.cluster import UNSPECIFIED, Cluster
+from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Note, Notes
 from chakra_tools.patterns import pattern
-from chakra_tools.pipeline import runners
 from chakra_tools.pipeline.agreed_job import AgreedJob
 from chakra_tools.pipeline.cache import CachedRank, inputs_state, load_cache, save_cache
 from chakra_tools.pipeline.discovery import Discovery, discover
 from chakra_tools.pipeline.job_replay import replayed_lengths
-from chakra_tools.pipeline.worker import Task, Unwritten
+from chakra_tools.pipeline.runners import Runner, TaskFailure
+from chakra_tools.pipeline.worker import Task
 from chakra_tools.ranks.profiler_share import warn_of_profiler
 from chakra_tools.text import rank_list
 
@@ -86,75 +87,80 @@ def convert_job(
     ignore_clocks: bool = False,
 ) -> ConvertResult:
     """Turn the traces under `paths` into PREFIX.<rank>.et. A rank that fails is in the result, not an exception."""
-    _check_arguments(paths, prefix, jobs, step, all_to_all, cluster)
-    require(isinstance(comm_kernels, str | None), "comm_kernels", comm_kernels, "a regular expression")
-    pattern(comm_kernels or "")
-    notes, options = Notes(), ReadOptions(strict, max_size)
-    given = {} if groups is None else read_groups(groups)
-    paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    found = discover(paths, step, options, notes)
-    with guarding([groups, *found.traces]), writing_job(prefix), _staging(prefix) as stage:
-        tasks = [
-            Task(rank, os.path.abspath(kineto), _absolute(host), step, options, str(stage / f"{rank}.et"), comm_kernels)
-            for rank, (kineto, host) in found.pairs.items()
-        ]
-        done, fresh = _convert_ranks(tasks, prefix, found, _runner(jobs, scheduler), progress)
-        result = ConvertResult(False, [], _failures(found), [], found.passed_over, [], None)
-        if fresh.keys() & done.keys() and (stale := found.failures.keys() & graphs_at(prefix).keys()):
-            cause = f"Nothing was written: {prefix} has an earlier job, whose rank {rank_list(stale)} would stay."
-            result.failures.append(Failure(None, f"{cause}\nMend what failed, or choose another prefix."))
-        elif done:
-            where = ", ".join(map(str, paths[:3]))
-            agreed = AgreedJob(
-                done,
-                found.failures.keys(),
-                given,
-                all_to_all == "transfers",
-                ignore_clocks,
-                cluster or UNSPECIFIED,
-                where,
-                notes,
-            )
-            command = agreed.write(prefix, fresh, notes)
-            save_cache(prefix, done)
-            result.missing_ranks = sorted(set(range(agreed.world)) - done.keys() - found.failures.keys())
-            lengths = replayed_lengths(agreed, prefix, notes)
-            result.ranks = [_converted(rank, prefix, agreed, lengths[rank], rank not in fresh) for rank in done]
-            result.astra_sim_command = command if len(done) == agreed.world > 1 else None
-            warn_of_profiler(agreed.infos.values(), notes)
-            _note_coverage(result, found, prefix, strict, notes)
-    result.ok, result.notes = not result.failures, list(notes)
-    return result
-
-
-def _check_arguments(
-    paths: object, prefix: PathLike, jobs: object, step: object, all_to_all: object, cluster: object
-) -> None:
     require(isinstance(paths, Iterable | os.PathLike), "paths", paths, "a path, or a list of paths")
     check_prefix(prefix)
     require(jobs is None or (isinstance(jobs, Integral) and int(jobs) >= 0), "jobs", jobs, "a number of processes")
     require(isinstance(step, Integral | None), "step", step, "the number of a ProfilerStep")
     require(all_to_all in ("collective", "transfers"), "all_to_all", all_to_all, '"collective" or "transfers"')
     require(isinstance(cluster, Cluster | None), "cluster", cluster, "a Cluster")
+    require(isinstance(comm_kernels, str | None), "comm_kernels", comm_kernels, "a regular expression")
+    pattern(comm_kernels or "")
 
+    notes = Notes()
+    options = ReadOptions(strict, max_size)
+    runner = Runner(jobs, scheduler)
+    given_groups = {} if groups is None else read_groups(groups)
+    paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    discovery = discover(paths, step, options, notes)
+    with guarding([groups, *discovery.traces]), writing_job(prefix), _staging(prefix) as stage, collector_paused():
+        tasks = {
+            rank: Task(
+                rank=rank,
+                kineto=os.path.abspath(kineto),
+                host=None if host is None else os.path.abspath(host),
+                step=step,
+                options=options,
+                output=str(stage / f"{rank}.columns"),
+                comm_kernels=comm_kernels,
+            )
+            for rank, (kineto, host) in discovery.pairs.items()
+        }
+        reused = _reusable_ranks(tasks, prefix)
+        to_convert = [task for rank, task in tasks.items() if rank not in reused]
+        converted = _convert_ranks(to_convert, prefix, discovery, runner, progress)
+        ranks = dict(sorted((reused | converted).items()))
+        result = ConvertResult(
+            ok=False,
+            ranks=[],
+            failures=_failures(discovery),
+            missing_ranks=[],
+            passed_over=discovery.passed_over,
+            notes=[],
+            astra_sim_command=None,
+        )
 
-def _runner(jobs: int | None, scheduler: str | None) -> Callable[[list[Task]], runners.Results]:
-    def run(tasks: list[Task]) -> runners.Results:
-        if scheduler and tasks:
-            return runners.run_on_cluster(tasks, scheduler)
-        count = jobs or runners.default_jobs(tasks)
-        return runners.run_in_processes(tasks, count) if count > 1 else runners.run_here(tasks)
-
-    return run
-
-
-def _absolute(path: Path | None) -> str | None:
-    return None if path is None else os.path.abspath(path)
+        stale_ranks = discovery.failures.keys() & graphs_at(prefix).keys()
+        if converted and stale_ranks:
+            cause = f"Nothing was written: {prefix} has an earlier job, whose rank {rank_list(stale_ranks)} would stay."
+            result.failures.append(Failure(None, f"{cause}\nMend what failed, or choose another prefix."))
+        elif ranks:
+            agreed = AgreedJob(
+                ranks,
+                failed_ranks=discovery.failures.keys(),
+                given_groups=given_groups,
+                lower_all_to_all=all_to_all == "transfers",
+                ignore_clocks=ignore_clocks,
+                cluster=cluster or UNSPECIFIED,
+                where=", ".join(map(str, paths[:3])),
+                notes=notes,
+            )
+            command = agreed.write(prefix, tasks, runner, notes)
+            save_cache(prefix, ranks)
+            lengths = replayed_lengths(agreed, prefix, notes)
+            result.ranks = [_converted_rank(rank, prefix, agreed, lengths[rank], rank in reused) for rank in ranks]
+            result.missing_ranks = sorted(set(range(agreed.world)) - ranks.keys() - discovery.failures.keys())
+            if len(ranks) == agreed.world > 1:
+                result.astra_sim_command = command
+            warn_of_profiler(agreed.infos.values(), notes)
+            _note_coverage(result, discovery, prefix, strict, notes)
+    result.ok = not result.failures
+    result.notes = list(notes)
+    return result
 
 
 @contextlib.contextmanager
 def _staging(prefix: PathLike) -> Iterator[Path]:
-    """Beside the output, since a cluster's workers must reach it too."""
+    """Yield a folder for the workers' columns. It is beside the output, since a cluster's workers must reach it too."""
     base = Path(os.path.abspath(prefix))
     stage = base.with_name(f".{base.name}{PARTIAL_SUFFIX}")
     try:
@@ -170,43 +176,46 @@ def _staging(prefix: PathLike) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def _reusable_ranks(tasks: dict[int, Task], prefix: PathLike) -> dict[int, CachedRank]:
+    """Return the ranks whose traces, options and graphs are as the last conversion left them."""
+    reusable = {}
+    for rank, cached in load_cache(prefix).items():
+        path = graph_path(prefix, rank)
+        has_same_inputs = rank in tasks and cached.inputs == inputs_state(tasks[rank])
+        if has_same_inputs and cached.output == file_state(path) and is_intact(path):
+            reusable[rank] = cached
+    return reusable
+
+
 def _convert_ranks(
     tasks: list[Task],
     prefix: PathLike,
-    found: Discovery,
-    run: Callable[[list[Task]], runners.Results],
+    discovery: Discovery,
+    runner: Runner,
     progress: Callable[[int, int], None] | None,
-) -> tuple[dict[int, CachedRank], dict[int, Task]]:
-    """All ranks that have a graph, and the tasks of those that were converted just now."""
-    cache, states = load_cache(prefix), {task.rank: inputs_state(task) for task in tasks}
-    done = {
-        rank: one
-        for rank, one in cache.items()
-        if one.inputs == states.get(rank) and one.output == file_state(graph_path(prefix, rank))
-        if is_intact(graph_path(prefix, rank), one.summary.body)
-    }
-    todo = [task for task in tasks if task.rank not in done]
-    shared: dict[tuple[int, ...], tuple[int, ...]] = {}
-    if progress and todo:
-        progress(0, len(todo))
-    with contextlib.closing(run(todo)) as results:
-        for count, (task, summary) in enumerate(results, 1):
-            if isinstance(summary, Unwritten):
-                raise ChakraError(
-                    summary.replace(task.columns, task.output).replace(task.output, str(graph_path(prefix, task.rank)))
-                )
-            if isinstance(summary, str):
-                found.failures[task.rank] = summary
+) -> dict[int, CachedRank]:
+    """Run the first round. Ranks that fail are added to `discovery.failures`."""
+    input_states = {task.rank: inputs_state(task) for task in tasks}
+    converted = {}
+    member_lists: dict[tuple[int, ...], tuple[int, ...]] = {}
+    if progress and tasks:
+        progress(0, len(tasks))
+    with contextlib.closing(runner.run(tasks)) as results:
+        for count, (task, result) in enumerate(results, 1):
+            if not isinstance(result, TaskFailure):
+                converted[task.rank] = CachedRank(input_states[task.rank], result)
+                for group in result.info.groups:  # shared, or each rank would hold its own list of the world
+                    group.ranks = member_lists.setdefault(group.ranks, group.ranks)
+            elif result.is_write_error:
+                raise ChakraError(result.message.replace(task.output, str(graph_path(prefix, task.rank))))
             else:
-                done[task.rank] = CachedRank(states[task.rank], summary)
-                for group in summary.info.groups:  # or each rank would hold its own list of the world
-                    group.ranks = shared.setdefault(group.ranks, group.ranks)
+                discovery.failures[task.rank] = result.message
             if progress:
-                progress(count, len(todo))
-    return dict(sorted(done.items())), {task.rank: task for task in todo}
+                progress(count, len(tasks))
+    return converted
 
 
-def _converted(rank: int, prefix: PathLike, agreed: AgreedJob, simulated: int, reused: bool) -> ConvertedRank:
+def _converted_rank(rank: int, prefix: PathLike, agreed: AgreedJob, simulated: int, reused: bool) -> ConvertedRank:
     account, profiled = agreed.infos[rank].account, agreed.infos[rank].profiled or 0
     return ConvertedRank(
         rank=rank,
@@ -215,7 +224,7 @@ def _converted(rank: int, prefix: PathLike, agreed: AgreedJob, simulated: int, r
         operators=account.operators,
         matched=account.matched,
         device_events=account.device_events,
-        nodes=agreed.done[rank].summary.nodes,
+        nodes=agreed.ranks[rank].summary.node_count,
         profiled_us=profiled / 1000,
         simulated_us=simulated / 1000,
         error=simulated / profiled - 1 if profiled else None,
@@ -224,31 +233,27 @@ def _converted(rank: int, prefix: PathLike, agreed: AgreedJob, simulated: int, r
     )
 
 
-def _failures(found: Discovery) -> list[Failure]:
-    failures = [Failure(None, problem) for problem in found.problems]
-    return failures + [Failure(rank, message) for rank, message in sorted(found.failures.items())]
+def _failures(discovery: Discovery) -> list[Failure]:
+    failures = [Failure(None, problem) for problem in discovery.problems]
+    return failures + [Failure(rank, message) for rank, message in sorted(discovery.failures.items())]
 
 
-def _note_coverage(result: ConvertResult, found: Discovery, prefix: PathLike, strict: bool, notes: Notes) -> None:
-    converted = [one.rank for one in result.ranks]
-    if result.missing_ranks:
-        text = f"no trace of rank{'s' * (len(result.missing_ranks) > 1)} {rank_list(result.missing_ranks)} was found"
-        if strict or (len(converted) > 1 and result.missing_ranks[0] < converted[-1]):
+def _note_coverage(result: ConvertResult, discovery: Discovery, prefix: PathLike, strict: bool, notes: Notes) -> None:
+    converted = [rank.rank for rank in result.ranks]
+    if missing := result.missing_ranks:
+        text = f"no trace of {'ranks' if len(missing) > 1 else 'rank'} {rank_list(missing)} was found"
+        has_hole = len(converted) > 1 and missing[0] < converted[-1]
+        if strict or has_hole:
             result.failures.append(Failure(None, f"The job has missing ranks: {text}.\nASTRA-sim needs them all."))
         else:
-            notes.say(
-                "warning", "missing_ranks", f"{text}; ASTRA-sim needs the missing ranks, `chakra replay` does not"
-            )
-    without_host = [rank for rank in converted if found.pairs[rank][1] is None]
+            text += "; ASTRA-sim needs the missing ranks, `chakra replay` does not"
+            notes.say("warning", "missing_ranks", text)
+
+    without_host = [rank for rank in converted if discovery.pairs[rank][1] is None]
     if 0 < len(without_host) < len(converted):
-        notes.say(
-            "warning",
-            "no_execution_trace",
-            f"ranks {rank_list(without_host)} have no execution trace, and use Kineto's alone",
-        )
-    if strangers := graphs_at(prefix).keys() - {*converted, *found.failures}:
-        notes.say(
-            "warning",
-            "earlier_ranks",
-            f"{prefix} also has ranks {rank_list(strangers)} from an earlier run; remove those files",
-        )
+        text = f"ranks {rank_list(without_host)} have no execution trace, and use Kineto's alone"
+        notes.say("warning", "no_execution_trace", text)
+
+    if earlier := graphs_at(prefix).keys() - {*converted, *discovery.failures}:
+        text = f"{prefix} also has ranks {rank_list(earlier)} from an earlier run; remove those files"
+        notes.say("warning", "earlier_ranks", text)

@@ -1,4 +1,4 @@
-"""How long each rank of a converted job takes when all are replayed together."""
+"""Replay a job that has just been converted, to show how well its graphs reproduce the traces."""
 
 from __future__ import annotations
 
@@ -8,29 +8,28 @@ from chakra_tools.notes import Notes
 from chakra_tools.pipeline.agreed_job import AgreedJob
 from chakra_tools.text import percent
 
-_INVISIBLE = 2e-5  # of the window; it prints as 0.00%
-_WORRYING = 0.01
+_ERROR_WORTH_A_WARNING = 0.01
 
 
 def replayed_lengths(agreed: AgreedJob, prefix: PathLike, notes: Notes) -> dict[int, int]:
-    """Where no measured time contradicts another, that is each rank's own replay, and nothing needs loading."""
-    own = {rank: one.summary.simulated for rank, one in agreed.done.items()}
-    if len(own) == 1 or agreed.contradiction() <= _INVISIBLE * min(own.values()):
-        return own
+    """Return each rank's nanoseconds in a replay of all ranks together."""
+    # These need NumPy, which the workers should not inherit.
     from chakra_tools.ranks.assembly import assemble
     from chakra_tools.replay.run import measured_run
     from chakra_tools.storage.loading import load_graphs
 
     try:
-        job = assemble(load_graphs(prefix, only=own.keys()))
-        lengths = dict(zip(job.ranks, (measured_run(job).schedule().rank_ends() - job.offsets).tolist(), strict=True))
-    except ChakraError as error:
-        notes.say("warning", "replay_failed", f"each rank's replay is its own, as together they fail: {error.cause}")
-        return own
+        job = assemble(load_graphs(prefix, only=agreed.ranks.keys()))
+        rank_ends = measured_run(job).schedule().rank_ends()
+    except (ChakraError, MemoryError) as error:
+        cause = error.cause if isinstance(error, ChakraError) else "out of memory"
+        notes.say("warning", "replay_failed", f"each rank was replayed alone, because together they fail: {cause}")
+        return {rank: cached.summary.replayed_ns for rank, cached in agreed.ranks.items()}
+
+    lengths = dict(zip(job.ranks, (rank_ends - job.offsets).tolist(), strict=True))
     errors = [lengths[rank] / info.profiled - 1 for rank, info in agreed.infos.items() if info.profiled]
-    if abs(worst := max(errors, key=abs, default=0.0)) > _WORRYING:
-        text = (
-            f"replayed together, the ranks are off by up to {percent(worst)}: their calls' times do not fit each other"
-        )
-        notes.say("warning", "replay_off", text)
+    worst = max(errors, key=abs, default=0.0)
+    if len(lengths) > 1 and abs(worst) > _ERROR_WORTH_A_WARNING:
+        text = f"replayed together, the ranks are off by up to {percent(worst)}"
+        notes.say("warning", "replay_off", f"{text}: their calls' times do not fit each other")
     return lengths

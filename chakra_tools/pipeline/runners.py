@@ -1,4 +1,4 @@
-"""Run the per-rank function: in this process, in child processes, or on a Dask cluster."""
+"""Run a task for each rank: in this process, in child processes, or on a Dask cluster."""
 
 from __future__ import annotations
 
@@ -6,68 +6,114 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from chakra_tools.errors import ChakraError
-from chakra_tools.memory import available_memory
-from chakra_tools.pipeline.worker import Summary, Task, convert_rank
+from chakra_tools.files import WriteError
+from chakra_tools.memory import available_memory, collector_paused
+from chakra_tools.pipeline.worker import Task, WriteTask
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-Results = Generator[tuple[Task, Summary | str], None, None]
+AnyTask = TypeVar("AnyTask", Task, WriteTask)
+
+# A worker needs about twice the size of its traces, and some more to start with (benchmarks/speed.py).
 _BASE_MEMORY = 60_000_000
-_GZIP_RATIO = 30
+_MEMORY_PER_TRACE_BYTE = 2
+_GZIP_RATIO = 30  # real traces pack 10 to 60 times
 _FORKS = sys.platform == "linux"
 
 
+@dataclass(frozen=True)
+class TaskFailure:
+    """A task's result if it fails, since that must not stop the other ranks."""
+
+    message: str
+    is_write_error: bool = False  # the disk is at fault, and not the rank
+
+
+@dataclass(frozen=True)
+class Runner:
+    jobs: int | None = None  # None: as many as fit
+    scheduler: str | None = None
+
+    def run(self, tasks: Sequence[AnyTask]) -> Generator[tuple[AnyTask, Any], None, None]:
+        """Yield each task with its result or its TaskFailure, as they finish."""
+        if self.scheduler and tasks:
+            yield from _run_on_cluster(tasks, self.scheduler)
+            return
+        jobs = self.jobs or default_jobs([_conversion_of(task) for task in tasks])
+        if jobs > 1:
+            yield from _run_in_processes(tasks, jobs)
+            return
+        for task in tasks:
+            yield task, _run_task(task)
+
+
 def default_jobs(tasks: list[Task]) -> int:
-    """As many as there are cores, if the largest rank fits in memory that often."""
+    """Return the number of cores, or fewer if the largest rank does not fit in memory that often."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    largest = max((sum(_unpacked_size(path) for path in (t.kineto, t.host) if path) for t in tasks), default=0)
-    return max(1, min(cores, len(tasks), available_memory() // (2 * largest + _BASE_MEMORY)))
+    trace_bytes = [_unpacked_size(task.kineto) + _unpacked_size(task.host) for task in tasks]
+    worker_memory = _MEMORY_PER_TRACE_BYTE * max(trace_bytes, default=0) + _BASE_MEMORY
+    return max(1, min(cores, len(tasks), available_memory() // worker_memory))
 
 
-def _unpacked_size(path: str) -> int:
+def _unpacked_size(path: str | None) -> int:
+    if path is None:
+        return 0
     with open(path, "rb") as stream:
-        return os.fstat(stream.fileno()).st_size * (_GZIP_RATIO if stream.read(2) == b"\x1f\x8b" else 1)
+        size = os.fstat(stream.fileno()).st_size
+        is_gzipped = stream.read(2) == b"\x1f\x8b"
+    return size * _GZIP_RATIO if is_gzipped else size
 
 
-def run_here(tasks: list[Task]) -> Results:
-    for task in tasks:
-        yield task, convert_rank(task)
+def _conversion_of(task: Task | WriteTask) -> Task:
+    return task if isinstance(task, Task) else task.conversion
 
 
-def run_in_processes(tasks: list[Task], jobs: int) -> Results:
-    """Not a standard pool, which fails every waiting task when one worker is killed."""
+def _run_task(task: Task | WriteTask) -> Any:
+    try:
+        with collector_paused():
+            return task.run()
+    except ChakraError as error:
+        return TaskFailure(str(error), is_write_error=isinstance(error, WriteError))
+    except MemoryError:
+        trace = _conversion_of(task).kineto
+        return TaskFailure(f"Out of memory while converting {trace}.\nLower --jobs, or pick one step with --step.")
+
+
+def _run_in_processes(tasks: Sequence[AnyTask], jobs: int) -> Generator[tuple[AnyTask, Any], None, None]:
+    """A standard pool would fail every waiting task when one worker is killed."""
     import multiprocessing
     from multiprocessing.connection import wait
 
     context: Any = multiprocessing.get_context("fork" if _FORKS else "spawn")
-    queued = tasks[::-1]
+    queued = list(reversed(tasks))
     workers: dict[Any, Any] = {}  # processes, by our end of their pipe
-    busy: dict[Any, Task] = {}
+    busy: dict[Any, AnyTask] = {}
     try:
         while queued or busy:
             while queued and len(busy) < jobs:
                 pipe = next((pipe for pipe in workers if pipe not in busy), None)
                 if pipe is None:
-                    pipe, theirs = context.Pipe()
-                    workers[pipe] = context.Process(target=_serve, args=(theirs,), daemon=True)
+                    pipe, workers_end = context.Pipe()
+                    workers[pipe] = context.Process(target=_serve, args=(workers_end,), daemon=True)
                     with _signals_held():
                         workers[pipe].start()
-                    theirs.close()
+                    workers_end.close()
                 busy[pipe] = queued.pop()
-                with contextlib.suppress(OSError):  # if it has died, the read below says so
+                with contextlib.suppress(OSError):  # if the worker has died, the read below says so
                     pipe.send(busy[pipe])
             answered: list[Any] = wait(list(busy))
-            for done in answered:
+            for pipe in answered:
                 try:
-                    result = done.recv()
+                    result = pipe.recv()
                 except (EOFError, OSError):
-                    result = _death_of(workers.pop(done))
-                yield busy.pop(done), result
+                    result = _death_of(workers.pop(pipe))
+                yield busy.pop(pipe), result
     finally:
         for process in workers.values():
             if process.pid is not None:
@@ -90,14 +136,11 @@ def _mask_signals(how: str) -> None:
         signal.pthread_sigmask(getattr(signal, how), (signal.SIGINT, signal.SIGTERM))
 
 
-def _death_of(process: Any) -> str:
+def _death_of(process: Any) -> TaskFailure:
     process.join()
-    how = (
-        f"was killed by signal {-process.exitcode}"
-        if process.exitcode < 0
-        else f"failed with status {process.exitcode}"
-    )
-    return f"Its worker {how}.\nIf memory ran out, lower --jobs. Run again to redo this rank alone."
+    status = process.exitcode
+    how = f"was killed by signal {-status}" if status < 0 else f"failed with status {status}"
+    return TaskFailure(f"Its worker {how}.\nIf memory ran out, lower --jobs. Then run the command again.")
 
 
 def _serve(pipe: Connection) -> None:
@@ -116,10 +159,10 @@ def _serve(pipe: Connection) -> None:
     threading.Thread(target=die_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(convert_rank(pipe.recv()))
+            pipe.send(_run_task(pipe.recv()))
 
 
-def run_on_cluster(tasks: list[Task], scheduler: str) -> Results:
+def _run_on_cluster(tasks: Sequence[AnyTask], scheduler: str) -> Generator[tuple[AnyTask, Any], None, None]:
     try:
         from distributed import Client, as_completed
     except ImportError as error:
@@ -130,14 +173,16 @@ def run_on_cluster(tasks: list[Task], scheduler: str) -> Results:
     except (OSError, ValueError) as error:
         raise ChakraError(f"Cannot reach a Dask scheduler at {scheduler}: {error}", "Check the address.") from error
     with client:
-        futures = {client.submit(convert_rank, task, pure=False): task for task in tasks}
+        futures = {client.submit(_run_task, task, pure=False): task for task in tasks}
         for future in as_completed(list(futures), loop=client.loop):
             task = futures.pop(future)
             try:
                 result = future.result()
             except Exception as error:  # Dask has already tried it on other workers
-                result = f"The cluster could not convert it: {error!r}"
-            if not isinstance(result, str) and not os.path.exists(task.output):
-                result = f"Its worker wrote {task.output}, which is not visible here.\nUse a shared file system."
+                result = TaskFailure(f"The cluster could not convert it: {error!r}")
+            is_visible = os.path.exists(task.output)
+            if not isinstance(result, TaskFailure) and not is_visible:
+                cause = f"Its worker wrote {task.output}, which is not visible here."
+                result = TaskFailure(f"{cause}\nUse a shared file system.")
             future.release()
             yield task, result

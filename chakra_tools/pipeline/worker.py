@@ -1,113 +1,164 @@
-"""Convert one rank to a file, and keep only its communication in memory."""
+"""What a worker does for one rank. A conversion has two rounds, with the ranks' agreement between them.
+
+In the first round a worker converts the rank, leaves its columns in a staging folder, and returns only its
+communication. In the second it writes the .et file from those columns, with the communication that was agreed on.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import os
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from typing import Any, BinaryIO
 
 import msgspec
 
 from chakra_tools.convert.converter import convert
 from chakra_tools.errors import ChakraError
-from chakra_tools.files import WriteError, atomic_write
+from chakra_tools.files import WriteError
 from chakra_tools.formats.byte_stream import ReadOptions
-from chakra_tools.formats.node_bytes import encode_payloads
-from chakra_tools.formats.writer import encode_metadata, encoded_chunks
+from chakra_tools.formats.column_file import pack_columns
+from chakra_tools.formats.node_bytes import NodeTimes
+from chakra_tools.formats.payloads import encode_in_chunks, encode_payloads
+from chakra_tools.formats.writer import node_times_of, write_columns
 from chakra_tools.link.linker import link_files
-from chakra_tools.memory import collector_paused
 from chakra_tools.model.info import Info
-from chakra_tools.model.node import Graph, Node
-from chakra_tools.model.node_order import earliest_ends
-from chakra_tools.model.rank_columns import columns_of
+from chakra_tools.model.node import Graph, Node, comm_ops_of
+from chakra_tools.model.rank_columns import RankColumns, columns_of
 
 
 @dataclass(frozen=True)
 class Task:
+    """The first round."""
+
     rank: int
     kineto: str
     host: str | None
     step: int | None
     options: ReadOptions
-    output: str
+    output: str  # in the staging folder
     comm_kernels: str | None = None
 
-    @property
-    def columns(self) -> str:
-        return f"{self.output}.columns"
+    def run(self) -> Summary:
+        graph = _convert(self)
+        columns = columns_of(graph)
+        times = node_times_of(graph)
+        with _creating(self.output, shown_as=self.output) as stream:
+            _dump(stream, columns.blocks)
+            _dump(stream, [array("q", column).tobytes() for column in times])
+            for chunk in encode_in_chunks(node.payload for node in graph.nodes):
+                _dump(stream, chunk)
+        comm_nodes = [_comm_node(graph, row, times) for row in columns.column("comm_node")]
+        return Summary(graph.info, len(graph.nodes), max(times.replayed_end), comm_nodes)
 
 
-class _BareNode(Node, array_like=True):
+@dataclass(frozen=True)
+class WriteTask:
+    """The second round. It leaves the rank's final columns in the staging folder, for the column file."""
+
+    conversion: Task
+    info: Info
+    comm_nodes: list[Node]  # as agreed on, without their payloads
+    inserted: dict[int, list[Node]]  # by id: the sends and receives that go before an all-to-all's node
+    output: str  # a hidden file, which the parent renames
+    final_path: str
+
+    def run(self) -> None:
+        staged_path = self.conversion.output
+        if os.path.exists(staged_path) and not self.inserted:
+            with open(staged_path, "rb") as staged:
+                columns = self._write_staged(staged)
+        else:  # the rank has other nodes now, or it was reused and the other ranks have changed its graph
+            columns = self._convert_and_write()
+        with _creating(staged_path, shown_as=self.final_path) as stream:
+            _dump(stream, pack_columns(columns))
+
+    def _write_staged(self, staged: BinaryIO) -> RankColumns:
+        items = load_staged(staged)
+        columns = RankColumns(self.info, comm_ops_of(self.comm_nodes), blocks=next(items))
+        times = NodeTimes(*(array("q", column) for column in next(items)))
+        self._write(columns, times, (payload for chunk in items for payload in chunk))
+        return columns
+
+    def _convert_and_write(self) -> RankColumns:
+        converted = _convert(self.conversion).nodes
+        agreed = {node.id: node for node in self.comm_nodes}
+        if [node.id for node in converted if node.comm] != list(agreed):
+            raise ChakraError(f"{self.conversion.kineto} changed during the conversion.", "Convert it again.")
+        nodes: list[Node] = []
+        for node in converted:
+            if node.id in agreed:
+                nodes += self.inserted.get(node.id, ())
+                node = msgspec.structs.replace(agreed[node.id], payload=node.payload)
+            nodes.append(node)
+        graph = Graph(self.info, nodes)
+        columns = columns_of(graph)
+        self._write(columns, node_times_of(graph), encode_payloads(node.payload for node in nodes))
+        return columns
+
+    def _write(self, columns: RankColumns, times: NodeTimes, payloads: Iterable[bytes]) -> None:
+        with _creating(self.output, shown_as=self.final_path) as stream:
+            write_columns(stream, columns, times, payloads)
+
+
+class _NodeWithoutPayload(Node, array_like=True):
     payload: None = None
 
 
-class Entry(msgspec.Struct, array_like=True, gc=False):
-    """A communication node as its rank alone sees it, and where its bytes lie in the rank's file."""
+class CommNode(msgspec.Struct, array_like=True, gc=False):
+    """A communication node, as its rank sees it before the agreement."""
 
-    offset: int
-    length: int
-    payload: tuple[int, int]  # the place and length, within those bytes, of what the step across ranks never reads
-    micros: int
-    replayed: tuple[int, int]  # its start and end in the rank's own replay
-    node: _BareNode
+    node: _NodeWithoutPayload
+    replayed: tuple[int, int]  # its start and end in a replay of the rank alone
 
     def copy_of_node(self) -> Node:
         return msgspec.structs.replace(self.node, comm=self.node.comm and self.node.comm.copy())
 
 
 class Summary(msgspec.Struct):
+    """All that the parent keeps of a rank."""
+
     info: Info
-    nodes: int
-    simulated: int
-    body: int  # where the nodes start in the file
-    entries: list[Entry]
+    node_count: int
+    replayed_ns: int  # in a replay of the rank alone
+    comm_nodes: list[CommNode]
 
 
-class Unwritten(str):
-    """The message of a failure that is the disk's, not the rank's."""
-
-
-def convert_rank(task: Task) -> Summary | str:
-    """A failure comes back as its message, since it must not stop the other ranks."""
-    try:
-        with collector_paused():
-            return _convert(task)
-    except WriteError as error:
-        return Unwritten(error)
-    except ChakraError as error:
-        return str(error)
-    except MemoryError:
-        return f"Out of memory while converting {task.kineto}.\nLower --jobs, or pick one step with --step."
-
-
-def _convert(task: Task) -> Summary:
+def _convert(task: Task) -> Graph:
     trace = link_files(task.kineto, task.host, task.step, task.options)
     trace.placement.rank = task.rank
-    graph = convert(trace, comm_kernels=task.comm_kernels)
-    del trace
-    ends = earliest_ends(graph.nodes)
-    metadata = encode_metadata(graph.info)
-    summary = Summary(graph.info, len(graph.nodes), max(ends.values()), len(metadata), [])
-    with atomic_write(task.columns) as stream:
-        stream.write(msgspec.msgpack.encode(columns_of(graph)))
-    with atomic_write(task.output) as stream:
-        offset = stream.write(metadata)
-        for nodes, micros, frames in encoded_chunks(graph, ends):
-            places = [place for place, node in enumerate(nodes) if node.comm]
-            offsets = list(accumulate(map(len, frames), initial=offset)) if places else []
-            for place, payload in zip(places, encode_payloads(nodes[place].payload for place in places), strict=True):
-                entry = Entry(
-                    offset=offsets[place],
-                    length=len(frames[place]),
-                    payload=(frames[place].rindex(payload), len(payload)),
-                    micros=micros[place],
-                    replayed=_replayed_span(graph, nodes[place], ends),
-                    node=msgspec.structs.replace(_BareNode(**msgspec.structs.asdict(nodes[place])), payload=None),
-                )
-                summary.entries.append(entry)
-            offset += stream.write(b"".join(frames))
-    return summary
+    return convert(trace, comm_kernels=task.comm_kernels)
 
 
-def _replayed_span(graph: Graph, node: Node, ends: dict[int, int]) -> tuple[int, int]:
-    timed = graph.nodes[node.comm.batch - 1] if node.comm and node.comm.batch else node
-    return ends[timed.id] - timed.duration, ends[timed.id]
+def _comm_node(graph: Graph, row: int, times: NodeTimes) -> CommNode:
+    node = graph.nodes[row]
+    # The transfers of a batch all have the time of the node that carries their kernel.
+    timed_row = node.comm.batch - 1 if node.comm and node.comm.batch else row
+    end = times.replayed_end[timed_row]
+    start = end - graph.nodes[timed_row].duration
+    without_payload = _NodeWithoutPayload(*msgspec.structs.astuple(node))
+    without_payload.payload = None
+    return CommNode(without_payload, (start, end))
+
+
+@contextlib.contextmanager
+def _creating(path: str, shown_as: str) -> Iterator[BinaryIO]:
+    try:
+        with open(path, "wb") as stream:
+            yield stream
+    except OSError as error:
+        raise WriteError(shown_as, error) from error
+
+
+def _dump(stream: BinaryIO, item: object) -> None:
+    data = msgspec.msgpack.encode(item)
+    stream.write(len(data).to_bytes(8, "little"))
+    stream.write(data)
+
+
+def load_staged(stream: BinaryIO) -> Iterator[Any]:
+    """Yield the items of a staged file one at a time, so that a large rank's payloads never fill the memory."""
+    while length := stream.read(8):
+        yield msgspec.msgpack.decode(stream.read(int.from_bytes(length, "little")))

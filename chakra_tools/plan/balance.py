@@ -13,7 +13,7 @@ from chakra_tools.notes import Note, Notes
 from chakra_tools.patterns import pattern
 from chakra_tools.plan.units import Unit, find_units
 from chakra_tools.records import MEMORY_PARTS
-from chakra_tools.storage.writing import read_source
+from chakra_tools.storage.loading import read_source
 from chakra_tools.text import rank_list, size
 
 _PRECISION = 1000  # the search stops within this fraction of the peak

@@ -1,4 +1,4 @@
-"""Calls that use one link at once share it."""
+"""Comm ops that use one link at the same time share its bandwidth."""
 
 from __future__ import annotations
 
@@ -14,61 +14,76 @@ from chakra_tools.predict.speeds import rounded_ns
 from chakra_tools.replay.run import Run
 from chakra_tools.replay.schedule import StartTimes
 
-_MOST_ROUNDS, _SETTLED = 12, 0.002
+_MOST_ROUNDS = 12
+_SETTLED = 0.002  # the rounds end once no slowdown changes by more than this share
 
 
 class Links(NamedTuple):
-    """For each call."""
+    """Each array has an item for each comm op."""
 
-    crosses_nodes: Array  # whether its network card bounds it, rather than its node's own links
+    is_bound_by_nic: Array  # otherwise the links within its node bound it
     load: Array  # the share of its time for which it fills that link
 
 
+def with_shared_links(run: Run, links: Links, already_applied: Array) -> Run:
+    """Slow down the comm ops that overlap. `already_applied` is the slowdown that their times hold now.
+
+    Slower comm ops overlap with others in turn, so it takes several rounds.
+    """
+    unshared_ns = run.timing.transfer / already_applied
+    applied = already_applied
+    for round_number in range(_MOST_ROUNDS):
+        wanted = slowdowns(run, links)
+        if np.allclose(wanted, applied, rtol=_SETTLED):
+            break
+        needs_damping = round_number >= _MOST_ROUNDS // 2  # two states may alternate
+        applied = (wanted + applied) / 2 if needs_damping else wanted
+        run = replace(run, timing=replace(run.timing, transfer=rounded_ns(unshared_ns * applied)))
+    return run
+
+
 def slowdowns(run: Run, links: Links) -> Array:
-    """For each call: how many times as long it takes as it would alone. A link carries both directions at once."""
-    job, transfer = run.job, run.timing.transfer
-    found = np.ones(len(transfer))
-    if _one_at_a_time(job):
-        return found
+    """Return how many times as long each comm op takes as it would with its link to itself."""
+    job = run.job
+    transfer = run.timing.transfer
+    slowdown = np.ones(len(transfer))
+    if _never_overlap(job):
+        return slowdown
+
+    # Each rank has two links. Each link gets its own stretch of one time axis, so that one sweep serves them all.
     end = run.replayer(run.timing).ends(StartTimes(job.offsets), job.comm_ops.node).astype(float)
-    apart = (2 * job.nodes.rank_index(job.comm_ops.node) + links.crosses_nodes) * (
-        end.max() + 1
-    )  # one axis for all links
-    for other_way in ("recv", "send"):
-        own = (transfer > 0) & np.array([comm.kind != other_way for comm in job.comm_ops.records])
-        if own.any():
-            found[own] = np.maximum(
-                found[own], _crowding((end + apart - transfer)[own], (end + apart)[own], links.load[own])
-            )
-    found[job.collectives.comm_op] = -job.collectives.least(-found[job.collectives.comm_op])
-    return found
+    link_number = 2 * job.nodes.rank_index(job.comm_ops.node) + np.where(links.is_bound_by_nic, 1, 0)
+    end = end + link_number * (end.max() + 1)
+    start = end - transfer
+
+    # A link carries both directions at once, so sends and receives do not compete.
+    for opposite_kind in ("recv", "send"):
+        competes = (transfer > 0) & np.array([comm.kind != opposite_kind for comm in job.comm_ops.records])
+        if competes.any():
+            crowding = _crowding(start[competes], end[competes], links.load[competes])
+            slowdown[competes] = np.maximum(slowdown[competes], crowding)
+    members = job.collectives.comm_op
+    slowdown[members] = job.collectives.greatest(slowdown[members])
+    return slowdown
 
 
-def _one_at_a_time(job: Job) -> bool:
-    """So it is where each rank has one stream for its calls, and batches none."""
+def _never_overlap(job: Job) -> bool:
+    """They do not if each rank has one stream for all its comm ops, and batches none."""
     lanes = np.unique(job.nodes.lane[job.comm_ops.node])
-    on_streams = (job.nodes.lanes.device[lanes] != CPU_DEVICE).all() and (job.comm_ops.carrier == NO_ROW).all()
-    return bool(on_streams) and len(np.unique(job.nodes.lanes.rank_index[lanes])) == len(lanes)
+    all_on_streams = (job.nodes.lanes.device[lanes] != CPU_DEVICE).all()
+    none_batched = (job.comm_ops.carrier == NO_ROW).all()
+    one_lane_a_rank = len(np.unique(job.nodes.lanes.rank_index[lanes])) == len(lanes)
+    return bool(all_on_streams and none_batched and one_lane_a_rank)
 
 
 def _crowding(start: Array, end: Array, load: Array) -> Array:
+    """Return each transfer's length over the progress that it makes, if an overloaded link serves all alike."""
     times = np.concatenate([start, end])
     order = np.argsort(times, kind="stable")
-    demand = np.cumsum(np.concatenate([load, -load])[order])
+    total_load = np.cumsum(np.concatenate([load, -load])[order])
+    progress_between_times = np.diff(times[order]) / np.maximum(1, total_load[:-1])
     progress = np.empty(len(times))
-    progress[order] = np.append(0, np.cumsum(np.diff(times[order]) / np.maximum(1, demand[:-1])))
-    made = progress[len(start) :] - progress[: len(start)]
-    found: Array = np.maximum(1, np.round((end - start) / np.maximum(made, 1e-3), 6))
-    return found
-
-
-def with_shared_links(run: Run, links: Links, already: Array) -> Run:
-    """`already` is the slowdown that the transfers hold. Longer calls overlap anew, so it takes several rounds."""
-    alone, current = run.timing.transfer / already, already
-    for turn in range(_MOST_ROUNDS):
-        wanted = slowdowns(run, links)
-        if np.allclose(wanted, current, rtol=_SETTLED):
-            break
-        current = wanted if turn < _MOST_ROUNDS // 2 else (wanted + current) / 2  # or two states may alternate
-        run = replace(run, timing=replace(run.timing, transfer=rounded_ns(alone * current)))
-    return run
+    progress[order] = np.append(0, np.cumsum(progress_between_times))
+    progress_made = progress[len(start) :] - progress[: len(start)]
+    crowding: Array = np.maximum(1, np.round((end - start) / np.maximum(progress_made, 1e-3), 6))
+    return crowding

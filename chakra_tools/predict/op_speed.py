@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from chakra_tools.edits.selection import among
+from chakra_tools.edits.selection import on_chosen_ranks
 from chakra_tools.errors import ChakraError
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import FILLERS, NO_ROW, EdgeKind, Role
@@ -14,13 +14,13 @@ from chakra_tools.model.spans import Spans
 from chakra_tools.model.structure import Waits
 from chakra_tools.model.tables import Array, is_any_of
 from chakra_tools.patterns import pattern
-from chakra_tools.predict.speeds import rounded_ns, slower_kernels
+from chakra_tools.predict.speeds import rounded_ns, scale_kernels
 from chakra_tools.replay.timing import Timing
 
 
 def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) -> Timing:
     nodes = job.nodes
-    matching = among(job, chosen, nodes.named(pattern(regex)))
+    matching = on_chosen_ranks(job, chosen, nodes.named(pattern(regex)))
     if not len(matching):
         raise ChakraError(f"No operator or kernel matches {regex!r}.", "`chakra dump` lists the names.")
     on_host, inside, waits = matching[nodes.on_host[matching]], np.zeros(len(nodes), dtype=bool), Waits(job)
@@ -38,7 +38,7 @@ def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) 
     transfer = np.where(affected[job.comm_ops.node], rounded_ns(timing.transfer / speed), timing.transfer)
     rows = nodes.off_host[affected[nodes.off_host] & ~job.is_comm[nodes.off_host]]
     rows = rows[~is_any_of(nodes.role[rows], *FILLERS)]
-    return slower_kernels(job, replace(timing, work=work, transfer=transfer), rows, 1 / speed)
+    return scale_kernels(job, replace(timing, work=work, transfer=transfer), rows, 1 / speed)
 
 
 def _within(job: Job, rank_index: int, regions: Array) -> tuple[Array, Array]:

@@ -1,173 +1,161 @@
-"""The network that a job was traced on, the one that it moves to, and what else either might be."""
+"""How many times as long each comm op takes on another network, or among more ranks.
+
+The model gives only the ratio. A comm op's measured time stays the anchor.
+"""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from chakra_tools.edits.replica_layout import Layout
-from chakra_tools.hardware.cluster import Cluster, cluster_of, network_of
-from chakra_tools.hardware.collective_time import Network, Placement
+from chakra_tools.hardware.cluster import Cluster, network_of
+from chakra_tools.hardware.collective_time import Network, bus_factor
 from chakra_tools.hardware.gpu import Gpu
-from chakra_tools.hardware.network import RING_KINDS, bus_factor
-from chakra_tools.model.comm import CommOp
 from chakra_tools.model.job import Job
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Notes
-from chakra_tools.predict.link_sharing import Links, slowdowns
-from chakra_tools.predict.traced_collectives import Modelled, TracedCalls, anchored
-from chakra_tools.ranks.machine import ranks_per_host
-from chakra_tools.replay.run import Run
+from chakra_tools.predict.link_sharing import Links
+from chakra_tools.predict.modelled_collectives import ModelledCollectives, guessed_bandwidth_text, model_error
+from chakra_tools.predict.traced_network import TracedNetwork
 
-_ERROR_WITHIN, _ERROR_BETWEEN = 0.15, 0.35  # of a call's change, as the benchmark finds them
-_GUESSED_BANDWIDTH = 0.25, 2  # times the usual one
-_FAR_SLOWER = 2.5
+# A bandwidth between nodes that nobody gave may be a quarter of the usual 400 Gb/s, or twice that.
+_GUESSED_BANDWIDTH_FACTORS = (0.25, 2)
+_SLOWDOWN_WORTH_A_WARNING = 2.5
 
 
-class CallRatios(NamedTuple):
-    ratio: Array  # for each call: how many times as long it takes
+class CommRatios(NamedTuple):
+    """Each array has an item for each comm op."""
+
+    ratio: Array  # how many times as long it takes
     links: Links | None = None
-    shared: Array | None = None  # how much of its measured time came from sharing them
+    sharing_slowdown: Array | None = None  # that its measured time already holds
 
 
-Others = list[tuple[str, CallRatios]]
+class NetworkChange(NamedTuple):
+    likely: CommRatios
+    alternatives: list[tuple[str, CommRatios]]  # each with the cause of the uncertainty
 
 
-class TracedNetwork:
-    def __init__(self, traced: Run, gpu: Gpu | None) -> None:
-        job, self.gpu, self.notes = traced.job, gpu, Notes()
-        self.comm_ops, machine = TracedCalls(job, traced.timing.transfer), job.infos[0].machine
-        self.known, usual = machine.cluster, cluster_of(gpu)
-        usual = Cluster(self._gpus_per_node(job, usual), None, machine.planned.inter_node_bandwidth).over(usual)
-        self.knows_inter = bool(self.known.inter_node_bandwidth or machine.planned.inter_node_bandwidth)
-        self.network = network_of(gpu, self.known.over(usual))
-        self.spreads = self.comm_ops.spreads(self.network.gpus_per_node)
-        moving = self.comm_ops.transfer - self.comm_ops.waiting
-        self.shared = slowdowns(traced, self._links(self._modelled(moving)[1]))
-        self.alone = moving / self.shared
-        self._fit()
-        self.sizes, self.before = self._modelled(self.alone)
+def on_other_network(
+    traced: TracedNetwork, gpu: Gpu | None, asked: Cluster, layout: Layout | None, notes: Notes
+) -> tuple[NetworkChange, Cluster]:
+    """Return the change, and the cluster that it holds for. What `asked` leaves open is the GPU's, or as traced."""
+    cluster = traced.cluster
+    if gpu is not None and gpu != traced.gpu:
+        cluster = replace(cluster, gpus_per_node=gpu.gpus_per_node, intra_node_bandwidth=gpu.link)
+    cluster = asked.over(cluster)
+    network = network_of(gpu or traced.gpu, cluster)
 
-    def _gpus_per_node(self, job: Job, usual: Cluster) -> int:
-        count, world = ranks_per_host(job, self.comm_ops.world), self.comm_ops.world
-        guess = self.known.gpus_per_node or job.infos[0].machine.planned.gpus_per_node or usual.gpus_per_node or 8
-        if count is None and not self.known.gpus_per_node and world > 1:
-            where = "in one node" if world <= guess else f"in nodes of {guess}"
-            text = f"the traces do not name all hosts, so the traced ranks are taken to have been {where}"
-            self.notes.say("guessed", "traced_nodes", text)
-        return guess if count is None else count if count < world else max(count, guess)
-
-    def _modelled(self, times: Array) -> tuple[Array, Modelled]:
-        sizes = self.comm_ops.sizes(self.network, self.spreads, times)
-        return sizes, self.comm_ops.modelled(self.network, self.spreads, sizes)
-
-    def _links(self, modelled: Modelled) -> Links:
-        return Links(modelled.between > modelled.within, modelled.load * self.comm_ops.moves)
-
-    def _fit(self) -> None:
-        """A link that nothing describes is as fast as the calls over it show."""
-        if not (self.gpu or self.known.intra_node_bandwidth) and (intra := self._fitted("intra", "within a node")):
-            self.network = self.network._replace(intra=intra)
-        if not self.known.inter_node_bandwidth and (inter := self._fitted("inter", "between nodes")):
-            self.network, self.knows_inter = self.network._replace(inter=inter), True
-
-    def _fitted(self, link: str, where: str) -> float | None:
-        if found := self.comm_ops.fitted_bandwidth(self.network, link, self.alone):
-            self.notes.say("inferred", f"traced_{link}", f"the traced calls show {found:g} GB/s a GPU {where}")
-        return found
-
-    def moved(
-        self, gpu: Gpu | None, asked: Cluster, layout: Layout | None, notes: Notes
-    ) -> tuple[Cluster, CallRatios, Others]:
-        old, is_other = self.network, gpu is not None and gpu != self.gpu
-        cluster = Cluster(old.gpus_per_node, old.intra, old.inter, old.latency)
-        if gpu is not None and is_other:
-            cluster = Cluster(gpu.gpus_per_node, gpu.link, None).over(cluster)
-        cluster = asked.over(cluster)
-        new = network_of(gpu or self.gpu, cluster)
-        spreads = self.comm_ops.spreads(new.gpus_per_node, layout)
-        sizes = self.sizes * self._shrinking(spreads, layout)
-        after = self.comm_ops.modelled(new, spreads, sizes)
-        times, crosses = anchored(self.alone, self.before, after), (after.latency > 0) & self.comm_ops.moves
-        comm_ops, others = self._ratios(times, after), self._doubts(times, after, new)
-        self._say(notes, crosses, asked)
-        if not (asked.inter_node_bandwidth or self.knows_inter):
-            cluster = Cluster(cluster.gpus_per_node, cluster.intra_node_bandwidth, None, cluster.inter_node_latency)
-            if crosses.any():
-                text = f"{new.inter:g} GB/s a GPU between nodes; give yours with --inter-node-bandwidth"
-                notes.say("guessed", "inter_node_bandwidth", text)
-                for factor in _GUESSED_BANDWIDTH:
-                    other = self.comm_ops.modelled(new._replace(inter=new.inter * factor), spreads, sizes)
-                    others.append(("bandwidth", self._ratios(anchored(self.alone, self.before, other), other)))
-        return cluster, comm_ops, others
-
-    def _shrinking(self, spreads: list[Placement], layout: Layout | None) -> Array:
-        """Where the gathered whole stays, more ranks have smaller shards."""
-        sharded = layout.sharded if layout else set()
-        return self.comm_ops.of_calls(
-            [
-                old.ranks / new.ranks if kind.kind == "all_gather" and kind.group in sharded else 1.0
-                for kind, old, new in zip(self.comm_ops.kinds, self.spreads, spreads, strict=True)
-            ]
+    collectives = traced.collectives
+    placements = collectives.placements(network.gpus_per_node, layout)
+    sizes = traced.sizes
+    if layout is not None:
+        sizes = sizes * collectives.for_each_comm_op(
+            [float(layout.input_share(key.kind, key.group)) for key in collectives.classes]
         )
+    modelled = collectives.modelled(network, placements, sizes)
+    times_ns = _anchored_times(traced, modelled)
+    change = NetworkChange(
+        _ratios(traced, times_ns, modelled), _model_alternatives(traced, times_ns, modelled, network)
+    )
 
-    def _ratios(self, alone: Array, after: Modelled) -> CallRatios:
-        ratio = (alone * self.shared + self.comm_ops.waiting) / np.maximum(self.comm_ops.transfer, 1)
-        return CallRatios(np.where(self.comm_ops.moves, ratio, 1), self._links(after), self.shared)
-
-    def _doubts(self, times: Array, after: Modelled, new: Network) -> Others:
-        """What a call took beyond the model may be a fixed delay, or the fault of links that the move leaves behind."""
-        changed = ~np.isclose(after.total(), self.before.total())
-        if not (changed & self.comm_ops.moves).any():
-            return []
-        error = 1 + changed * np.where(after.latency > 0, _ERROR_BETWEEN, _ERROR_WITHIN)
-        delayed = np.where(self.alone > self.before.total(), after.total() + self.alone - self.before.total(), times)
-        extremes = [times / error, times * error, delayed]
-        if new.intra != self.network.intra:
-            extremes.append(np.where(changed, after.total(), times))
-        low, high = np.min(extremes, axis=0), np.max(extremes, axis=0)
-        return [("network_model", self._ratios(one, after)) for one in (low, high)]
-
-    def _say(self, notes: Notes, crosses: Array, asked: Cluster) -> None:
-        moves, kinds = self.comm_ops.moves, self.comm_ops.kinds
-        for note in self.notes if moves.any() else ():
-            notes.say(note.kind, note.key, note.text)
-        unsized = moves & self.comm_ops.of_calls([kind.bytes < 0 and kind.kind != "barrier" for kind in kinds])
-        notes.count("guessed", "sizes_from_times", "calls of unknown size, sized by their time", int(unsized.sum()))
-        lost = moves & self.comm_ops.of_calls(
-            [not kind.ends and kind.group not in self.comm_ops.job.members for kind in kinds]
-        )
-        notes.count(
-            "guessed", "group_as_world", "calls of an unknown group, taken to be among all ranks", int(lost.sum())
-        )
-        slower = self.alone[moves].sum() / max(1.0, self.before.total()[moves].sum())
-        if slower > _FAR_SLOWER and self.gpu:
-            text = (
-                f"the traced calls took {slower:.1f} times as long as {self.gpu.name}'s links need, through slower "
-                "links, waiting or a busy GPU; the prediction keeps that factor within nodes"
-            )
-            notes.say("warning", "calls_slow", text)
-        if (asked.inter_node_bandwidth or asked.inter_node_latency is not None) and not crosses.any():
-            notes.say("warning", "no_effect", "no call goes between nodes, so that network changes nothing")
-        elif asked.intra_node_bandwidth and not moves.any():
-            notes.say("warning", "no_effect", "the job does not communicate, so its links change nothing")
+    any_crosses_nodes = bool((modelled.crosses_nodes & collectives.moves_data).any())
+    _note_assumptions(traced, notes)
+    _note_no_effect(traced, asked, any_crosses_nodes, notes)
+    if asked.inter_node_bandwidth or traced.knows_inter:
+        return change, cluster
+    if any_crosses_nodes:
+        notes.say("guessed", "inter_node_bandwidth", guessed_bandwidth_text(network))
+        for factor in _GUESSED_BANDWIDTH_FACTORS:
+            other = collectives.modelled(network._replace(inter=network.inter * factor), placements, sizes)
+            change.alternatives.append(("bandwidth", _ratios(traced, _anchored_times(traced, other), other)))
+    return change, replace(cluster, inter_node_bandwidth=None)
 
 
-def by_ring_rule(job: Job, layout: Layout, notes: Notes) -> tuple[CallRatios, Others]:
-    """With nothing known of the machine, a call grows as the bytes on each link do, or at worst as a tree's depth."""
-
-    def growth(comm: CommOp) -> tuple[float, float]:
-        if comm.group not in layout.widened:
-            return 1.0, 1.0
-        before, after = len(job.members[comm.group]), len(layout.widened[comm.group])
-        on_a_ring = bus_factor(comm.kind, after) / bus_factor(comm.kind, before) if comm.kind in RING_KINDS else 1
-        if comm.kind == "all_gather" and comm.group in layout.sharded:
-            on_a_ring *= before / after
-        return on_a_ring, max(on_a_ring, math.log(after, before))
+def on_unknown_network(job: Job, layout: Layout, notes: Notes) -> NetworkChange:
+    """With nothing known of the machine, only the bytes on each link can be counted. At worst, latency grows too."""
+    likely = np.ones(len(job.comm_ops))
+    worst = np.ones(len(job.comm_ops))
+    for row, comm in enumerate(job.comm_ops.records):
+        if comm.group in layout.widened:
+            ranks_before = len(job.members[comm.group])
+            ranks_after = len(layout.widened[comm.group])
+            link_growth = bus_factor(comm.kind, ranks_after) / bus_factor(comm.kind, ranks_before)
+            likely[row] = link_growth * layout.input_share(comm.kind, comm.group)
+            tree_depth_growth = math.log(ranks_after, ranks_before)
+            worst[row] = max(likely[row], tree_depth_growth)
 
     text = "the machine is unknown, so all links are taken to be as traced; give --gpus-per-node and the bandwidths"
     notes.say("guessed", "links_as_traced", text)
-    likely, worst = np.array(list(map(growth, job.comm_ops.records))).reshape(-1, 2).T
-    return CallRatios(likely), [("network", CallRatios(worst))]
+    return NetworkChange(CommRatios(likely), [("network", CommRatios(worst))])
+
+
+def _anchored_times(traced: TracedNetwork, modelled: ModelledCollectives) -> Array:
+    """Keep each comm op's measured time over its modelled one.
+
+    A comm op that ran within a node says nothing of the network between nodes, so its factor stays within nodes.
+    """
+    factor = traced.unshared_ns / traced.modelled.total()
+    return np.where(traced.modelled.crosses_nodes, modelled.total() * factor, modelled.total(within_factor=factor))
+
+
+def _ratios(traced: TracedNetwork, unshared_ns: Array, modelled: ModelledCollectives) -> CommRatios:
+    collectives = traced.collectives
+    new_ns = unshared_ns * traced.sharing_slowdown + collectives.waiting
+    ratio = np.where(collectives.moves_data, new_ns / np.maximum(collectives.transfer, 1), 1)
+    return CommRatios(ratio, modelled.links(collectives.moves_data), traced.sharing_slowdown)
+
+
+def _model_alternatives(
+    traced: TracedNetwork, times_ns: Array, modelled: ModelledCollectives, network: Network
+) -> list[tuple[str, CommRatios]]:
+    """Return the quickest and the slowest that the comm ops may be, given how far the model can be trusted."""
+    before_ns = traced.modelled.total()
+    after_ns = modelled.total()
+    is_changed = ~np.isclose(after_ns, before_ns)
+    if not (is_changed & traced.collectives.moves_data).any():
+        return []
+
+    error = np.where(is_changed, 1 + model_error(modelled.crosses_nodes), 1)
+    # What a comm op took beyond the model may be a fixed delay, rather than a factor.
+    with_fixed_delay = np.where(traced.unshared_ns > before_ns, after_ns + traced.unshared_ns - before_ns, times_ns)
+    candidates = [times_ns / error, times_ns * error, with_fixed_delay]
+    if network.intra != traced.network.intra:  # or it may be the fault of links that the job leaves behind
+        candidates.append(np.where(is_changed, after_ns, times_ns))
+    extremes = (np.min(candidates, axis=0), np.max(candidates, axis=0))
+    return [("network_model", _ratios(traced, extreme, modelled)) for extreme in extremes]
+
+
+def _note_assumptions(traced: TracedNetwork, notes: Notes) -> None:
+    collectives = traced.collectives
+    moves_data = collectives.moves_data
+    if moves_data.any():
+        notes.extend(traced.notes)
+
+    is_unsized = [key.bytes < 0 and key.kind != "barrier" for key in collectives.classes]
+    count = np.count_nonzero(moves_data & collectives.for_each_comm_op(is_unsized))
+    notes.count("guessed", "sizes_from_times", "calls of unknown size, sized by their time", int(count))
+
+    lacks_group = [not key.ends and key.group not in collectives.job.members for key in collectives.classes]
+    count = np.count_nonzero(moves_data & collectives.for_each_comm_op(lacks_group))
+    notes.count("guessed", "group_as_world", "calls of an unknown group, taken to be among all ranks", int(count))
+
+    slowdown = traced.unshared_ns[moves_data].sum() / max(1.0, traced.modelled.total()[moves_data].sum())
+    if slowdown > _SLOWDOWN_WORTH_A_WARNING and traced.gpu:
+        text = (
+            f"the traced calls took {slowdown:.1f} times as long as {traced.gpu.name}'s links need, through slower "
+            "links, waiting or a busy GPU; the prediction keeps that factor within nodes"
+        )
+        notes.say("warning", "calls_slow", text)
+
+
+def _note_no_effect(traced: TracedNetwork, asked: Cluster, any_crosses_nodes: bool, notes: Notes) -> None:
+    asks_about_inter = asked.inter_node_bandwidth or asked.inter_node_latency is not None
+    if asks_about_inter and not any_crosses_nodes:
+        notes.say("warning", "no_effect", "no call goes between nodes, so that network changes nothing")
+    elif asked.intra_node_bandwidth and not traced.collectives.moves_data.any():
+        notes.say("warning", "no_effect", "the job does not communicate, so its links change nothing")

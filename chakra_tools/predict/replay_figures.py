@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from chakra_tools.edits.graph_launch import regroupings
 from chakra_tools.edits.replica_layout import Layout
+from chakra_tools.edits.selection import chosen_ranks
 from chakra_tools.model.job import Job
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Note, Notes
-from chakra_tools.predict.alternatives import Uncertainty, doubts_of, known_spreads, step_range, variants_of
-from chakra_tools.predict.changes import Changed, apply, chosen_ranks
+from chakra_tools.predict.alternatives import alternatives_to
+from chakra_tools.predict.changes import Changed, apply_changes
+from chakra_tools.predict.step_range import StepEstimate, Uncertainty, step_with_range
 from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.profiler_share import PROFILER_OVERHEAD
@@ -59,100 +59,122 @@ class ReplayFigures:
     doubts: list[Uncertainty] = field(default_factory=list)  # what the range comes from, the widest first
     unprofiled_step_us: float | None = None  # with the profiler taken out, and no other change
     graph_plans: dict[str, float] = field(default_factory=dict)  # the slowest window for each way to join the phases
-    modelled_by: dict[str, float] = field(default_factory=dict)  # on another GPU: each way's share of device time
+    modelled_by: dict[str, float] = field(default_factory=dict)  # on another GPU: the share of device time, by method
     astra_sim_command: str | None = None  # where the run was written as a whole job
 
     def saved(self, saved: Saved) -> ReplayFigures:
-        self.astra_sim_command, self.notes = saved.astra_sim_command, [*self.notes, *saved.notes]
+        """Add what writing the graphs had to tell."""
+        self.astra_sim_command = saved.astra_sim_command
+        self.notes = [*self.notes, *saved.notes]
         return self
 
 
-class Outcome(NamedTuple):
+class _Outcome(NamedTuple):
     window: Window
     periods: Array  # by rank index
 
 
-def predict(
-    baseline: Baseline, what_if: WhatIf, slots: bool, step: int | None, layout: Layout | None = None
-) -> tuple[ReplayFigures, Changed]:
+class Prediction(NamedTuple):
+    figures: ReplayFigures
+    changed: Changed
+    estimate: StepEstimate
+
+
+def predict(baseline: Baseline, what_if: WhatIf, *, slots: bool, step: int | None, layout: Layout | None) -> Prediction:
     """With a layout, the traced ranks stand for all of its replicas."""
-    job, place, notes = baseline.run.job, step_index_of(baseline.run.job, step), Notes(baseline.run.job.notes)
-    if slots:
-        before = _outcome(played(baseline.run, slots, changed=False), place)
-    else:
-        before = Outcome(baseline.window, baseline.run.periods(place).of_ranks)
-    own_notes = Notes(baseline.lag_notes)
-    move = TracedHardware(baseline.run, what_if.source_gpu).move(what_if, chosen_ranks(job, what_if), layout, own_notes)
-    changed = apply(baseline.run, what_if, own_notes, move=move)
-    run, changes = changed.run, changed.descriptions
-    after = _outcome(played(run, slots), place) if changes else before
-    figures = _figures(run.job, before, after, place)
-    figures.changes, figures.modelled_by = job.changes + changes, move.ways if move else {}
-    figures.notes = [note for note in notes if not (what_if.removes_profiler and note.key == PROFILER_OVERHEAD)]
-    figures.notes += own_notes if changes else ()
+    job = baseline.run.job
+    step_index = step_index_of(job, step)
+    change_notes = Notes(baseline.lag_notes)
+    traced_hardware = TracedHardware(baseline.run, what_if.source_gpu)
+    hardware = traced_hardware.target(what_if, chosen_ranks(job, what_if.ranks), layout, change_notes)
+    changed = apply_changes(baseline.run, what_if, change_notes, hardware=hardware)
+
+    traced = under_rules(baseline.run, slots, is_changed=False)
+    run = traced
+    periods = traced.periods(step_index)
+    before = _Outcome(window_of(traced.job, traced.schedule()) if slots else baseline.window, periods.of_ranks)
+    after = before
+    if changed.descriptions:
+        run = under_rules(changed.run, slots)
+        periods = run.periods(step_index)
+        after = _Outcome(window_of(run.job, run.schedule()), periods.of_ranks)
+    alternatives = ((cause, under_rules(other, slots)) for cause, other in alternatives_to(changed))
+    estimate = step_with_range(run, alternatives, step_index=step_index, periods=periods)
+
+    figures = ReplayFigures(
+        step_us=estimate.step_us,
+        baseline_step_us=float(before.periods.max()) / 1000,
+        ranks=_replayed_ranks(changed.run.job, before, after, step_index),
+        changes=job.changes + changed.descriptions,
+        notes=notes_that_still_hold(job, what_if),
+        step_range_us=estimate.range_us,
+        doubts=estimate.uncertainties,
+        graph_plans=_other_graph_plans(changed, slots),
+        modelled_by=hardware.method_shares if hardware else {},
+    )
+    if changed.descriptions:
+        figures.notes += change_notes
     if what_if.removes_profiler:
-        figures.unprofiled_step_us = played(changed.unprofiled, slots).periods(place).of_job / 1000
-    variants = ((cause, played(one, slots)) for cause, one in variants_of(baseline.run, changed, what_if))
-    figures.doubts = doubts_of(variants, figures.step_us * 1000, known_spreads(job, after.window.steps, place), place)
-    figures.step_range_us = step_range(figures.step_us, figures.doubts)
-    for plan in regroupings(what_if.graph_launch) if what_if.graph_launch else ():
-        regrouped = replace(what_if, graph_launch=plan, without_profiler=False, step_time_us=None)
-        other = played(apply(changed.unprofiled, regrouped, move=move).run, slots)
-        figures.graph_plans[plan] = int((other.schedule().rank_ends() - job.offsets).max()) / 1000
-    return figures, changed
+        figures.unprofiled_step_us = under_rules(changed.unprofiled, slots).periods(step_index).of_job / 1000
+    return Prediction(figures, changed, estimate)
 
 
-def kept_range(figures: ReplayFigures) -> tuple[float, float]:
-    """As multiples of the step time, and without the steps' own spread, which the graphs still show."""
-    doubts = [doubt for doubt in figures.doubts if doubt.cause != "steps"]
-    low, high = (time / figures.step_us for time in step_range(figures.step_us, doubts)) if figures.step_us else (1, 1)
-    return float(f"{low:.4g}"), float(f"{high:.4g}")
+def notes_that_still_hold(job: Job, what_if: WhatIf) -> list[Note]:
+    return [note for note in job.notes if not (what_if.removes_profiler and note.key == PROFILER_OVERHEAD)]
 
 
-def played(run: Run, slots: bool, changed: bool = True) -> Run:
+def _other_graph_plans(changed: Changed, slots: bool) -> dict[str, float]:
+    """Return the slowest rank's window, in microseconds, for each way to join the same phases into graphs."""
+    if not changed.what_if.graph_launch:
+        return {}
+    windows_us = {}
+    for plan in regroupings(changed.what_if.graph_launch):
+        what_if = replace(changed.what_if, graph_launch=plan, without_profiler=False, step_time_us=None)
+        run = under_rules(apply_changes(changed.unprofiled, what_if, hardware=changed.hardware).run, slots)
+        windows_us[plan] = int((run.schedule().rank_ends() - run.job.offsets).max()) / 1000
+    return windows_us
+
+
+def under_rules(run: Run, slots: bool, is_changed: bool = True) -> Run:
+    """Return the run as ASTRA-sim would play it if `slots` is set, and otherwise as it is."""
     if not slots:
         return run
     from chakra_tools.astra.runnable import with_slots
 
-    return with_slots(run, changed)
+    return with_slots(run, is_changed)
 
 
-def _outcome(run: Run, step: int | None) -> Outcome:
-    return Outcome(window_of(run.job, run.schedule()), run.periods(step).of_ranks)
+def steps_by_rank(job: Job, window: Window, step_index: int | None) -> list[list[ReplayedStep]]:
+    shown = slice(None) if step_index is None else slice(step_index, step_index + 1)
+    numbers = job.steps.numbers[shown]
+    profiled_us = (profiled_steps(job)[:, shown] / 1000).tolist()
+    simulated_us = (window.steps[:, shown] / 1000).tolist()
+    by_rank = []
+    for index, is_ours in enumerate(job.is_ours):
+        profiled = profiled_us[index] if is_ours else [None] * len(numbers)
+        by_rank.append(list(map(ReplayedStep, numbers, profiled, simulated_us[index])))
+    return by_rank
 
 
-def steps_by_rank(job: Job, window: Window, step: int | None) -> list[list[ReplayedStep]]:
-    shown = slice(None) if step is None else slice(step, step + 1)
-    profiled, simulated = ((times[:, shown] / 1000).tolist() for times in (profiled_steps(job), window.steps))
-    return [
-        [
-            ReplayedStep(number, measured if is_ours else None, replayed)
-            for number, measured, replayed in zip(job.steps.numbers[shown], *times, strict=True)
-        ]
-        for is_ours, *times in zip(job.is_ours, profiled, simulated, strict=True)
-    ]
-
-
-def _figures(job: Job, before: Outcome, after: Outcome, step: int | None) -> ReplayFigures:
-    columns = before.window.lengths, after.window.lengths, job.offsets, job.clock_offsets, before.periods, after.periods
+def _replayed_ranks(job: Job, before: _Outcome, after: _Outcome, step_index: int | None) -> list[ReplayedRank]:
+    steps = steps_by_rank(job, after.window, step_index)
     ranks = []
-    for rank, info, steps, times in zip(
-        job.ranks, job.infos, steps_by_rank(job, after.window, step), np.stack(columns, axis=1).tolist(), strict=True
-    ):
-        baseline, simulated, start, clock_offset, baseline_step, own_step = times
-        ranks.append(
-            ReplayedRank(
-                rank=rank,
-                profiled_us=None if info.profiled is None else info.profiled / 1000,
-                simulated_us=simulated / 1000,
-                baseline_us=baseline / 1000,
-                error=baseline / info.profiled - 1 if info.profiled else None,
-                change=simulated / baseline - 1 if baseline else 0.0,
-                start_us=start / 1000,
-                clock_offset_us=clock_offset / 1000,
-                step_us=own_step / 1000,
-                baseline_step_us=baseline_step / 1000,
-                steps=steps,
-            )
+    for index, rank in enumerate(job.ranks):
+        profiled_ns = job.infos[index].profiled
+        baseline_ns = float(before.window.lengths[index])
+        simulated_ns = float(after.window.lengths[index])
+        replayed = ReplayedRank(
+            rank=rank,
+            profiled_us=None if profiled_ns is None else profiled_ns / 1000,
+            simulated_us=simulated_ns / 1000,
+            baseline_us=baseline_ns / 1000,
+            error=baseline_ns / profiled_ns - 1 if profiled_ns else None,
+            change=simulated_ns / baseline_ns - 1 if baseline_ns else 0.0,
+            start_us=float(job.offsets[index]) / 1000,
+            clock_offset_us=float(job.clock_offsets[index]) / 1000,
+            step_us=float(after.periods[index]) / 1000,
+            baseline_step_us=float(before.periods[index]) / 1000,
+            steps=steps[index],
         )
-    return ReplayFigures(float(after.periods.max()) / 1000, float(before.periods.max()) / 1000, ranks, [], [])
+        ranks.append(replayed)
+    return ranks

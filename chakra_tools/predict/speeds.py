@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from chakra_tools.edits.selection import among, groups_named
+from chakra_tools.edits.selection import groups_named, on_chosen_ranks
 from chakra_tools.model.job import Job
 from chakra_tools.model.tables import Array
 from chakra_tools.replay.longest_path import refuse_too_long
@@ -20,13 +20,13 @@ def rounded_ns(times: Array) -> Array:
 
 def gpu_speed(job: Job, timing: Timing, chosen: Array, speed: float) -> Timing:
     """A transfer is the network's work."""
-    rows, work, lead = among(job, chosen, job.nodes.on_gpu), timing.work.copy(), timing.lead.copy()
+    rows, work, lead = on_chosen_ranks(job, chosen, job.nodes.on_gpu), timing.work.copy(), timing.lead.copy()
     places = np.searchsorted(job.nodes.off_host, rows)
     work[rows], lead[places] = rounded_ns(work[rows] / speed), rounded_ns(lead[places] / speed)
     return replace(timing, work=work, lead=lead)
 
 
-def slower_kernels(job: Job, timing: Timing, rows: Array, ratio: Array | float) -> Timing:
+def scale_kernels(job: Job, timing: Timing, rows: Array, ratio: Array | float) -> Timing:
     """A kernel that overlapped the one ahead of it has less work than length, and all of its length changes."""
     nodes, work = job.nodes, timing.work.copy()
     hidden = np.maximum(0, nodes.length[rows] - nodes.duration[rows])

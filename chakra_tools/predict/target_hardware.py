@@ -1,4 +1,4 @@
-"""A job's move to other hardware, or to more of it: what that makes of each kernel and each call."""
+"""What other hardware, or more of it, makes of each kernel and each comm op of a traced job."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from chakra_tools.edits.replica_layout import Layout
-from chakra_tools.edits.selection import among
+from chakra_tools.edits.selection import on_chosen_ranks
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.cluster import UNSPECIFIED, Cluster
 from chakra_tools.hardware.gpu import Gpu
@@ -17,14 +17,16 @@ from chakra_tools.model.job import Job
 from chakra_tools.model.stalls import UNEXPLAINED, find_stalls
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Notes
-from chakra_tools.predict.other_gpu import WAYS, KernelRatios, kernel_ratios
-from chakra_tools.predict.other_network import CallRatios, TracedNetwork, by_ring_rule
-from chakra_tools.predict.speeds import rounded_ns, slower_kernels
+from chakra_tools.predict.other_gpu import NOT_MOVED, KernelRatios, Method, kernel_ratios
+from chakra_tools.predict.other_network import CommRatios, on_other_network, on_unknown_network
+from chakra_tools.predict.speeds import rounded_ns, scale_kernels
+from chakra_tools.predict.traced_network import TracedNetwork
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.machine import gpus_of
 from chakra_tools.replay.run import Run
+from chakra_tools.replay.timing import Timing
 
-_HOW = {
+_METHOD_TEXTS = {
     "flops": "by FLOPs",
     "bytes": "by bytes",
     "floor": "as tiny kernels",
@@ -32,109 +34,136 @@ _HOW = {
     "name": "by name alone",
     "unchanged": "left as it was, as it fills neither GPU",
 }
+_LEAST_SHARE_SHOWN = 0.005
 
 
 @dataclass(frozen=True)
 class TargetHardware:
     machine: Machine
     descriptions: list[str]
-    kernels: Array | None = None  # for each of `job.computing`: how many times as long it takes
-    comm_ops: CallRatios | None = None
-    ways: dict[str, float] = field(default_factory=dict)  # the share of device time that was modelled each way
-    others: list[tuple[str, TargetHardware]] = field(
-        default_factory=list
-    )  # what else may be true, and the cause of doubt
+    kernel_ratios: Array | None = None  # for each of `job.computing`: how many times as long it takes
+    comm_ratios: CommRatios | None = None
+    method_shares: dict[str, float] = field(default_factory=dict)  # of device time, by how it was retimed
+    alternatives: list[tuple[str, TargetHardware]] = field(default_factory=list)  # each with its cause
 
-    def applied(self, run: Run) -> Run:
-        job, timing = run.job, run.timing
-        if self.kernels is not None:
-            timing = slower_kernels(job, timing, job.computing, self.kernels)
-            stalls, work, length = find_stalls(job), timing.work.copy(), job.nodes.length[job.computing] + 1
-            ranks = job.nodes.rank_index(job.computing)
-            after, before = (np.bincount(ranks, times, len(job.ranks)) + 1 for times in (length * self.kernels, length))
-            unrecorded = stalls.row[stalls.cause != UNEXPLAINED]  # kernels too, which go as the rank's others do
-            work[unrecorded] = rounded_ns(work[unrecorded] * (after / before)[job.nodes.rank_index(unrecorded)])
-            timing = replace(timing, work=work)
-        if self.comm_ops is not None:
-            timing = replace(timing, transfer=rounded_ns(timing.transfer * self.comm_ops.ratio))
+    def retime(self, run: Run) -> Run:
+        timing = run.timing
+        if self.kernel_ratios is not None:
+            timing = scale_kernels(run.job, timing, run.job.computing, self.kernel_ratios)
+            timing = _scale_unrecorded_kernels(run.job, timing, self.kernel_ratios)
+        if self.comm_ratios is not None:
+            timing = replace(timing, transfer=rounded_ns(timing.transfer * self.comm_ratios.ratio))
         return replace(run, timing=timing)
 
 
-class TracedHardware:
-    """The machine that a job was traced on. It keeps what several moves from it have in common."""
+def _scale_unrecorded_kernels(job: Job, timing: Timing, ratios: Array) -> Timing:
+    """Some stalls are kernels that were not recorded. They change as their rank's other kernels do in all."""
+    lengths = job.nodes.length[job.computing] + 1
+    rank_index = job.nodes.rank_index(job.computing)
+    before = np.bincount(rank_index, lengths, len(job.ranks)) + 1
+    after = np.bincount(rank_index, lengths * ratios, len(job.ranks)) + 1
+    stalls = find_stalls(job)
+    rows = stalls.row[stalls.cause != UNEXPLAINED]
+    work = timing.work.copy()
+    work[rows] = rounded_ns(work[rows] * (after / before)[job.nodes.rank_index(rows)])
+    return replace(timing, work=work)
 
-    def __init__(self, traced: Run, named: Gpu | None) -> None:
-        self.traced, self.job, self.named, self.notes = traced, traced.job, named, Notes()
-        self._kernels: dict[object, KernelRatios] = {}
+
+class TracedHardware:
+    """The machine that a job was traced on. It keeps what the predictions for several targets have in common."""
+
+    def __init__(self, traced: Run, named_gpu: Gpu | None) -> None:
+        self._traced = traced
+        self._job = traced.job
+        self._named_gpu = named_gpu
+        self._notes = Notes()
+        self._kernel_ratios: dict[object, KernelRatios] = {}
 
     @cached_property
     def gpus(self) -> list[Gpu | None]:
-        return [self.named] * len(self.job.ranks) if self.named else gpus_of(self.job, self.notes)
+        if self._named_gpu:
+            return [self._named_gpu] * len(self._job.ranks)
+        return gpus_of(self._job, self._notes)
 
     @cached_property
-    def network(self) -> TracedNetwork:
-        return TracedNetwork(self.traced, self.gpus[0])
+    def _network(self) -> TracedNetwork:
+        return TracedNetwork(self._traced, self.gpus[0])
 
-    def move(self, what_if: WhatIf, chosen: Array, layout: Layout | None, notes: Notes) -> TargetHardware | None:
-        gpu, asked, machine = what_if.target_gpu, what_if.target_cluster, self.job.infos[0].machine
+    def target(self, what_if: WhatIf, chosen: Array, layout: Layout | None, notes: Notes) -> TargetHardware | None:
+        """Return None if the hardware stays as traced."""
+        gpu = what_if.target_gpu
+        asked = what_if.target_cluster
         if gpu is None and asked == UNSPECIFIED and layout is None:
             return None
-        move = TargetHardware(machine if self.named is None else machine.on(self.named), [])
+
+        target = TargetHardware(self._job.infos[0].machine.on(self._named_gpu), descriptions=[])
         if gpu is not None:
-            move = self._to_gpu(move, gpu, chosen, notes)
+            target = self._with_gpu(target.machine, gpu, chosen, notes)
         if chosen.all():
-            move = self._to_network(move, gpu, asked, layout, notes)
+            target = self._with_network(target, gpu, asked, layout, notes)
         elif asked != UNSPECIFIED:
             raise ChakraError(
                 "A network is the whole job's, so --ranks cannot go with its flags.", "Use --network-speed."
             )
-        for note in self.notes:
-            notes.say(note.kind, note.key, note.text)
-        return move
+        notes.extend(self._notes)
+        return target
 
-    def _to_gpu(self, move: TargetHardware, gpu: Gpu, chosen: Array, notes: Notes) -> TargetHardware:
-        job = self.job
-        if not len(among(job, chosen, job.computing)):
+    def _with_gpu(self, machine: Machine, gpu: Gpu, chosen: Array, notes: Notes) -> TargetHardware:
+        kernels = self._kernels_on(gpu, chosen)
+        if chosen.all():
+            machine = machine.on(gpu)
+        target = TargetHardware(machine, [f"on {gpu.name}"])
+
+        is_moved = kernels.method != NOT_MOVED
+        lengths = self._job.nodes.length[self._job.computing]
+        times = np.bincount(kernels.method[is_moved], lengths[is_moved], len(Method))
+        shares = {method.name.lower(): float(times[method] / times.sum()) for method in Method if times[method]}
+        if not shares:
+            notes.say("warning", "no_effect", f"the job was traced on {gpu.name}, so its kernels stay as they are")
+            return target
+        shown = [f"{share:.0%} {_METHOD_TEXTS[name]}" for name, share in shares.items() if share >= _LEAST_SHARE_SHOWN]
+        notes.say("guessed", "gpu_model", f"device time on {gpu.name}: {', '.join(shown)}; the host stays as traced")
+
+        target = replace(target, kernel_ratios=kernels.ratio, method_shares=shares)
+        quickest = replace(target, kernel_ratios=kernels.ratio / (1 + kernels.error))
+        slowest = replace(target, kernel_ratios=kernels.ratio * (1 + kernels.error))
+        return replace(target, alternatives=[("gpu_model", quickest), ("gpu_model", slowest)])
+
+    def _kernels_on(self, gpu: Gpu, chosen: Array) -> KernelRatios:
+        job = self._job
+        if not len(on_chosen_ranks(job, chosen, job.computing)):
             advice = "Use --host-speed, or `chakra dry-run` on its script."
             raise ChakraError("The job runs no kernels, so it has nothing to move to another GPU.", advice)
-        if any(old is None for old, used in zip(self.gpus, chosen & ~job.computes_on_host, strict=True) if used):
-            raise ChakraError(f"The traced GPU is unknown: {_as_traced(job)}.", "Name it with --traced-gpu NAME|FILE.")
-        if (key := (repr(gpu), chosen.tobytes())) not in self._kernels:
-            old = [own if is_chosen else None for own, is_chosen in zip(self.gpus, chosen, strict=True)]
-            self._kernels[key] = kernel_ratios(job, old, gpu)
-        found = self._kernels[key]
-        moved, machine = found.way >= 0, move.machine.on(gpu) if chosen.all() else move.machine
-        times = np.bincount(found.way[moved], job.nodes.length[job.computing][moved], len(WAYS))
-        ways = {way: time / times.sum() for way, time in zip(WAYS, times.tolist(), strict=True) if time}
-        if not ways:
-            notes.say("warning", "no_effect", f"the job was traced on {gpu.name}, so its kernels stay as they are")
-            return TargetHardware(machine, [f"on {gpu.name}"])
-        shares = ", ".join(f"{share:.0%} {_HOW[way]}" for way, share in ways.items() if share >= 0.005)
-        notes.say("guessed", "gpu_model", f"device time on {gpu.name}: {shares}; the host stays as traced")
-        move = TargetHardware(
-            machine, [f"on {gpu.name}"], found.ratio, ways={way: float(share) for way, share in ways.items()}
-        )
-        extremes = found.ratio / (1 + found.error), found.ratio * (1 + found.error)
-        return replace(move, others=[("gpu_model", replace(move, kernels=ratio)) for ratio in extremes])
+        needs_gpu = chosen & ~job.computes_on_host
+        if any(self.gpus[index] is None for index in np.flatnonzero(needs_gpu)):
+            raise ChakraError(
+                f"The traced GPU is unknown: {_why_unknown(job)}.", "Name it with --traced-gpu NAME|FILE."
+            )
+        key = (repr(gpu), chosen.tobytes())
+        if key not in self._kernel_ratios:
+            traced_gpus = [traced if is_chosen else None for traced, is_chosen in zip(self.gpus, chosen, strict=True)]
+            self._kernel_ratios[key] = kernel_ratios(job, traced_gpus, gpu)
+        return self._kernel_ratios[key]
 
-    def _to_network(
-        self, move: TargetHardware, gpu: Gpu | None, asked: Cluster, layout: Layout | None, notes: Notes
+    def _with_network(
+        self, target: TargetHardware, gpu: Gpu | None, asked: Cluster, layout: Layout | None, notes: Notes
     ) -> TargetHardware:
-        machine, descriptions = move.machine, [*move.descriptions, *asked.descriptions()]
+        machine = target.machine
+        descriptions = [*target.descriptions, *asked.descriptions()]
         if layout is not None:
             descriptions.insert(0, f"scaled from {len(layout.peers)} to {layout.ranks} ranks")
-        if layout is not None and self.gpus[0] is None and asked == UNSPECIFIED and machine.cluster == UNSPECIFIED:
-            comm_ops, others = by_ring_rule(self.job, layout, notes)
+        if layout is not None and self.gpus[0] is None and asked == machine.cluster == UNSPECIFIED:
+            change = on_unknown_network(self._job, layout, notes)
         else:
-            cluster, comm_ops, others = self.network.moved(gpu, asked, layout, notes)
+            change, cluster = on_other_network(self._network, gpu, asked, layout, notes)
             machine = machine.on(cluster=cluster)
-        whole_move = replace(move, machine=machine, descriptions=descriptions, comm_ops=comm_ops, others=[])
-        variants = [(cause, replace(other, comm_ops=comm_ops)) for cause, other in move.others]
-        return replace(
-            whole_move, others=variants + [(cause, replace(whole_move, comm_ops=one)) for cause, one in others]
-        )
+
+        likely = replace(target, machine=machine, descriptions=descriptions, comm_ratios=change.likely, alternatives=[])
+        alternatives = [(cause, replace(other, comm_ratios=change.likely)) for cause, other in target.alternatives]
+        alternatives += [(cause, replace(likely, comm_ratios=ratios)) for cause, ratios in change.alternatives]
+        return replace(likely, alternatives=alternatives)
 
 
-def _as_traced(job: Job) -> str:
+def _why_unknown(job: Job) -> str:
     names = {str(device.get("name", "")) for info in job.infos for device in info.devices} - {""}
     return f"we have no file for {min(names)!r}" if names else "the trace does not name it"

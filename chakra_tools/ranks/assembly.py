@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
-
 import numpy as np
 
 from chakra_tools.model.job import Graphs, Job
@@ -16,34 +14,39 @@ from chakra_tools.ranks.matching import match_collectives
 from chakra_tools.ranks.membership import resolve_groups
 from chakra_tools.ranks.profiler_share import warn_of_profiler
 from chakra_tools.ranks.view import adopt_foreign, view_of
-from chakra_tools.ranks.waiting import find_waiting
+from chakra_tools.ranks.waiting import Rendezvous, find_waiting
 
 
 def assemble(graphs: Graphs) -> Job:
-    """Takes the graphs over: their calls get the names that their groups have on all ranks."""
-    view, notes = view_of(graphs), Notes()
+    """The graphs are changed: their comm ops get the names that their groups have on all ranks."""
+    view = view_of(graphs)
+    notes = Notes()
     adopt_foreign(view, graphs.groups)
     members = resolve_groups(view, graphs.groups, notes)
     matches = match_collectives(view, members)
-    kept = "and keep their measured time"
-    notes.count("warning", "peers_untraced", f"calls whose peers were not traced, {kept}", len(matches.untraced))
-    text = f"calls whose other side is not in the window, {kept}"
+    text = "calls whose peers were not traced, and keep their measured time"
+    notes.count("warning", "peers_untraced", text, len(matches.untraced))
+    text = "calls whose other side is not in the window, and keep their measured time"
     notes.count("warning", "calls_unmatched", text, len(matches.unmatched))
 
-    meetings, offsets, clocks = find_waiting(view, matches, notes)
-    rows = {id(comm): row for row, comm in enumerate(graphs.comm_ops.records)}
-    comm_ops = [[rows[id(comm)] for comm in match.values()] for match, _ in meetings]
+    waiting = find_waiting(view, matches, notes)
     steps = find_steps(graphs, notes)
     warn_of_profiler(graphs.infos, notes)
     note_stalls(graphs, notes)
-    job = Job(
-        **{field.name: getattr(graphs, field.name) for field in fields(Graphs)},
+    job = Job.of_graphs(
+        graphs,
         members=members,
-        collectives=Collectives.of(comm_ops, [needs for _, needs in meetings]),
-        offsets=np.array(list(offsets.values()), dtype=np.int64),
-        clock_offsets=np.array(list(clocks.values()), dtype=np.int64),
+        collectives=collectives_table(graphs, waiting.rendezvous),
+        offsets=np.array(list(waiting.offsets.values()), dtype=np.int64),
+        clock_offsets=np.array(list(waiting.clocks.values()), dtype=np.int64),
         steps=steps,
         notes=tuple(notes),
     )
     validate(job)
     return job
+
+
+def collectives_table(graphs: Graphs, rendezvous: list[Rendezvous]) -> Collectives:
+    row_of = {id(comm): row for row, comm in enumerate(graphs.comm_ops.records)}
+    members = [[row_of[id(comm)] for comm in match.values()] for match, _ in rendezvous]
+    return Collectives.of(members, [needs for _, needs in rendezvous])

@@ -14,6 +14,7 @@ from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.ranks.view import JobView, is_folded
 
 Match = dict[int, CommOp]  # by rank; of a transfer, the sender comes first
+Signature = tuple[str, int]
 _SHIFTS_TRIED = 8
 _OVERLAP_SLACK = 50_000  # nanoseconds
 _SAME_SIZE_KINDS = ("all_reduce", "reduce_scatter", "broadcast", "reduce", *TRANSFER_KINDS)
@@ -30,17 +31,21 @@ def kind_of(match: Match) -> str:
     return next(iter(match.values())).kind
 
 
+def signature_of(comm: CommOp, with_size: bool = True) -> Signature:
+    """Return what must be equal on all members: the kind, and the bytes for kinds in which all send the same."""
+    kind = "" if comm.kind in TRANSFER_KINDS else comm.kind
+    size = comm.bytes if with_size and comm.kind in _SAME_SIZE_KINDS else 0
+    return kind, size
+
+
 class _Side(Struct):
     rank: int
     origin: int | None
     steps: tuple[int, ...]
     comm_ops: list[CommOp]
 
-    def keys(self, with_size: bool) -> list[tuple[str, int]]:
-        return [
-            ("" if c.kind in TRANSFER_KINDS else c.kind, c.bytes if with_size and c.kind in _SAME_SIZE_KINDS else 0)
-            for c in self.comm_ops
-        ]
+    def keys(self, with_size: bool) -> list[Signature]:
+        return [signature_of(comm, with_size) for comm in self.comm_ops]
 
     def spans(self) -> list[tuple[int, int]]:
         return [((self.origin or 0) + comm.start, (self.origin or 0) + comm.end) for comm in self.comm_ops]
@@ -149,7 +154,7 @@ class _Aligner:
                 return [place + shift for place in range(count)]
         return self._by_time(kinds, spans) if timed else _by_occurrence(kinds, self.keys[False])
 
-    def _by_sequence(self, side: _Side, kinds: list[tuple[str, int]]) -> list[int | None]:
+    def _by_sequence(self, side: _Side, kinds: list[Signature]) -> list[int | None]:
         places = [self.by_sequence.get(comm.sequence) for comm in side.comm_ops] if self.by_sequence else []
         found = [(place, kind) for place, kind in zip(places, kinds, strict=False) if place is not None]
         if not found or any(self.keys[False][place] != kind for place, kind in found):
@@ -179,7 +184,7 @@ class _Aligner:
         return sum(_overlap(a, b) for a, b in pairs)
 
     def _best_shift(
-        self, keys: list[tuple[str, int]], wanted: list[tuple[str, int]], spans: list[tuple[int, int]] | None
+        self, keys: list[Signature], wanted: list[Signature], spans: list[tuple[int, int]] | None
     ) -> int | None:
         """The window's edges cut calls off the ends. Prefer calls that ran at one time, then the fewest cut."""
         shifts = {*range(-_SHIFTS_TRIED, _SHIFTS_TRIED + 1), len(wanted) - len(keys)}
@@ -204,7 +209,7 @@ class _Aligner:
                 scores[shift] = together, -distance if together else length, -spread, -abs(shift)
         return max(scores, key=scores.__getitem__, default=None)
 
-    def _by_time(self, kinds: list[tuple[str, int]], spans: list[tuple[int, int]]) -> list[int | None]:
+    def _by_time(self, kinds: list[Signature], spans: list[tuple[int, int]]) -> list[int | None]:
         places: list[int | None] = []
         place = 0
         for kind, span in zip(kinds, spans, strict=True):
@@ -221,7 +226,7 @@ def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
     return max(a[0], b[0]) <= min(a[1], b[1]) + _OVERLAP_SLACK
 
 
-def _by_occurrence(keys: list[tuple[str, int]], wanted: list[tuple[str, int]]) -> list[int | None]:
+def _by_occurrence(keys: list[Signature], wanted: list[Signature]) -> list[int | None]:
     """The nth call of a kind meets the nth of that kind."""
     places = defaultdict(list)
     for place, key in reversed(list(enumerate(wanted))):

@@ -16,20 +16,9 @@ Rendezvous = tuple[Match, list[int]]  # the members in order, and how many of th
 
 
 class Waiting(NamedTuple):
-    meetings: list[Rendezvous]
+    rendezvous: list[Rendezvous]
     offsets: dict[int, int]  # when each rank starts, from the first one's start
     clocks: dict[int, int]
-
-    def contradiction(self) -> int:
-        """By how much, in all, calls end before a peer that they wait for has come."""
-        total = 0
-        for match, needs in self.meetings:
-            arrivals = [self.offsets[rank] + comm.start for rank, comm in match.items()]
-            ends = [self.offsets[rank] + comm.end for rank, comm in match.items()]
-            total += max(
-                0, *(max(arrivals[0], arrivals[need - 1]) - end for need, end in zip(needs, ends, strict=True))
-            )
-        return total
 
 
 def find_waiting(view: JobView, matches: Matches, notes: Notes) -> Waiting:
@@ -41,8 +30,8 @@ def find_waiting(view: JobView, matches: Matches, notes: Notes) -> Waiting:
             "these graphs have no shared clock: ranks start together, and a transfer takes its quickest member's time"
         )
         notes.say("guessed", "no_shared_clock", text)
-        meetings = [(match, [len(match)] * len(match)) for match in together]
-        return Waiting(meetings + [(match, [1, 2]) for match in matches.transfers], *[dict.fromkeys(view, 0)] * 2)
+        rendezvous = [(match, [len(match)] * len(match)) for match in together]
+        return Waiting(rendezvous + [(match, [1, 2]) for match in matches.transfers], *[dict.fromkeys(view, 0)] * 2)
     clocks = clock_offsets(view, together, matches.transfers)
     text = "ranks whose clock was corrected from the collectives"
     notes.count("repaired", "clocks_corrected", text, sum(map(bool, clocks.values())))

@@ -135,7 +135,7 @@ def draw(path: PathLike, output: PathLike, region: Region, most_laid_out: int | 
     suffix = Path(output).suffix.lower()
     if suffix not in FORMATS:
         raise ChakraError(f"Cannot tell the format of {output}.", f"End its name in {', '.join(FORMATS)}.")
-    graph = read_graph(path, details=False)
+    graph = read_graph(path)
     nodes = region.pick(graph)
     if not nodes and graph.nodes:
         raise ChakraError(f"No node of {path} lies in that region.", "`chakra dump` lists ids, names and times.")

@@ -37,6 +37,7 @@ class Periods:
     start: Array  # by rank index, for both
     end: Array
     carry: Carry | None = None  # None unless a step was played behind itself
+    of_all_steps: Array | None = None  # by rank index, the period of each step but the first; None if it was
 
     @property
     def of_ranks(self) -> Array:
@@ -83,7 +84,7 @@ def time_steps(job: Job, timing: Timing, replayer_of: Callable[[Timing], Replaye
     else:
         typical = np.full((len(job.ranks), 2), step)
     start, end = (np.take_along_axis(ends, places, axis=1) for places in (typical - 1, typical))
-    return Periods(replayer, release, typical, start, end)
+    return Periods(replayer, release, typical, start, end, of_all_steps=np.diff(ends, axis=1))
 
 
 def _first_step_alone(job: Job, timing: Timing) -> Timing:

@@ -11,6 +11,7 @@ from chakra_tools.files import PathLike
 from chakra_tools.formats.job_files import find_graphs, groups_of, groups_path
 from chakra_tools.memory import collector_paused
 from chakra_tools.model.finding import Finding
+from chakra_tools.model.tables_builder import tables_of
 from chakra_tools.notes import Notes
 from chakra_tools.progress import tracked
 from chakra_tools.ranks.same_run import refuse_mixed_ranks
@@ -34,15 +35,15 @@ def repair_job(
     prefix: PathLike, output: PathLike, *, groups: PathLike | None = None, accept_edits: bool = False
 ) -> RepairResult:
     """Write mended copies of PREFIX.<rank>.et, and a groups file, at `output`. The input is never touched."""
-    from chakra_tools.astra.repair import RepairResult, repair_graphs, tables_of, view_of_files
+    from chakra_tools.astra.repair import RepairResult, repair_graphs, view_of_files
     from chakra_tools.formats.reader import read_graph
-    from chakra_tools.storage.writing import write_files
+    from chakra_tools.storage.writing import write_node_lists
 
     paths, notes = find_graphs(prefix), Notes()
     with collector_paused():
         files = {rank: read_graph(paths[rank], accept_edits=accept_edits) for rank in tracked(paths, "Reading graphs")}
         refuse_mixed_ranks(view_of_files(files), str(prefix))
         changes, listed = repair_graphs(files, groups_of(prefix, groups), notes)
-        write_files(files, listed, output, [*paths.values(), groups or groups_path(prefix)])
+        write_node_lists(files, listed, output, [*paths.values(), groups or groups_path(prefix)])
         faults = check_graphs(tables_of(files, listed)).faults
     return RepairResult(not faults, changes, faults, list(notes))

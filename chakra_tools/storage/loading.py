@@ -1,8 +1,9 @@
-"""Read a job: from its column file where that is fresh, and else from its graphs, which are the truth."""
+"""Load a job from its column file where that is fresh, and otherwise from its .et files."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -10,7 +11,8 @@ from chakra_tools.formats.column_file import ColumnWriter, open_columns
 from chakra_tools.formats.job_files import file_state, find_graphs, groups_of
 from chakra_tools.model.finding import Finding
 from chakra_tools.model.job import Graphs, Job, Source
-from chakra_tools.model.rank_columns import Columns, columns_of_any
+from chakra_tools.model.node import Graph
+from chakra_tools.model.rank_columns import RankColumns, columns_of_any
 from chakra_tools.model.tables_builder import TablesBuilder
 from chakra_tools.progress import tracked
 from chakra_tools.ranks.assembly import assemble
@@ -31,44 +33,56 @@ def load_graphs(
     unreadable: list[Finding] | None = None,
     only: Collection[int] | None = None,
 ) -> Graphs:
-    """With `unreadable`, a file that cannot be read goes there instead of being an error."""
-    sources = {rank: Source(path.absolute(), file_state(path)) for rank, path in find_graphs(prefix).items()}
-    sources = {rank: source for rank, source in sources.items() if only is None or rank in only}
-    listed = groups_of(prefix, groups)
+    """If `unreadable` is given, a file that cannot be read is added to it instead of raising an error."""
+    paths = {rank: path for rank, path in find_graphs(prefix).items() if only is None or rank in only}
+    sources = {rank: Source(path.absolute(), file_state(path)) for rank, path in paths.items()}
+    listed_groups = groups_of(prefix, groups)
     builder = _from_column_file(prefix, sources)
     if builder is None:
         builder = TablesBuilder()
-        with ColumnWriter(prefix) as cache:
-            for rank, columns in _freshest(prefix, sources, unreadable):
+        with ColumnWriter(prefix) as column_file:
+            for rank, columns in _cached_or_read(prefix, paths, sources, unreadable):
                 builder.add(rank, columns, sources[rank])
-                cache.add(rank, columns)
-            cache.finish(lambda rank: sources[rank].state)
-    graphs = builder.build(listed)
+                column_file.add(rank, columns)
+            column_file.finish(lambda rank: sources[rank].file_state)
+    graphs = builder.build(listed_groups)
     refuse_mixed_ranks(view_of(graphs), str(prefix))
     return graphs
 
 
+def read_source(source: Source) -> Graph:
+    """Return a rank's nodes as they were loaded or built, with their tensors."""
+    from chakra_tools.formats.reader import read_graph
+
+    if source.graph is not None:
+        return source.graph
+    if source.path is None or file_state(source.path) != source.file_state:
+        raise ChakraError(f"{source.path} has changed since the job was loaded.", "Load the job again.")
+    return read_graph(source.path)
+
+
 def _from_column_file(prefix: PathLike, sources: dict[int, Source]) -> TablesBuilder | None:
+    """Return None unless the column file is fresh for every rank."""
     builder = TablesBuilder()
-    with open_columns(prefix) as cached:
+    with open_columns(prefix) as column_file:
         for rank in tracked(sources, "Loading"):
-            columns = cached.get(rank, sources[rank].state)
+            columns = column_file.get(rank, sources[rank].file_state)
             if columns is None:
                 return None
             builder.add(rank, columns, sources[rank])
     return builder
 
 
-def _freshest(
-    prefix: PathLike, sources: dict[int, Source], unreadable: list[Finding] | None
-) -> Iterator[tuple[int, Columns]]:
+def _cached_or_read(
+    prefix: PathLike, paths: dict[int, Path], sources: dict[int, Source], unreadable: list[Finding] | None
+) -> Iterator[tuple[int, RankColumns]]:
     from chakra_tools.formats.reader import read_graph
 
-    paths = find_graphs(prefix)
-    with open_columns(prefix) as cached:
+    with open_columns(prefix) as column_file:
         for rank in tracked(sources, "Reading graphs"):
+            columns = column_file.get(rank, sources[rank].file_state)
             try:
-                yield rank, cached.get(rank, sources[rank].state) or columns_of_any(rank, read_graph(paths[rank]))
+                yield rank, columns or columns_of_any(rank, read_graph(paths[rank]))
             except ChakraError as error:
                 if unreadable is None:
                     raise

@@ -126,10 +126,10 @@ class FakeCollectives:
         group = self.groups[dist.ProcessGroup.unbox(named["process_group"]).group_name]
         inputs, outputs = (list(tensors_in([named.get(name) for name in names])) for names in (_INPUTS, _OUTPUTS))
         outputs = outputs if outputs or kind in ("send", "gather") else inputs
-        call = self._call(kind, group, named, outputs if kind == "scatter" else inputs, outputs)
-        receive = self._exchange(call, group, named, inputs, outputs)
+        collective = self._call(kind, group, named, outputs if kind == "scatter" else inputs, outputs)
+        receive = self._exchange(collective, group, named, inputs, outputs)
         self._share_files(kind, group)
-        event, stream = self._note(operator, named, call, inputs, outputs, named.get("async_op", True))
+        event, stream = self._note(operator, named, collective, inputs, outputs, named.get("async_op", True))
 
         def on_wait() -> None:
             with _disable_current_modes():
@@ -170,40 +170,40 @@ class FakeCollectives:
     def _call(
         self, kind: str, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
     ) -> Collective:
-        call = Collective(
+        collective = Collective(
             kind, sum(one.numel() * one.element_size() for one in inputs), list(self.groups).index(group.name)
         )
-        call.local_peer = next((named[name] for name in ("root_rank", "src", "dst") if name in named), -1)
+        collective.local_peer = next((named[name] for name in ("root_rank", "src", "dst") if name in named), -1)
         if kind in ("send", "recv"):
-            if call.local_peer < 0:
+            if collective.local_peer < 0:
                 raise ChakraError("it receives from any rank, and a dry run cannot tell from which", "Name the source.")
-            call.peer, call.tag = group.ranks[call.local_peer], named["tag"]
-            if call.peer not in self._peers:
-                self._peers.add(call.peer)
-                self.tell(Peer(call.peer))
+            collective.peer, collective.tag = group.ranks[collective.local_peer], named["tag"]
+            if collective.peer not in self._peers:
+                self._peers.add(collective.peer)
+                self.tell(Peer(collective.peer))
         elif kind == "all_to_all":
             splits = _splits(inputs, named.get("input_split_sizes")), _splits(outputs, named.get("output_split_sizes"))
-            call.in_splits, call.out_splits = splits if len({*splits[0], *splits[1]}) > 1 else ((), ())
-        return call
+            collective.in_splits, collective.out_splits = splits if len({*splits[0], *splits[1]}) > 1 else ((), ())
+        return collective
 
     def _note(
         self,
         operator: Any,
         named: dict[str, Any],
-        call: Collective,
+        collective: Collective,
         inputs: list[Any],
         outputs: list[Any],
         is_async: bool,
     ) -> tuple[list[int], Stream]:
-        log, name, is_transfer = self.log, list(self.groups)[call.group], call.peer >= 0
-        key = (name, call.kind, call.peer) if is_transfer else name
+        log, name, is_transfer = self.log, list(self.groups)[collective.group], collective.peer >= 0
+        key = (name, collective.kind, collective.peer) if is_transfer else name
         if is_async and key not in self._streams:
             self._streams[key] = log.new_stream(is_unseen=True)
         stream = self._streams[key] if is_async else log.current
         if not log.is_on:
             return [], stream
         if (
-            call.kind == "all_reduce"
+            collective.kind == "all_reduce"
             and is_async
             and operator.namespace == "c10d"
             and torch._C._current_autograd_node()
@@ -214,7 +214,7 @@ class FakeCollectives:
         if name in self._latest and not is_transfer:  # a group runs its collectives in order, on whatever stream
             log.wait(stream, [self._latest[name]])
         event = log.operator(operator, named, [])
-        event.call, place = call, log.launch(event, stream)
+        event.collective, place = collective, log.launch(event, stream)
         if not is_transfer:
             self._latest[name] = place
         for life in lives[len(inputs) :] if is_async else ():
@@ -222,15 +222,15 @@ class FakeCollectives:
         return [place], stream
 
     def _exchange(
-        self, call: Collective, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
+        self, collective: Collective, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
     ) -> Callable[[], None]:
         """Give real outputs their values, or forget them. Returns what is left to do when the call is awaited."""
         rank, are_known = dist.get_rank(), self.values.are_known(inputs)
-        if call.kind in ("send", "recv", "broadcast") and _travels(inputs):
-            sender = rank if call.kind == "send" else group.ranks[call.local_peer]
+        if collective.kind in ("send", "recv", "broadcast") and _travels(inputs):
+            sender = rank if collective.kind == "send" else group.ranks[collective.local_peer]
             route = (
-                ("to", call.tag, (call.peer - rank) * (1 if sender == rank else -1))
-                if call.peer >= 0
+                ("to", collective.tag, (collective.peer - rank) * (1 if sender == rank else -1))
+                if collective.peer >= 0
                 else (group.size,)
             )
             self._turns[sender, route] += 1
@@ -238,9 +238,9 @@ class FakeCollectives:
             if sender != rank:
                 return partial(self._receive, Ask(sender, key), inputs[0])
             self.tell(Post(key, _bytes_of(inputs[0]) if are_known else None))
-        elif call.kind in ("all_reduce", "all_gather") and are_known and all(map(is_real, outputs)):
-            self._as_if_all_alike(call.kind, group.size, named, inputs, outputs)
-        elif call.kind != "broadcast" or group.ranks[call.local_peer] != rank:
+        elif collective.kind in ("all_reduce", "all_gather") and are_known and all(map(is_real, outputs)):
+            self._as_if_all_alike(collective.kind, group.size, named, inputs, outputs)
+        elif collective.kind != "broadcast" or group.ranks[collective.local_peer] != rank:
             for output in outputs:
                 self.values.forget(output)
         return lambda: None

@@ -35,7 +35,7 @@ class Log:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.storages = Storages(self.events)
-        self.forms, self.notes, self.is_on = OperatorTable(self.storages), Notes(), False
+        self.operator_infos, self.notes, self.is_on = OperatorTable(self.storages), Notes(), False
         self.streams: list[Stream] = []
         self.current = self.new_stream()
         self.modules: list[str] = []
@@ -67,9 +67,12 @@ class Log:
             self._add(name).awaits = tuple(events)
 
     def operator(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> Event:
-        form = self.forms.place_of(operator, named, outputs)
-        event = self._add(self.forms.all[form].name)
-        event.form, event.inputs, event.outputs = form, *map(self.forms.values, (list(named.values()), outputs))
+        info = self.operator_infos.place_of(operator, named, outputs)
+        event = self._add(self.operator_infos.all[info].name)
+        event.info_index, event.inputs, event.outputs = (
+            info,
+            *map(self.operator_infos.values, (list(named.values()), outputs)),
+        )
         if (node := torch._C._current_autograd_node()) is not None:
             event.site = self._site_of_sequence.get(node._sequence_nr(), 0)
         else:

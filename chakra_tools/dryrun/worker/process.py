@@ -111,7 +111,9 @@ class _Rank:
         for value in _parameters():
             log.storages.label([value.grad], GRADIENTS)
         groups, memory = list(self.calls.groups.values()), log.storages.memory()
-        program = Program(self.rank, log.events, log.forms.all, list(log.sites), groups, memory, list(log.notes))
+        program = Program(
+            self.rank, log.events, log.operator_infos.all, list(log.sites), groups, memory, list(log.notes)
+        )
         self.leave(Finished(msgspec.msgpack.encode(program), self.files.changes()))
 
 
