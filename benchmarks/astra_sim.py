@@ -37,7 +37,8 @@ def main(program: str) -> None:
             what_if = WhatIf(gpus_per_node=4, inter_node_bandwidth=bandwidth, without_profiler=unprofiled)
             wider = load(Path(scratch, "traced")).scale(ranks, what_if)
             theirs = astra_ms(program, wider.save(Path(scratch, "job")).astra_sim_command, ranks, scratch)
-            ours, slots = window_ms(wider.prediction), window_ms(wider.replay(slots=True))
+            ours = window_ms(wider.prediction)
+            slots = window_ms(wider.replay(slots=True))
         print(
             f"| {name} | {ranks} | {bandwidth} | {ours:.1f} | {slots:.1f} | {theirs:.1f} | {theirs / ours - 1:+.0%} |"
         )

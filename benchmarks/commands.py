@@ -22,7 +22,9 @@ def node_count(prefix: Path) -> int:
 
 class Bench:
     def __init__(self, scratch: Path, other: Path, runs: int) -> None:
-        self.scratch, self.other, self.runs = scratch, other, runs
+        self.scratch = scratch
+        self.other = other
+        self.runs = runs
 
     def ours(self, *args: object) -> Cost:
         return measure([BIN / "chakra", *args], self.scratch)
@@ -53,7 +55,8 @@ class Bench:
         self.pair("et_converter", "et_converter", "--input_filename", "linked.json", "--output_filename", "out/0.et")
 
     def megatron(self, traces: Path) -> None:
-        small, large = self.scratch / "megatron", self.scratch / "large" / "job"
+        small = self.scratch / "megatron"
+        large = self.scratch / "large" / "job"
         self.ours("convert", traces, "-o", small)
         self.pair("check", "chakra", "check", small)
         self.pair("timeline", "chakra", "timeline", small, "-o", "out/timeline.json")

@@ -30,7 +30,10 @@ GPT = {
 }
 HIDDEN = {2048: 8192, 3072: 8192, 4096: 14_336, 8192: 28_672, 16_384: 53_248}  # by width
 NETWORK_GB_S = 50  # for each GPU, by the cluster's data sheet
-SEED, RAN, OUT_OF_MEMORY = 1, 40, 12  # the width of the range was set on the rows of seed 0
+# The width of the range was set on the rows of seed 0.
+SEED = 1
+RAN = 40
+OUT_OF_MEMORY = 12
 
 
 @cache
@@ -92,7 +95,8 @@ def four_gpus() -> None:
 
 def layout_row(row) -> dict:
     """A run that failed has no time, and its peak comes once the pipeline is full."""
-    ran, ranks = row.status == "Success", row.dp * row.tp * row.pp
+    ran = row.status == "Success"
+    ranks = row.dp * row.tp * row.pp
     layout = {"dp": row.dp, "tp": row.tp, "pp": row.pp, "zero": row.zero_stage, "microbatch": row.microbatch_size}
     layout["microbatches"] = row.microbatches if ran else min(row.microbatches, row.pp + 1)
     model = {"width": row.hidden_size, "layers": row.num_layers, "heads": row.num_heads, "sequence": row.seq_len}
@@ -119,12 +123,14 @@ def layouts() -> None:
         for status, count in (("Success", RAN), ("OOM", OUT_OF_MEMORY))
     )
     table = show([layout_row(row) for row in drawn.itertuples()])
-    ran, failed = table[table.ran], table[~table.ran]
+    ran = table[table.ran]
+    failed = table[~table.ran]
     print(f"{(ran.error < -0.5).sum()} really took over twice as long")
     summary("Rank 0's peak against its reserved memory", ran.memory_error)
     print(f"Fits: {ran.fits.sum()} of {len(ran)} that ran, and {failed.fits.sum()} of {len(failed)} that did not")
     for billions, own in ran.groupby("billions").filter(lambda own: len(own) > 2).groupby("billions"):
-        order, chosen = own.rate.rank().corr(own.ours.rank()), own.rate[own.ours.idxmax()] / own.rate.max()
+        order = own.rate.rank().corr(own.ours.rank())
+        chosen = own.rate[own.ours.idxmax()] / own.rate.max()
         print(f"{billions} B, {len(own)} layouts: rank correlation {order:.2f}; our first is {chosen:.0%} of the best")
 
 
@@ -141,7 +147,8 @@ def host() -> None:
 
 def calibrated() -> None:
     """The first layout's trace predicts all. The machine's pace drifts, so each row is its median round."""
-    cases, rows = ["ddp 512 512", "ddp 512 2048", "ddp 768 512", "fsdp 512 512", "tensor 512 1024"], []
+    cases = ["ddp 512 512", "ddp 512 2048", "ddp 768 512", "fsdp 512 512", "tensor 512 1024"]
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         train(Path(scratch), 2, "7", *cases, script=SCRIPTS / "layouts_on_cpu.py")
         for number, truths in enumerate(json.loads(Path(scratch, "step_ms.json").read_text())):
@@ -165,7 +172,8 @@ def large() -> None:
             Path(scratch, "job"),
             SCRIPTS.parents[1] / "examples" / "llama.py",
         )
-        start, peak = time.perf_counter(), 0
+        start = time.perf_counter()
+        peak = 0
         command = psutil.Popen([sys.executable, "-m", "chakra_tools", "dry-run", *flags, *layout])
         while command.poll() is None:
             with suppress(psutil.NoSuchProcess):

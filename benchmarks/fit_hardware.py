@@ -13,7 +13,8 @@ from chakra_tools.hardware import collective_time
 from chakra_tools.hardware.gpu import FOLDER, IDEAL_US, Curves, Gpu, read_gpu
 from chakra_tools.hardware.kernel_time import USUAL_SHARE, kernel_time
 
-AICONFIGURATOR, NEUSIGHT = "ai-dynamo/aiconfigurator 095f58a", "sitar-lab/NeuSight 6945927"
+AICONFIGURATOR = "ai-dynamo/aiconfigurator 095f58a"
+NEUSIGHT = "sitar-lab/NeuSight 6945927"
 LIKE = {"a100-sxm-80gb": ("a100-sxm-40gb", "a100-pcie-40gb", "a100-pcie-80gb")}  # the same chip
 FLOAT32 = {
     "nvidia_a100_80gb_pcie": ("a100-pcie-80gb", "a100-sxm-80gb", "a100-sxm-40gb"),
@@ -54,7 +55,8 @@ def fit_gemms(gpu: Gpu, table: pd.DataFrame, times: np.ndarray) -> Gpu:
 
 def fit_float32(gpu: Gpu, table: pd.DataFrame, times: np.ndarray) -> float:
     """The share with the least absolute error of the logarithms. The table's `n` is the inner side."""
-    flops, size = 2.0 * table.m * table.n * table.k, 4.0 * (table.m * table.n + table.n * table.k + table.m * table.k)
+    flops = 2.0 * table.m * table.n * table.k
+    size = 4.0 * (table.m * table.n + table.n * table.k + table.m * table.k)
     usual = (flops < 1e12) & (table.n <= 16_384)  # of a model's layers
 
     def error(share: float) -> float:
@@ -76,11 +78,13 @@ def cite(gpu: Gpu, subject: str, source: str) -> None:
 
 
 def main() -> None:
-    gpus, table = {path.stem: read_gpu(path) for path in FOLDER.glob("*.json")}, gemms(for_the_fit=True)
+    gpus = {path.stem: read_gpu(path) for path in FOLDER.glob("*.json")}
+    table = gemms(for_the_fit=True)
     for column, name in GEMM_GPUS.items():
         fitted = fit_gemms(gpus[name], table, table[f"{column}_us"].values)
         for gpu in map(gpus.get, (name, *LIKE.get(name, ()))):
-            gpu.curves, gpu.attained = fitted.curves, gpu.attained | fitted.attained
+            gpu.curves = fitted.curves
+            gpu.attained = gpu.attained | fitted.attained
             cite(gpu, "Curves and attained shares", f"bf16 matmuls on {name}, from {AICONFIGURATOR}")
     linear = pd.read_csv(measured() / "tables" / "linear-fp32.csv")
     for column, names in FLOAT32.items():

@@ -32,11 +32,11 @@ def by_data_sheet(column: str):
 
 
 def gemm_errors(target_of) -> list[float]:
-    table, errors = gemms(for_the_fit=False), []
+    table = gemms(for_the_fit=False)
+    errors = []
     for old, new in permutations(GPUS, 2):
-        before, after = (
-            kernel_time(gpu, "bfloat16", table.flops.values, table.bytes.values) for gpu in (GPUS[old], target_of(new))
-        )
+        before = kernel_time(GPUS[old], "bfloat16", table.flops.values, table.bytes.values)
+        after = kernel_time(target_of(new), "bfloat16", table.flops.values, table.bytes.values)
         errors.append(median_error(table[f"{old}_us"] * after / before, table[f"{new}_us"]))
     return errors
 
@@ -59,7 +59,8 @@ def size_error() -> float:
 
 def ranks_error(ranks: int, borrowed: bool) -> float:
     times = collectives(for_the_fit=False).set_index(["gpu", "collective", "ranks", "total_bytes"]).time_us
-    predicted, real = [], []
+    predicted = []
+    real = []
     for gpu, kind, _, total in (key for key in times.index if key[2] == 8):
         fabric = ("h100" if gpu == "a100_sxm" else "a100") if borrowed else None
         growth = modelled(gpu, kind, 8, total, fabric) / modelled(gpu, kind, ranks, total, fabric)
@@ -70,10 +71,8 @@ def ranks_error(ranks: int, borrowed: bool) -> float:
 
 def two_nodes_error() -> float:
     table = pd.read_csv(measured() / "tables" / "nccl-two-nodes.csv").query("gpus_per_node == 8 and bytes >= 2**24")
-    times, network = (
-        table.pivot_table(index="bytes", columns="ranks", values="time_us"),
-        Network("a100", 8, 300, NODE_GB_S / 8),
-    )
+    times = table.pivot_table(index="bytes", columns="ranks", values="time_us")
+    network = Network("a100", 8, 300, NODE_GB_S / 8)
     predicted = [
         collective_time(network, "all_reduce", size, Placement(16, 2, 8)).total(
             one / collective_time(network, "all_reduce", size, Placement(8, 1, 8)).total()
@@ -94,7 +93,8 @@ def main() -> None:
         print(f"bf16 GEMM, {name}: {np.median(errors):.1%}; the 20 pairs from {min(errors):.1%} to {max(errors):.1%}")
     print(f"A collective at four times the size: {size_error():.1%}")
     for ranks in (2, 4):
-        own, borrowed = ranks_error(ranks, False), ranks_error(ranks, True)
+        own = ranks_error(ranks, False)
+        borrowed = ranks_error(ranks, True)
         print(f"{ranks} to 8 ranks: {own:.1%}; with another GPU's fabric {borrowed:.1%}")
     print(f"8 to 16 ranks over two nodes: {two_nodes_error():.1%}")
     for folder in sorted((measured() / "h100-mi300x").iterdir()):

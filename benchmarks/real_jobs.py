@@ -13,8 +13,11 @@ from torch.profiler import record_function
 
 import chakra_tools
 
-REGION, SLOWDOWN = "augment", 3
-PLAIN_STEPS, SKIPPED, RECORDED = 10, 13, 7
+REGION = "augment"
+SLOWDOWN = 3
+PLAIN_STEPS = 10
+SKIPPED = 13
+RECORDED = 7
 
 
 class Recurrent(nn.Module):
@@ -49,7 +52,9 @@ MODELS = {  # each with the shape of its batch; the profiler's model was worked 
 
 def make_step(name):
     build, shape = MODELS[name]
-    model, batch, mixer = build(), torch.randn(shape), torch.randn(2, 256, 256)
+    model = build()
+    batch = torch.randn(shape)
+    mixer = torch.randn(2, 256, 256)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-6)
 
     def step(repeats=1):
@@ -81,7 +86,8 @@ def main():
     warnings.filterwarnings("ignore", "Profiling made the step")
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    step, is_last = make_step(options.model), dist.get_rank() == dist.get_world_size() - 1
+    step = make_step(options.model)
+    is_last = dist.get_rank() == dist.get_world_size() - 1
     timed(step, 1)
     truths = []
     for number in range(options.rounds):

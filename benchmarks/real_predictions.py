@@ -52,7 +52,8 @@ def typical(rounds: list[Case]) -> Case:
 
 
 def on_the_cpu(model: str, rounds: int, scratch: Path) -> Iterator[list[Case]]:
-    folder, ranks = scratch / model, RANKS.get(model, 1)
+    folder = scratch / model
+    ranks = RANKS.get(model, 1)
     train(folder, ranks, model, str(rounds), script=SCRIPT)
     truths = json.loads((folder / "truths.json").read_text())
     slower = WhatIf(without_profiler=True, op_speeds={"^augment$": 1 / 3}, ranks=[ranks - 1])
@@ -80,12 +81,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(RANKS))
     parser.add_argument("--rounds", type=int, default=7)
-    options, public, everything = parser.parse_args(), os.environ.get("CHAKRA_PUBLIC_TRACES"), []
+    options = parser.parse_args()
+    public = os.environ.get("CHAKRA_PUBLIC_TRACES")
+    everything = []
     with tempfile.TemporaryDirectory() as scratch:
         sources = [on_the_cpu(model, options.rounds, Path(scratch)) for model in options.models]
         for source in [*sources, *([on_gpus(Path(public), Path(scratch))] if public else [])]:
             for rounds in source:
-                case, errors = typical(rounds), [one.predicted / one.truth - 1 for one in rounds]
+                case = typical(rounds)
+                errors = [one.predicted / one.truth - 1 for one in rounds]
                 removed = (case.profiled - case.predicted) / (case.profiled - case.truth)
                 more = f"; {removed:.0%} of the excess removed" if case.name.endswith(("full", "linear")) else ""
                 print(f"{case}{more}; rounds {min(errors):+.0%} to {max(errors):+.0%}", flush=True)

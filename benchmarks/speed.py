@@ -61,7 +61,8 @@ def measure(command: list, folder: Path) -> Cost:
 
 class Bench:
     def __init__(self, scratch: Path, runs: int) -> None:
-        self.scratch, self.runs = scratch, runs
+        self.scratch = scratch
+        self.runs = runs
 
     def generate(self, kind: str, size: int) -> Path:
         folder = self.scratch / "input"
@@ -82,18 +83,19 @@ class Bench:
             (float(measure([sys.executable, "-c", JSON_LOAD, *files], self.scratch).output), self.convert(folder))
             for _ in range(runs)
         ]
-        base, cpu = median(load for load, _ in rounds), median(cost.cpu for _, cost in rounds)
+        base = median(load for load, _ in rounds)
+        cpu = median(cost.cpu for _, cost in rounds)
         ratios = [cost.cpu / load for load, cost in rounds]  # in pairs, since a shared machine's pace drifts
-        peak, rank = (
-            max(cost.megabytes for _, cost in rounds),
-            sum(f.stat().st_size for f in folder.glob("*.0.json")) / 1e6,
-        )
+        peak = max(cost.megabytes for _, cost in rounds)
+        rank = sum(f.stat().st_size for f in folder.glob("*.0.json")) / 1e6
         print(f"{name}: {cpu:.2f} s of CPU, json.load {base:.2f} s")
         print(f"{name}: {median(ratios):.2f} x json.load, from {min(ratios):.2f} to {max(ratios):.2f} (target 2 x)")
         print(f"{name}: peak {peak:.0f} MB for a rank of {rank:.1f} MB (target {2 * rank + 60:.0f} MB)")
 
     def two_commands(self, folder: Path, peer: str | None) -> None:
-        host, device, out = folder / "host.0.json", folder / "device.0.json", self.scratch / "rank"
+        host = folder / "host.0.json"
+        device = folder / "device.0.json"
+        out = self.scratch / "rank"
         link = [BIN / "trace_link", "--pytorch-et-file", host, "--kineto-file", device, "--output-file", f"{out}.json"]
         convert = [BIN / "et_converter", "--input_filename", f"{out}.json", "--output_filename", f"{out}.et"]
         ours = min(measure(link, self.scratch).cpu + measure(convert, self.scratch).cpu for _ in range(self.runs))
@@ -116,7 +118,8 @@ class Bench:
             print(f"10 x the {name}: {costs[0]:.2f} s to {costs[1]:.2f} s, {costs[1] / costs[0]:.1f} x (target 12 x)")
 
     def parent_memory(self, norms: int) -> None:
-        folder, prefix = self.generate("norms-on-1024-ranks", norms), self.fresh_prefix()
+        folder = self.generate("norms-on-1024-ranks", norms)
+        prefix = self.fresh_prefix()
         peak = int(measure([sys.executable, "-c", PARENT_PEAK, folder, prefix], self.scratch).output) * RSS_UNIT
         graphs = sum(path.stat().st_size for path in prefix.parent.glob("*.et"))
         print(f"1,024 ranks: the parent peaks at {peak / 1e6:.0f} MB, for {graphs / 1e6:.0f} MB of graphs")
@@ -139,13 +142,15 @@ def main() -> None:
         bench.help()
         megatron = Path(os.environ.get("CHAKRA_PUBLIC_TRACES") or "/nonexistent", "megatron-tp8")
         if megatron.is_dir():
-            name, folder = "megatron-tp8", Path(scratch, "megatron")
+            name = "megatron-tp8"
+            folder = Path(scratch, "megatron")
             folder.mkdir()
             for path in megatron.glob("*.json.gz"):
                 (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
         else:
             print("CHAKRA_PUBLIC_TRACES names no folder with megatron-tp8; a generated pair stands in")
-            name, folder = "generated pair", bench.generate("steps-without-ids", 40)
+            name = "generated pair"
+            folder = bench.generate("steps-without-ids", 40)
         bench.against_json(name, folder, 3 * options.runs)
         bench.two_commands(folder, options.peer)
         if not options.quick:

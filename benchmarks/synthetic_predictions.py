@@ -41,7 +41,8 @@ def changes(job: Job, hardware: Hardware) -> Iterator[tuple[str, WhatIf, Job, Ha
 def outcomes(job: Job, latencies: str) -> list[tuple[str, float, float]]:
     """For each change: its kind, its size and the error, each on the rank where it is largest."""
     launch, queued, handover = (round(float(us) * 1000) for us in latencies.split(","))
-    hardware, found = Hardware(launch_latency=launch, queued_gap=queued, stream_handover=handover), []
+    hardware = Hardware(launch_latency=launch, queued_gap=queued, stream_handover=handover)
+    found = []
     with tempfile.TemporaryDirectory() as scratch:
         write_traces(job, run(job, hardware), Path(scratch, "traces"))
         convert_job(Path(scratch, "traces"), Path(scratch, "job"), jobs=1)

@@ -84,7 +84,9 @@ class LoadedJob(_Tables):
     """A job, from files or from a prediction. No method changes it."""
 
     def __init__(self, prefix: str, job: Job | Callable[[], Graphs], inputs: list[PathLike]) -> None:
-        self.prefix, self._job_or_maker, self._inputs = prefix, job, inputs
+        self.prefix = prefix
+        self._job_or_maker = job
+        self._inputs = inputs
 
     def __repr__(self) -> str:
         return f"<job {self.prefix}: {len(self.ranks):,} ranks, {len(self._graphs.nodes):,} nodes>"
@@ -209,7 +211,8 @@ class ScaledJob(LoadedJob):
 
     def __init__(self, prediction: ReplayResult, layout: Layout) -> None:
         super().__init__(prediction.job.prefix, prediction.job._job_or_maker, prediction.job._inputs)
-        self.prediction, self._layout = prediction, layout
+        self.prediction = prediction
+        self._layout = layout
 
     def __repr__(self) -> str:
         return f"<job {self.prefix}, scaled to {self._layout.ranks:,} ranks>"

@@ -1,4 +1,4 @@
-"""The one error that users see."""
+"""The one error type that users see."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ class ChakraError(Exception):
 
 
 def require(holds: bool, name: str, value: object, wanted: str) -> None:
-    """For the arguments of public functions."""
+    """Check an argument of a public function."""
     if not holds:
         raise ChakraError(f"{name} cannot be {value!r:.80}.", f"It must be {wanted}.")
 
 
 def require_extra(module: str, what: str) -> None:
-    """Each optional module comes with the extra of its name."""
+    """Check that an optional module is installed. Each comes with the extra of the same name."""
     from importlib.util import find_spec
 
     if not find_spec(module):

@@ -21,10 +21,11 @@ _inputs: ContextVar[frozenset[tuple[int, int] | None]] = ContextVar("inputs", de
 
 
 class StandardStream(str):
-    """What "-" stands for. Its text is for messages."""
+    """The path "-". Its text is what messages call it."""
 
 
-STANDARD_INPUT, STANDARD_OUTPUT = StandardStream("standard input"), StandardStream("standard output")
+STANDARD_INPUT = StandardStream("standard input")
+STANDARD_OUTPUT = StandardStream("standard output")
 
 
 class WriteError(ChakraError):
@@ -37,15 +38,17 @@ class WriteError(ChakraError):
 
 @contextlib.contextmanager
 def guarding(inputs: Iterable[PathLike | None], outputs: Iterable[PathLike | None] = ()) -> Iterator[None]:
-    """Within it, no write lands on an input. Outputs that are known beforehand are refused before any work."""
-    token = _inputs.set(_inputs.get() | ({_identity(path) for path in inputs if path} - {None}))
+    """Refuse any write to an input while the block runs. Outputs that are known beforehand are checked at once."""
+    identities = {_identity(path) for path in inputs if path} - {None}
+    token = _inputs.set(_inputs.get() | identities)
     try:
-        named = [path for path in outputs if path is not None]
-        for path in named:
+        output_paths = [path for path in outputs if path is not None]
+        for path in output_paths:
             _check_output(path)
-        if len({os.path.realpath(path) for path in named}) < len(named):
-            raise ChakraError(f"Two outputs are both {named[-1]}.", "Give each a path of its own.")
-        for folder, name in (os.path.split(os.path.realpath(path)) for path in named):
+        if len({os.path.realpath(path) for path in output_paths}) < len(output_paths):
+            raise ChakraError(f"Two outputs are both {output_paths[-1]}.", "Give each a path of its own.")
+        for path in output_paths:
+            folder, name = os.path.split(os.path.realpath(path))
             clear_partials(folder, re.escape(name[:_NAME_LENGTH]))
         yield
     finally:
@@ -71,10 +74,10 @@ def partial_path(target: Path) -> Path:
 
 
 def clear_partials(folder: PathLike, names: str) -> None:
-    """Remove what a killed run left of the files whose names match."""
-    left = re.compile(rf"\.(?:{names})\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
+    """Remove the partial files that a killed run left. `names` is a regular expression for their targets."""
+    leftover = re.compile(rf"\.(?:{names})\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
     with contextlib.suppress(OSError):
-        for name in filter(left.fullmatch, os.listdir(folder)):
+        for name in filter(leftover.fullmatch, os.listdir(folder)):
             os.remove(os.path.join(folder, name))
 
 
@@ -129,15 +132,16 @@ class Batch:
         return partial
 
     def commit(self) -> None:
-        """Earlier files are set aside until all new ones are in place."""
-        done: list[tuple[Path, Path | None]] = []
+        """Put all new files in place. Earlier files are set aside until then, so that a failure can restore them."""
+        replaced: list[tuple[Path, Path | None]] = []  # each target, and where its earlier file is
         try:
             for partial, target in self.moves:
                 if len(self.moves) > 1:
-                    done.append((target, target.replace(partial_path(target)) if target.exists() else None))
+                    set_aside = target.replace(partial_path(target)) if target.exists() else None
+                    replaced.append((target, set_aside))
                 partial.replace(target)
         except BaseException as error:
-            for placed, earlier in reversed(done):
+            for placed, earlier in reversed(replaced):
                 if earlier:
                     earlier.replace(placed)
                 else:
@@ -145,14 +149,14 @@ class Batch:
             if isinstance(error, OSError):
                 raise WriteError(target, error) from error
             raise
-        for _, earlier in done:
+        for _, earlier in replaced:
             if earlier:
                 earlier.unlink()
 
 
 @contextlib.contextmanager
 def _spooled(path: PathLike) -> Iterator[BinaryIO]:
-    """A pipe or a device must not be replaced by a rename; a folder fails here."""
+    """Collect the content, and then copy it to a pipe or a device, which a rename must not replace."""
     import shutil
     import tempfile
 

@@ -1,4 +1,4 @@
-"""How much memory there is, and the cycle collector."""
+"""How much memory is free, and pausing Python's cycle collector."""
 
 from __future__ import annotations
 
@@ -22,14 +22,20 @@ def collector_paused() -> Iterator[None]:
 
 
 def available_memory() -> int:
+    """Return the least of all the limits that this system shows, in bytes."""
     limits = [1 << 62]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with contextlib.suppress(OSError, IndexError, ValueError):
-        limits.append(1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
+        limits.append(1024 * _number_after("MemAvailable:", "/proc/meminfo"))
     for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(container_limit).read_text()))
     with contextlib.suppress(OSError, IndexError, ValueError):
-        limits.append(int(Path("/proc/self/limits").read_text().split("Max address space")[1].split()[0]))
+        limits.append(_number_after("Max address space", "/proc/self/limits"))
     return min(limits)
+
+
+def _number_after(label: str, path: str) -> int:
+    following_text = Path(path).read_text().split(label)[1]
+    return int(following_text.split()[0])

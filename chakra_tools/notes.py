@@ -1,4 +1,4 @@
-"""The account of what was repaired, guessed or left out."""
+"""Notes tell the user what was repaired, guessed or left out."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ class Notes:
     """Notes in the order of their first mention; counts of the same note add up."""
 
     def __init__(self, notes: Iterable[Note] = ()) -> None:
-        self._counts: dict[tuple[NoteKind, str, str], int | None] = {(n.kind, n.key, n.text): n.count for n in notes}
+        self._counts: dict[tuple[NoteKind, str, str], int | None] = {
+            (note.kind, note.key, note.text): note.count for note in notes
+        }
 
     def say(self, kind: NoteKind, key: str, text: str) -> None:
         self._counts.setdefault((kind, key, text))
@@ -48,8 +50,9 @@ class Notes:
 
 
 def merge_notes(by_rank: Mapping[int, Iterable[Note]]) -> list[str]:
-    """One line for what several ranks have to say alike, with their counts added up."""
-    merged, ranks = Notes(), defaultdict(list)
+    """Return a line for each distinct note, with its counts added up and the ranks that have it."""
+    merged = Notes()
+    ranks = defaultdict(list)
     for rank, notes in by_rank.items():
         for note in notes:
             if note.count is None:

@@ -1,4 +1,4 @@
-"""Long loops tell whoever listens how far they are."""
+"""Long loops report their progress to a listener, if there is one."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def tracked(items: Collection[Item], label: str) -> Iterator[Item]:
-    tell = listener.get()
+    report = listener.get()
     for done, item in enumerate(items):
-        if tell:
-            tell(label, done, len(items))
+        if report:
+            report(label, done, len(items))
         yield item
-    if tell:
-        tell(label, len(items), len(items))
+    if report:
+        report(label, len(items), len(items))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,15 +11,18 @@ import msgspec
 EMPTY_LIST = b"[]"
 MAX_WORLD = 1 << 22  # ranks
 DeviceProperties = dict[str, int | str]  # one GPU, as Kineto describes it
-MEMORY_PARTS = "weights", "gradients", "optimizer_state", "activations"
-WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS = MEMORY_PARTS
+WEIGHTS = "weights"
+GRADIENTS = "gradients"
+OPTIMIZER_STATE = "optimizer_state"
+ACTIVATIONS = "activations"
+MEMORY_PARTS = (WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS)
 _CURVE_POINTS = 120
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
 _decode = msgspec.json.Decoder().decode
 
 
 class Signature(msgspec.Struct, gc=False, eq=False):
-    """What calls of one operator on like tensors share. One object serves them all; lists are JSON text."""
+    """What all calls of one operator on tensors of the same shapes and types share. Its lists are JSON text."""
 
     schema: str = ""
     scope: int = 0
@@ -82,16 +86,20 @@ class Memory(msgspec.Struct, omit_defaults=True):
 
     found_by: Literal["kineto", "lifetimes", "dry_run"]
     peak: _Count
-    curve: list[tuple[_Count, _Count]]  # the most, from each event or node to the next of the list
+    curve: list[tuple[_Count, _Count]]  # an event or node, and the highest size from there to the next point
     parts: dict[str, _Count] = {}  # at the peak
     reserved: _Count | None = None
     is_partial: bool = False  # it lacks what was allocated before the profile
 
 
 def thinned(curve: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Each stretch keeps its most, so the peak stays."""
-    stride = -(-len(curve) // _CURVE_POINTS)
-    return [(curve[at][0], max(size for _, size in curve[at : at + stride])) for at in range(0, len(curve), stride)]
+    """Reduce a memory curve to few points. Each point keeps the highest size of its stretch, so the peak stays."""
+    stride = math.ceil(len(curve) / _CURVE_POINTS)
+    points = []
+    for first in range(0, len(curve), stride):
+        stretch = curve[first : first + stride]
+        points.append((stretch[0][0], max(size for _, size in stretch)))
+    return points
 
 
 def parse_json(text: bytes | str) -> Any:
@@ -111,7 +119,7 @@ def parse_list(text: bytes | str) -> list[Any]:
 
 
 def int_list(value: Any) -> tuple[int, ...]:
-    """A list of integers, perhaps inside a string. One that Kineto abbreviated does not parse, and gives ()."""
+    """Return a list of natural numbers, which may be given as JSON text. One that Kineto shortened gives ()."""
     items = parse_list(value) if isinstance(value, str) else value
     if isinstance(items, list) and all(type(item) is int and 0 <= item < 1 << 62 for item in items):
         return tuple(items)

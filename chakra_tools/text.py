@@ -14,13 +14,16 @@ def ms(nanoseconds: float) -> str:
 
 
 def rough_ms(nanoseconds: float) -> str:
-    """For sentences: three digits or so."""
+    """Return a time with about three digits, for use in a sentence."""
     time = nanoseconds / 1e6
     return f"{time:,.0f} ms" if time >= 100 else f"{time:.3g} ms"
 
 
 def percent(share: float | None, signed: bool = True) -> str:
-    return "-" if share is None else f"{round(share, 4) + 0.0:{'+' if signed else ''}.2%}"
+    if share is None:
+        return "-"
+    rounded = round(share, 4) + 0.0  # adding zero turns -0.0 into 0.0
+    return f"{rounded:+.2%}" if signed else f"{rounded:.2%}"
 
 
 def size(count: float) -> str:
@@ -37,7 +40,7 @@ def short(name: str, width: int = 60) -> str:
 
 
 def rank_list(ranks: Iterable[int]) -> str:
-    """Such as 0-3,7."""
+    """Return ranks as text such as 0-3,7."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][1] == rank - 1:
@@ -66,21 +69,24 @@ class Table(NamedTuple):
         rows = [self.header, *self.cells()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligners = [str.rjust if is_numeric else str.ljust for is_numeric in self.numeric_columns()]
-        return "\n".join(
-            "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
-            for row in rows
-        )
+        lines = []
+        for row in rows:
+            cells = [align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)]
+            lines.append("  ".join(cells).rstrip())
+        return "\n".join(lines)
 
 
 def bandwidth_in(text: str) -> float:
-    """GB/s, from such as 50, 50GB/s or 400Gb/s."""
-    found = re.fullmatch(
+    """Return GB/s, from text such as 50, 50GB/s or 400Gb/s."""
+    match = re.fullmatch(
         r"\s*\+?((?:\d{1,9}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d)?)\s*(?:([MGT])(B/s|Bps|b/s|bps|bit/s))?\s*", text
     )
-    if not found or not float(found.group(1)):
+    if not match or not float(match.group(1)):
         raise ValueError(f"{text!r} is not a bandwidth such as 50, 50GB/s or 400Gb/s.")
-    number, prefix, unit = found.groups("")
-    return float(number) * {"M": 1e-3, "T": 1e3}.get(prefix, 1) / (8 if unit.startswith("b") else 1)
+    number, prefix, unit = match.groups("")
+    in_giga = float(number) * {"M": 1e-3, "T": 1e3}.get(prefix, 1)
+    is_bits = unit.startswith("b")
+    return in_giga / 8 if is_bits else in_giga
 
 
 def plain_text(value: object) -> str:

@@ -38,12 +38,18 @@ class Attention(nn.Module):
     def __init__(self, o):
         super().__init__()
         self.head = o.width // o.heads
-        self.q, self.k, self.v = (nn.Linear(o.width, n * self.head, False) for n in (o.heads, o.kv_heads, o.kv_heads))
+        self.q = nn.Linear(o.width, o.heads * self.head, False)
+        self.k = nn.Linear(o.width, o.kv_heads * self.head, False)
+        self.v = nn.Linear(o.width, o.kv_heads * self.head, False)
         self.out = nn.Linear(o.width, o.width, False)
 
     def forward(self, x, turns):
-        q, k, v = (project(x).unflatten(-1, (-1, self.head)) for project in (self.q, self.k, self.v))
-        q, k, v = (one.transpose(1, 2) for one in (rotated(q, turns), rotated(k, turns), v))
+        q = self.q(x).unflatten(-1, (-1, self.head))
+        k = self.k(x).unflatten(-1, (-1, self.head))
+        v = self.v(x).unflatten(-1, (-1, self.head))
+        q = rotated(q, turns).transpose(1, 2)
+        k = rotated(k, turns).transpose(1, 2)
+        v = v.transpose(1, 2)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -51,7 +57,8 @@ class Attention(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, o):
         super().__init__()
-        self.gate, self.up = nn.Linear(o.width, o.hidden, False), nn.Linear(o.width, o.hidden, False)
+        self.gate = nn.Linear(o.width, o.hidden, False)
+        self.up = nn.Linear(o.width, o.hidden, False)
         self.down = nn.Linear(o.hidden, o.width, False)
 
     def forward(self, x):
@@ -61,8 +68,11 @@ class Mlp(nn.Module):
 class Block(nn.Module):
     def __init__(self, o):
         super().__init__()
-        self.attention, self.mlp, self.recomputes = Attention(o), Mlp(o), o.recompute
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(o.width), nn.RMSNorm(o.width)
+        self.attention = Attention(o)
+        self.mlp = Mlp(o)
+        self.recomputes = o.recompute
+        self.attention_norm = nn.RMSNorm(o.width)
+        self.mlp_norm = nn.RMSNorm(o.width)
 
     def forward(self, x, turns):
         return checkpoint(self.compute, x, turns, use_reentrant=False) if self.recomputes else self.compute(x, turns)
@@ -96,7 +106,8 @@ class Stage(nn.Module):
 def split_tensors(stage, mesh, by_sequence):
     """With `by_sequence`, each rank holds a part of the sequence between the matmuls."""
     between = Shard(1) if by_sequence else Replicate()
-    columns, rows = parallel.ColwiseParallel(), parallel.RowwiseParallel(output_layouts=between)
+    columns = parallel.ColwiseParallel()
+    rows = parallel.RowwiseParallel(output_layouts=between)
     plan = {f"blocks.*.{name}": columns for name in ("attention.[qkv]", "mlp.gate", "mlp.up")}
     plan |= {"blocks.*.attention.out": rows, "blocks.*.mlp.down": rows}
     for name, more in (("attention", [None]), ("mlp", [])):

@@ -15,7 +15,9 @@ from torch.profiler import record_function
 
 import chakra_tools
 
-WIDTH, BATCH, MICROBATCHES = 128, 32, 4
+WIDTH = 128
+BATCH = 32
+MICROBATCHES = 4
 PIPELINES = {"gpipe": pipelining.ScheduleGPipe, "1f1b": pipelining.Schedule1F1B}
 
 
@@ -24,7 +26,9 @@ class SplitLayer(nn.Module):
 
     def __init__(self, pair):
         super().__init__()
-        self.pair, self.up, self.down = pair, nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.pair = pair
+        self.up = nn.Linear(WIDTH, 2 * WIDTH)
+        self.down = nn.Linear(2 * WIDTH, WIDTH)
 
     def forward(self, x):
         partial = self.down(torch.relu(self.up(x)))
@@ -34,7 +38,8 @@ class SplitLayer(nn.Module):
 
 
 def build(mode):
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world = dist.get_world_size()
     pair = replicas = None
     if mode == "hybrid":
         pair = [dist.new_group([r, r + 1], group_desc="tensor_parallel") for r in range(0, world, 2)][rank // 2]
@@ -49,7 +54,8 @@ def build(mode):
 
 def route_tokens():
     """An uneven all-to-all, as in a mixture of experts: rank r gets (r + 1) times a sender's share."""
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world = dist.get_world_size()
     sent = [4 * (rank + 1) * (to + 1) for to in range(world)]
     received = [4 * (source + 1) * (rank + 1) for source in range(world)]
     tokens = torch.ones(sum(sent), WIDTH, dtype=torch.bfloat16)
@@ -57,7 +63,8 @@ def route_tokens():
 
 
 def every_other_call():
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world = dist.get_world_size()
     x = torch.ones(256, dtype=torch.bfloat16)
     dist.all_gather([torch.empty_like(x) for _ in range(world)], x)
     dist.reduce_scatter(torch.empty_like(x), [x.clone() for _ in range(world)])
@@ -75,7 +82,8 @@ def every_other_call():
 
 def pipeline_step(mode):
     """Each rank holds one stage of real matmuls."""
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world = dist.get_world_size()
     layers = nn.Sequential(*(nn.Linear(4 * WIDTH, 4 * WIDTH) for _ in range(2)))
     stage = pipelining.PipelineStage(layers, rank, world, torch.device("cpu"))
     schedule = PIPELINES[mode](stage, MICROBATCHES, loss_fn=nn.functional.mse_loss)

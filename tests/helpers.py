@@ -261,6 +261,7 @@ def foreign_node(node_id, kind=4, after=(), us=10, host=False, name="node", **co
 
 def foreign_job(prefix, *ranks, groups=None):
     """Written with the protobuf library, since our own writer cannot produce a broken graph."""
+    Path(prefix).parent.mkdir(parents=True, exist_ok=True)
     for rank, nodes in enumerate(ranks):
         messages = [message("GlobalMetadata")(version="0.0.4"), *map(_as_message, nodes)]
         frames = [one.SerializeToString() for one in messages]

@@ -12,7 +12,9 @@ from chakra_tools.cli import trace_link
 from chakra_tools.convert.converter import convert
 from chakra_tools.formats import byte_stream as source
 from chakra_tools.formats.byte_stream import ReadOptions
+from chakra_tools.formats.node_bytes import NodeEncoder
 from chakra_tools.formats.payloads import encode_payloads
+from chakra_tools.formats.writer import node_times_of
 from chakra_tools.link.linker import link_files
 from chakra_tools.model.rank_columns import columns_for_writing
 from chakra_tools.traces import document
@@ -35,8 +37,9 @@ def nodes_of(folder, kineto, host, options=None):
     for path, content in zip(paths, (kineto, host), strict=True):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     graph = convert(link_files(*paths, None, options))
-    payloads = list(encode_payloads(node.payload for node in graph.nodes))
-    return (columns_for_writing(graph).blocks, graph.info.origin, payloads), graph.info.account.notes
+    encoder = NodeEncoder(columns_for_writing(graph), node_times_of(graph))
+    nodes = encoder.encode(range(len(graph.nodes)), encode_payloads(node.payload for node in graph.nodes))
+    return nodes, graph.info.account.notes
 
 
 def reordered(text, reverse):

@@ -15,8 +15,12 @@ import chakra_tools
 o = SimpleNamespace(**json.loads(sys.argv[1]))
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (o.pp, o.dp, o.tp), mesh_dim_names=("pp", "dp", "tp"))
-stage, tensor_group, data_group = mesh["pp"].get_local_rank(), mesh["tp"].get_group(), mesh["dp"].get_group()
-is_first, is_last, dtype = stage == 0, stage == o.pp - 1, getattr(torch, o.dtype)
+stage = mesh["pp"].get_local_rank()
+tensor_group = mesh["tp"].get_group()
+data_group = mesh["dp"].get_group()
+is_first = stage == 0
+is_last = stage == o.pp - 1
+dtype = getattr(torch, o.dtype)
 
 
 def gathered(x):
@@ -68,7 +72,8 @@ def weight(*shape):
 class Stage(nn.Module):
     def __init__(self, blocks):
         super().__init__()
-        self.blocks, words = nn.Sequential(*blocks), o.vocabulary // o.tp
+        self.blocks = nn.Sequential(*blocks)
+        words = o.vocabulary // o.tp
         self.embedding = weight(words, o.width) if is_first else None
         self.head = (self.embedding if o.tied and is_first else weight(words, o.width)) if is_last else None
 
@@ -85,7 +90,8 @@ def received(way):
 
 
 def one_forward_one_backward(model, tokens, after_backward):
-    in_flight, ahead = deque(), min(o.pp - stage - 1, o.microbatches)
+    in_flight = deque()
+    ahead = min(o.pp - stage - 1, o.microbatches)
     for turn in range(o.microbatches + ahead):
         if turn < o.microbatches:
             x = None if is_first else received(-1).requires_grad_()
@@ -102,7 +108,8 @@ def one_forward_one_backward(model, tokens, after_backward):
 
 def train(blocks):
     """Gradients add up in float32. With `zero`, each replica updates only its share of the weights."""
-    model, tokens = Stage(blocks), torch.zeros(o.microbatch * o.sequence, dtype=torch.int64)
+    model = Stage(blocks)
+    tokens = torch.zeros(o.microbatch * o.sequence, dtype=torch.int64)
     weights = list(model.parameters())
     totals = torch.zeros(sum(one.numel() for one in weights))
     own = torch.empty(len(totals) // (o.dp if o.zero else 1))

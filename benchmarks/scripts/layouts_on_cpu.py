@@ -15,7 +15,9 @@ from torch.distributed.tensor import parallel
 
 import chakra_tools
 
-folder, rounds, layouts = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+folder = Path(sys.argv[1])
+rounds = int(sys.argv[2])
+layouts = sys.argv[3:]
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -31,7 +33,8 @@ def step_of(style, width, batch):
             fully_shard(module, mesh=mesh)
     else:
         parallel.parallelize_module(model, mesh, {"*.0": parallel.ColwiseParallel(), "*.2": parallel.RowwiseParallel()})
-    optimizer, inputs = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(batch, width)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    inputs = torch.randn(batch, width)
 
     def step():
         model(inputs).square().mean().backward()
@@ -41,7 +44,8 @@ def step_of(style, width, batch):
     return step
 
 
-steps, truths = [step_of(style, int(width), int(batch)) for style, width, batch in map(str.split, layouts)], []
+steps = [step_of(style, int(width), int(batch)) for style, width, batch in map(str.split, layouts)]
+truths = []
 for number in range(rounds):
     with chakra_tools.capture(folder / str(number), skip=8, steps=3, detail="split") as recorder:
         for _ in range(11):

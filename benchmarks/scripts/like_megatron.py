@@ -10,8 +10,10 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         own = o.width // o.tp
-        self.qkv, self.out = weight(o.width, 3 * own), weight(own, o.width)
-        self.up, self.down = weight(o.width, 4 * own), weight(4 * own, o.width)
+        self.qkv = weight(o.width, 3 * own)
+        self.out = weight(own, o.width)
+        self.up = weight(o.width, 4 * own)
+        self.down = weight(4 * own, o.width)
         self.biases = nn.ParameterList(weight(size) for size in (3 * own, o.width, 4 * own, o.width))
         self.norms = nn.ModuleList(nn.LayerNorm(o.width) for _ in range(2))
         self.is_later = torch.ones(o.sequence, o.sequence, dtype=torch.bool).triu(1)

@@ -18,11 +18,18 @@ from chakra_tools.replay.host_time import replayed_time, split_by_owner, times_o
 from chakra_tools.replay.schedule import NEVER
 
 # Where several things go on at once, the first of these tells what the moment is.
-COMPUTE, BUBBLE, WAITING, COMMUNICATION, DISPATCH, GRAPH_STALL, STALL, IDLE = range(8)
+COMPUTE = 0
+BUBBLE = 1
+WAITING = 2
+COMMUNICATION = 3
+DISPATCH = 4
+GRAPH_STALL = 5
+STALL = 6
+IDLE = 7
 
 
 class Stretches(NamedTuple):
-    """They may overlap."""
+    """Intervals of activity, which may overlap."""
 
     start: Array
     end: Array
@@ -44,7 +51,9 @@ class Moments:
 
 class Activity:
     def __init__(self, step: Replayed) -> None:
-        self.step, self.job, self.schedule = step, step.job, step.schedule
+        self.step = step
+        self.job = step.job
+        self.schedule = step.schedule
         self.syncs = self.job.nodes.split_by_rank(host_syncs(self.job))
         self.graph_stalls = step.stalls.row[step.stalls.cause == IN_A_GRAPH]
         self.first_off_host = np.searchsorted(self.job.nodes.off_host, self.job.nodes.first)
@@ -54,82 +63,101 @@ class Activity:
         stretches = self._off_host(rank_index)
         if self.job.computes_on_host[rank_index]:
             stretches = _joined(stretches, self._host_compute(rank_index))
-        changes, host_phases = self._host_phases(rank_index)
+        phase_changes, host_phases = self._host_phases(rank_index)
         wakes = self.schedule.start(self.syncs[rank_index])
-        if self.step.carry:  # its next turn may begin before it ends
+        if self.step.carry:  # the step is played after itself, and its next turn may begin before it ends
             period = end - start
-            stretches = _joined(
-                stretches, stretches._replace(start=stretches.start + period, end=stretches.end + period)
-            )
-            changes, host_phases = np.append(changes, changes[1:] + period), np.append(host_phases, host_phases[1:])
+            next_turn = stretches._replace(start=stretches.start + period, end=stretches.end + period)
+            stretches = _joined(stretches, next_turn)
+            phase_changes = np.append(phase_changes, phase_changes[1:] + period)
+            host_phases = np.append(host_phases, host_phases[1:])
             wakes = np.append(wakes, wakes + period)
-        began, ended = np.clip(stretches.start, start, end), np.clip(stretches.end, start, end)
-        stretches = Stretches(*(column[ended > began] for column in (began, ended, *stretches[2:])))
-        cuts = np.sort(np.concatenate([[start, end], stretches.start, stretches.end, np.clip(changes, start, end)]))
+
+        stretches = stretches._replace(
+            start=np.clip(stretches.start, start, end), end=np.clip(stretches.end, start, end)
+        )
+        is_inside = stretches.end > stretches.start
+        stretches = Stretches(*(column[is_inside] for column in stretches))
+        cuts = np.sort(
+            np.concatenate([[start, end], stretches.start, stretches.end, np.clip(phase_changes, start, end)])
+        )
         cuts = cuts[np.append(True, cuts[1:] != cuts[:-1])]  # several times as fast as np.unique
-        kind = np.full(len(cuts) - 1, IDLE)
-        phase = host_phases[np.searchsorted(np.maximum.accumulate(changes), cuts[:-1], side="right") - 1]
-        communicates = np.zeros(len(kind), dtype=bool)
-        present = np.bincount(stretches.kind, minlength=IDLE)
-        for one in filter(present.item, (STALL, GRAPH_STALL, DISPATCH, COMMUNICATION, WAITING, BUBBLE, COMPUTE)):
-            held, holder = _held(stretches, one, cuts)
-            own_phase = stretches.phase[holder]
-            kind[held], phase[held] = one, np.where(own_phase == NO_ROW, phase[held], own_phase)
-            if one == COMMUNICATION:
-                communicates[held] = True
+        moment_starts = cuts[:-1]
+
+        kinds = np.full(len(moment_starts), IDLE)
+        phases = host_phases[np.searchsorted(np.maximum.accumulate(phase_changes), moment_starts, side="right") - 1]
+        communicates = np.zeros(len(moment_starts), dtype=bool)
+        kind_counts = np.bincount(stretches.kind, minlength=IDLE)
+        for kind in reversed(range(IDLE)):  # so that the first in the order of precedence is written last
+            if not kind_counts[kind]:
+                continue
+            covered, stretch = _held(stretches, kind, cuts)
+            kinds[covered] = kind
+            phases[covered] = np.where(stretches.phase[stretch] == NO_ROW, phases[covered], stretches.phase[stretch])
+            if kind == COMMUNICATION:
+                communicates[covered] = True
         return Moments(
-            cuts[:-1], np.diff(cuts), kind, communicates, phase, positions_in(np.sort(wakes), cuts[:-1]) >= 0
+            start=moment_starts,
+            length=np.diff(cuts),
+            kind=kinds,
+            communicates=communicates,
+            phase=phases,
+            host_wakes=positions_in(np.sort(wakes), moment_starts) != NO_ROW,
         )
 
     @cached_property
     def in_pipeline(self) -> Array:
-        """For each call: whether waiting in it is waiting for another stage."""
-        calls, members = self.job.comm_ops, self.job.members
-        found = calls.where(lambda comm: comm.kind in TRANSFER_KINDS and not comm.is_from_all_to_all)
-        if not found.any():
-            return found
+        """For each comm op, whether waiting in it is waiting for another pipeline stage."""
+        calls = self.job.comm_ops
+        members = self.job.members
+        is_pipeline = calls.where(lambda comm: comm.kind in TRANSFER_KINDS and not comm.is_from_all_to_all)
+        if not is_pipeline.any():
+            return is_pipeline
         ranks = np.array(self.job.ranks)[self.job.nodes.rank_index(calls.node)].tolist()
-        neighbours = {ranks[comm]: calls.records[comm].peer for comm in np.flatnonzero(found).tolist()}
+        neighbours = {ranks[comm]: calls.records[comm].peer for comm in np.flatnonzero(is_pipeline).tolist()}
         across_stages = set()
         for name, group in members.items():
             inside = set(group)
             if any(neighbours.get(rank) in inside for rank in group):
                 across_stages.add(name)
-        found |= calls.where(lambda comm: comm.group in across_stages and not comm.is_from_all_to_all)
-        return found
+        is_pipeline |= calls.where(lambda comm: comm.group in across_stages and not comm.is_from_all_to_all)
+        return is_pipeline
 
     @cached_property
     def _waits(self) -> Stretches:
-        """For each call: from its arrival to its transfer."""
-        arrival, kind = self.schedule.arrival, np.where(self.in_pipeline, BUBBLE, WAITING)
-        places = positions_in(self.job.nodes.off_host, self.job.comm_ops.node)
-        phase = np.append(self.step.phases.off_host, NO_ROW)[places]
-        return Stretches(arrival, arrival + self.schedule.waiting * (places != NO_ROW), kind, phase)
+        """For each comm op, the time from its arrival to its transfer."""
+        arrival = self.schedule.arrival
+        kind = np.where(self.in_pipeline, BUBBLE, WAITING)
+        positions = positions_in(self.job.nodes.off_host, self.job.comm_ops.node)
+        phase = np.append(self.step.phases.off_host, NO_ROW)[positions]
+        return Stretches(arrival, arrival + np.where(positions == NO_ROW, 0, self.schedule.waiting), kind, phase)
 
     def _off_host(self, rank_index: int) -> Stretches:
-        own = slice(*self.first_off_host[rank_index : rank_index + 2])
-        rows, busy_from = self.job.nodes.off_host[own], self.schedule.busy_from[own]
+        of_rank = slice(*self.first_off_host[rank_index : rank_index + 2])
+        rows = self.job.nodes.off_host[of_rank]
+        busy_from = self.schedule.busy_from[of_rank]
         kind = np.where(self.job.is_comm[rows], COMMUNICATION, COMPUTE)
         kind[self.job.nodes.role[rows] == Role.STALL] = STALL
         busy_from = np.where(kind == STALL, self.schedule.start(rows), busy_from)
         kind[positions_in(self.graph_stalls, rows) != NO_ROW] = GRAPH_STALL
-        phase = self.step.phases.off_host[own]
+        phase = self.step.phases.off_host[of_rank]
         return _joined(
             Stretches(busy_from, self.schedule.end[rows], kind, phase),
-            Stretches(self.schedule.ready[own], busy_from, np.full(len(rows), DISPATCH), phase),
+            Stretches(self.schedule.ready[of_rank], busy_from, np.full(len(rows), DISPATCH), phase),
             Stretches(*(column[slice(*self.first_call[rank_index : rank_index + 2])] for column in self._waits)),
         )
 
     def _host_compute(self, rank_index: int) -> Stretches:
-        nodes, own = self.job.nodes, self.job.nodes.by_rank[rank_index]
-        rows = own.start + np.flatnonzero(nodes.on_host[own])
+        nodes = self.job.nodes
+        rank_rows = self.job.nodes.by_rank[rank_index]
+        rows = rank_rows.start + np.flatnonzero(nodes.on_host[rank_rows])
         pieces = split_by_owner(self.job, self.step.waits, rows)
         computes = (pieces.owner != NO_ROW) & is_any_of(nodes.role[pieces.owner], Role.OPERATOR, Role.UNKNOWN)
         start, end = (times[computes] for times in times_of(self.schedule, rows, pieces))
         return Stretches(start, end, np.full(len(start), COMPUTE), np.full(len(start), NO_ROW))
 
     def _host_phases(self, rank_index: int) -> tuple[Array, Array]:
-        """When the host's phase changes in the replay, and what to."""
+        """Return when the host's phase changes in the replay, and to which phase."""
         phases = self.step.phases
         measured = np.unique(
             np.concatenate([times for name in PHASES[:OTHER] for times in phases.spans(name)[rank_index]])
@@ -138,12 +166,17 @@ class Activity:
         return np.append(NEVER, replayed), np.append(OTHER, phases.at(rank_index, measured))
 
     def _replayed(self, rank_index: int, times: Array) -> Array:
-        """A measured time stays in the shortest host node that was at work then, or else the nearest one."""
-        nodes, waits, own = self.job.nodes, self.step.waits, self.job.nodes.by_rank[rank_index]
-        lanes, candidates = nodes.lane[own], []
+        """Map measured times into the replay, through the shortest host node at work at each time, or else the nearest
+        one.
+        """
+        nodes = self.job.nodes
+        waits = self.step.waits
+        rank_rows = self.job.nodes.by_rank[rank_index]
+        lanes = nodes.lane[rank_rows]
+        candidates = []
         for lane in np.flatnonzero(np.bincount(lanes - lanes.min())) + lanes.min():
             if nodes.lanes.on_host[lane]:
-                thread = own.start + np.flatnonzero(lanes == lane)
+                thread = rank_rows.start + np.flatnonzero(lanes == lane)
                 candidates.append(thread[np.maximum(0, np.searchsorted(nodes.start[thread], times, side="right") - 1)])
         rows = np.stack(candidates)
         began = waits.busy_from(rows.ravel()).reshape(rows.shape)
@@ -157,11 +190,12 @@ def _joined(*parts: Stretches) -> Stretches:
 
 
 def _held(stretches: Stretches, kind: int, cuts: Array) -> tuple[Array, Array]:
-    """The moments that lie in a stretch of that kind, and for each the one of them that lasts longest from there."""
-    places = np.flatnonzero(stretches.kind == kind)
-    places = places[np.argsort(stretches.start[places], kind="stable")]
-    ends = stretches.end[places]
-    places = places[ends == np.maximum.accumulate(ends)]
-    first, stop = np.searchsorted(cuts, stretches.start[places]), np.searchsorted(cuts, stretches.end[places])
+    """Return the moments that a stretch of that kind covers, and for each the covering stretch that ends last."""
+    indexes = np.flatnonzero(stretches.kind == kind)
+    indexes = indexes[np.argsort(stretches.start[indexes], kind="stable")]
+    ends = stretches.end[indexes]
+    indexes = indexes[ends == np.maximum.accumulate(ends)]
+    first = np.searchsorted(cuts, stretches.start[indexes])
+    stop = np.searchsorted(cuts, stretches.end[indexes])
     counts = np.minimum(stop, np.append(first[1:], len(cuts))) - first
-    return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()), np.repeat(places, counts)
+    return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()), np.repeat(indexes, counts)

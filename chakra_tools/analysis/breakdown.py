@@ -1,4 +1,4 @@
-"""Share out each rank's step, by what went on and by phase. Either way the parts add up to the step."""
+"""Break each rank's step down, by activity and by phase. Either way the parts add up to the step."""
 
 from __future__ import annotations
 
@@ -50,11 +50,13 @@ def break_down(step: TypicalStep) -> list[RankTime]:
 
 class Breakdown:
     def __init__(self, replayed: Replayed) -> None:
-        self.job, self.activity, self.stages = replayed.job, Activity(replayed), stages_of(replayed.job)
+        self.job = replayed.job
+        self.activity = Activity(replayed)
+        self.stages = stages_of(replayed.job)
         self.phases = [*PHASES, "bubble"] if self.activity.in_pipeline.any() else PHASES
 
     def of(self, index: int, spans: list[tuple[int, int]]) -> RankTime:
-        """The mean of these stretches of a rank's replay."""
+        """Return the mean breakdown of these intervals of a rank's replay."""
         times: Counter[str] = Counter()
         for start, end in spans:
             times.update(_times(self.activity.moments(index, start, end)))
@@ -73,10 +75,11 @@ class Breakdown:
 
 
 def _times(moments: Moments) -> dict[str, int]:
-    kind, idle = moments.kind, moments.kind == IDLE
+    kind = moments.kind
+    idle = moments.kind == IDLE
     # The device had nothing to run. If a sync had just let the host go, that sync had drained it.
     begins_a_pause = idle & ~np.append(False, idle[:-1])
-    drained = idle & moments.host_wakes[np.maximum.accumulate(np.arange(len(idle)) * begins_a_pause)]
+    drained = idle & moments.host_wakes[np.maximum.accumulate(np.where(begins_a_pause, np.arange(len(idle)), 0))]
     parts = {
         "compute": (kind == COMPUTE) & ~moments.communicates,
         "overlapped": (kind == COMPUTE) & moments.communicates,
@@ -88,6 +91,6 @@ def _times(moments: Moments) -> dict[str, int]:
         "unexplained": kind == STALL,
         "unrecorded_graph": kind == GRAPH_STALL,
         "bubble": kind == BUBBLE,
-        **{name: (moments.phase == place) & (kind != BUBBLE) for place, name in enumerate(PHASES)},
+        **{name: (moments.phase == index) & (kind != BUBBLE) for index, name in enumerate(PHASES)},
     }
-    return {"step": int(moments.length.sum())} | {part: int(moments.length @ mask) for part, mask in parts.items()}
+    return {"step": int(moments.length.sum())} | {part: int(moments.length[mask].sum()) for part, mask in parts.items()}

@@ -42,7 +42,7 @@ def place_on_path(path: list[PathShare], *kinds: str) -> NodeRef | None:
 
 
 def of_any_job(
-    step: TypicalStep, times: list[RankTime], path: list[PathShare], calls: list[GroupTraffic]
+    step: TypicalStep, times: list[RankTime], path: list[PathShare], collectives: list[GroupTraffic]
 ) -> Iterator[Candidate]:
     idle = max((time.idle_us["host"] + time.idle_us["after_host_sync"]) / (time.step_us or 1) for time in times)
     waits = f"The device waits for the host for up to {idle:.0%} of a rank's step."
@@ -51,9 +51,9 @@ def of_any_job(
     yield Candidate("host", text, WhatIf(host_speed=2), ["--host-speed", "2"], place)
     if exposed := fmean(time.exposed_comm_us for time in times) / _mean_step(times):
         text = f"Communication is exposed for {exposed:.0%} of the step, waiting included. A network twice as fast"
-        doubt = "some peers were not traced, so part of this may be waiting, which no network shortens"
-        warnings = () if all(one.waiting_known for one in calls) else (doubt,)
-        place = max(calls, key=lambda one: one.transfer_us).place if calls else place
+        caveat = "some peers were not traced, so part of this may be waiting, which no network shortens"
+        warnings = () if all(traffic.waiting_known for traffic in collectives) else (caveat,)
+        place = max(collectives, key=lambda traffic: traffic.transfer_us).place if collectives else place
         yield Candidate("network", text, WhatIf(network_speed=2), ["--network-speed", "2"], place, warnings)
 
 
@@ -70,7 +70,9 @@ def of_the_loader(step: TypicalStep) -> Iterator[Candidate]:
 
 
 def of_slow_ranks(step: TypicalStep) -> Iterator[Candidate]:
-    job, nodes, timing = step.job, step.job.nodes, step.schedule.timing
+    job = step.job
+    nodes = step.job.nodes
+    timing = step.schedule.timing
     if len(job.ranks) < 2:
         return
     stages = stages_of(job)
@@ -78,7 +80,8 @@ def of_slow_ranks(step: TypicalStep) -> Iterator[Candidate]:
         indexes, speed = always_slower(job, times)
         if not len(indexes):
             continue
-        ranks, own = [job.ranks[index] for index in indexes], nodes.by_rank[indexes[0]]
+        ranks = [job.ranks[index] for index in indexes]
+        rank_rows = nodes.by_rank[indexes[0]]
         who = f"Ranks {short(rank_list(ranks))} take" if len(ranks) > 1 else f"Rank {ranks[0]} takes"
         if stages and all(stages.count(stages[index]) == 1 for index in indexes):
             who = f"Stage {rank_list(stages[index] for index in indexes)} ({who.rpartition(' ')[0].lower()}) takes"
@@ -86,42 +89,48 @@ def of_slow_ranks(step: TypicalStep) -> Iterator[Candidate]:
         what_if = WhatIf(gpu_speed=speed, ranks=ranks) if part == "device" else WhatIf(host_speed=speed, ranks=ranks)
         flags = ["--gpu-speed" if part == "device" else "--host-speed", f"{speed:g}", "--ranks", rank_list(ranks)]
         rows = step.within(
-            nodes.split_by_rank(job.computing)[indexes[0]] if part == "device" else np.arange(own.start, own.stop)
+            nodes.split_by_rank(job.computing)[indexes[0]]
+            if part == "device"
+            else np.arange(rank_rows.start, rank_rows.stop)
         )
         rows = rows[nodes.on_host[rows] == (part == "host")]
         warnings = () if len(job.steps) > 1 else ("only one step was traced, so it may have been chance",)
         yield Candidate("stragglers", text, what_if, flags, step.longest(rows, timing.work[rows]), warnings)
 
 
-def only(name: str, names: tuple[str, ...]) -> str:
-    """A short pattern that matches no other name."""
-    length, rivals = _SHORTEST_PREFIX, [other for other in names if other != name]
-    while (rivals := [other for other in rivals if other.startswith(name[:length])]) and length <= len(name):
+def pattern_for(name: str, names: tuple[str, ...]) -> str:
+    """Return a short regular expression that matches this name and none of the others."""
+    length = _SHORTEST_PREFIX
+    rivals = [other for other in names if other != name and other.startswith(name[:length])]
+    while rivals and length <= len(name):
         length += 1
-    return "^" + re.escape(name[:length]).replace("\\ ", " ") + ("$" if length > len(name) else "")
+        rivals = [other for other in rivals if other.startswith(name[:length])]
+    prefix = re.escape(name[:length]).replace("\\ ", " ")
+    return f"^{prefix}$" if length > len(name) else f"^{prefix}"
 
 
 def of_a_device(times: list[RankTime], costliest: HotSpot, names: tuple[str, ...]) -> Iterator[Candidate]:
     computing = fmean(time.compute_us + time.overlapped_comm_us for time in times) / _mean_step(times)
     text = f"The device computes for {computing:.0%} of the step. One twice as fast"
     yield Candidate("device", text, WhatIf(gpu_speed=2), ["--gpu-speed", "2"], costliest.place)
-    regex, took = only(costliest.name, names), ms(costliest.time_us * 1000)
+    regex = pattern_for(costliest.name, names)
+    took = ms(costliest.time_us * 1000)
     text = f"The costliest kernel is {short(costliest.name, 48)} ({took}). Making it twice as fast"
     yield Candidate("kernel", text, WhatIf(op_speeds={regex: 2}), ["--op-speed", f"{regex}=2"], costliest.place)
 
 
 def of_the_program(
-    step: TypicalStep, path: list[PathShare], syncs: list[HotSpot], calls: list[GroupTraffic]
+    step: TypicalStep, path: list[PathShare], syncs: list[HotSpot], collectives: list[GroupTraffic]
 ) -> Iterator[Candidate]:
-    """These need the kinds of edge that only our own graphs have."""
+    """Yield the edits of the program. They need the kinds of edge that only our own graphs have."""
     if syncs:
         where = short(syncs[0].name, 48) + (f" at {short(syncs[0].source, 80)}" if syncs[0].source else "")
         text = f"The host blocks on the device, longest in {where}. Removing its syncs"
         yield Candidate("syncs", text, WhatIf(no_host_syncs=""), ["--no-host-syncs"], syncs[0].place)
-    if calls:
+    if collectives:
         text = "Some collectives are waited for at once. Running them on the compute stream"
         what_if = WhatIf(collectives_on_compute_stream=True)
-        yield Candidate("stream", text, what_if, ["--collectives-on-compute-stream"], calls[0].place)
+        yield Candidate("stream", text, what_if, ["--collectives-on-compute-stream"], collectives[0].place)
     phases = [name for name in ("forward", "backward", "optimizer") if len(step.phases.spans(name)[0].start)]
     if plan := ",".join(phases).replace("forward,backward", "forward+backward"):
         text = f"The host launches kernels one by one. Replaying {plan.replace(',', ' and ')} as CUDA graphs"

@@ -1,7 +1,8 @@
-"""What each group's calls cost in a step, and who keeps the others waiting."""
+"""What each group's collectives cost in a step, and which ranks keep the others waiting."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -42,26 +43,44 @@ class GroupTraffic:
 
 
 def stragglers(step: TypicalStep, times: list[RankTime]) -> list[Straggler]:
-    job, schedule = step.job, step.schedule
+    job = step.job
+    schedule = step.schedule
     if not len(job.collectives):
         return []
-    rank_index, weight = job.nodes.rank_index(job.comm_ops.node), step.weights(job.comm_ops.node)
+    rank_count = len(job.ranks)
+    comm_nodes = job.comm_ops.node
+    rank_index = job.nodes.rank_index(comm_nodes)
+    weight = step.weights(comm_nodes)
+    waiting_ns = schedule.waiting * weight
+
     kept_waiting = np.flatnonzero(schedule.waited_for != NO_ROW)
-    latecomers, lost = schedule.waited_for[kept_waiting], (schedule.waiting * weight)[kept_waiting] / 1000
-    caused, suffered = (np.bincount(rank_index[calls], lost, len(times)) for calls in (latecomers, kept_waiting))
-    worst = step.examples(job.comm_ops.node[latecomers], rank_index[latecomers], lost)
-    own = step.examples(job.comm_ops.node, rank_index, schedule.waiting * weight)
-    places = [worst.get(index) or own.get(index) for index in range(len(times))]
-    latecomers = np.unique(latecomers)
-    last = np.ceil(np.bincount(rank_index[latecomers], weight[latecomers], len(times))).astype(int)
-    shares = [(time.overlapped_comm_us + time.exposed_comm_us) / (time.step_us or 1) for time in times]
-    found = map(Straggler, job.ranks, last.tolist(), caused.tolist(), suffered.tolist(), shares, places)
-    return sorted(found, key=lambda one: -one.others_lose_us)
+    latecomers = schedule.waited_for[kept_waiting]
+    lost_us = waiting_ns[kept_waiting] / 1000
+    caused_us = np.bincount(rank_index[latecomers], lost_us, rank_count).tolist()
+    suffered_us = np.bincount(rank_index[kept_waiting], lost_us, rank_count).tolist()
+    most_awaited = step.examples(comm_nodes[latecomers], rank_index[latecomers], lost_us)
+    longest_wait = step.examples(comm_nodes, rank_index, waiting_ns)
+    distinct_latecomers = np.unique(latecomers)
+    times_last = np.bincount(rank_index[distinct_latecomers], weight[distinct_latecomers], rank_count)
+
+    ranks = [
+        Straggler(
+            rank=time.rank,
+            times_last=math.ceil(times_last[index]),
+            others_lose_us=caused_us[index],
+            waiting_us=suffered_us[index],
+            in_communication=(time.overlapped_comm_us + time.exposed_comm_us) / (time.step_us or 1),
+            place=most_awaited.get(index) or longest_wait.get(index),
+        )
+        for index, time in enumerate(times)
+    ]
+    return sorted(ranks, key=lambda straggler: -straggler.others_lose_us)
 
 
 def traffic_by_group(step: TypicalStep, by_size: bool = False) -> list[GroupTraffic]:
-    """With `by_size`, only sizes near the same power of two go together."""
-    job, weight = step.job, step.weights(step.job.comm_ops.node)
+    """Return the traffic of each group and kind. With `by_size`, each power of two of the size gets an entry too."""
+    job = step.job
+    weight = step.weights(step.job.comm_ops.node)
     alike: dict[tuple[str, str, int], list[int]] = defaultdict(list)
     for row in np.flatnonzero(weight).tolist():
         comm = job.comm_ops.records[row]
@@ -71,17 +90,18 @@ def traffic_by_group(step: TypicalStep, by_size: bool = False) -> list[GroupTraf
     descriptions = {group.name: group.description for info in job.infos for group in info.groups}
     sizes = np.array([max(0, comm.bytes) for comm in job.comm_ops.records], dtype=float)
     figures = np.stack([np.ones(len(sizes)), sizes, step.schedule.waiting, step.schedule.timing.transfer]) * weight
-    rank_index, found = job.nodes.rank_index(job.comm_ops.node), []
+    rank_index = job.nodes.rank_index(job.comm_ops.node)
+    traffic = []
     is_matched = step.schedule.timing.transfer == 0
     is_matched[job.collectives.comm_op] = True
     for (group, kind, _), rows in alike.items():
-        members = len(job.members.get(group, ())) or int(group == _ALONE)
+        members = 1 if group == _ALONE else len(job.members.get(group, ()))
         callers = len(set(rank_index[rows].tolist()))
         calls, size, waiting, transfer = (figures[:, rows].sum(axis=1) / callers).tolist()
         is_known = all(job.comm_ops.records[row].bytes >= 0 for row in rows)
         has_bandwidth = is_known and transfer and size and members > 1
         bandwidth = size * bus_factor(kind, members) / transfer if has_bandwidth else None
-        found.append(
+        traffic.append(
             GroupTraffic(
                 group=group,
                 description=descriptions.get(group, ""),
@@ -97,4 +117,4 @@ def traffic_by_group(step: TypicalStep, by_size: bool = False) -> list[GroupTraf
                 place=step.longest(job.comm_ops.node[rows], figures[2:, rows].sum(axis=0)),
             )
         )
-    return sorted(found, key=lambda one: -one.waiting_us - one.transfer_us)
+    return sorted(traffic, key=lambda entry: -entry.waiting_us - entry.transfer_us)

@@ -46,7 +46,9 @@ class PathShare:
 
 class _Walker:
     def __init__(self, schedule: Schedule, carry: Carry | None) -> None:
-        self.schedule, self.nodes, calls = schedule, schedule.graphs.nodes, schedule.graphs.comm_ops.node
+        self.schedule = schedule
+        self.nodes = schedule.graphs.nodes
+        calls = schedule.graphs.comm_ops.node
         self.held_by = lru_cache(maxsize=64)(schedule.held_by)
         waited = np.flatnonzero(schedule.waited_for != NO_ROW)
         self.latecomers = dict(zip(calls[waited].tolist(), calls[schedule.waited_for[waited]].tolist(), strict=True))
@@ -57,61 +59,71 @@ class _Walker:
             self.carried = dict(zip(schedule.release.nodes[held].tolist(), holders, strict=True))
 
     def before(self, row: int) -> tuple[int, int]:
-        """The node that let this one start, and how much further back its turn lies."""
+        """Return the node that let this one start, and how much earlier its turn of the step was."""
         if row in self.carried:
             return self.carried[row]
         index = self.nodes.lanes.rank_index.item(self.nodes.lane.item(row))
         return self.held_by(index).item(row - self.nodes.first.item(index)), 0
 
     def walk(self, row: int, since: int) -> Path:
-        """A collective begins when its last member came, on whose rank the path goes on."""
-        ends, earlier_by = self.schedule.end, 0
-        found: dict[tuple[int, int], tuple[int, int]] = {}
-        while row != NO_ROW and (row, earlier_by) not in found and ends.item(row) - earlier_by > since:
+        """Follow the path back from a node to the time `since`. At a collective it moves to the rank that came last."""
+        ends = self.schedule.end
+        earlier_by = 0
+        visited: dict[tuple[int, int], tuple[int, int]] = {}
+        while row != NO_ROW and (row, earlier_by) not in visited and ends.item(row) - earlier_by > since:
             holder = self.latecomers.get(row, row)
             before, further = self.before(holder)
             start = self.schedule.start(np.array([holder])).item() if before == NO_ROW else ends.item(before) - further
-            found[row, earlier_by] = max(since, start - earlier_by), ends.item(row) - earlier_by
-            row, earlier_by = before, earlier_by + further
-        columns = [(row, *times, earlier_by) for (row, earlier_by), times in reversed(found.items())]
+            visited[row, earlier_by] = max(since, start - earlier_by), ends.item(row) - earlier_by
+            row = before
+            earlier_by = earlier_by + further
+        columns = [(row, *times, earlier_by) for (row, earlier_by), times in reversed(visited.items())]
         return Path(*np.array(columns, dtype=np.int64).reshape(-1, 4).T)
 
 
-def path_in_window(job: Job, schedule: Schedule, place: int | None) -> Path:
-    """Through the whole window, or through one of its steps."""
+def path_in_window(job: Job, schedule: Schedule, step_index: int | None) -> Path:
+    """Return the critical path through the whole window, or through one of its steps."""
     walker = _Walker(schedule, None)
-    if place is None:
+    if step_index is None:
         return walker.walk(int(schedule.end.argmax()), NEVER)
     ends = step_ends(job, schedule.end[job.steps.tails], schedule.timing.work)
-    index = int(ends[:, place].argmax())
-    return walker.walk(_last_node(job, schedule, index, place), int(ends[index, place - 1]) if place else NEVER)
-
-
-def _last_node(job: Job, schedule: Schedule, rank_index: int, place: int) -> int:
-    steps = job.steps
-    own = (
-        steps.tail_ends_step & (steps.of_node[steps.tails] == place) & (job.nodes.rank_index(steps.tails) == rank_index)
+    index = int(ends[:, step_index].argmax())
+    return walker.walk(
+        _last_node(job, schedule, index, step_index), int(ends[index, step_index - 1]) if step_index else NEVER
     )
-    rows = steps.tails[own]
-    overhang = schedule.timing.work[rows] * (1 - steps.tail_inside[own])
+
+
+def _last_node(job: Job, schedule: Schedule, rank_index: int, step_index: int) -> int:
+    steps = job.steps
+    is_candidate = (
+        steps.tail_ends_step
+        & (steps.of_node[steps.tails] == step_index)
+        & (job.nodes.rank_index(steps.tails) == rank_index)
+    )
+    rows = steps.tails[is_candidate]
+    overhang = schedule.timing.work[rows] * (1 - steps.tail_inside[is_candidate])
     return int(rows[(schedule.end[rows] - overhang).argmax()]) if len(rows) else NO_ROW
 
 
 def by_operator(step: TypicalStep) -> list[PathShare]:
-    """The path through the slowest rank's step."""
-    job, index, walker = step.job, step.periods.slowest, _Walker(step.schedule, step.periods.carry)
+    """Return the critical path through the slowest rank's step, summed by operator."""
+    job = step.job
+    index = step.periods.slowest
+    walker = _Walker(step.schedule, step.periods.carry)
     times: dict[tuple[str, str], float] = defaultdict(float)
     longest: dict[tuple[str, str], tuple[int, int]] = defaultdict(lambda: (0, NO_ROW))
-    ranks, bounds = defaultdict(set), step.bounds(index)
-    for place, start, end in bounds:
-        path = walker.walk(_last_node(job, step.schedule, index, place), start)
+    ranks = defaultdict(set)
+    bounds = step.bounds(index)
+    for step_index, start, end in bounds:
+        path = walker.walk(_last_node(job, step.schedule, index, step_index), start)
         path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
         for operator, kind, rank_index, time, row in (*_on_the_host(step, path), *_elsewhere(step, path)):
             if time:
                 times[operator, kind] += time / len(bounds)
                 ranks[operator, kind].add(job.ranks[rank_index])
                 longest[operator, kind] = max(longest[operator, kind], (time, row))
-    total, ordered = sum(times.values()), sorted(times, key=lambda key: -times[key])
+    total = sum(times.values())
+    ordered = sorted(times, key=lambda key: -times[key])
     return [
         PathShare(*key, times[key] / 1000, times[key] / total, sorted(ranks[key]), node_ref_of(job, longest[key][1]))
         for key in ordered
@@ -119,7 +131,8 @@ def by_operator(step: TypicalStep) -> list[PathShare]:
 
 
 def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
-    job, nodes = step.job, step.job.nodes
+    job = step.job
+    nodes = step.job.nodes
     path = Path(*(column[nodes.on_host[path.row]] for column in path))
     pieces = split_by_owner(job, step.waits, path.row)
     start, end, earlier_by = (column[pieces.place] for column in path[1:])
@@ -134,7 +147,8 @@ def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
 
 
 def _elsewhere(step: TypicalStep, path: Path) -> Iterator[_Share]:
-    job, nodes = step.job, step.job.nodes
+    job = step.job
+    nodes = step.job.nodes
     path = Path(*(column[~nodes.on_host[path.row]] for column in path))
     calls = np.where(job.is_comm[path.row], np.searchsorted(job.comm_ops.node, path.row), NO_ROW)
     stalls = np.append(step.stalls.cause, NO_ROW)[positions_in(step.stalls.row, path.row)]

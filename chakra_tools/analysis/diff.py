@@ -58,17 +58,25 @@ class Diff:
 
 
 def compare(prefixes: tuple[str, str], runs: tuple[Run, Run]) -> Diff:
-    (a, of_a), (b, of_b) = map(_summary, prefixes, runs)
-    notes, shares = Notes(), [profiler_share(run.job.infos) for run in runs]
-    if abs(shares[0] - shares[1]) > _UNLIKE_PROFILERS:
-        text = f"the profiler is about {shares[0]:.0%} of the first step and {shares[1]:.0%} of the second"
+    first, first_times = _summary(prefixes[0], runs[0])
+    second, second_times = _summary(prefixes[1], runs[1])
+    notes = Notes()
+    first_share = profiler_share(runs[0].job.infos)
+    second_share = profiler_share(runs[1].job.infos)
+    if abs(first_share - second_share) > _UNLIKE_PROFILERS:
+        text = f"the profiler is about {first_share:.0%} of the first step and {second_share:.0%} of the second"
         notes.say("warning", "profilers_differ", f"{text}, so some of the change may be the profiler's")
     for prefix, run in zip(prefixes, runs, strict=True):
         for note in run.job.notes:
-            notes.say(note.kind, note.key, f"{prefix}: {str(note).removeprefix(f'{note.kind}: ')}")
-    lists = {key: _changes(of_a[key], of_b[key]) for key in of_a}
+            text = str(note).removeprefix(f"{note.kind}: ")
+            notes.say(note.kind, note.key, f"{prefix}: {text}")
     return Diff(
-        a, b, b.step_us - a.step_us, b.step_us / a.step_us - 1 if a.step_us else None, **lists, notes=list(notes)
+        a=first,
+        b=second,
+        change_us=second.step_us - first.step_us,
+        change=second.step_us / first.step_us - 1 if first.step_us else None,
+        **{table: _changes(first_times[table], second_times[table]) for table in first_times},
+        notes=list(notes),
     )
 
 
@@ -76,10 +84,10 @@ def _summary(prefix: str, run: Run) -> tuple[Side, dict[str, Times]]:
     step = TypicalStep(run, None)
     times = break_down(step)
     collectives: Times = defaultdict(float)
-    for calls in traffic_by_group(step):
-        group = calls.description if calls.description not in ("", "undefined") else calls.group
-        name = f"{calls.kind} in {group}" if group else calls.kind
-        collectives[name] += (calls.waiting_us + calls.transfer_us) * calls.callers / len(times)
+    for traffic in traffic_by_group(step):
+        group = traffic.description if traffic.description not in ("", "undefined") else traffic.group
+        name = f"{traffic.kind} in {group}" if group else traffic.kind
+        collectives[name] += (traffic.waiting_us + traffic.transfer_us) * traffic.callers / len(times)
     return Side(prefix, len(times), step.periods.of_job / 1000, run.job.changes), {
         "phases": _means([time.phases_us for time in times]),
         "breakdown": _means(list(map(_parts, times))),
@@ -103,31 +111,35 @@ def _means(by_rank: list[Times]) -> Times:
 
 
 def _operators(step: TypicalStep) -> Times:
-    job, nodes, work = step.job, step.job.nodes, step.schedule.timing.work
-    gap, is_step = len(nodes.names), nodes.names_where(STEP_RECORD.search)
+    job = step.job
+    nodes = step.job.nodes
+    work = step.schedule.timing.work
+    gap = len(nodes.names)
+    is_step = nodes.names_where(STEP_RECORD.search)
     launched = step.within(job.computing[nodes.parent[job.computing] != NO_ROW])
     launched = launched[~is_step[nodes.name[nodes.parent[launched]]]]
     totals = np.bincount(
         operators_of(nodes, launched), nodes.length[launched] * step.weights(launched), gap + 1
     ).astype(float)
-    for own in nodes.by_rank:
-        rows = step.within(own.start + np.flatnonzero(nodes.on_host[own]))
+    for rank_rows in nodes.by_rank:
+        rows = step.within(rank_rows.start + np.flatnonzero(nodes.on_host[rank_rows]))
         pieces = split_by_owner(job, step.waits, rows)
         is_gap = (pieces.owner == NO_ROW) | is_step[nodes.name[pieces.owner]]
         times = (work[rows] * step.weights(rows))[pieces.place] * (pieces.end - pieces.start)
         totals += np.bincount(np.where(is_gap, gap, operators_of(nodes, pieces.owner)), times, gap + 1)
-    found: Times = {}
+    times_us: Times = {}
     for name, total in zip((*nodes.names, "[host gap]"), totals.tolist(), strict=True):
-        found[name] = found.get(name, 0) + total / len(job.ranks) / 1000
-    return found
+        times_us[name] = times_us.get(name, 0) + total / len(job.ranks) / 1000
+    return times_us
 
 
 def _changes(a: Times, b: Times) -> list[Change]:
-    """What takes no time is not there."""
-    found = []
+    """Return the change of each item. One that takes no time counts as absent."""
+    changes = []
     for name in a | b:
-        before, after = (round(times.get(name, 0), 3) or None for times in (a, b))
+        before = round(a.get(name, 0), 3) or None
+        after = round(b.get(name, 0), 3) or None
         if before or after:
             status = "came" if before is None else "went" if after is None else "stayed"
-            found.append(Change(name, before, after, round((after or 0) - (before or 0), 3), status))
-    return sorted(found, key=lambda change: (-abs(change.change_us), change.name))
+            changes.append(Change(name, before, after, round((after or 0) - (before or 0), 3), status))
+    return sorted(changes, key=lambda change: (-abs(change.change_us), change.name))

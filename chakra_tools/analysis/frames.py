@@ -32,8 +32,10 @@ class Frames:
     length: Array
 
     def nodes(self) -> pd.DataFrame:
-        job, nodes = self.job, self.job.nodes
-        rows, ids = np.arange(len(nodes)), np.concatenate(nodes.ids)
+        job = self.job
+        nodes = self.job.nodes
+        rows = np.arange(len(nodes))
+        ids = np.concatenate(nodes.ids)
         kernel = np.full(len(nodes), NO_ROW)
         kernel[job.costs.node] = job.costs.kernel
         flops, size = self._costs()
@@ -47,9 +49,9 @@ class Frames:
                 "parent": pd.arrays.IntegerArray(ids[nodes.parent], nodes.parent == NO_ROW),
                 "phase": _texts(PHASES, Phases(job).of_nodes()),
                 **self._times(rows),
-                "family": _texts([one.family for one in job.costs.kernels], kernel),
-                "dtype": _texts([one.dtype for one in job.costs.kernels], kernel),
-                "grid": _texts(["x".join(map(str, one.grid)) for one in job.costs.kernels], kernel),
+                "family": _texts([description.family for description in job.costs.kernels], kernel),
+                "dtype": _texts([description.dtype for description in job.costs.kernels], kernel),
+                "grid": _texts(["x".join(map(str, description.grid)) for description in job.costs.kernels], kernel),
                 "flops": flops,
                 "bytes": size,
             }
@@ -57,7 +59,8 @@ class Frames:
 
     def collectives(self) -> pd.DataFrame:
         """A row for each rank's part. The parts of one call share a number in `collective`."""
-        job, records = self.job, self.job.comm_ops.records
+        job = self.job
+        records = self.job.comm_ops.records
         number = np.full(len(records), NO_ROW)
         number[job.collectives.comm_op] = job.collectives.of_member
         return pd.DataFrame(
@@ -77,13 +80,15 @@ class Frames:
 
     def operators(self) -> pd.DataFrame:
         """A row for each operator with its shapes and types. Figures are sums over all ranks and steps."""
-        job, nodes = self.job, self.job.nodes
+        job = self.job
+        nodes = self.job.nodes
         rows = np.flatnonzero(nodes.operator != NO_ROW)
         children = np.flatnonzero(nodes.on_host & (nodes.parent != NO_ROW))
         in_children = np.bincount(nodes.parent[children], self.length[children], len(nodes))
         kernels = job.computing[nodes.parent[job.computing] != NO_ROW]
         of_kernel = nodes.operator[nodes.parent[kernels]]
-        kernels, of_kernel = kernels[of_kernel != NO_ROW], of_kernel[of_kernel != NO_ROW]
+        kernels = kernels[of_kernel != NO_ROW]
+        of_kernel = of_kernel[of_kernel != NO_ROW]
 
         def total(operators: Array, values: Array | None = None) -> Array:
             return np.bincount(operators, values, len(job.operators))
@@ -101,7 +106,8 @@ class Frames:
         return frame.sort_values(["device_us", "self_us"], ascending=False, ignore_index=True)
 
     def _places(self, rows: Array) -> dict[str, Any]:
-        job, step = self.job, self.job.steps.of_node[rows]
+        job = self.job
+        step = self.job.steps.of_node[rows]
         return {
             "rank": np.array(job.ranks)[job.nodes.rank_index(rows)],
             "id": np.concatenate(job.nodes.ids)[rows],
@@ -117,7 +123,7 @@ class Frames:
         }
 
     def _costs(self) -> tuple[Any, Any]:
-        """Without the least figures that ASTRA-sim is given where the true ones are unknown."""
+        """Return each node's FLOPs and bytes, with null for the stand-ins of unknown costs."""
         costs = self.job.costs
         flops, size = np.full((2, len(self.job.nodes)), -1)
         is_copy = np.isin(self.job.nodes.role[costs.node], (Role.GPU_MEMCPY, Role.GPU_MEMSET))
@@ -132,7 +138,7 @@ def _known(values: Array) -> Any:
     return pd.arrays.IntegerArray(values.astype(np.int64), values < 0)
 
 
-def _texts(texts: Sequence[str], places: Array) -> Any:
+def _texts(texts: Sequence[str], indexes: Array) -> Any:
     distinct = {text: code for code, text in enumerate(dict.fromkeys(filter(None, texts)))}
     codes = np.array([*(distinct.get(text, NO_ROW) for text in texts), NO_ROW])
-    return pd.Categorical.from_codes(codes[places], pd.Index(list(distinct), dtype=object))
+    return pd.Categorical.from_codes(codes[indexes], pd.Index(list(distinct), dtype=object))

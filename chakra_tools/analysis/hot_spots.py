@@ -26,39 +26,45 @@ class HotSpot:
 
 
 def blocking_syncs(step: TypicalStep, sites: Sites) -> list[HotSpot]:
-    job, rows = step.job, step.within(host_syncs(step.job))
-    start, before = step.schedule.start(rows), job.previous[rows]
+    job = step.job
+    rows = step.within(host_syncs(step.job))
+    start = step.schedule.start(rows)
+    before = job.previous[rows]
     blocked = np.where(before == NO_ROW, 0, start - step.schedule.end[before])
     spots = _tally(step, rows, outermost_operators(job.nodes, rows), job.nodes.name[rows], blocked)
     for spot in spots:
-        if spot.place and len(sites.own):
+        if spot.place and len(sites.site_of_node):
             (site,) = sites.of(job.nodes.rows_of(job.ranks.index(spot.place.rank), [spot.place.node]))
             spot.source = sites.names[site][1]
     return spots
 
 
 def kernels(step: TypicalStep) -> list[HotSpot]:
-    nodes, rows = step.job.nodes, step.within(step.job.computing)
+    nodes = step.job.nodes
+    rows = step.within(step.job.computing)
     operators = np.where(nodes.parent[rows] == NO_ROW, len(nodes.names), operators_of(nodes, rows))
     return _tally(step, rows, nodes.name[rows], operators, nodes.length[rows])
 
 
 def _tally(step: TypicalStep, rows: Array, names: Array, details: Array, times: Array) -> list[HotSpot]:
-    """Names and details are places in `Nodes.names`; the place after its last stands for none."""
-    texts, weight, ranks = (*step.job.nodes.names, ""), step.weights(rows), len(step.job.ranks)
-    calls, totals = np.bincount(names, weight), (np.bincount(names, weight * times) / ranks / 1000).tolist()
+    """Sum the rows by name. `names` and `details` index `Nodes.names`, where the index after the last means none."""
+    texts = (*step.job.nodes.names, "")
+    weight = step.weights(rows)
+    ranks = len(step.job.ranks)
+    calls = np.bincount(names, weight)
+    totals = (np.bincount(names, weight * times) / ranks / 1000).tolist()
     pairs, counts = np.unique(names.astype(np.int64) * len(texts) + details, return_counts=True)
     commonest = dict(divmod(pair, len(texts)) for pair in pairs[np.argsort(counts, kind="stable")].tolist())
-    places = step.examples(rows, names, times)
-    found = [
+    examples = step.examples(rows, names, times)
+    spots = [
         HotSpot(
             texts[name],
             texts[detail],
             int(np.ceil(calls[name])),
             totals[name],
             float(calls[name]) / ranks,
-            places[name],
+            examples[name],
         )
         for name, detail in commonest.items()
     ]
-    return sorted(found, key=lambda spot: (-spot.time_us, spot.name))
+    return sorted(spots, key=lambda spot: (-spot.time_us, spot.name))

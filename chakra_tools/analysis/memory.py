@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.hardware.gpu import Gpu, usable_bytes
 from chakra_tools.model.job import Graphs
+from chakra_tools.records import Memory
 
 
 @dataclass
@@ -23,25 +24,29 @@ class RankMemory:
 
 
 def memory_of(graphs: Graphs, gpus: list[Gpu | None]) -> list[RankMemory]:
-    found = []
-    for rank, info, gpu in zip(graphs.ranks, graphs.infos, gpus, strict=True):
-        capacity = usable_bytes(gpu) if gpu else None
-        if (memory := info.memory) is None:
-            found.append(RankMemory(rank, None, None, False, {}, None, capacity, None, None))
-            continue
-        fits = None if capacity is None or (memory.is_partial and memory.peak <= capacity) else memory.peak <= capacity
-        place = NodeRef(rank, max(memory.curve, key=lambda point: point[1])[0]) if memory.curve else None
-        found.append(
-            RankMemory(
-                rank,
-                memory.peak,
-                memory.found_by,
-                memory.is_partial,
-                memory.parts,
-                memory.reserved,
-                capacity,
-                fits,
-                place,
-            )
-        )
-    return found
+    return [_of_rank(rank, info.memory, gpu) for rank, info, gpu in zip(graphs.ranks, graphs.infos, gpus, strict=True)]
+
+
+def _of_rank(rank: int, memory: Memory | None, gpu: Gpu | None) -> RankMemory:
+    capacity = usable_bytes(gpu) if gpu else None
+    fits = None
+    if memory and capacity is not None:
+        if memory.peak > capacity:
+            fits = False
+        elif not memory.is_partial:  # otherwise the true peak may be higher
+            fits = True
+    peak_node = None
+    if memory and memory.curve:
+        node_id, _ = max(memory.curve, key=lambda point: point[1])
+        peak_node = NodeRef(rank, node_id)
+    return RankMemory(
+        rank=rank,
+        peak_bytes=memory.peak if memory else None,
+        found_by=memory.found_by if memory else None,
+        at_least=memory.is_partial if memory else False,
+        parts=memory.parts if memory else {},
+        reserved_bytes=memory.reserved if memory else None,
+        capacity_bytes=capacity,
+        fits=fits,
+        place=peak_node,
+    )

@@ -24,32 +24,36 @@ class RankWork(NamedTuple):
 
 
 def rank_work(job: Job, timing: Timing) -> RankWork:
-    nodes, count = job.nodes, len(job.steps)
+    nodes = job.nodes
+    count = len(job.steps)
 
     def by_step(rows: Array | slice, times: Array) -> Array:
         return np.bincount(job.steps.of_node[rows] + 1, times, count + 1)[1:]
 
     device = [by_step(rows, timing.work[rows]) for rows in nodes.split_by_rank(job.computing)]
     host = [
-        by_step(rows, timing.work[rows] * (nodes.on_host[rows] & ~loading.holds(nodes.start[rows])))
+        by_step(rows, np.where(nodes.on_host[rows] & ~loading.holds(nodes.start[rows]), timing.work[rows], 0))
         for rows, loading in zip(nodes.by_rank, Phases(job).spans("data"), strict=True)
     ]
     return RankWork(np.array(device, dtype=float), np.array(host, dtype=float))
 
 
 def against_the_others(job: Job, times: Array) -> Array:
-    """Each time over the median of the ranks of its stage; a rank that is alone there is held against all."""
-    stages, found = np.array(stages_of(job) or [0] * len(job.ranks)), np.ones(times.shape)
+    """Divide each time by the median of the ranks in its pipeline stage. A rank that is alone there is compared with
+    all.
+    """
+    stages = np.array(stages_of(job) or [0] * len(job.ranks))
+    ratios = np.ones(times.shape)
     for stage in np.unique(stages):
-        own = stages == stage
-        fellows = np.sort(times[own] if own.sum() > 1 else times, axis=0)
+        in_stage = stages == stage
+        fellows = np.sort(times[in_stage] if in_stage.sum() > 1 else times, axis=0)
         usual = fellows[(len(fellows) - 1) // 2]  # the lower middle, so that of two ranks one is the measure
-        found[own] = np.where(usual > 0, times[own] / np.maximum(usual, 1), 1)
-    return found
+        ratios[in_stage] = np.where(usual > 0, times[in_stage] / np.maximum(usual, 1), 1)
+    return ratios
 
 
 def always_slower(job: Job, times: Array) -> tuple[Array, float]:
-    """The rank indexes that are slowest step after step, and how many times as long they take."""
+    """Return the indexes of the ranks that are slowest step after step, and how many times as long they take."""
     ratios = against_the_others(job, times)
     typical = np.where((ratios > _SLOWER).mean(axis=1) >= _NEARLY_ALL, np.median(ratios, axis=1), 1)
     worst = np.flatnonzero((typical > _SLOWER) & (typical >= (1 + typical.max()) / 2))
@@ -57,6 +61,7 @@ def always_slower(job: Job, times: Array) -> tuple[Array, float]:
 
 
 def helps_each_step(before: Array, after: Array) -> bool:
-    """Of the steps' periods. The first is left out where there are others, as it holds the ranks' start."""
-    before, after = (steps.max(axis=0)[min(1, steps.shape[1] - 1) :] for steps in (before, after))
+    """Tell whether nearly every step is shorter. The first is left out if there are others, since it holds the start."""
+    before = before.max(axis=0)[min(1, before.shape[1] - 1) :]
+    after = after.max(axis=0)[min(1, after.shape[1] - 1) :]
     return bool((after < before * 0.998).mean() >= _NEARLY_ALL)

@@ -169,20 +169,19 @@ def _outline(step: TypicalStep) -> StepOutline:
 
 
 def _candidates(step: TypicalStep, real: StepOutline, report: Report) -> list[candidates.Candidate]:
-    found = [*candidates.of_any_job(step, real.times, real.path, report.collectives), *candidates.of_slow_ranks(step)]
-    found += candidates.of_the_loader(step)
+    ideas = [*candidates.of_any_job(step, real.times, real.path, report.collectives), *candidates.of_slow_ranks(step)]
+    ideas += candidates.of_the_loader(step)
     if report.kernels:
-        found += candidates.of_a_device(real.times, report.kernels[0], step.job.nodes.names)
+        ideas += candidates.of_a_device(real.times, report.kernels[0], step.job.nodes.names)
     if report.kernels and step.job.is_ours.all():
-        found += candidates.of_the_program(step, real.path, report.host_syncs, report.collectives)
-    return found
+        ideas += candidates.of_the_program(step, real.path, report.host_syncs, report.collectives)
+    return ideas
 
 
 def _steps(baseline: Baseline) -> list[ReplayedStep]:
     job = baseline.run.job
-    profiled, simulated = (
-        (times.max(axis=0) / 1000).tolist() for times in (profiled_steps(job), baseline.window.steps)
-    )
+    profiled = (profiled_steps(job).max(axis=0) / 1000).tolist()
+    simulated = (baseline.window.steps.max(axis=0) / 1000).tolist()
     return [
         ReplayedStep(number, measured if job.is_ours.all() else None, replayed)
         for number, measured, replayed in zip(job.steps.numbers, profiled, simulated, strict=True)
@@ -191,11 +190,13 @@ def _steps(baseline: Baseline) -> list[ReplayedStep]:
 
 def _phases(step: TypicalStep, times: list[RankTime]) -> list[PhaseTime]:
     """A phase's place is its longest host node on the slowest rank; the bubble's is the longest wait of a transfer."""
-    job, index = step.job, step.periods.slowest
-    own = job.nodes.by_rank[index]
-    rows = step.within(own.start + np.flatnonzero(job.nodes.on_host[own]))
+    job = step.job
+    index = step.periods.slowest
+    rank_rows = job.nodes.by_rank[index]
+    rows = step.within(rank_rows.start + np.flatnonzero(job.nodes.on_host[rank_rows]))
     longest = step.examples(rows, step.phases.at(index, job.nodes.start[rows]).astype(int), job.nodes.duration[rows])
-    waits = step.schedule.waiting * step.weights(job.comm_ops.node) * job.comm_ops.where(lambda call: call.peer >= 0)
+    is_transfer = job.comm_ops.where(lambda comm: comm.peer >= 0)
+    waits = np.where(is_transfer, step.schedule.waiting * step.weights(job.comm_ops.node), 0)
     places = {PHASES[phase]: place for phase, place in longest.items()} | {
         "bubble": step.longest(job.comm_ops.node, waits)
     }
@@ -205,7 +206,7 @@ def _phases(step: TypicalStep, times: list[RankTime]) -> list[PhaseTime]:
     ]
 
 
-def _trust(baseline: Baseline, own: Notes) -> Trust:
+def _trust(baseline: Baseline, report_notes: Notes) -> Trust:
     job = baseline.run.job
     lengths = zip(job.infos, baseline.window.lengths.tolist(), strict=True)
     errors = [length / info.profiled - 1 for info, length in lengths if info.profiled]
@@ -220,7 +221,7 @@ def _trust(baseline: Baseline, own: Notes) -> Trust:
         recorded_edges=_edge_counts(job, inferred=False),
         inferred_edges=_edge_counts(job, inferred=True),
         changes=job.changes,
-        notes=[*map(str, (*job.notes, *baseline.lag_notes, *own)), *merge_notes(notes)],
+        notes=[*map(str, (*job.notes, *baseline.lag_notes, *report_notes)), *merge_notes(notes)],
     )
 
 

@@ -12,12 +12,11 @@ import numpy as np
 
 from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.hardware.gpu import Gpu
-from chakra_tools.kernels.catalogue import UNKNOWN_COST, arithmetic_of, flops_from_shapes
-from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, dtype_of_tensors, family_named
-from chakra_tools.model.info import Kernel, OperatorCall
+from chakra_tools.kernels.catalogue import UNKNOWN_COST, arithmetic_of, flops_from_shapes, operator_dtype
+from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, family_named
+from chakra_tools.model.info import OperatorCall
 from chakra_tools.model.kinds import NO_ROW, Role
-from chakra_tools.model.python_lists import python_literal_list
-from chakra_tools.model.tables import positions_in
+from chakra_tools.model.tables import Array
 
 _ENOUGH = 0.5  # of their time must have known FLOPs, for a utilisation to mean much
 _NO_OPERATOR = OperatorCall("", "", "")
@@ -65,58 +64,94 @@ class _Sum(NamedTuple):
 
 
 def _kernel_sums(step: TypicalStep) -> Iterator[_Sum]:
-    job, nodes, costs, rows = step.job, step.job.nodes, step.job.costs, step.within(step.job.computing)
-    kernels, operators, places = (
-        (*costs.kernels, Kernel()),
-        (*job.operators, _NO_OPERATOR),
-        positions_in(costs.node, rows),
-    )
-    kernel, flops, size = (np.append(column, -1)[places] for column in (costs.kernel, costs.flops, costs.bytes))
+    """Yield a sum for each distinct operator, kernel name and description."""
+    job = step.job
+    nodes = job.nodes
+    rows = step.within(job.computing)
+    costs = job.costs.of_rows(rows)
+    operators = (*job.operators, _NO_OPERATOR)  # NO_ROW takes the last
     operator = np.where(nodes.parent[rows] == NO_ROW, NO_ROW, nodes.operator[nodes.parent[rows]])
-    likeness = ((operator.astype(np.int64) + 1) * len(kernels) + kernel % len(kernels)) * len(nodes.names) + nodes.name[
-        rows
-    ]
-    _, firsts, keys = np.unique(likeness, return_index=True, return_inverse=True)
-    length, weight = nodes.length[rows], step.weights(rows) / len(job.ranks)
-    costed = (flops > UNKNOWN_COST) | ((size > UNKNOWN_COST) & (nodes.role[rows] == Role.GPU_MEMCPY))
-    columns = 1, length, length * costed, flops * (flops > UNKNOWN_COST), size * costed
-    sums, examples = (
-        [np.bincount(keys, weight * column).tolist() for column in columns],
-        step.examples(rows, keys, length),
-    )
+    operator_and_kernel = (operator.astype(np.int64) + 1) * len(costs.kernels) + costs.kernel
+    identity = operator_and_kernel * len(nodes.names) + nodes.name[rows]
+    _, firsts, keys = np.unique(identity, return_index=True, return_inverse=True)
+
+    weight = step.weights(rows) / len(job.ranks)
+
+    def total(values: Array | int) -> list[float]:
+        return list(np.bincount(keys, weight * values).tolist())
+
+    length = nodes.length[rows]
+    has_flops = costs.flops > UNKNOWN_COST
+    has_cost = has_flops | ((costs.bytes > UNKNOWN_COST) & (nodes.role[rows] == Role.GPU_MEMCPY))
+    calls = total(1)
+    time_ns = total(length)
+    costed_ns = total(np.where(has_cost, length, 0))
+    flops = total(np.where(has_flops, costs.flops, 0))
+    size = total(np.where(has_cost, costs.bytes, 0))
+    examples = step.examples(rows, keys, length)
     for key, first in enumerate(firsts.tolist()):
-        family, dtype = kernels[kernel[first]][:2]
-        arithmetic = arithmetic_of(nodes.name_of(rows[first]), family, dtype)
-        dtype = arithmetic.dtype if arithmetic and not arithmetic.is_guess else dtype
-        calls, ns, costed_ns, own_flops, own_bytes = (column[key] for column in sums)
-        yield _Sum(operators[operator[first]], family, dtype, calls, ns, costed_ns, own_flops, own_bytes, examples[key])
+        kernel = costs.kernels[costs.kernel[first]]
+        arithmetic = arithmetic_of(nodes.name_of(rows[first]), kernel.family, kernel.dtype)
+        yield _Sum(
+            call=operators[operator[first]],
+            family=kernel.family,
+            dtype=arithmetic.dtype if arithmetic and not arithmetic.is_guess else kernel.dtype,
+            calls=calls[key],
+            ns=time_ns[key],
+            costed_ns=costed_ns[key],
+            flops=flops[key],
+            bytes=size[key],
+            place=examples[key],
+        )
 
 
 def _host_sums(step: TypicalStep) -> Iterator[_Sum]:
-    """Each operator's own time. One that has FLOPs keeps its children's."""
-    job, nodes = step.job, step.job.nodes
+    """Yield a sum for each operator of a CPU job. Its time leaves its children out, but its rate includes them."""
+    job = step.job
+    nodes = job.nodes
     rows = step.within(np.flatnonzero(nodes.operator != NO_ROW))
     rows = rows[nodes.names_where(lambda name: name.startswith("aten::"))[nodes.name[rows]]]
-    inner = rows[nodes.parent[rows] != NO_ROW]
-    own = np.maximum(0, nodes.length[rows] - np.bincount(nodes.parent[inner], nodes.length[inner], len(nodes))[rows])
-    keys, weight = nodes.operator[rows], step.weights(rows) / len(job.ranks)
-    counts, owns, wholes = (np.bincount(keys, weight * column).tolist() for column in (1, own, nodes.length[rows]))
-    for key, place in step.examples(rows, keys, own).items():
-        call = job.operators[key]
-        flops, dtype = flops_from_shapes(call) or 0, dtype_of_tensors(tuple(map(str, python_literal_list(call.types))))
-        costed = wholes[key] * bool(flops)
-        yield _Sum(call, family_named(call.name), dtype, counts[key], owns[key], costed, flops * counts[key], 0, place)
+    nested = rows[nodes.parent[rows] != NO_ROW]
+    in_children = np.bincount(nodes.parent[nested], nodes.length[nested], len(nodes))
+    self_time = np.maximum(0, nodes.length[rows] - in_children[rows])
+
+    keys = nodes.operator[rows]
+    weight = step.weights(rows) / len(job.ranks)
+    calls = np.bincount(keys, weight).tolist()
+    self_ns = np.bincount(keys, weight * self_time).tolist()
+    inclusive_ns = np.bincount(keys, weight * nodes.length[rows]).tolist()
+    for key, example in step.examples(rows, keys, self_time).items():
+        operator = job.operators[key]
+        flops = flops_from_shapes(operator) or 0
+        yield _Sum(
+            call=operator,
+            family=family_named(operator.name),
+            dtype=operator_dtype(operator),
+            calls=calls[key],
+            ns=self_ns[key],
+            costed_ns=inclusive_ns[key] if flops else 0.0,
+            flops=flops * calls[key],
+            bytes=0,
+            place=example,
+        )
 
 
 def _at_peak(sums: list[_Sum], gpu: Gpu | None) -> float | None:
-    """Nanoseconds."""
-    known = [one for one in sums if one.flops and one.family in ARITHMETIC_FAMILIES and gpu and one.dtype in gpu.tflops]
-    return sum(one.flops / gpu.tflops[one.dtype] / 1000 for one in known) if known and gpu else None
+    """Return the nanoseconds that the matmuls, convolutions and attention would take at the GPU's peak rates."""
+    if gpu is None:
+        return None
+    known = [part for part in sums if part.flops and part.family in ARITHMETIC_FAMILIES and part.dtype in gpu.tflops]
+    return sum(part.flops / gpu.tflops[part.dtype] / 1000 for part in known) if known else None
 
 
 def _work(label: tuple[str, str, str], sums: list[_Sum], gpu: Gpu | None) -> RooflineRow:
-    calls, ns, costed, flops, size = (sum(column) for column in zip(*(one[3:8] for one in sums), strict=True))
-    longest, at_peak = max(sums, key=lambda one: one.ns), _at_peak(sums, gpu)
+    calls = sum(part.calls for part in sums)
+    ns = sum(part.ns for part in sums)
+    costed = sum(part.costed_ns for part in sums)
+    flops = sum(part.flops for part in sums)
+    size = sum(part.bytes for part in sums)
+    longest = max(sums, key=lambda part: part.ns)
+    at_peak = _at_peak(sums, gpu)
     return RooflineRow(
         *label,
         dtype=longest.dtype if label[1] else "",
@@ -132,26 +167,28 @@ def _work(label: tuple[str, str, str], sums: list[_Sum], gpu: Gpu | None) -> Roo
 
 
 def work_of(step: TypicalStep, gpu: Gpu | None) -> tuple[list[RooflineRow], list[RooflineRow], Limits | None]:
-    """By family, by shape, and the GPU's limits."""
+    """Return the step's work by family and by shape, and the GPU's limits."""
     sums = list(_kernel_sums(step) if len(step.job.computing) else _host_sums(step))
-    families, shapes = defaultdict(list), defaultdict(list)
-    for one in sums:
-        families[one.family or "other", "", ""].append(one)
-        if re.search(r"\d", one.call.shapes):
-            shapes[one.family or "other", one.call.name, one.call.shapes].append(one)
-    by_family, by_shape = (
-        sorted((_work(label, own, gpu) for label, own in rows.items()), key=lambda work: -work.time_us)
-        for rows in (families, shapes)
+    families = defaultdict(list)
+    shapes = defaultdict(list)
+    for part in sums:
+        families[part.family or "other", "", ""].append(part)
+        if re.search(r"\d", part.call.shapes):
+            shapes[part.family or "other", part.call.name, part.call.shapes].append(part)
+    by_family = sorted(
+        (_work(label, members, gpu) for label, members in families.items()), key=lambda work: -work.time_us
     )
+    by_shape = sorted((_work(label, members, gpu) for label, members in shapes.items()), key=lambda work: -work.time_us)
     if gpu is None:
         return by_family, by_shape, None
-    multiplying = [one for one in sums if one.family in ARITHMETIC_FAMILIES]
-    at_peak, time = _at_peak(sums, gpu), sum(one.ns for one in multiplying)
-    known = sum(one.costed_ns for one in multiplying) / time if time else None
+    multiplying = [part for part in sums if part.family in ARITHMETIC_FAMILIES]
+    at_peak = _at_peak(sums, gpu)
+    time = sum(part.ns for part in multiplying)
+    known = sum(part.costed_ns for part in multiplying) / time if time else None
     cluster = step.job.infos[0].machine.cluster
     limits = Limits(
         gpu=gpu.name,
-        tflops={dtype: rate for dtype, rate in gpu.tflops.items() if any(one.dtype == dtype for one in multiplying)},
+        tflops={dtype: rate for dtype, rate in gpu.tflops.items() if any(part.dtype == dtype for part in multiplying)},
         tb_per_s=gpu.memory_bandwidth / 1000,
         link_gbs=cluster.intra_node_bandwidth or gpu.link,
         network_gbs=cluster.inter_node_bandwidth,

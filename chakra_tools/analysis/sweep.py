@@ -153,10 +153,13 @@ def sweep(
     for name in axes.keys() - {"ranks"}:
         for value in axes[name]:
             replace(base, **{name: value})  # so that a bad value is refused at once
-    sweeper, points, points_with_note = _Sweeper(baseline, base, data_parallel_group), [], Counter[Note]()
+    sweeper = _Sweeper(baseline, base, data_parallel_group)
+    points = []
+    points_with_note = Counter[Note]()
     layouts = sweeper.layouts(axes.get("ranks", [sweeper.world]))
     for values in tracked(list(product(*axes.values())), "Sweeping"):
-        settings, notes = dict(zip(axes, values, strict=True)), Notes()
+        settings = dict(zip(axes, values, strict=True))
+        notes = Notes()
         layout = layouts[settings.pop("ranks", sweeper.world)]
         points.append(sweeper.point(settings, layout, notes))
         points_with_note.update(notes)

@@ -31,27 +31,31 @@ def node_ref_of(job: Job, row: int) -> NodeRef | None:
 
 
 class Replayed:
-    """A replay, with what analyses ask of its job."""
+    """A replay, with the facts about its job that several analyses need."""
 
     def __init__(self, job: Job, schedule: Schedule, carry: Carry | None = None) -> None:
-        self.job, self.schedule, self.carry = job, schedule, carry
-        self.waits, self.phases, self.stalls = Waits(job), Phases(job), find_stalls(job)
+        self.job = job
+        self.schedule = schedule
+        self.carry = carry
+        self.waits = Waits(job)
+        self.phases = Phases(job)
+        self.stalls = find_stalls(job)
 
 
 class TypicalStep(Replayed):
-    """The median step, or the one at `place`. Where two steps share the middle, figures are the mean of both."""
+    """The median step, or the one at `step_index`. Where two steps share the middle, figures are the mean of both."""
 
-    def __init__(self, run: Run, place: int | None) -> None:
-        self.periods = run.periods(place)
+    def __init__(self, run: Run, step_index: int | None) -> None:
+        self.periods = run.periods(step_index)
         super().__init__(run.job, self.periods.replayer.schedule(self.periods.release), self.periods.carry)
 
     @cached_property
     def places(self) -> list[int]:
-        """In `Steps.numbers`: the slowest rank's."""
+        """The indexes in `Steps.numbers` of the slowest rank's typical steps."""
         return sorted(set(self.periods.steps[self.periods.slowest].tolist()))
 
     def bounds(self, rank_index: int) -> list[tuple[int, int, int]]:
-        """The place, the start and the end of each of a rank's one or two middle steps."""
+        """Return the index, the start and the end of each of a rank's one or two middle steps."""
         columns = self.periods.steps, self.periods.start, self.periods.end
         return sorted(set(zip(*(column[rank_index].tolist() for column in columns), strict=True)))
 
@@ -59,21 +63,22 @@ class TypicalStep(Replayed):
         """How much each node counts: 0 outside the step."""
         of_step = np.zeros(len(self.job.steps) + 1)  # the last is for NO_ROW
         of_step[self.places] = 1 / len(self.places)
-        found: Array = of_step[self.job.steps.of_node[rows]]
-        return found
+        weights: Array = of_step[self.job.steps.of_node[rows]]
+        return weights
 
     def within(self, rows: Array) -> Array:
-        found: Array = rows[self.weights(rows) > 0]
-        return found
+        inside: Array = rows[self.weights(rows) > 0]
+        return inside
 
     def longest(self, rows: Array, times: Array) -> NodeRef | None:
         return node_ref_of(self.job, int(rows[times.argmax()]) if len(rows) else NO_ROW)
 
     def examples(self, rows: Array, keys: Array, times: Array) -> dict[int, NodeRef | None]:
-        """For each key, its longest row; on the slowest rank if that has any, so that a page needs few ranks."""
+        """Return the longest node for each key. It is on the slowest rank if possible, so that a page needs few ranks."""
         if not len(rows):
             return {}
-        score = times + (self.job.nodes.rank_index(rows) == self.periods.slowest) * (float(times.max()) + 1)
+        is_on_slowest = self.job.nodes.rank_index(rows) == self.periods.slowest
+        score = times + np.where(is_on_slowest, float(times.max()) + 1, 0)
         best = np.full(keys.max() + 1, -np.inf)
         np.maximum.at(best, keys, score)
         winners = np.flatnonzero(score == best[keys])[::-1]

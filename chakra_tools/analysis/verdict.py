@@ -19,7 +19,8 @@ from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.text import ms, rough_ms, short
 
 DOMINATES = 1 / 3  # of the step
-_WORTH_NAMING, _NEGLIGIBLE = 0.1, 0.01
+_WORTH_NAMING = 0.1
+_NEGLIGIBLE = 0.01
 _BOUNDS = {
     "compute": "the GPU's kernels bound it",
     "host": "the host bounds it",
@@ -50,8 +51,8 @@ class StepOutline(NamedTuple):
 
     def bound(self) -> tuple[str, float]:
         shares: dict[str, float] = defaultdict(float)
-        for one in self.path:
-            shares["unexplained" if one.kind == "stall" else one.kind] += one.share
+        for part in self.path:
+            shares["unexplained" if part.kind == "stall" else part.kind] += part.share
         return max(shares.items(), key=lambda item: item[1], default=("host", 0.0))
 
 

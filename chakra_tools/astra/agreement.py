@@ -1,4 +1,4 @@
-"""Make the ranks tell ASTRA-sim the same of each group, collective and transfer."""
+"""Make all ranks tell ASTRA-sim the same about each group, collective and transfer."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ def agree(view: JobView, given: Groups, notes: Notes) -> Agreement:
     comm_ops = [comm for one in view.values() for comm in one.comm_ops]
     numbers, groups = _group_numbers(comm_ops, members, obstacles, world_size(view))
     for comm in comm_ops:
-        size, tag = len(members.get(comm.group, ())), comm.simulated.comm_tag
+        size = len(members.get(comm.group, ()))
+        tag = comm.simulated.comm_tag
         lower(comm, numbers.get(comm.group, DEFAULT_GROUP), size, obstacles.get(id(comm), ""))
         if comm.kind in TRANSFER_KINDS and comm.simulated.type != COLLECTIVE:
             comm.simulated.comm_tag = tag
@@ -63,7 +64,7 @@ def _obstacles(view: JobView, members: Members, matches: Matches) -> Obstacles:
 
 
 def _obstacle(match: Match) -> str:
-    """What keeps one member from being modelled keeps all."""
+    """Return why ASTRA-sim cannot model the match, or "". What holds for one member holds for all."""
     comm_ops = list(match.values())
     if any(comm.bytes < 0 and comm.kind != "barrier" for comm in comm_ops):
         return lowering.UNKNOWN_SIZE
@@ -90,7 +91,7 @@ def _group_numbers(
 
 
 def _number(used: Members, world: int) -> tuple[dict[str, str], Groups]:
-    """PyTorch's own names stay where ASTRA-sim can take them."""
+    """Return each group's number, and the groups file. PyTorch's own names stay where ASTRA-sim accepts them."""
     if len(used) == 1 and len(next(iter(used.values()))) == world:
         return dict.fromkeys(used, DEFAULT_GROUP), {}
     numbers = {name: name for name in used if re.fullmatch(r"[1-9][0-9]{0,3}", name) and int(name) < MAX_GROUP_NUMBER}
@@ -108,17 +109,19 @@ def _even_sizes(match: Match) -> None:
     if len({comm.simulated.comm_size for comm in comm_ops}) > 1:
         mean = max(MIN_BYTES, sum(comm.bytes for comm in comm_ops) // len(comm_ops))  # keeps the bytes moved in all
         for comm in comm_ops:
-            comm.simulated.comm_size, comm.simulated.stand_in = mean, lowering.EVENED
+            comm.simulated.comm_size = mean
+            comm.simulated.stand_in = lowering.EVENED
 
 
 def agree_on_transfers(transfers: list[Match]) -> None:
-    """The sender's size, and one tag. Tags that already agree stay, up to the first on their route that does not."""
+    """Give both ends the sender's size and one tag. Tags that agree stay, up to the first on their route that does not."""
     turns: Counter[tuple[object, ...]] = Counter()
     retagged = set()
     for match in transfers:
         send, receive = match.values()
         receive.simulated.comm_size = send.simulated.comm_size
-        route, tag = (*match, send.group, send.channel), send.simulated.comm_tag
+        route = (*match, send.group, send.channel)
+        tag = send.simulated.comm_tag
         if tag is None or tag != receive.simulated.comm_tag or not 0 <= tag < TAG_LIMIT or route in retagged:
             send.simulated.comm_tag = receive.simulated.comm_tag = lowering.transfer_tag(send, turns[route])
             retagged.add(route)

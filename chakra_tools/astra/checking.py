@@ -31,7 +31,7 @@ class CheckResult:
 
 
 def check_files(graphs: Graphs, unreadable: list[Finding], groups_file: Path, network: PathLike | None) -> CheckResult:
-    """Also how the job lies on disk."""
+    """Check the graphs, and also their files and the network file."""
     packed = [
         Finding("gzipped", f"{source.path} is gzipped; ASTRA-sim reads only plain files", rank)
         for rank, source in zip(graphs.ranks, graphs.sources, strict=True)
@@ -84,7 +84,8 @@ def _slot_warnings(graphs: Graphs, trial: AstraTrial) -> Iterator[Finding]:
     sizeless = (trial.slots != NO_SLOT) & (trial.slots % 3 == COMPUTE_SLOT)
     sizeless[graphs.costs.node[graphs.costs.bytes > 0]] = False
     for rank, rows in zip(graphs.ranks, graphs.nodes.by_rank, strict=True):
-        with_slots, without = (int(run.end[rows].max()) for run in (trial.alone, trial.without_slots))
+        with_slots = int(trial.alone.end[rows].max())
+        without = int(trial.without_slots.end[rows].max())
         if with_slots > without * 1.01:
             text = (
                 f"ASTRA-sim runs one host, one compute and one communication node at a time; that serialises "

@@ -40,12 +40,13 @@ def read_log(path: PathLike, notes: Notes) -> list[LoggedNode]:
     running: dict[tuple[int, int], LoggedNode] = {}
     done = []
     for line in _lines(path):
-        if not (found := _LINE.search(line)):
-            notes.count("left out", "log_lines_unparsed", "lines of the log that do not parse", "sys->id=" in line)
+        if not (match := _LINE.search(line)):
+            if "sys->id=" in line:
+                notes.count("left out", "log_lines_unparsed", "lines of the log that do not parse")
             continue
-        what, rank, tick, node_id, name, kind = found.groups()
+        event, rank, tick, node_id, name, kind = match.groups()
         key = int(rank), int(node_id)
-        if what == "issue":
+        if event == "issue":
             running[key] = LoggedNode(*key, name, kind and int(kind), int(tick))  # type: ignore[arg-type]
         elif (node := running.pop(key, None)) is not None:
             node.end = int(tick)

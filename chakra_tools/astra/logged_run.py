@@ -18,8 +18,9 @@ from chakra_tools.replay.timing import timing_of
 
 
 def logged_schedule(job: Job, log: PathLike, notes: Notes) -> Schedule:
-    """A node that is not in the log ends at NEVER."""
-    by_rank, indexes = defaultdict(list), {rank: index for index, rank in enumerate(job.ranks)}
+    """Return the log as a schedule. A node that is not in the log ends at NEVER."""
+    by_rank = defaultdict(list)
+    indexes = {rank: index for index, rank in enumerate(job.ranks)}
     for node in read_log(log, notes):
         if max(node.start, node.end) >= LONGEST or node.id >> 64:
             raise ChakraError(f"{log} has a tick or an id that is out of range.", "Give ASTRA-sim's log/log.log.")
@@ -30,9 +31,12 @@ def logged_schedule(job: Job, log: PathLike, notes: Notes) -> Schedule:
         if rows.min() == NO_ROW:
             cause = f"{log} is not of these graphs: they have no node {logged[rows.argmin()].id} on rank {rank}."
             raise ChakraError(cause, "Check the prefix.")
-        start[rows], end[rows] = [node.start for node in logged], [node.end for node in logged]
+        start[rows] = [node.start for node in logged]
+        end[rows] = [node.end for node in logged]
     notes.count("left out", "not_in_log", "nodes that are not in the log", int((end == NEVER).sum()))
-    work, comm_ops = end - start, job.comm_ops.node
-    transfer, work[comm_ops] = work[comm_ops], 0
+    work = end - start
+    comm_ops = job.comm_ops.node
+    transfer = work[comm_ops]
+    work[comm_ops] = 0
     release = StartTimes(np.zeros_like(job.offsets))
     return Schedule(job, job.collectives, timing_of(job, work, transfer), release, end, start[comm_ops])

@@ -1,4 +1,4 @@
-"""Tell ASTRA-sim something that it runs for every communication call. The truth stays on the node."""
+"""Give ASTRA-sim something that it can run for every comm op. The true values stay on the node."""
 
 from __future__ import annotations
 
@@ -50,27 +50,52 @@ _STILL_MODELLED = (PADDED, AS_ALL_REDUCE, EVENED)
 
 
 def lower(comm: CommOp, pg_name: str, members: int, obstacle: str = "") -> None:
-    """Set what the simulator reads. `members` is 0 if unknown. Transfers still need a tag."""
+    """Set what the simulator reads. `members` is 0 if unknown. A transfer still needs a tag afterwards."""
     simulated = comm.simulated
-    simulated.stand_in = obstacle or _obstacle(comm, members)
-    simulated.comm_src = simulated.comm_dst = simulated.comm_tag = None
-    simulated.comm_size, simulated.pg_name = max(comm.bytes, MIN_BYTES), pg_name
-    if simulated.stand_in and comm.is_mark:
-        simulated.type, simulated.comm_type, simulated.comm_size, simulated.pg_name = COMPUTE, None, None, None
-    elif simulated.stand_in or comm.kind == "broadcast":
-        simulated.type, simulated.comm_type = COLLECTIVE, BROADCAST
-        simulated.pg_name = None if simulated.stand_in else pg_name
+    obstacle = obstacle or _obstacle(comm, members)
+    simulated.stand_in = obstacle
+    simulated.comm_type = None
+    simulated.comm_size = None
+    simulated.pg_name = None
+    simulated.comm_src = None
+    simulated.comm_dst = None
+    simulated.comm_tag = None
+    if obstacle and comm.is_mark:
+        simulated.type = COMPUTE
+    elif obstacle or comm.kind == "broadcast":  # ASTRA-sim gives a broadcast its recorded duration
+        simulated.type = COLLECTIVE
+        simulated.comm_type = BROADCAST
+        simulated.comm_size = max(comm.bytes, MIN_BYTES)
+        simulated.pg_name = None if obstacle else pg_name
     elif comm.kind in TRANSFER_KINDS:
-        simulated.type, simulated.comm_type, simulated.comm_size = (
-            SEND if comm.kind == "send" else RECV,
-            None,
-            comm.bytes or MIN_BYTES,
-        )
-        simulated.comm_dst, simulated.comm_src = (comm.peer, None) if comm.kind == "send" else (None, comm.peer)
-        simulated.stand_in, simulated.pg_name = "" if comm.bytes else PADDED, None
+        _lower_transfer(comm)
     else:
-        simulated.type, simulated.comm_type = COLLECTIVE, MODELLED[comm.kind]
-        simulated.stand_in = AS_ALL_REDUCE if comm.kind == "barrier" else PADDED if comm.bytes < MIN_BYTES else ""
+        _lower_collective(comm, pg_name)
+
+
+def _lower_transfer(comm: CommOp) -> None:
+    simulated = comm.simulated
+    simulated.comm_size = comm.bytes or MIN_BYTES
+    if not comm.bytes:
+        simulated.stand_in = PADDED
+    if comm.kind == "send":
+        simulated.type = SEND
+        simulated.comm_dst = comm.peer
+    else:
+        simulated.type = RECV
+        simulated.comm_src = comm.peer
+
+
+def _lower_collective(comm: CommOp, pg_name: str) -> None:
+    simulated = comm.simulated
+    simulated.type = COLLECTIVE
+    simulated.comm_type = MODELLED[comm.kind]
+    simulated.comm_size = max(comm.bytes, MIN_BYTES)
+    simulated.pg_name = pg_name
+    if comm.kind == "barrier":
+        simulated.stand_in = AS_ALL_REDUCE
+    elif comm.bytes < MIN_BYTES:
+        simulated.stand_in = PADDED
 
 
 def _obstacle(comm: CommOp, members: int) -> str:
@@ -86,22 +111,23 @@ def _obstacle(comm: CommOp, members: int) -> str:
 
 
 def transfer_tag(comm: CommOp, turn: int) -> int:
-    """From what both sides know: the group, the caller's tag, and the count of transfers on this route."""
+    """Return a tag from what both ends know: the group, the caller's tag, and the count of transfers on this route."""
     group = "" if comm.group.startswith("@") else comm.group
-    return zlib.crc32(f"{group}/{comm.channel}".encode()) % (TAG_LIMIT // _TURNS) * _TURNS + turn % _TURNS
+    route_number = zlib.crc32(f"{group}/{comm.channel}".encode()) % (TAG_LIMIT // _TURNS)
+    return route_number * _TURNS + turn % _TURNS
 
 
 def note_stand_ins(notes: Iterable[Note], comms: Iterable[CommOp]) -> list[Note]:
-    """The notes, with those on stand-ins brought up to date."""
-    kept = Notes(note for note in notes if note.kind != "replaced")
+    """Return the notes, with those on stand-ins brought up to date."""
+    updated = Notes(note for note in notes if note.kind != "replaced")
     for (kind, why), count in Counter(
         (comm.kind, comm.simulated.stand_in) for comm in comms if comm.simulated.stand_in
     ).items():
         fate = "" if why in _STILL_MODELLED else "; it keeps its measured time"
-        kept.count(
+        updated.count(
             "replaced",
             "stand_in",
             f"{'communication' if kind == 'unknown' else kind} in ASTRA-sim ({why}{fate})",
             count,
         )
-    return list(kept)
+    return list(updated)

@@ -32,18 +32,19 @@ class Traffic(NamedTuple):
 
 
 def traffic_of(view: JobView, groups: Groups, world: int) -> list[Traffic]:
-    comm_ops, sizes = Counter[str | tuple[int, int]](), Counter[str | tuple[int, int]]()
-    for rank, one in view.items():
-        for simulated in (comm.simulated for comm in one.comm_ops):
+    comm_ops = Counter[str | tuple[int, int]]()
+    sizes = Counter[str | tuple[int, int]]()
+    for rank, rank_view in view.items():
+        for simulated in (comm.simulated for comm in rank_view.comm_ops):
             if simulated.type == SEND or (simulated.type == COLLECTIVE and simulated.comm_type != BROADCAST):
                 route = (rank, simulated.comm_dst or 0) if simulated.type == SEND else simulated.pg_name or ""
                 comm_ops[route] += 1
                 sizes[route] += simulated.comm_size or 0
-    found = []
+    traffic = []
     for route, count in comm_ops.items():
         members = route if isinstance(route, tuple) else tuple(groups.get(route, range(world)))
-        found.append(Traffic(members, count, sizes[route], isinstance(route, str) and len(members) == world))
-    return found
+        traffic.append(Traffic(members, count, sizes[route], isinstance(route, str) and len(members) == world))
+    return traffic
 
 
 def _is_misjudged(traffic: Traffic, first: int, per_node: int) -> bool:
@@ -61,20 +62,24 @@ def dimensions_for(ranks: int, network: Network, traffic: list[Traffic], notes: 
     if ranks % per_node:
         text = f"{ranks} ranks do not fill nodes of {per_node}, so the network file is only near to that cluster"
         notes.say("warning", "nodes_not_filled", text)
-    wrong = {
-        first: [one for one in traffic if _is_misjudged(one, first, per_node)]
+    misjudged = {
+        first: [route for route in traffic if _is_misjudged(route, first, per_node)]
         for first in range(per_node, 0, -1)
         if per_node % first == 0 and ranks % first == 0
     }
-    first = min(wrong, key=lambda first: sum(one.bytes for one in wrong[first]))
-    crossing = [one for one in wrong[first] if len({rank // per_node for rank in one.members}) > 1 and not one.is_world]
-    too_fast = sum(one.comm_ops for one in crossing)
+    first = min(misjudged, key=lambda first: sum(route.bytes for route in misjudged[first]))
+    crossing = [
+        route
+        for route in misjudged[first]
+        if len({rank // per_node for rank in route.members}) > 1 and not route.is_world
+    ]
+    too_fast = sum(route.comm_ops for route in crossing)
     text = (
         "calls between nodes that will not feel --inter-node-bandwidth in ASTRA-sim, in the best layout of its network"
     )
     notes.count("warning", "slow_link_unfelt", text, too_fast)
     text = "calls that ASTRA-sim will charge to the link between nodes for hops within a node"
-    notes.count("warning", "slow_link_overfelt", text, sum(one.comm_ops for one in wrong[first]) - too_fast)
+    notes.count("warning", "slow_link_overfelt", text, sum(route.comm_ops for route in misjudged[first]) - too_fast)
     if 1 < first < per_node:
         text = f"the network's first dimension has {first} ranks, not {per_node}, so that subgroups feel the slow link"
         notes.say("replaced", "network_laid_out", text)
@@ -83,7 +88,7 @@ def dimensions_for(ranks: int, network: Network, traffic: list[Traffic], notes: 
 
 
 def split_in_two(flat: Dimension, notes: Notes) -> list[Dimension]:
-    """With subgroups on one dimension ASTRA-sim crashes as it exits. Two alike give any two ranks the same link."""
+    """Split a flat network into two equal dimensions, since ASTRA-sim crashes on exit with subgroups in one."""
     factor = next((factor for factor in range(2, flat.ranks) if flat.ranks % factor == 0), None)
     if factor is None:
         text = "with subgroups on a flat network ASTRA-sim can crash as it exits, after its results"

@@ -23,12 +23,12 @@ _ENDED = 0
 
 
 def needs_chain(matches: Matches) -> bool:
-    """One group on one stream is in order already."""
+    """Tell whether order edges are needed. One group on one stream is in order already."""
     places = defaultdict(set)
     for match in matches.collectives:
         for rank, comm in match.items():
             places[rank].add((comm.group, comm.lane))
-    return bool(places) and (bool(matches.transfers) or any(len(found) > 1 for found in places.values()))
+    return bool(places) and (bool(matches.transfers) or any(len(rank_places) > 1 for rank_places in places.values()))
 
 
 def drop_order_edges(view: JobView) -> None:
@@ -48,13 +48,15 @@ def order_by_times(view: JobView, matches: Matches, spans: dict[int, Spans], not
             for rank in spans
             for node, (_, end) in spans[rank].items()
         }
-        if chain(matches, (one for rank in spans for one in _constraints_from_times(rank, spans[rank])), ends):
+        if chain(
+            matches, (constraint for rank in spans for constraint in _constraints_from_times(rank, spans[rank])), ends
+        ):
             text = "the ranks' collectives fit no single order; `chakra check` shows if they deadlock"
             notes.say("warning", "no_single_order", text)
 
 
 def _constraints_from_times(rank: int, spans: Spans) -> Iterator[Constraint]:
-    """Whatever ended before a node started may be its source. Stated through a chain, it takes linear space."""
+    """Whatever ended before a node started may be its dependency. Stating that through a chain takes linear space."""
     marks = sorted((end, start, node) for node, (start, end) in spans.items())
     for count, (end, start, node) in enumerate(marks, 1):
         yield (rank, node), (rank, count, _ENDED)
@@ -71,11 +73,13 @@ def constraints_from_edges(rank: int, nodes: list[Node]) -> Iterator[Constraint]
 def chain(matches: Matches, constraints: Iterable[Constraint], ends: dict[Key, int]) -> list[Key]:
     """Add order edges, by `ends` where the constraints allow. If they allow no order, add none and return a cycle."""
     leader: dict[Key, Key] = {}  # the members of a collective count as one, its first
-    collectives, priority = {}, {}
+    collectives = {}
+    priority = {}
     for match in matches.collectives:
         keys: list[Key] = [(rank, comm.node) for rank, comm in match.items()]
         leader.update(dict.fromkeys(keys, keys[0]))
-        collectives[keys[0]], priority[keys[0]] = match, min(ends[key] for key in keys)
+        collectives[keys[0]] = match
+        priority[keys[0]] = min(ends[key] for key in keys)
     pairs: list[Constraint] = []
     for match in matches.transfers:
         (source, send), (destination, receive) = match.items()
@@ -89,18 +93,20 @@ def chain(matches: Matches, constraints: Iterable[Constraint], ends: dict[Key, i
         if key in sends:
             before[key[0]].append(key[1])
         for rank, comm in collectives.get(key, {}).items():
-            comm.simulated.follows, before[rank] = tuple(before[rank]), [comm.node]
+            comm.simulated.follows = tuple(before[rank])
+            before[rank] = [comm.node]
     return cycle
 
 
 def _sorted(
     constraints: Iterable[Constraint], leader: dict[Key, Key], priority: dict[Key, int]
 ) -> tuple[list[Key], list[Key]]:
-    """Either the order or a cycle. What has no priority goes as soon as it can."""
+    """Return either an order or a cycle. A key with no priority goes as soon as it can."""
     followers: dict[Key, list[Key]] = defaultdict(list)
     waiting = dict.fromkeys(priority, 0)
     for first, second in constraints:
-        first, led = leader.get(first, first), leader.get(second, second)
+        first = leader.get(first, first)
+        led = leader.get(second, second)
         followers[first].append(second)
         waiting.setdefault(first, 0)
         waiting[led] = waiting.get(led, 0) + 1
@@ -119,11 +125,11 @@ def _sorted(
 
 
 def _cycle(followers: dict[Key, list[Key]], leader: dict[Key, Key]) -> list[Key]:
-    """Nodes that each wait for the next."""
+    """Return nodes that each wait for the next."""
     held_by = {leader.get(key, key): (key, source) for source, keys in followers.items() for key in keys}
     path: dict[Key, Key] = {}
-    at = next(iter(held_by))
-    while at not in path:
-        path[at], following = held_by[at]
-        at = following
-    return list(path.values())[list(path).index(at) :]
+    current = next(iter(held_by))
+    while current not in path:
+        path[current], following = held_by[current]
+        current = following
+    return list(path.values())[list(path).index(current) :]

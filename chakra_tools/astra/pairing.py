@@ -20,7 +20,9 @@ Route = tuple[int | None, int | None, int | None, int | None]  # source, destina
 class Pairing:
     def __init__(self, graphs: Graphs, starts: Array, world: int) -> None:
         """`starts` are when each rank, left alone, reaches its calls."""
-        self.graphs, self.world, self.present = graphs, world, set(graphs.ranks)
+        self.graphs = graphs
+        self.world = world
+        self.present = set(graphs.ranks)
         self.simulated_ops = [comm.simulated for comm in graphs.comm_ops.records]
         self.in_group: dict[str, ByRank] = defaultdict(lambda: defaultdict(list))
         self.on_route: dict[Route, dict[int, list[int]]] = defaultdict(lambda: {SEND: [], RECV: []})
@@ -85,18 +87,21 @@ class Pairing:
                 yield from self._first_difference(name, rank, comm_ops.get(rank, []), longest, comm_ops[longest])
 
     def _first_difference(
-        self, name: str, rank: int, own: list[int], other: int, theirs: list[int]
+        self, name: str, rank: int, rank_ops: list[int], other: int, other_ops: list[int]
     ) -> Iterator[Finding]:
-        for turn, (comm, twin) in enumerate(zip(own, theirs, strict=False), 1):
-            here, there = self.simulated_ops[comm], self.simulated_ops[twin]
+        for turn, (comm, counterpart) in enumerate(zip(rank_ops, other_ops, strict=False), 1):
+            here = self.simulated_ops[comm]
+            there = self.simulated_ops[counterpart]
             if (here.comm_type, here.comm_size) != (there.comm_type, there.comm_size):
-                differs = f"{self._told(twin)} on rank {other} (node {self.graphs.comm_ops.records[twin].node})"
+                differs = (
+                    f"{self._told(counterpart)} on rank {other} (node {self.graphs.comm_ops.records[counterpart].node})"
+                )
                 text = f"is collective {turn} of group {name}: {self._told(comm)} here, but {differs}"
                 yield self._about(comm, "collectives_disagree", f"{text}; ASTRA-sim deadlocks")
                 return
-        if len(own) < len(theirs):
-            text = f"is collective {len(own) + 1} of group {name}; it waits forever, as rank {rank} has {len(own)}"
-            yield self._about(theirs[len(own)], "unmatched_collective", text)
+        if len(rank_ops) < len(other_ops):
+            text = f"is collective {len(rank_ops) + 1} of group {name}; it waits forever, as rank {rank} has {len(rank_ops)}"
+            yield self._about(other_ops[len(rank_ops)], "unmatched_collective", text)
 
     def _told(self, comm: int) -> str:
         return f"{collective_name(self.simulated_ops[comm].comm_type)} of {self.simulated_ops[comm].comm_size} bytes"

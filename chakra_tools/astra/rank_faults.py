@@ -38,15 +38,16 @@ def valid_group_name(name: str | None) -> bool:
 
 def rank_faults(graphs: Graphs) -> list[Finding]:
     by_row = [*_type_faults(graphs), *_call_faults(graphs), *_open_ends(graphs)]
-    found = [
+    findings = [
         *graphs.defects,
-        *(about_row(graphs, row, *fault) for row, fault in sorted(by_row, key=lambda one: one[0])),
+        *(about_row(graphs, row, *fault) for row, fault in sorted(by_row, key=lambda row_and_fault: row_and_fault[0])),
     ]
-    return sorted(found, key=lambda finding: finding.rank or 0)
+    return sorted(findings, key=lambda finding: finding.rank or 0)
 
 
 def _type_faults(graphs: Graphs) -> Iterator[tuple[int, Fault]]:
-    types, costs = graphs.nodes.type, graphs.costs
+    types = graphs.nodes.type
+    costs = graphs.costs
     for row in np.flatnonzero(types == kinds.METADATA).tolist():
         yield row, ("metadata_node", "is a METADATA_NODE, on which ASTRA-sim aborts")
     for row in np.flatnonzero((types == kinds.INVALID) | (types > COLLECTIVE)).tolist():
@@ -57,7 +58,8 @@ def _type_faults(graphs: Graphs) -> Iterator[tuple[int, Fault]]:
 
 
 def _call_faults(graphs: Graphs) -> Iterator[tuple[int, Fault]]:
-    rows, nodes = graphs.comm_ops.node, graphs.nodes
+    rows = graphs.comm_ops.node
+    nodes = graphs.nodes
     columns = (column.tolist() for column in (rows, nodes.rank_index(rows), nodes.on_host[rows]))
     for comm, row, index, on_host in zip(graphs.comm_ops.records, *columns, strict=True):
         simulated = comm.simulated

@@ -1,4 +1,4 @@
-"""Mend a job's graphs, from any tool, so that ASTRA-sim runs them. It edits the files' own nodes, one by one."""
+"""Mend a job's graphs, from any tool, so that ASTRA-sim runs them."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ class RepairResult:
 
 
 def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Finding], Groups]:
-    defined, world = dict(groups), world_size(view_of_files(files))
+    defined = dict(groups)
+    world = world_size(view_of_files(files))
     changes = [change for rank, graph in files.items() for change in repair_rank(rank, graph, defined, world)]
     changes += [change for rank, graph in files.items() for change in close_graph(rank, graph)]
     tables = tables_of(files, groups)
@@ -43,11 +44,11 @@ def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Find
         return changes, groups
 
     view = view_of_files(files)
-    ends = _sort_calls(view, tables)
+    ends = _sort_comm_ops(view, tables)
     before = {(rank, comm.node): comm.copy().simulated for rank, one in view.items() for comm in one.comm_ops}
     adopt_foreign(view, defined)
     agreement = agree(view, defined, notes)
-    _follow_calls(files)
+    _update_comm_nodes(files)
     if len(view) == world and (
         needs_chain(agreement.matches) or not check_graphs(tables_of(files, agreement.groups)).ok
     ):
@@ -56,7 +57,7 @@ def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Find
         if groups.get(name) != ranks:
             changes.append(Finding("group", f"group {name} is listed in the groups file as ranks {rank_list(ranks)}"))
     for rank, one in view.items():
-        changes += _changed_calls(rank, files[rank], before)
+        changes += _changed_comm_ops(rank, files[rank], before)
         one.info.account.notes = note_stand_ins(one.info.account.notes, one.comm_ops)
     return changes, agreement.groups
 
@@ -65,14 +66,15 @@ def view_of_files(files: Files) -> JobView:
     return {rank: RankView(graph.info, comm_ops_of(graph.nodes)) for rank, graph in files.items()}
 
 
-def _follow_calls(files: Files) -> None:
+def _update_comm_nodes(files: Files) -> None:
     for graph in files.values():
         update_comm_nodes(graph.nodes)
 
 
-def _sort_calls(view: JobView, tables: Graphs) -> dict[Key, int]:
-    """Another tool's calls go in the order in which ASTRA-sim would reach them. Returns when each call would end."""
-    alone, rows = AstraTrial(tables).alone, tables.comm_ops.node
+def _sort_comm_ops(view: JobView, tables: Graphs) -> dict[Key, int]:
+    """Sort another tool's comm ops into the order in which ASTRA-sim reaches them. Return when each would end."""
+    alone = AstraTrial(tables).alone
+    rows = tables.comm_ops.node
     ranks = [tables.ranks[index] for index in tables.nodes.rank_index(rows).tolist()]
     keys: list[Key] = [(rank, comm.node) for rank, comm in zip(ranks, tables.comm_ops.records, strict=True)]
     starts = dict(zip(keys, alone.start[rows].tolist(), strict=True))
@@ -83,19 +85,22 @@ def _sort_calls(view: JobView, tables: Graphs) -> dict[Key, int]:
     return {key: (view[key[0]].info.origin or 0) + end for key, end in zip(keys, alone.end[rows].tolist(), strict=True)}
 
 
-def _changed_calls(rank: int, graph: Graph, before: dict[tuple[int, int], SimulatedComm]) -> Iterator[Finding]:
+def _changed_comm_ops(rank: int, graph: Graph, before: dict[tuple[int, int], SimulatedComm]) -> Iterator[Finding]:
     for node in graph.nodes:
         if node.comm is None:
             continue
-        old, new = before[rank, node.id], node.comm.simulated
-        if _told(new) != _told(old):
+        old = before[rank, node.id]
+        new = node.comm.simulated
+        if _described(new) != _described(old):
             why = f" ({new.stand_in})" if new.stand_in else ""
-            yield about(rank, node.id, node.name, "communication", f"was {_told(old)} and is now {_told(new)}{why}")
+            yield about(
+                rank, node.id, node.name, "communication", f"was {_described(old)} and is now {_described(new)}{why}"
+            )
         if added := sorted(set(new.follows) - set(old.follows)):
             yield about(rank, node.id, node.name, "order", f"now follows nodes {added}, in the job-wide order")
 
 
-def _told(simulated: SimulatedComm) -> str:
+def _described(simulated: SimulatedComm) -> str:
     if simulated.type == COLLECTIVE:
         return f"{collective_name(simulated.comm_type)} of {simulated.comm_size} bytes in group {simulated.pg_name or DEFAULT_GROUP}"
     if simulated.type not in COMM_TYPES:
@@ -108,12 +113,14 @@ def _put_in_order(files: Files, view: JobView, agreement: Agreement, ends: dict[
     drop_order_edges(view)
     swaps: list[Finding] = []
     while len(swaps) < _MOST_SWAPS:
-        constraints = (one for rank, graph in files.items() for one in constraints_from_edges(rank, graph.nodes))
+        constraints = (
+            constraint for rank, graph in files.items() for constraint in constraints_from_edges(rank, graph.nodes)
+        )
         swap = _unchain(files, chain(agreement.matches, constraints, ends))
         if swap is None:
             break
         swaps.append(swap)
-    _follow_calls(files)
+    _update_comm_nodes(files)
     return swaps
 
 

@@ -42,7 +42,9 @@ def _mend_type(rank: int, node: Node, groups: Groups, world: int) -> Iterator[Fi
         moved = f"; its groups {', '.join(defined)} are in the groups file if used" if defined else ""
         text = f"was a METADATA_NODE and is now a host node of no length{moved}"
         yield about(rank, node.id, node.name, "metadata_node", text)
-        node.type, node.on_host, node.duration = kinds.COMPUTE, True, 0
+        node.type = kinds.COMPUTE
+        node.on_host = True
+        node.duration = 0
     elif not kinds.METADATA < node.type <= kinds.COLLECTIVE:
         node.type = kinds.COMPUTE
         yield about(rank, node.id, node.name, "invalid_node", "was of no valid type and is now a compute node")
@@ -58,7 +60,8 @@ def drop_sources(node: Node, sources: set[int]) -> None:
 
 
 def _unique_ids(rank: int, graph: Graph) -> Iterator[Finding]:
-    seen, spare = set(), max((node.id for node in graph.nodes), default=0)
+    seen = set()
+    spare = max((node.id for node in graph.nodes), default=0)
     for node in graph.nodes:
         if node.id in seen:
             spare += 1
@@ -87,7 +90,13 @@ def close_graph(rank: int, graph: Graph) -> Iterator[Finding]:
     followed = {source for node in graph.nodes for source in node.sources(with_order=True)}
     last = [node for node in graph.nodes if node.id not in followed]
     if any(node.type in (kinds.SEND, kinds.RECV) for node in last) and any(node.on_host for node in graph.nodes):
-        end = Node(max(node.id for node in graph.nodes) + 1, "[end]", kinds.END, True, after=tuple(n.id for n in last))
+        end = Node(
+            max(node.id for node in graph.nodes) + 1,
+            "[end]",
+            kinds.END,
+            True,
+            after=tuple(last_node.id for last_node in last),
+        )
         end.start = max(node.end for node in last)
         graph.nodes.append(end)
         yield about(

@@ -19,12 +19,14 @@ from chakra_tools.replay.timing import Timing
 
 
 def runnable_graphs(run: Run, changes: list[str], notes: Notes) -> Graphs:
-    """The run as graphs of its own."""
+    """Return the run as graphs that ASTRA-sim can run."""
     return agreed(as_measured(run.job, run.lagless().schedule(), changes), notes)
 
 
 def agreed(graphs: Graphs, notes: Notes) -> Graphs:
-    view, nodes, comm_ops = view_of(graphs), graphs.nodes, graphs.comm_ops
+    view = view_of(graphs)
+    nodes = graphs.nodes
+    comm_ops = graphs.comm_ops
     agreement = agree(view, {}, Notes())
     timed = np.where(comm_ops.carrier == NO_ROW, comm_ops.node, comm_ops.carrier)
     times = iter(zip((nodes.end(timed) - nodes.duration[timed]).tolist(), nodes.end(timed).tolist(), strict=True))
@@ -36,7 +38,7 @@ def agreed(graphs: Graphs, notes: Notes) -> Graphs:
 
 
 def with_slots(run: Run, changed: bool) -> Run:
-    """The order that kept the measured run from deadlock may not suit a changed one."""
+    """Return the run under ASTRA-sim's rules. A changed run needs new order edges, or it might deadlock."""
     run = run.lagless()
     if changed:
         records = runnable_graphs(run, [], Notes()).comm_ops.records

@@ -22,7 +22,8 @@ from chakra_tools.ranks.view import JobView, world_size
 
 PROGRAM = "AstraSim_Analytical_Congestion_Unaware"
 _USUAL_OPEN_FILES = 1000
-_USUAL_TFLOPS, _USUAL_MEMORY_BANDWIDTH = 312, 1600
+_USUAL_TFLOPS = 312
+_USUAL_MEMORY_BANDWIDTH = 1600
 _COUNTS = re.compile(r"^\s*npus_count\s*:\s*(\[[\d,\s]*\]|(?:-\s*\d+\s*)+)", re.MULTILINE)
 
 
@@ -32,20 +33,21 @@ def network_path(prefix: PathLike) -> Path:
 
 def network_file_faults(path: PathLike, ranks: int) -> Iterator[Finding]:
     try:
-        found = _COUNTS.search(re.sub("#.*", "", Path(path).read_text("utf-8-sig")))
+        match = _COUNTS.search(re.sub("#.*", "", Path(path).read_text("utf-8-sig")))
     except (OSError, UnicodeError) as error:
         yield Finding("network_unreadable", f"cannot read the network file {path}: {error}")
         return
-    if not found:
+    if not match:
         yield Finding("network_unreadable", f"{path} has no list npus_count, so it is no network file of ASTRA-sim's")
-    elif (count := math.prod(map(int, re.findall(r"\d{1,9}", found.group(1))))) != ranks:
+    elif (count := math.prod(map(int, re.findall(r"\d{1,9}", match.group(1))))) != ranks:
         fate = "run only that many, and exit 0" if count < ranks else "abort"
         yield Finding("network_size", f"{path} has {count:,} ranks and the job has {ranks:,}; ASTRA-sim would {fate}")
 
 
 def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Groups, notes: Notes) -> str:
-    """They describe the machine that the graphs record. Returns the command."""
-    info, ranks = next(iter(view.values())).info, world_size(view)
+    """Add files that describe the machine that the graphs record. Return the command that runs them."""
+    info = next(iter(view.values())).info
+    ranks = world_size(view)
     gpu, _ = gpu_in(info.machine, info.devices)
     network_meant = network_of(gpu, info.machine.cluster.over(info.machine.planned))
     dimensions = dimensions_for(ranks, network_meant, traffic_of(view, groups, ranks), notes)

@@ -22,10 +22,12 @@ _NETWORK_SLOWDOWNS = (1, 0.01, 100)
 
 
 class AstraTrial:
-    """The graphs must have no defects."""
+    """Trial runs of graphs, which must have no defects."""
 
     def __init__(self, graphs: Graphs) -> None:
-        self.graphs, self.order, self.slots = graphs, order_edges(graphs), slots_of(graphs)
+        self.graphs = graphs
+        self.order = order_edges(graphs)
+        self.slots = slots_of(graphs)
         self.release = StartTimes(np.zeros(len(graphs.ranks), np.int64))
 
     @cached_property
@@ -56,7 +58,7 @@ class AstraTrial:
         return make_plan(self.graphs, NO_COLLECTIVES, self.order)
 
     def _calls_form_chains(self) -> bool:
-        """Then no call can ever keep another from its slot. They do if one path leads through all of a rank's."""
+        """Tell whether one path leads through all of each rank's comm ops. Then none can keep another from its slot."""
         graphs = self.graphs
         takes_slot = ((self.slots != NO_SLOT) & (self.slots % 3 == COMM_SLOT)).astype(np.int64)
         timing = timing_of(graphs, takes_slot, np.zeros(len(graphs.comm_ops), np.int64))
@@ -64,8 +66,9 @@ class AstraTrial:
         return bool((on_one_path == np.add.reduceat(takes_slot, graphs.nodes.first[:-1])).all())
 
     def _timing(self, slowdown: float) -> Timing:
-        """There every node takes at least a nanosecond."""
-        nodes, comm_ops = self.graphs.nodes, self.graphs.comm_ops.node
+        """In ASTRA-sim, every node takes at least a nanosecond."""
+        nodes = self.graphs.nodes
+        comm_ops = self.graphs.comm_ops.node
         work = np.maximum(1, nodes.duration)
         work[comm_ops] = 0
         transfer = nodes.duration[comm_ops] * np.where(
@@ -93,7 +96,8 @@ class AstraTrial:
         return self.graphs.ranks[int(self.graphs.nodes.lanes.rank_index[self.graphs.nodes.lane[row]])]
 
     def _who_waits(self, collectives: Collectives, run: SlotRun) -> tuple[int, str]:
-        nodes, rows = self.graphs.nodes, self.graphs.comm_ops.node[collectives.comm_op]
+        nodes = self.graphs.nodes
+        rows = self.graphs.comm_ops.node[collectives.comm_op]
         fellows = dict(zip(rows.tolist(), collectives.of_member.tolist(), strict=True))
         held = rows[(run.start[rows] != NEVER) & (run.end[rows] == NEVER)].tolist()
         in_slot = {int(self.slots[row]): row for row in held}
@@ -112,14 +116,21 @@ class AstraTrial:
         return row, "\n".join(list(lines.values())[list(lines).index(row) :])
 
     def _blocker(self, row: int, run: SlotRun, in_slot: dict[int, int]) -> tuple[int, str]:
-        """The started call that keeps this node from starting."""
-        edges, why = self.graphs.edges, ""
+        """Return the started comm op that keeps this node from starting, and how it does."""
+        edges = self.graphs.edges
+        why = ""
         while run.start[row] == NEVER:
-            own = edges.source[edges.into(slice(row, row + 1))]
-            sources = [int(self.graphs.nodes.parent[row]), *own.tolist(), *self.order[0][self.order[1] == row].tolist()]
+            dependencies = edges.source[edges.into(slice(row, row + 1))]
+            sources = [
+                int(self.graphs.nodes.parent[row]),
+                *dependencies.tolist(),
+                *self.order[0][self.order[1] == row].tolist(),
+            ]
             unended = [source for source in sources if source != NO_ROW and run.end[source] == NEVER]
             if unended:
-                row, why = unended[0], "it depends on"
+                row = unended[0]
+                why = "it depends on"
             else:
-                row, why = in_slot[int(self.slots[row])], "the communication slot is held by"
+                row = in_slot[int(self.slots[row])]
+                why = "the communication slot is held by"
         return row, why

@@ -44,8 +44,15 @@ def command(prefix: str, tolerance: float, as_json: bool, **options: Any) -> Non
     ]
     for title, plan in (("Greedy plan", result.greedy), (f"Lowest peak within {tolerance:g}%", result.balanced)):
         rows = [
-            (p.rank, ms(p.time_us * 1000), size(p.bytes), size(p.memory_bytes), len(p.units), short(", ".join(p.units)))
-            for p in plan.ranks
+            (
+                load.rank,
+                ms(load.time_us * 1000),
+                size(load.bytes),
+                size(load.memory_bytes),
+                len(load.units),
+                short(", ".join(load.units)),
+            )
+            for load in plan.ranks
         ]
         lines.append(f"\n{title}: busiest rank {ms(plan.busiest_us * 1000)}, peak {size(plan.peak_memory_bytes)}")
         lines.append(Table(("rank", "time", "weights", "memory", "units", ""), rows))

@@ -68,7 +68,7 @@ def _told_as_json(wanted: bool) -> Iterator[None]:
 
 
 def guard(inputs: list[PathLike | None], outputs: list[PathLike | None]) -> None:
-    """For the rest of the command."""
+    """Keep every write away from these inputs, for the rest of the command."""
     click.get_current_context().with_resource(guarding(inputs, outputs))
 
 
@@ -87,21 +87,23 @@ def finite(_context: click.Context, _option: click.Parameter, value: float | Non
 
 
 def byte_size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?|)b?", text.strip().lower())
-    if not found or not float(found.group(1)):
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?|)b?", text.strip().lower())
+    if not match or not float(match.group(1)):
         raise click.BadParameter(f"{text!r} is not a size such as 80GB or 512MiB.")
-    return int(float(found.group(1)) * _UNITS[found.group(2)])
+    return int(float(match.group(1)) * _UNITS[match.group(2)])
 
 
 def rank_set(text: str) -> set[int]:
     ranks: set[int] = set()
     for part in text.split(","):
-        found = re.fullmatch(r"\s*(\d{1,7})(?:-(\d{1,7}))?\s*", part)
-        if not found or int(found.group(1)) > int(found.group(2) or found.group(1)):
+        match = re.fullmatch(r"\s*(\d{1,7})(?:-(\d{1,7}))?\s*", part)
+        first = int(match.group(1)) if match else 0
+        last = int(match.group(2) or first) if match else 0
+        if not match or first > last:
             raise click.BadParameter(f"{text!r} is not a list of ranks such as 0,2-5.")
-        if int(found.group(2) or found.group(1)) >= MOST_RANKS:
+        if last >= MOST_RANKS:
             raise click.BadParameter(f"{part!r} goes past the limit of {MOST_RANKS:,} ranks.")
-        ranks.update(range(int(found.group(1)), int(found.group(2) or found.group(1)) + 1))
+        ranks.update(range(first, last + 1))
     return ranks
 
 

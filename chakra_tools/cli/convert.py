@@ -75,16 +75,16 @@ def _lines(result: ConvertResult) -> Iterator[str | Table]:
         header = ("rank", "operators", "matched", "device events", "costed", "profiled", "replay", "error", "")
         rows = [
             (
-                r.rank,
-                f"{r.operators:,}",
-                f"{r.matched:,}",
-                f"{r.device_events:,}",
-                percent(r.costed_share, False),
-                ms(r.profiled_us * 1000),
-                ms(r.simulated_us * 1000),
-                percent(r.error),
-                "unchanged" if r.reused else "",
+                converted.rank,
+                f"{converted.operators:,}",
+                f"{converted.matched:,}",
+                f"{converted.device_events:,}",
+                percent(converted.costed_share, False),
+                ms(converted.profiled_us * 1000),
+                ms(converted.simulated_us * 1000),
+                percent(converted.error),
+                "unchanged" if converted.reused else "",
             )
-            for r in result.ranks
+            for converted in result.ranks
         ]
         yield from ("", Table(header, rows))

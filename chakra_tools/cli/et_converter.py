@@ -105,11 +105,13 @@ def convert_linked(
     from chakra_tools.formats.writer import write_graph
     from chakra_tools.link.reader import read_linked
 
-    source, output = input_named(source), output_named(output)
+    source = input_named(source)
+    output = output_named(output)
     guard([source], [output, log])
     graph = convert(read_linked(source, ReadOptions(strict, max_size)), num_dims, comm_kernels)
     times = write_graph(graph, output)
-    info, figures = graph.info, graph.info.account
+    info = graph.info
+    figures = graph.info.account
     account = RankAccount(
         output=output,
         rank=info.rank,
@@ -137,7 +139,8 @@ def _simulation(graph: Graph) -> list[str]:
     from chakra_tools.text import ms, short
 
     graphs = tables_of({0: graph}, {})
-    nodes, (starts, ends) = graphs.nodes, AstraTrial(graphs).alone
+    nodes = graphs.nodes
+    (starts, ends) = AstraTrial(graphs).alone
     lines = [
         f"node {nodes.id_of(row)} runs from {starts[row] / 1000:.3f} to {ends[row] / 1000:.3f} us: "
         f"{short(nodes.name_of(row))}"

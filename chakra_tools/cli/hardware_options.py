@@ -20,10 +20,10 @@ _CLUSTER: dict[str, tuple[Callable[[str], Any], str, str]] = {
 
 
 def microseconds(text: str, usual_unit: str = "") -> float:
-    found = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?|\.\d+)\s*(s|ms|us|µs|ns)?\s*", text)
-    if not found or not (usual_unit or (found.group(2) and float(found.group(1)))):
+    match = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?|\.\d+)\s*(s|ms|us|µs|ns)?\s*", text)
+    if not match or not (usual_unit or (match.group(2) and float(match.group(1)))):
         raise click.BadParameter(f"{text!r} is not a time with its unit, such as 117ms or 1.5s.")
-    return float(found.group(1)) * {"s": 1e6, "ms": 1e3, "ns": 1e-3}.get(found.group(2), 1)
+    return float(match.group(1)) * {"s": 1e6, "ms": 1e3, "ns": 1e-3}.get(match.group(2), 1)
 
 
 def list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:

@@ -102,7 +102,8 @@ def show(result: ReplayFigures, as_json: bool, step: int | None = None) -> None:
 
 def _lines(result: ReplayFigures, step: int | None) -> Iterator[str | Table]:
     subject = "Step time" if step is None else f"Time of step {step}"
-    before, after = result.baseline_step_us, result.step_us
+    before = result.baseline_step_us
+    after = result.step_us
     if result.changes:
         change = percent(after / before - 1 if before else 0)
         yield f"{subject}: {ms(before * 1000)} before, {ms(after * 1000)} after ({change})"
@@ -128,7 +129,8 @@ def _lines(result: ReplayFigures, step: int | None) -> Iterator[str | Table]:
 
 def _row(rank: ReplayedRank, is_changed: bool) -> list[object]:
     profiled = "-" if rank.profiled_us is None else ms(rank.profiled_us * 1000)
-    step, window = ms(rank.step_us * 1000), [profiled, ms(rank.baseline_us * 1000), percent(rank.error)]
+    step = ms(rank.step_us * 1000)
+    window = [profiled, ms(rank.baseline_us * 1000), percent(rank.error)]
     if not is_changed:
         return [rank.rank, step, *window]
     return [

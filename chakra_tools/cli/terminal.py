@@ -16,12 +16,14 @@ from chakra_tools import progress
 from chakra_tools.text import Table
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-BAR_AFTER, LINE_EVERY = 1.0, 15.0  # seconds; quick work shows no progress
+# Seconds; quick work shows no progress.
+BAR_AFTER = 1.0
+LINE_EVERY = 15.0
 
 
 def harmless(text: str) -> str:
-    """Names come from traces; none may steer the terminal."""
-    return _CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+    """Escape control characters. Names come from traces, and must not steer the terminal."""
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
 def _printable(text: str, stream: object) -> str:

@@ -33,16 +33,20 @@ def command(
         raise click.UsageError("Give --replayed or --astra-log, not both.")
     guard([*job_files(prefix, groups), astra_log], [output])
     job = load_job(prefix, groups)
-    notes, place = Notes(job.notes), step_index_of(job, step)
+    notes = Notes(job.notes)
+    place = step_index_of(job, step)
     if not (replayed or astra_log or job.nodes.start.any()):
         replayed = True
         notes.say("warning", "no_start_times", "these graphs record no start times, so the replay is shown")
     if astra_log:
-        source, events = "ASTRA-sim's", timeline.logged_events(job, logged_schedule(job, astra_log, notes), place)
+        source = "ASTRA-sim's"
+        events = timeline.logged_events(job, logged_schedule(job, astra_log, notes), place)
     elif replayed:
-        source, events = "replayed", timeline.replayed_events(job, measured_run(job).schedule(), place)
+        source = "replayed"
+        events = timeline.replayed_events(job, measured_run(job).schedule(), place)
     else:
-        source, events = "measured", timeline.measured_events(job, measured_run(job).schedule(), place)
+        source = "measured"
+        events = timeline.measured_events(job, measured_run(job).schedule(), place)
     count = write_chrome_trace(events, output, {"chakra_tools": "timeline", "displayTimeUnit": "ms"})
     if as_json:
         say_json({"output": output, "ranks": len(job.ranks), "events": count, "notes": list(notes)})

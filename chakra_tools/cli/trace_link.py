@@ -56,7 +56,9 @@ def link_to_file(
 
     if host == kineto == "-":
         raise click.UsageError("Only one of the two traces can come from standard input.")
-    host, kineto, output = host and input_named(host), input_named(kineto), output_named(output)
+    host = host and input_named(host)
+    kineto = input_named(kineto)
+    output = output_named(output)
     guard([host, kineto], [output])
     trace = link_files(kineto, host, step, ReadOptions(strict, max_size))
     if trace.placement.rank is None:
@@ -68,7 +70,8 @@ def link_to_file(
             f"--rank is {rank}, but the trace is of rank {trace.placement.rank}, which is kept",
         )
     write_linked(trace, output)
-    matching, profiled = trace.matching, trace.window.end - trace.window.start
+    matching = trace.matching
+    profiled = trace.window.end - trace.window.start
     RankAccount(
         output=output,
         rank=trace.placement.rank,

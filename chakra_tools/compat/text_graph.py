@@ -26,7 +26,9 @@ class _Passes:
     """Adds training passes. Methods return the id of their node; None among sources stands for nothing."""
 
     def __init__(self, workload: Workload, dims: int | None, notes: Notes) -> None:
-        self.workload, self.dims, self.notes = workload, dims, notes
+        self.workload = workload
+        self.dims = dims
+        self.notes = notes
         self.layers = range(len(workload.layers))
         self.nodes: list[Any] = []
         self.updated: dict[int, int] = {}  # what a layer's next forward must wait for
@@ -42,7 +44,8 @@ class _Passes:
         return self._add(f"COMP_NODE_{own.name}_{part}", COMPUTE, own.parts[part].time, [], sources)
 
     def collective(self, layer: int, part: str, *sources: int | None) -> int:
-        own, parallelism = self.workload.layers[layer], self.workload.parallelism
+        own = self.workload.layers[layer]
+        parallelism = self.workload.parallelism
         call = own.parts[part]
         infix = "_IG_COMM_" if (parallelism, part) == ("HYBRID_DATA_MODEL", INPUT_GRADIENT) else ""
         name = f"COMM_COLL_NODE_{own.name}{infix}_{call.collective}"
@@ -74,7 +77,8 @@ class _Passes:
 
     def data_parallel(self) -> None:
         """Weight gradients go first, so that their collectives overlap the rest. DLRM adds two all-to-alls."""
-        layers, dlrm = self.workload.layers, "DLRM" in self.workload.parallelism
+        layers = self.workload.layers
+        dlrm = "DLRM" in self.workload.parallelism
         top = self.workload.last_bottom_layer if dlrm else None
         last = embeddings = embedding_gradients = None
         for layer in self.layers:
@@ -114,7 +118,8 @@ def convert_text(path: PathLike, prefix: PathLike, ranks: int, passes: int, dims
     check_prefix(prefix)
     notes = Notes()
     workload = read_workload(path, notes)
-    builder, kind = _Passes(workload, dims, notes), workload.parallelism
+    builder = _Passes(workload, dims, notes)
+    kind = workload.parallelism
     add_pass = (
         builder.micro if kind == "MICRO" else builder.model_parallel if "MODEL" in kind else builder.data_parallel
     )

@@ -15,7 +15,8 @@ from chakra_tools.records import parse_list
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, SPAN, STREAM_WAIT, DeviceOp, HostEvent
 
 RECORD = "record_param_comms"
-_C10D, _BACKEND = "c10d", "backend"
+_C10D = "c10d"
+_BACKEND = "backend"
 _BACKEND_NAME = re.compile(r"(\w*ccl|ucc):(?!:)")
 _COMM_KERNEL = re.compile(r"nccl|rccl|msccl|oneccl", re.IGNORECASE)
 _KINDS = (
@@ -68,8 +69,10 @@ def _layer(name: str) -> str:
 
 
 def find_calls(trace: LinkedTrace) -> CommCalls:
-    events, calls = trace.events, CommCalls()
-    owners, found = calls.owners, []
+    events = trace.events
+    calls = CommCalls()
+    owners = calls.owners
+    all_calls = []
     layers = {name: _layer(name) for name in {event.name for event in events}}
     for index, event in enumerate(events):
         if event.kind is SPAN:
@@ -80,7 +83,7 @@ def find_calls(trace: LinkedTrace) -> CommCalls:
             if call is not None:
                 owners[index] = call
                 if call is not outer:
-                    found.append(call)
+                    all_calls.append(call)
         elif event.sync is not None and event.kind is STREAM_WAIT and event.parent in owners:
             owners[event.parent].has_sync_record |= event.sync.on_stream != NONE
     for op in trace.work:
@@ -89,7 +92,7 @@ def find_calls(trace: LinkedTrace) -> CommCalls:
             call.work.append(op)
         elif op.kind is KERNEL and (op.comm or (call and call.kind == "coalesced") or _is_comm_kernel(op.name)):
             calls.loose_kernels.append(op)
-    for call in found:
+    for call in all_calls:
         if call.kind == "wait" or not (call.kind or call.work or call.annotation):
             calls.waits.append(call)  # with no shapes recorded, a record that does nothing else is a wait
         elif call.kind not in ("coalesced", *_NO_DATA):
@@ -99,12 +102,12 @@ def find_calls(trace: LinkedTrace) -> CommCalls:
 
 @lru_cache(maxsize=4096)
 def _is_comm_kernel(name: str) -> bool:
-    """Only says that it communicates, never how."""
+    """The name says that a kernel communicates, but not how."""
     return bool(_COMM_KERNEL.search(function_name(name)))
 
 
 def _join(outer: CommCall | None, layer: str, event: HostEvent, index: int, events: list[HostEvent]) -> CommCall | None:
-    """The call that this event is part of: `outer`, or a new one."""
+    """Return the call that this event is part of: `outer`, a new one, or None."""
     if event.kind in CALL_KINDS:
         return None
     if layer is GROUP_NOTE:
@@ -117,12 +120,14 @@ def _join(outer: CommCall | None, layer: str, event: HostEvent, index: int, even
         )
     if layer is _BACKEND:
         call = outer or CommCall(index)
-        call.annotation, call.kind = call.annotation or event, call.kind or kind_named(event.name)
+        call.annotation = call.annotation or event
+        call.kind = call.kind or kind_named(event.name)
         return call
     kind = kind_named(recorded_name(event))
     if outer is None or kind in _NO_DATA or (outer.record and events[event.parent] is outer.operator):
         return CommCall(index, record=event, kind=kind)
-    outer.record, outer.kind = outer.record or event, outer.kind or kind
+    outer.record = outer.record or event
+    outer.kind = outer.kind or kind
     return outer
 
 

@@ -52,15 +52,15 @@ def describe_communication(
             continue
         kernels = [op for op in call.work if op.kind is KERNEL]
         carrier = max(kernels, key=lambda op: op.end - op.start) if kernels else None
-        one = _describe(call, read_arguments(call, carrier.comm if carrier else None), registry, carrier)
-        if carrier is None and call.work and registry.groups[one.comm.group].size != 1:
+        described_comm = _describe(call, read_arguments(call, carrier.comm if carrier else None), registry, carrier)
+        if carrier is None and call.work and registry.groups[described_comm.comm.group].size != 1:
             carrier = call.work[-1]  # the copy engines did the transfer
-        described.append(one)
+        described.append(described_comm)
         if carrier is None:
-            result.marks.append(one)
+            result.marks.append(described_comm)
         else:
             result.kernels.update({id(op): [DescribedComm(CommOp("unknown"), Arguments())] for op in kernels})
-            result.kernels[id(carrier)] = [one]
+            result.kernels[id(carrier)] = [described_comm]
     _give_batches(trace.events, calls, registry, result)
     _match_waits(calls, described, result)
     others = [op for op in trace.work if id(op) not in result.kernels]
@@ -89,7 +89,7 @@ def _describe(
 
 
 def _uneven_splits(args: Arguments, members: int, notes: Notes) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Splits count rows or elements; either way they share out the same bytes."""
+    """Return the bytes sent to and received from each member, or nothing if all are equal."""
     sent = bytes_for_each(args.in_splits, args.bytes, args.row_elements * args.item_size, members, notes)
     rows = sum(args.in_splits.first)
     row = sum(sent[: len(args.in_splits.first)]) // rows if rows else args.row_elements * args.item_size
@@ -107,14 +107,16 @@ def _give_batches(events: list[HostEvent], calls: CommCalls, registry: GroupRegi
     marks: list[DescribedComm] = []
     for op in sorted(calls.loose_kernels, key=lambda op: op.launch):
         batch: list[DescribedComm] = []
-        latest_break = breaks[place - 1] if (place := bisect_right(breaks, op.launch)) else NONE
+        latest_break = breaks[index - 1] if (index := bisect_right(breaks, op.launch)) else NONE
         while waiting and waiting[0].call < op.launch:
-            one = waiting.popleft()
-            moves_data = one.comm.kind in TRANSFER_KINDS or (
-                one.comm.bytes != 0 and registry.groups[one.comm.group].size != 1
+            described_comm = waiting.popleft()
+            moves_data = described_comm.comm.kind in TRANSFER_KINDS or (
+                described_comm.comm.bytes != 0 and registry.groups[described_comm.comm.group].size != 1
             )
-            same_run = one.call > latest_break and events[one.call].thread == events[op.launch].thread
-            (batch if moves_data and same_run else marks).append(one)
+            same_run = (
+                described_comm.call > latest_break and events[described_comm.call].thread == events[op.launch].thread
+            )
+            (batch if moves_data and same_run else marks).append(described_comm)
         if not batch and op.comm:
             call = CommCall(op.operator, kind=kind_named(str(op.comm.get("Collective name"))))
             if call.kind not in ("", "coalesced"):
@@ -124,40 +126,42 @@ def _give_batches(events: list[HostEvent], calls: CommCalls, registry: GroupRegi
 
 
 def _coalesced(batch: list[DescribedComm]) -> list[DescribedComm]:
-    """Like collectives that share a kernel are one collective. Transfers stay apart."""
+    """Merge the collectives of one kind and group that share a kernel. Transfers stay apart."""
     merged: dict[object, DescribedComm] = {}
-    for one in batch:
-        comm = one.comm
-        first = merged.setdefault(id(one) if comm.kind in TRANSFER_KINDS else (comm.kind, comm.group), one)
-        if first is not one:
+    for described_comm in batch:
+        comm = described_comm.comm
+        first = merged.setdefault(
+            id(described_comm) if comm.kind in TRANSFER_KINDS else (comm.kind, comm.group), described_comm
+        )
+        if first is not described_comm:
             first.comm.bytes = NONE if NONE in (first.comm.bytes, comm.bytes) else first.comm.bytes + comm.bytes
-            one.comm = first.comm
+            described_comm.comm = first.comm
     return list(merged.values())
 
 
 def _match_waits(calls: CommCalls, described: list[DescribedComm], result: Communication) -> None:
     by_sequence = defaultdict(list)
-    for one in described:
-        by_sequence[one.args.sequence].append(one)
+    for described_comm in described:
+        by_sequence[described_comm.args.sequence].append(described_comm)
     first_sequence = min((number for number in by_sequence if number >= 0), default=NONE)
     for wait in calls.waits:
         args = read_arguments(wait)
         fitting = [
-            one
-            for one in by_sequence.get(args.sequence, ())
+            described_comm
+            for described_comm in by_sequence.get(args.sequence, ())
             if args.sequence >= 0
-            and one.call < wait.index
-            and args.group_name in ("", one.comm.group)
-            and args.is_transfer in (None, one.comm.kind in TRANSFER_KINDS)
+            and described_comm.call < wait.index
+            and args.group_name in ("", described_comm.comm.group)
+            and args.is_transfer in (None, described_comm.comm.kind in TRANSFER_KINDS)
         ]
-        targets = [one for one in fitting if one.comm.group == fitting[-1].comm.group]
+        targets = [described_comm for described_comm in fitting if described_comm.comm.group == fitting[-1].comm.group]
         from_before_the_window = 0 <= args.sequence < first_sequence
         known = targets if targets or from_before_the_window else None
         result.waits[wait.index] = WaitRecord(known, args.group_name, wait.has_sync_record)
 
 
 def _give_spans(events: list[HostEvent], calls: CommCalls, registry: GroupRegistry, result: Communication) -> None:
-    """A CPU backend's span belongs to a call on another thread."""
+    """Describe each span of a CPU backend from its call, which is on another thread."""
     if not calls.spans:
         return
     owners = _span_owners(events, calls)
@@ -168,26 +172,29 @@ def _give_spans(events: list[HostEvent], calls: CommCalls, registry: GroupRegist
         call = owners.get(index) or CommCall(NONE, kind=kind_named(span.name))
         args = read_arguments(call)
         if len(call.spans) > 1 or args.bytes < 0:  # each of several spans moves a part
-            own = read_arguments(CommCall(NONE), span=span)
-            if own.bytes >= 0:
-                args.exact_bytes = own.bytes
+            span_arguments = read_arguments(CommCall(NONE), span=span)
+            if span_arguments.bytes >= 0:
+                args.exact_bytes = span_arguments.bytes
         result.spans[index] = _describe(call, args, registry)
 
 
 def _span_owners(events: list[HostEvent], calls: CommCalls) -> dict[int, CommCall]:
     candidates = [call for call in calls.data if call.operator is not None and call.record is None]
-    numbered = sorted((call for call in candidates if events[call.index].rf_id), key=lambda c: events[c.index].rf_id)
+    numbered = sorted(
+        (call for call in candidates if events[call.index].rf_id), key=lambda candidate: events[candidate.index].rf_id
+    )
     unserved: dict[tuple[str, int], deque[CommCall]] = defaultdict(deque)
     latest: dict[str, CommCall] = {}
     upcoming = deque(candidates)
     owners = {}
     for index in calls.spans:
-        span, kind = events[index], kind_named(events[index].name)
+        span = events[index]
+        kind = kind_named(events[index].name)
         owner = calls.owners.get(span.parent)
         if owner is None and span.rf_id and numbered:
             # A span takes its id while its call runs, though it starts later.
-            place = bisect_right(numbered, span.rf_id, key=lambda call: events[call.index].rf_id)
-            owner = numbered[place - 1] if place else None
+            position = bisect_right(numbered, span.rf_id, key=lambda call: events[call.index].rf_id)
+            owner = numbered[position - 1] if position else None
             owner = owner if owner and kind in _SPAN_KINDS.get(owner.kind, (owner.kind,)) else None
         if owner is None:
             while upcoming and events[upcoming[0].index].start <= span.start:

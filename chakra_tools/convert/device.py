@@ -1,4 +1,4 @@
-"""The device as the host's program leaves it: what each stream holds so far."""
+"""The device's streams, as far as the host's program has filled them."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _STREAMS_IN_VIEW = 8
 
 
 class QueuedWork(msgspec.Struct, eq=False, gc=False):
+    """A kernel, a copy or a memset, in its stream's queue."""
+
     op: DeviceOp
     stream: tuple[int, int]
     comms: list[DescribedComm] | None
@@ -38,7 +40,7 @@ class Stream:
 
     @property
     def content(self) -> list[QueuedWork]:
-        """What an event recorded now would wait for."""
+        """The work that a CUDA event recorded now would wait for."""
         return [self.tail, *self.awaited] if self.tail else list(self.awaited)
 
     def remember(self, correlation: int) -> None:
@@ -46,8 +48,8 @@ class Stream:
         self._contents.append(self.content)
 
     def content_before(self, correlation: int) -> list[QueuedWork]:
-        place = bisect_left(self._correlations, correlation)
-        return self._contents[place - 1] if place else []
+        index = bisect_left(self._correlations, correlation)
+        return self._contents[index - 1] if index else []
 
 
 class Device:
@@ -58,7 +60,9 @@ class Device:
             for op in ops
         ]
         self.streams = {key: Stream(key) for key in keys}  # the most recently used last
-        for key, count in Counter(w.stream for w in self.work if w.op.kind is KERNEL and not w.comms).items():
+        for key, count in Counter(
+            queued.stream for queued in self.work if queued.op.kind is KERNEL and not queued.comms
+        ).items():
             self.streams[key].kernels = count
         self.busiest = max(self.streams.values(), key=lambda stream: stream.kernels, default=None)
         self.current: Stream | None = None  # the best guess at the caller's stream
@@ -71,7 +75,9 @@ class Device:
 
     def append(self, work: QueuedWork, stream: Stream) -> None:
         self.placed += 1
-        work.serial, stream.tail, stream.awaited = self.placed, work, []
+        work.serial = self.placed
+        stream.tail = work
+        stream.awaited = []
         if stream is not self.current:
             self.streams[stream.key] = self.streams.pop(stream.key)
             if stream.kernels and not work.op.inherited:
@@ -83,10 +89,10 @@ class Device:
         return sorted(tails, key=lambda work: -work.serial)[:_STREAMS_IN_VIEW]
 
     def last_to_end(self, after: int, until: int, skip: tuple[int, int] | None = None) -> QueuedWork | None:
-        """The placed work that ended last in (after, until]."""
+        """Return the work that ended last in (after, until], of that which has been placed."""
         last = bisect_right(self.ends, until)
-        for place in range(last - 1, max(last - 65, -1), -1):
-            work = self._by_end[place]
+        for index in range(last - 1, max(last - 65, -1), -1):
+            work = self._by_end[index]
             if work.op.end <= after:
                 break
             if work.ids and work.stream != skip:

@@ -23,7 +23,8 @@ UNRECORDED = "@unrecorded"
 
 class GroupRegistry:
     def __init__(self, placement: DistributedInfo, notes: Notes) -> None:
-        self.placement, self.notes = placement, notes
+        self.placement = placement
+        self.notes = notes
         self.groups = {group.name: msgspec.structs.replace(group) for group in placement.groups}
         self._listed = list(self.groups.values())
 
@@ -40,7 +41,7 @@ class GroupRegistry:
         return group
 
     def group_of_kernel(self, kernel: CommKernel, size: int) -> str:
-        """Such a library has a group of its own, most likely over the ranks of one of PyTorch's. Empty if unknown."""
+        """Return the group of a library that communicates without c10d, or "". It most likely mirrors one of PyTorch's."""
         name = f"@{kernel.library} of {size}"
         if name not in self.groups:
             world = tuple(range(self.placement.world_size or 0))
@@ -60,7 +61,9 @@ class GroupRegistry:
     def _by_pointer(self, args: Arguments) -> str:
         if args.pointer is None:
             return ""
-        fitting = (g for g in self._listed if g.pointer == args.pointer and args.group_size in (0, g.size))
+        fitting = (
+            listed for listed in self._listed if listed.pointer == args.pointer and args.group_size in (0, listed.size)
+        )
         return next((group.name for group in fitting), f"@{args.pointer}")
 
     def _by_elimination(self, args: Arguments, stream: int | None) -> str:
@@ -93,19 +96,19 @@ class GroupRegistry:
 
 
 def number_groups(used: list[Group], world_size: int | None) -> dict[str, str]:
-    """Numbers that every rank derives alike on its own, as far as the names allow."""
+    """Return a number for each group. Every rank derives the same ones on its own, as far as the names allow."""
     if len(used) == 1:
         (sole,) = used
         if sole.size in (0, world_size) or (world_size is None and sole.ranks in ((), tuple(range(sole.size)))):
             return {sole.name: DEFAULT_GROUP}
     numbers: dict[str, str] = {}
-    for place, group in enumerate(used):
+    for index, group in enumerate(used):
         if group.name == DEFAULT_GROUP:
             number = MAX_GROUP_NUMBER  # ASTRA-sim hangs if "0" is mixed with listed groups
         elif re.fullmatch(r"[1-9][0-9]{0,3}", group.name) and int(group.name) < MAX_GROUP_NUMBER:
             number = int(group.name)
         elif group.name.startswith("@"):
-            number = MAX_GROUP_NUMBER - 1 - place
+            number = MAX_GROUP_NUMBER - 1 - index
         else:
             number = 1 + zlib.crc32(repr((group.name, group.ranks)).encode()) % (MAX_GROUP_NUMBER - 1)
         while str(number) in numbers.values():
@@ -119,7 +122,9 @@ def lower_rank(nodes: list[Node], registry: GroupRegistry) -> None:
     comms = [(node, node.comm) for node in nodes if node.comm is not None]
     sizes = {name: group.size or registry.placement.world_size or 0 for name, group in registry.groups.items()}
     names = dict.fromkeys(
-        c.group for _, c in comms if c.group and c.bytes >= 0 and c.kind in MODELLED and sizes[c.group] != 1
+        op_comm.group
+        for _, op_comm in comms
+        if op_comm.group and op_comm.bytes >= 0 and op_comm.kind in MODELLED and sizes[op_comm.group] != 1
     )
     numbers = number_groups([registry.groups[name] for name in names], registry.placement.world_size)
     if any(number != DEFAULT_GROUP for number in numbers.values()):

@@ -35,20 +35,24 @@ def survey_threads(events: list[HostEvent]) -> Threads:
     by_thread: dict[int, list[int]] = defaultdict(list)
     for index, event in enumerate(events):
         by_thread[event.thread].append(index)
-    passive = {thread for thread, indexes in by_thread.items() if _is_passive([events[i] for i in indexes])}
+    passive = {
+        thread for thread, indexes in by_thread.items() if _is_passive([events[event_index] for event_index in indexes])
+    }
     candidates = [thread for thread in by_thread if thread not in passive] or list(by_thread)
-    main = max(candidates, key=lambda thread: _claim_to_be_main([events[i] for i in by_thread[thread]]))
+    main = max(
+        candidates, key=lambda thread: _claim_to_be_main([events[event_index] for event_index in by_thread[thread]])
+    )
     passive.discard(main)
-    main_events = [events[i] for i in by_thread[main]]
+    main_events = [events[event_index] for event_index in by_thread[main]]
     marks = thread_marks(main_events)
     calls = [event for event in main_events if event.kind in CALL_KINDS]
     backward = _outermost([event for event in main_events if event.name.startswith(BACKWARD_PREFIX)])
     bursts = []
     for thread in candidates:
         if thread != main:
-            found = _bursts(events, by_thread[thread], marks)
-            if any(events[i].kind is OPERATOR for i in by_thread[thread]):
-                for burst in found:
+            thread_bursts = _bursts(events, by_thread[thread], marks)
+            if any(events[event_index].kind is OPERATOR for event_index in by_thread[thread]):
+                for burst in thread_bursts:
                     # Autograd leaves the CPU's share of backward to the main thread, which waits before and after.
                     shared = backward if events[burst.first].name.startswith(BACKWARD_PREFIX) else []
                     burst.awaited = [
@@ -56,26 +60,26 @@ def survey_threads(events: list[HostEvent]) -> Threads:
                         for start, end in _outside(shared, burst.start, burst.end)
                         if not _marks_between(marks, start, end) and not _inside_any(calls, start)
                     ]
-            bursts += found
+            bursts += thread_bursts
     return Threads(main, passive, bursts)
 
 
 def _outermost(events: list[HostEvent]) -> list[HostEvent]:
-    kept: list[HostEvent] = []
+    outer: list[HostEvent] = []
     for event in events:
-        if not kept or event.start >= kept[-1].end:
-            kept.append(event)
-    return kept
+        if not outer or event.start >= outer[-1].end:
+            outer.append(event)
+    return outer
 
 
 def _outside(events: list[HostEvent], start: int, end: int) -> Iterator[tuple[int, int]]:
-    """The parts of a stretch that the events do not cover."""
-    for place in range(bisect_right(events, start, key=lambda event: event.end), len(events)):
-        if events[place].start >= end:
+    """Yield the parts of an interval that the events do not cover."""
+    for index in range(bisect_right(events, start, key=lambda event: event.end), len(events)):
+        if events[index].start >= end:
             break
-        if events[place].start > start:
-            yield start, events[place].start
-        start = events[place].end
+        if events[index].start > start:
+            yield start, events[index].start
+        start = events[index].end
     if start < end:
         yield start, end
 
@@ -93,6 +97,7 @@ def _is_passive(events: list[HostEvent]) -> bool:
 
 
 def _claim_to_be_main(events: list[HostEvent]) -> tuple[bool, bool, int]:
+    """Return a score for how much a thread looks like the main one. The highest wins."""
     top = Counter(event.name.startswith(BACKWARD_PREFIX) for event in events if event.parent == NONE)
     steps = any(event.name.startswith(STEP_PREFIX) for event in events if event.parent == NONE)
     only_backward = top[True] > 0 and events[0].name.startswith(BACKWARD_PREFIX)
@@ -104,12 +109,12 @@ def _marks_between(marks: list[int], start: int, end: int) -> bool:
 
 
 def _inside_any(calls: list[HostEvent], time: int) -> bool:
-    place = bisect_right(calls, time, key=lambda call: call.start)
-    return place > 0 and calls[place - 1].end > time
+    index = bisect_right(calls, time, key=lambda call: call.start)
+    return index > 0 and calls[index - 1].end > time
 
 
 def _bursts(events: list[HostEvent], indexes: list[int], marks: list[int]) -> list[Burst]:
-    """Between its operators a thread was idle if the main thread ran meanwhile; otherwise it was working."""
+    """Between two of its operators, a thread was idle if the main thread ran meanwhile, and otherwise it was working."""
     bursts: list[Burst] = []
     for index in indexes:
         event = events[index]
@@ -117,7 +122,8 @@ def _bursts(events: list[HostEvent], indexes: list[int], marks: list[int]) -> li
         if event.kind is SPAN or (event.kind is ANNOTATION and _marks_between(marks, event.start, end)):
             end = event.start  # it may stay open while the thread sleeps
         if bursts and (event.start < bursts[-1].end or not _marks_between(marks, bursts[-1].end - 1, event.start + 1)):
-            bursts[-1].last, bursts[-1].end = index, max(bursts[-1].end, end)
+            bursts[-1].last = index
+            bursts[-1].end = max(bursts[-1].end, end)
         else:
             bursts.append(Burst(event.thread, index, index, event.start, end))
     return bursts

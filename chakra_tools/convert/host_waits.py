@@ -19,8 +19,11 @@ Awaited = tuple[QueuedWork, str, bool]  # the work, the kind of edge, and whethe
 
 class HostWaits:
     def __init__(self, device: Device, waits: StreamWaits, events: list[HostEvent]) -> None:
-        self.device, self.waits = device, waits
-        self._launch_times = sorted(-(1 << 62) if w.op.launch == NONE else events[w.op.launch].end for w in device.work)
+        self.device = device
+        self.waits = waits
+        self._launch_times = sorted(
+            -(1 << 62) if queued.op.launch == NONE else events[queued.op.launch].end for queued in device.work
+        )
         lengths = sorted(event.end - event.start for event in events if event.kind is LAUNCH)
         self.usual_launch = lengths[len(lengths) // 4] if lengths else 0
         self._at_last_record: list[list[QueuedWork]] = []
@@ -31,15 +34,17 @@ class HostWaits:
 
     def of_sync(self, call: HostEvent) -> list[Awaited]:
         sources, inferred = self._named_by(call)
-        found = [(work, HOST_WAIT, inferred) for work in sources if work.op.end <= call.end + CLOCK_SLACK]
-        if inferred or len(found) < len(sources):
-            explained = max([call.start, *(work.op.end + MAX_DISPATCH for work, _, _ in found)])
+        awaited = [(work, HOST_WAIT, inferred) for work in sources if work.op.end <= call.end + CLOCK_SLACK]
+        if inferred or len(awaited) < len(sources):
+            explained = max([call.start, *(work.op.end + MAX_DISPATCH for work, _, _ in awaited)])
             if last := self.device.last_to_end(explained, call.end):
-                found.append((last, HOST_WAIT, True))
-        return found
+                awaited.append((last, HOST_WAIT, True))
+        return awaited
 
     def _named_by(self, call: HostEvent) -> tuple[list[QueuedWork], bool]:
-        device, record = self.device, call.sync
+        """Return the work that a sync waited for, going by its record or its name, and whether that is inferred."""
+        device = self.device
+        record = call.sync
         if record is not None and record.on_stream != NONE:
             stream = device.stream((record.device, record.on_stream))
             return stream.content_before(call.order if record.on_record == NONE else record.on_record), False
@@ -49,9 +54,15 @@ class HostWaits:
             return self.waits.named_sources(), True
         if "Stream" in call.name or "Queue" in call.name:
             tails = [tail for tail in device.recent_tails() if not tail.comms or device.stream(tail.stream).kernels]
-            return [t for t in tails if t.op.end <= call.end + CLOCK_SLACK][:1] + self.waits.named_sources(), True
+            return [tail_work for tail_work in tails if tail_work.op.end <= call.end + CLOCK_SLACK][
+                :1
+            ] + self.waits.named_sources(), True
         if "Event" in call.name:
-            done = [works for works in self._at_last_record if all(w.op.end <= call.end + CLOCK_SLACK for w in works)]
+            done = [
+                works
+                for works in self._at_last_record
+                if all(queued.op.end <= call.end + CLOCK_SLACK for queued in works)
+            ]
             return done[-1] if done else [], True
         return [stream.tail for stream in device.streams.values() if stream.tail], "Synchronize" not in call.name
 
@@ -82,6 +93,6 @@ class HostWaits:
 
     @cached_property
     def _full_backlog(self) -> float:
-        """Queues differ in depth; a full one is as deep as it ever got."""
+        """The number of launches in flight at which the queue counts as full. Queues differ in depth."""
         deepest = max(map(self._backlog, self._launch_times), default=0)
         return min(_SURELY_FULL, max(_LEAST_FULL, 0.9 * deepest))

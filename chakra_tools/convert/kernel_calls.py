@@ -16,23 +16,23 @@ _NAMED_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "bar
 
 
 def kernel_calls(
-    work: list[DeviceOp], events: list[HostEvent], registry: GroupRegistry, further: str | None
+    work: list[DeviceOp], events: list[HostEvent], registry: GroupRegistry, extra_regex: str | None
 ) -> list[tuple[DeviceOp, CommOp]]:
-    """`further` is the user's pattern for kernels that we do not know."""
-    wanted = None if further is None else pattern(further)
+    """`extra_regex` is the user's pattern for kernels that we do not know."""
+    wanted = None if extra_regex is None else pattern(extra_regex)
     known = {name: _known(name, wanted) for name in {op.name for op in work}}
-    found = []
+    communicating = []
     for op in work:
         if op.kind is KERNEL and (kernel := known[op.name]):
             size = 0 if kernel.kind == "barrier" else _bytes(kernel.kind, op, events)
             group = "" if kernel.kind == "unknown" else registry.group_of_kernel(kernel, members_named(kernel, op.name))
-            found.append((op, CommOp(kernel.kind, size, group)))
+            communicating.append((op, CommOp(kernel.kind, size, group)))
             registry.notes.count(
                 "inferred", "comm_kernels", f"kernels that communicate, by their names ({kernel.library})"
             )
-    if wanted and not any(wanted.search(op.name) for op, _ in found):
-        registry.notes.say("warning", "no_effect", f"--comm-kernels {further!r} matches no further kernel")
-    return found
+    if wanted and not any(wanted.search(op.name) for op, _ in communicating):
+        registry.notes.say("warning", "no_effect", f"--comm-kernels {extra_regex!r} matches no further kernel")
+    return communicating
 
 
 def _known(name: str, wanted: re.Pattern[str] | None) -> CommKernel | None:

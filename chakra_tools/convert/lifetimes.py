@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, compress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,34 +15,42 @@ from chakra_tools.model.record_names import BACKWARD_PREFIX
 from chakra_tools.records import ACTIVATIONS, GRADIENTS, MEMORY_PARTS, OPTIMIZER_STATE, WEIGHTS, Memory, thinned
 from chakra_tools.traces.events import HostEvent
 
-_FORWARD, _BACKWARD, _OPTIMIZER, _ACCUMULATION = 1, 2, 4, 8
+_FORWARD = 1
+_BACKWARD = 2
+_OPTIMIZER = 4
+_ACCUMULATION = 8
 _TENSOR = rb'\[\d+, ?([1-9]\d{0,19}), ?(\d{1,14}, ?\d{1,14}, ?\d\d?), ?"%s'  # its storage and its extent
-_ON_HOST, _ON_DEVICE = re.compile(_TENSOR % rb'cpu"'), re.compile(_TENSOR % rb'(?!cpu|meta|")')
+_ON_HOST = re.compile(_TENSOR % rb'cpu"')
+_ON_DEVICE = re.compile(_TENSOR % rb'(?!cpu|meta|")')
 # They touch no memory that their callers and users do not, and an expanded view would overcount it.
 _VIEWS = re.compile(
     r"aten::(as_strided|_?(unsafe_)?view|_reshape_alias|t|transpose|permute|(un)?squeeze|expand|detach|select|slice|narrow)$"
 )
 _LARGEST = (1 << 60) - 1
+_BEFORE_THE_TRACE = -1
 
 
-class _Life(Struct, gc=False):
-    born: int  # an event's index; -1 for a storage from before the trace
-    last: int
-    size: int
-    phases: int
-    promised_until: int  # an operator's children make its result before it returns it
+class _Lifetime(Struct, gc=False):
+    born: int  # an event's index
+    last: int = 0
+    size: int = 0
+    phases: int = 0  # in which it was used
+    promised_until: int = 0  # an operator's children make its result before it returns it
 
-    def part(self, born_in: int) -> str:
-        if self.born >= 0:
-            is_gradient = self.phases & _BACKWARD and self.phases & (_OPTIMIZER | _ACCUMULATION)
-            return OPTIMIZER_STATE if born_in & _OPTIMIZER else GRADIENTS if is_gradient else ACTIVATIONS
-        if self.phases & _FORWARD:
-            return WEIGHTS
-        return GRADIENTS if self.phases & _BACKWARD else OPTIMIZER_STATE
+    def part(self, phase_of_birth: int) -> str:
+        """Tell which of the MEMORY_PARTS it is, from when it was made and used."""
+        if self.born == _BEFORE_THE_TRACE:
+            if self.phases & _FORWARD:
+                return WEIGHTS
+            return GRADIENTS if self.phases & _BACKWARD else OPTIMIZER_STATE
+        if phase_of_birth & _OPTIMIZER:
+            return OPTIMIZER_STATE
+        is_gradient = self.phases & _BACKWARD and self.phases & (_OPTIMIZER | _ACCUMULATION)
+        return GRADIENTS if is_gradient else ACTIVATIONS
 
 
 def memory_of(trace: LinkedTrace) -> Memory | None:
-    """What was recorded outranks the estimate, which can still tell its parts."""
+    """Prefer Kineto's memory events to the estimate. The estimate can still tell what the peak is made of."""
     recorded = trace.memory
     if not trace.matching.matched or (recorded and (recorded.parts or recorded.is_partial)):
         return recorded
@@ -56,64 +64,74 @@ def memory_of(trace: LinkedTrace) -> Memory | None:
 
 def _estimate(events: list[HostEvent], tensor: re.Pattern[bytes]) -> Memory | None:
     phases = _phases(events)
-    lives = _lives(events, phases, tensor)
-    if not lives:
+    lifetimes = _lifetimes(events, phases, tensor)
+    if not lifetimes:
         return None
     growth = [0] * (len(events) + 1)
-    for life in lives:
-        if life.born < 0:
-            life.last = len(events) - 1
-        growth[max(0, life.born)] += life.size
-        growth[life.last + 1] -= life.size
+    for lifetime in lifetimes:
+        if lifetime.born == _BEFORE_THE_TRACE:  # it is taken to outlive the trace too
+            lifetime.last = len(events) - 1
+        growth[max(0, lifetime.born)] += lifetime.size
+        growth[lifetime.last + 1] -= lifetime.size
     totals = list(accumulate(growth[:-1]))
-    if (peak := max(totals)) > _LARGEST:
+    peak = max(totals)
+    if peak > _LARGEST:
         return None
-    at, parts = totals.index(peak), Counter[str]()
-    for life in lives:
-        if life.born <= at <= life.last:
-            parts[life.part(phases[life.born])] += life.size
-    curve = thinned([(index, total) for index, total in enumerate(totals) if growth[index]] or [(0, peak)])
+
+    peak_index = totals.index(peak)
+    parts: Counter[str] = Counter()
+    for lifetime in lifetimes:
+        if lifetime.born <= peak_index <= lifetime.last:
+            parts[lifetime.part(phases[lifetime.born])] += lifetime.size
+    changes = list(compress(enumerate(totals), growth))
+    curve = thinned(changes or [(0, peak)])
     return Memory("lifetimes", peak, curve, {part: parts[part] for part in MEMORY_PARTS if parts[part]})
 
 
 def _phases(events: list[HostEvent]) -> list[int]:
-    found = [_FORWARD] * (len(events) + 1)  # the last stands for no parent
-    own = {name: _phase_named(name) for name in {event.name for event in events}}
+    """Return each event's phase, as bits. An event with no phase of its own has its parent's."""
+    phases = [_FORWARD] * (len(events) + 1)  # the last stands for no parent
+    phase_of_name = {name: _phase_named(name) for name in {event.name for event in events}}
     for index, event in enumerate(events):
-        found[index] = own[event.name] or found[event.parent]
-    return found
+        phases[index] = phase_of_name[event.name] or phases[event.parent]
+    return phases
 
 
 def _phase_named(name: str) -> int:
     if "AccumulateGrad" in name:
         return _BACKWARD | _ACCUMULATION
-    return _BACKWARD if name.startswith(BACKWARD_PREFIX) else _OPTIMIZER if name.startswith("Optimizer.") else 0
+    if name.startswith(BACKWARD_PREFIX):
+        return _BACKWARD
+    return _OPTIMIZER if name.startswith("Optimizer.") else 0
 
 
-def _lives(events: list[HostEvent], phases: list[int], tensor: re.Pattern[bytes]) -> list[_Life]:
-    """Ids are reused, so a result that is none of its operator's inputs starts a new life."""
-    current: dict[bytes, _Life] = {}
-    lives, skipped, find = [], set(filter(_VIEWS.match, {event.name for event in events})), tensor.findall
+def _lifetimes(events: list[HostEvent], phases: list[int], tensor: re.Pattern[bytes]) -> list[_Lifetime]:
+    """Storage ids are reused, so a result that is none of its operator's inputs starts a new lifetime."""
+    current: dict[bytes, _Lifetime] = {}  # by storage id
+    lifetimes = []
+    views = set(filter(_VIEWS.match, {event.name for event in events}))
     for index, event in enumerate(events):
-        if (operator := event.operator) is None or not operator.id or event.name in skipped:
+        operator = event.operator
+        if operator is None or not operator.id or event.name in views:
             continue
-        for storage, extent in find(operator.inputs):
-            if (life := current.get(storage)) is None:
-                life = current[storage] = _Life(-1, index, 0, 0, 0)
-                lives.append(life)
-            if life.born < 0 and (size := _bytes_up_to(extent)) > life.size:
-                life.size = size
-            life.last = index
-            life.phases |= phases[index]
-        for storage, extent in find(operator.outputs):
-            life = current.get(storage)
-            if life is None or (life.last != index and life.promised_until < event.end):
-                life = current[storage] = _Life(index, index, 0, phases[index], event.end)
-                lives.append(life)
-            life.last = index
-            if (size := _bytes_up_to(extent)) > life.size:
-                life.size = size
-    return lives
+        for storage, extent in tensor.findall(operator.inputs):
+            lifetime = current.get(storage)
+            if lifetime is None:
+                lifetime = current[storage] = _Lifetime(born=_BEFORE_THE_TRACE)
+                lifetimes.append(lifetime)
+            if lifetime.born == _BEFORE_THE_TRACE and (size := _bytes_up_to(extent)) > lifetime.size:
+                lifetime.size = size
+            lifetime.last = index
+            lifetime.phases |= phases[index]
+        for storage, extent in tensor.findall(operator.outputs):
+            lifetime = current.get(storage)
+            if lifetime is None or (lifetime.last != index and lifetime.promised_until < event.end):
+                lifetime = current[storage] = _Lifetime(born=index, phases=phases[index], promised_until=event.end)
+                lifetimes.append(lifetime)
+            lifetime.last = index
+            if (size := _bytes_up_to(extent)) > lifetime.size:
+                lifetime.size = size
+    return lifetimes
 
 
 @lru_cache(maxsize=1 << 14)

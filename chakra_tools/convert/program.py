@@ -35,17 +35,26 @@ class HostProgram:
         self, trace: LinkedTrace, builder: EventGraphBuilder, calls: CommCalls, communication: Communication
     ) -> None:
         events = self.events = trace.events
-        self.builder, self.calls, self.communication, self.window = builder, calls, communication, trace.window
+        self.builder = builder
+        self.calls = calls
+        self.communication = communication
+        self.window = trace.window
         survey = survey_threads(events)
         lanes = thread_numbers(events) or {survey.main: 1}
         self.threads = {thread: HostThread(builder, lane) for thread, lane in lanes.items()}
-        self.main, self.passive = self.threads[survey.main], survey.passive
+        self.main = self.threads[survey.main]
+        self.passive = survey.passive
         self.device = Device(trace.work, communication)
         self.waits = StreamWaits(self.device, communication, any(map(attrgetter("sync"), events)))
         self.host_waits = HostWaits(self.device, self.waits, events)
         self.streams = Streams(builder, self.device, self.waits)
         self.issued = issue_points(self.device.work, events)
-        self.overtaken = {w.op.launch for index, own in self.issued.items() for w in own if w.op.launch != index}
+        self.overtaken = {
+            queued.op.launch
+            for index, issued_work in self.issued.items()
+            for queued in issued_work
+            if queued.op.launch != index
+        }
         self.launches: dict[int, tuple[tuple[Edge, ...], int]] = {}
 
         # What happens between events: the index of the event that it precedes, its time, and the deed.
@@ -56,12 +65,12 @@ class HostProgram:
         for span in plan_spans(events, communication.spans, survey.main, (self.window.start, self.window.host_end)):
             caller = self.threads[span.caller]
             self.agenda.append(
-                (min(span.index, self._after(span.issued)), span.issued, partial(spans.place, span, caller))
+                (min(span.index, self._after(span.issued)), span.issued, partial(spans.add, span, caller))
             )
             if span.awaited_from is not None:
                 self._plan(span.awaited_from, partial(spans.wait, span, caller))
-        for one in communication.marks:
-            self._plan(events[one.call].end, partial(self._mark, one, events[one.call]))
+        for described in communication.marks:
+            self._plan(events[described.call].end, partial(self._mark, described, events[described.call]))
         for index in communication.waits:
             self.agenda.append((index + 1, events[index].start, partial(self._wait_record, index)))
         for index in self.issued:
@@ -70,7 +79,7 @@ class HostProgram:
                 self.agenda.append((index + 1, time, partial(self._place_work, index)))
 
     def _release(self, stop: int) -> None:
-        """Events that have their nodes give their memory to the nodes to come."""
+        """Drop events that have their nodes, so that their memory serves the nodes to come."""
         first = max(0, stop - _RELEASED_AT_ONCE)
         self.events[first:stop] = [_SPENT] * (stop - first)
 
@@ -116,47 +125,57 @@ class HostProgram:
         self.streams.report()
 
     def _add_events(self, first: int, stop: int) -> None:
-        events, threads, passive = self.events, self.threads, self.passive
-        nodes, node_of_event, zero = self.builder.nodes, self.builder.node_of_event, self.builder.zero
+        nodes = self.builder.nodes
+        node_of_event = self.builder.node_of_event
+        zero = self.builder.zero
         for index in range(first, stop):
-            event = events[index]
-            kind, start, thread = event.kind, event.start, threads[event.thread]
+            event = self.events[index]
+            kind = event.kind
+            thread = self.threads[event.thread]
             if kind is ev.SPAN:
                 continue
-            if passive and event.thread in passive:
+            if event.thread in self.passive:
                 self._add_event(index, event, thread)
                 thread.open = None
-            elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
-                # Thread.advance and Thread.begin, written out: this is most of a conversion's time.
-                before = thread.open
-                if before is not None and start - thread.open_end <= MIN_GAP and start >= thread.clock:
-                    before.duration, thread.clock = start - thread.clock, start
-                else:
-                    thread.advance(start)
-                operator = event.operator
-                if operator is None or not operator.id:
-                    operator = payload_of(event)
-                node = Node(
-                    len(nodes) + 1, event.name, kind, True, thread.lane, start - zero, 0, event.end - start,
-                    event.exclusive, node_of_event[event.parent], thread.last, thread.edges, operator,
-                )  # fmt: skip
-                nodes.append(node)
-                node_of_event[index] = thread.last = (node.id,)
-                thread.open, thread.open_end, thread.edges = node, event.end, ()
-            else:
+                continue
+            if kind is not ev.OPERATOR and kind is not ev.ANNOTATION:
                 self._add_call(index, event, thread)
+                continue
+
+            # This is `thread.advance` and `_add_event`, written out because it runs for nearly every event.
+            start = event.start
+            previous = thread.open
+            if previous is not None and start - thread.open_end <= MIN_GAP and start >= thread.clock:
+                previous.duration = start - thread.clock
+                thread.clock = start
+            else:
+                thread.advance(start)
+            node = Node(len(nodes) + 1, event.name, kind, True, thread.lane, start - zero)
+            node.inclusive = event.end - start
+            node.exclusive = event.exclusive
+            node.parents = node_of_event[event.parent]
+            node.after = thread.last
+            operator = event.operator
+            node.payload = operator if operator is not None and operator.id else payload_of(event)
+            if thread.edges:
+                node.edges = thread.edges
+                thread.edges = ()
+            nodes.append(node)
+            node_of_event[index] = thread.last = (node.id,)
+            thread.open = node
+            thread.open_end = event.end
 
     def _add_event(self, index: int, event: HostEvent, thread: HostThread) -> Node:
-        nodes, node_of_event = self.builder.nodes, self.builder.node_of_event
-        node = Node(
-            len(nodes) + 1, event.name, event.kind, True, thread.lane, event.start - self.builder.zero, 0,
-            event.end - event.start, event.exclusive, node_of_event[event.parent], thread.last, thread.edges,
-        )  # fmt: skip
+        length = event.end - event.start
+        node = self.builder.add(
+            event.name, event.kind, on_host=True, lane=thread.lane, start=event.start, length=length
+        )
+        node.exclusive = event.exclusive
+        node.parents = self.builder.node_of_event[event.parent]
         if event.kind not in ev.CALL_KINDS:
             node.payload = payload_of(event)
-        nodes.append(node)
-        node_of_event[index] = thread.last = (node.id,)
-        thread.open, thread.open_end, thread.edges = node, event.end, ()
+        thread.begin(node, event.end)
+        self.builder.node_of_event[index] = thread.last
         return node
 
     def _add_call(self, index: int, call: HostEvent, thread: HostThread) -> None:
@@ -180,11 +199,11 @@ class HostProgram:
                 thread.follow(Edge(node, kind, inferred), work.end)
 
     def _add_launch(self, index: int, call: HostEvent, thread: HostThread) -> None:
-        own = [work for work in self.issued.get(index, ()) if work.op.launch == index]
-        queued = min(call.end, own[0].op.start) if own else call.end
-        copy = self.host_waits.on_own_copy(call, own)
+        launched = [work for work in self.issued.get(index, ()) if work.op.launch == index]
+        queued = min(call.end, launched[0].op.start) if launched else call.end
+        copy = self.host_waits.on_own_copy(call, launched)
         if copy is None:
-            awaited = self.host_waits.before_launch(call, own)
+            awaited = self.host_waits.before_launch(call, launched)
             self._block(thread, [awaited] if awaited else [])
             self._add_event(index, call, thread)
         else:
@@ -210,7 +229,7 @@ class HostProgram:
             self.launches.pop(index, None)
 
     def _unrecorded_launch(self, work: QueuedWork, index: int) -> tuple[tuple[Edge, ...], int]:
-        """Work on an idle stream was launched by someone, about then. A stall from time 0 would block ASTRA-sim."""
+        """Guess a launch for work that starts on an idle stream. A stall from time 0 would block ASTRA-sim."""
         tail = self.device.streams[work.stream].tail
         if work.op.inherited or not self.events or (tail and work.op.start - tail.op.end <= MAX_DISPATCH):
             return (), self.window.start
@@ -220,11 +239,14 @@ class HostProgram:
     def _wait_record(self, index: int) -> None:
         self.waits.note_wait_record(self.communication.waits[index], self.builder.node_of_event[index][0])
 
-    def _mark(self, one: DescribedComm, call: HostEvent) -> None:
+    def _mark(self, described: DescribedComm, call: HostEvent) -> None:
+        """Add a node for a comm op that left no event on the device."""
         edges, ready = self.threads[call.thread].anchor(call.end, LAUNCH, False)
-        node = self.builder.add(f"[{one.comm.kind}]", MARK, on_host=False, lane=_MARK_LANE, start=ready)
-        node.edges, node.parents, node.comm = edges, self.builder.node_of_event[one.call], one.comm
-        one.comm.issued_by = node.parents[0]
+        node = self.builder.add(f"[{described.comm.kind}]", MARK, on_host=False, lane=_MARK_LANE, start=ready)
+        node.edges = edges
+        node.parents = self.builder.node_of_event[described.call]
+        node.comm = described.comm
+        described.comm.issued_by = node.parents[0]
 
     def _park(self, time: int) -> None:
         self.main.advance(time)

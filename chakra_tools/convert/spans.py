@@ -43,21 +43,22 @@ class _Caller:
 
     def gap_ending_near(self, time: int) -> tuple[int, int] | None:
         marks = self.marks
-        first, last = max(1, bisect_left(marks, time - _EARLY_WAKE)), min(bisect_left(marks, time), len(marks) - 1)
-        gaps = [(marks[place - 1], marks[place]) for place in range(first, last + 1)]
+        first = max(1, bisect_left(marks, time - _EARLY_WAKE))
+        last = min(bisect_left(marks, time), len(marks) - 1)
+        gaps = [(marks[index - 1], marks[index]) for index in range(first, last + 1)]
         return max(gaps, key=lambda gap: min(gap[1], time) - gap[0], default=None)
 
     def gap_at(self, time: int) -> tuple[int, int] | None:
-        """An operator that computes until then is no gap."""
-        place = bisect_left(self.marks, time)
-        if not 0 < place < len(self.marks):
+        """Return the interval around `time` in which the caller recorded nothing. An operator that computes is no gap."""
+        index = bisect_left(self.marks, time)
+        if not 0 < index < len(self.marks):
             return self.gap_ending_near(time)
-        since = self.marks[place - 1]
-        return time if self.innermost(since).startswith("aten::") else since, self.marks[place]
+        since = self.marks[index - 1]
+        return time if self.innermost(since).startswith("aten::") else since, self.marks[index]
 
     def innermost(self, time: int) -> str:
-        place = bisect_right(self.events, time, key=lambda event: event.start)
-        event = self.events[place - 1] if place else None
+        index = bisect_right(self.events, time, key=lambda event: event.start)
+        event = self.events[index - 1] if index else None
         while event is not None and event.end <= time:
             event = None if event.parent == NONE else self.all_events[event.parent]
         return event.name if event else ""
@@ -68,11 +69,14 @@ def plan_spans(
 ) -> list[Span]:
     callers: dict[int, _Caller] = {}
     spans = []
-    for index, one in described.items():
-        event, call = events[index], None if one.call == NONE else events[one.call]
+    for index, described_comm in described.items():
+        event = events[index]
+        call = None if described_comm.call == NONE else events[described_comm.call]
         issued = min(call.end, event.start) if call else event.start
-        span = Span(index, event, one, call.thread if call else main, issued, event.start)
-        if call and one.comm.kind in TRANSFER_KINDS:  # its data can move within the call, before the span opens
+        span = Span(index, event, described_comm, call.thread if call else main, issued, event.start)
+        if (
+            call and described_comm.comm.kind in TRANSFER_KINDS
+        ):  # its data can move within the call, before the span opens
             span.issued = span.start = min(call.start, event.start)
         if span.caller not in callers:
             callers[span.caller] = _Caller(events, span.caller, window)
@@ -82,29 +86,29 @@ def plan_spans(
 
 
 def _find_wait(span: Span, event: HostEvent, call: HostEvent | None, caller: _Caller) -> None:
+    """Work out from when the caller waited for the span, if it did."""
     is_transfer = span.described.comm.kind in TRANSFER_KINDS  # its span is closed by the wait for it
     gap = caller.gap_at(event.end) if is_transfer else caller.gap_ending_near(event.end)
     if gap is None:
         return
-    since, blocking = (
-        max(gap[0], span.issued if call is None else min(call.end, event.start)),
-        span.described.args.blocking,
-    )
+    since = max(gap[0], span.issued if call is None else min(call.end, event.start))
+    blocking = span.described.args.blocking
     around = caller.innermost(since)
     span.certain = bool(blocking) or is_transfer or "wait_tensor" in around
     prompt = gap[1] - event.end <= max(_LATE_WAKE, (event.end - since) // 4) and not around.startswith("aten::")
     if span.certain or prompt or (blocking is None and call is not None and gap[0] == call.end):
         span.awaited_from = since
-    elif (place := bisect_left(caller.uses, event.end)) < len(caller.uses):
-        span.awaited_from = caller.uses[place]  # it delayed nothing here, but would on a slower network
+    elif (index := bisect_left(caller.uses, event.end)) < len(caller.uses):
+        span.awaited_from = caller.uses[index]  # it delayed nothing here, but would on a slower network
 
 
 class Spans:
     def __init__(self, builder: EventGraphBuilder, lanes: dict[int, int]) -> None:
-        self.builder, self.lanes = builder, lanes
+        self.builder = builder
+        self.lanes = lanes
         self.tails: dict[int, Span] = {}  # the last collective of each worker thread
 
-    def place(self, span: Span, caller: HostThread) -> None:
+    def add(self, span: Span, caller: HostThread) -> None:
         event = span.event
         described = span.described
         edges, ready = caller.anchor(span.issued, LAUNCH, inferred=described.call == NONE)

@@ -27,7 +27,7 @@ class Splits(NamedTuple):
 
 
 def bytes_for_each(splits: Splits, total: int, row: int, members: int, notes: Notes) -> tuple[int, ...]:
-    """Empty if unknown. `total` is this side's bytes and `row` one row's; below 1 they are unknown."""
+    """Return the bytes for each member, or nothing. `total` and `row` are bytes, and unknown if they are below 1."""
     if splits.shortened:
         return _completed(splits, total, row, members, notes)
     rows = sum(splits.first)
@@ -36,8 +36,9 @@ def bytes_for_each(splits: Splits, total: int, row: int, members: int, notes: No
 
 
 def _completed(splits: Splits, total: int, row: int, members: int, notes: Notes) -> tuple[int, ...]:
-    """The members that are left out share what the others leave over."""
-    hidden, shown = members - len(splits.first) - len(splits.last), sum(splits.first) + sum(splits.last)
+    """Fill in a shortened list. The members that are left out share the remaining bytes evenly."""
+    hidden = members - len(splits.first) - len(splits.last)
+    shown = sum(splits.first) + sum(splits.last)
     if row <= 0 and hidden > 0 and len(set(splits.first)) == 1:
         rows = shown + hidden * splits.first[0]  # if they are like those before them, the rows divide the total
         row = total // rows if rows and total % rows == 0 else 0
@@ -48,5 +49,5 @@ def _completed(splits: Splits, total: int, row: int, members: int, notes: Notes)
     text = "split lists that Kineto shortened; the members left out share the remaining bytes evenly"
     notes.count("warning", "splits_completed", text)
     each, more = divmod(total - shown * row, hidden)
-    middle = (each + (place < more) for place in range(hidden))
+    middle = [each + 1] * more + [each] * (hidden - more)
     return (*(count * row for count in splits.first), *middle, *(count * row for count in splits.last))

@@ -31,11 +31,14 @@ class _Wait(Struct):
 
 class StreamWaits:
     def __init__(self, device: Device, communication: Communication, has_records: bool) -> None:
-        self.device, self.has_records = device, has_records
+        self.device = device
+        self.has_records = has_records
         self.held: list[_Wait] = []
         self.unawaited: deque[QueuedWork] = deque(maxlen=_OUTSTANDING)  # communication that nothing has waited for
         self._work_of: dict[int, QueuedWork] = {}  # by id() of a Comm
-        self._promised = {id(one.comm) for wait in communication.waits.values() for one in wait.targets or ()}
+        self._promised = {
+            id(described.comm) for wait in communication.waits.values() for described in wait.targets or ()
+        }
         self._fresh_event = False
         self._settled: set[tuple[int, int]] = set()  # streams whose next work has a recorded wait
 
@@ -43,9 +46,11 @@ class StreamWaits:
         self._fresh_event = True
 
     def note_wait_call(self, call: HostEvent, in_comm_call: bool) -> None:
-        record, device = call.sync, self.device
+        record = call.sync
+        device = self.device
         if record is not None and NONE not in (record.stream, record.on_stream):
-            source, target = (device.stream((record.device, number)) for number in (record.on_stream, record.stream))
+            source = device.stream((record.device, record.on_stream))
+            target = device.stream((record.device, record.stream))
             content = source.content_before(call.order if record.on_record == NONE else record.on_record)
             target.awaited += [work for work in content if work not in target.awaited]
             target.remember(call.order)
@@ -61,10 +66,12 @@ class StreamWaits:
     def note_wait_record(self, record: WaitRecord, node: int) -> None:
         sources = None
         if record.targets is not None:
-            sources = [self._work_of[id(one.comm)] for one in record.targets if id(one.comm) in self._work_of]
-            for one in record.targets:
-                one.comm.awaited_by = one.comm.awaited_by or node
-                self._promised.discard(id(one.comm))
+            sources = [
+                self._work_of[id(described.comm)] for described in record.targets if id(described.comm) in self._work_of
+            ]
+            for described in record.targets:
+                described.comm.awaited_by = described.comm.awaited_by or node
+                self._promised.discard(id(described.comm))
         if not record.has_sync_record and sources != []:
             self.held.append(_Wait(self.device.placed, sources, record, node))
 
@@ -72,23 +79,23 @@ class StreamWaits:
         self._fresh_event = False
         if work.comms and not work.op.inherited:
             self.unawaited.append(work)
-            self._work_of.update({id(one.comm): work for one in work.comms})
+            self._work_of.update({id(described.comm): work for described in work.comms})
 
     def named_sources(self) -> list[QueuedWork]:
         return [work for wait in self.held for work in wait.sources or ()]
 
     def inferred_sources(self, work: QueuedWork, stream: Stream) -> list[QueuedWork]:
-        """What `work` waited for on other streams, beside the recorded waits."""
+        """Return what `work` waited for on other streams, beside the recorded waits."""
         settled = stream.key in self._settled
         self._settled.discard(stream.key)
         if work.op.inherited or work.op.launch == NONE:
             return []
-        found = []
+        awaited = []
         if work.comms and not settled and stream is not self.device.current:
-            found += self._callers_work(work, stream)
+            awaited += self._callers_work(work, stream)
         if self.held:
-            found += self._held_sources(work, stream)
-        return found
+            awaited += self._held_sources(work, stream)
+        return awaited
 
     def _callers_work(self, work: QueuedWork, stream: Stream) -> list[QueuedWork]:
         """A collective waits for what its caller's stream held at the call."""
@@ -100,13 +107,13 @@ class StreamWaits:
     def _held_sources(self, work: QueuedWork, stream: Stream) -> list[QueuedWork]:
         # NCCL's own stream inherits its caller's waits, which still hold for the caller afterwards.
         passing = bool(work.comms) and not stream.kernels
-        found: list[QueuedWork] = []
-        kept = []
+        awaited: list[QueuedWork] = []
+        still_held = []
         for wait in self.held:
             if passing and wait.record is None and wait.on_fresh_event:
                 continue  # its caller is a side stream that waited for the current one
-            sources = [] if stream.key in wait.refused else self._resolve(wait, work, stream, passing, found)
-            found += sources
+            sources = [] if stream.key in wait.refused else self._resolve(wait, work, stream, passing, awaited)
+            awaited += sources
             if sources and not passing:
                 self._forget(sources)
                 for source in sources:
@@ -117,9 +124,9 @@ class StreamWaits:
             if not passing:
                 wait.refused.add(stream.key)
             if self.device.placed - wait.serial < _PATIENCE:
-                kept.append(wait)
-        self.held = kept
-        return found
+                still_held.append(wait)
+        self.held = still_held
+        return awaited
 
     def _resolve(
         self, wait: _Wait, work: QueuedWork, stream: Stream, passing: bool, taken: list[QueuedWork]
@@ -161,5 +168,5 @@ def _comm(work: QueuedWork) -> CommOp:
 
 
 def _note_waiter(source: QueuedWork, node: int) -> None:
-    for one in source.comms or ():
-        one.comm.awaited_by = one.comm.awaited_by or node
+    for described in source.comms or ():
+        described.comm.awaited_by = described.comm.awaited_by or node

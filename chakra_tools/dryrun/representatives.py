@@ -20,12 +20,14 @@ _ALIKE = 0.02  # the last shard of a weight is often a little smaller
 
 def find_representatives(processes: Processes, every_rank: bool, notes: Notes) -> list[int]:
     """For each rank, the one whose program it has."""
-    world, programs = processes.script.ranks, processes.programs
+    world = processes.script.ranks
+    programs = processes.programs
     processes.run(range(world) if every_rank else [0])
     chain = sorted(programs)
     representatives = _tiled(chain, world)
     if representatives is not None and len(chain) < world:
-        second, last = next(rank for rank in range(world) if rank not in programs), world - 1
+        second = next(rank for rank in range(world) if rank not in programs)
+        last = world - 1
         processes.run([second, last], representatives.__getitem__)
         if not _all_alike(programs, representatives, (second, last)):  # rank 0's chain may be special, as when it logs
             processes.run([second + rank for rank in chain], representatives.__getitem__)
@@ -64,7 +66,8 @@ def _tiled(chain: list[int], world: int) -> list[int] | None:
 
 def _all_alike(programs: dict[int, Program], representatives: list[int], ranks: Iterable[int]) -> bool:
     for rank in ranks:
-        (own, own_amounts), (other, amounts) = _outline(programs[rank]), _outline(programs[representatives[rank]])
+        (own, own_amounts) = _outline(programs[rank])
+        (other, amounts) = _outline(programs[representatives[rank]])
         if own != other or any(abs(a - b) > _ALIKE * a for a, b in zip(own_amounts, amounts, strict=True)):
             return False
     return True

@@ -18,14 +18,17 @@ from chakra_tools.ranks.view import RankView, view_of
 from chakra_tools.records import Group
 from chakra_tools.text import rank_list, size
 
-_NODE_BYTES, _CALL_BYTES, _RANK_BYTES = 150, 1500, 10_000  # at the peak of scaling and writing
+# Measured at the peak of scaling and writing.
+_NODE_BYTES = 150
+_CALL_BYTES = 1500
+_RANK_BYTES = 10_000
 
 
 def copied_ranks(traced: tuple[int, ...], layout: Layout) -> list[tuple[int, int]]:
-    """For each rank of the wider job: the traced rank that it copies, and its replica."""
+    """Return, for each rank of the wider job, the traced rank that it copies and its replica."""
     present = set(traced)
     whole_replicas = set(layout.replica_of.values()) - {
-        r for rank, r in layout.replica_of.items() if rank not in present
+        its_replica for rank, its_replica in layout.replica_of.items() if rank not in present
     }
     if not whole_replicas:
         missing = rank_list(rank for rank, replica in layout.replica_of.items() if not replica and rank not in present)
@@ -33,26 +36,30 @@ def copied_ranks(traced: tuple[int, ...], layout: Layout) -> list[tuple[int, int
             f"Writing the wider job needs the graphs of one whole replica; the first lacks ranks {missing}.",
             "Trace them too, or leave -o out to predict from the ranks that you have.",
         )
-    found = {}
+    copies_of = {}
     for rank, copies in layout.copies.items():
-        model = rank if layout.replica_of[rank] in whole_replicas else layout.peers[rank][min(whole_replicas)]
-        found.update({copy: (model, replica) for replica, copy in copies.items()})
-    return [found[rank] for rank in range(layout.ranks)]
+        original = rank if layout.replica_of[rank] in whole_replicas else layout.peers[rank][min(whole_replicas)]
+        copies_of.update({copy: (original, replica) for replica, copy in copies.items()})
+    return [copies_of[rank] for rank in range(layout.ranks)]
 
 
 def add_replicas(graphs: Graphs, members: Members, layout: Layout) -> Graphs:
-    """`graphs` have the wider job's times already. The calls of the result are yet to be agreed for ASTRA-sim."""
+    """`graphs` must have the wider job's times already. The result's comm ops still need the agreement for ASTRA-sim."""
     refuse_too_large(graphs, layout.ranks)
     origins = copied_ranks(graphs.ranks, layout)
-    wider = copy_ranks(graphs, np.searchsorted(graphs.ranks, [model for model, _ in origins]))
-    playing = {(layout.peers[model][0], replica): rank for rank, (model, replica) in enumerate(origins)}
-    for (rank, one), (model, replica) in zip(view_of(wider).items(), origins, strict=True):
-        one.info.rank, one.info.world_size, one.info.host_name = rank, layout.ranks, ""
-        if rank != model:
-            note = Note("guessed", f"a copy of rank {model}", key="replica")
-            one.info.account.notes = [*one.info.account.notes, note]
-        here = {peer: playing[layout.peers[peer][0], replica] for peer in _neighbours(one, members, layout)}
-        _regroup(one, members, layout, here, "" if rank == model else f" in replica {replica}")
+    wider = copy_ranks(graphs, np.searchsorted(graphs.ranks, [original for original, _ in origins]))
+    rank_playing = {(layout.peers[original][0], replica): rank for rank, (original, replica) in enumerate(origins)}
+    for (rank, rank_view), (original, replica) in zip(view_of(wider).items(), origins, strict=True):
+        rank_view.info.rank = rank
+        rank_view.info.world_size = layout.ranks
+        rank_view.info.host_name = ""
+        if rank != original:
+            note = Note("guessed", f"a copy of rank {original}", key="replica")
+            rank_view.info.account.notes = [*rank_view.info.account.notes, note]
+        in_this_replica = {
+            peer: rank_playing[layout.peers[peer][0], replica] for peer in _neighbours(rank_view, members, layout)
+        }
+        _regroup(rank_view, members, layout, in_this_replica, "" if rank == original else f" in replica {replica}")
     return wider
 
 
@@ -65,25 +72,30 @@ def refuse_too_large(graphs: Graphs, ranks: int) -> None:
         )
 
 
-def _neighbours(one: RankView, members: Members, layout: Layout) -> set[int]:
-    """The ranks of its own replica that it knows of."""
-    groups = [members.get(group.name, ()) for group in one.info.groups if group.name not in layout.widened]
-    return {comm.peer for comm in one.comm_ops if comm.peer >= 0}.union(*groups)
+def _neighbours(rank_view: RankView, members: Members, layout: Layout) -> set[int]:
+    """Return the ranks of its own replica that a rank communicates with."""
+    groups = [members.get(group.name, ()) for group in rank_view.info.groups if group.name not in layout.widened]
+    return {comm.peer for comm in rank_view.comm_ops if comm.peer >= 0}.union(*groups)
 
 
-def _regroup(one: RankView, members: Members, layout: Layout, here: dict[int, int], suffix: str) -> None:
-    """Groups within a replica, and peers, become those that are `here`."""
-    names, groups = {}, []
-    for group in one.info.groups:
+def _regroup(
+    rank_view: RankView, members: Members, layout: Layout, in_this_replica: dict[int, int], suffix: str
+) -> None:
+    """Give a copied rank the groups and the peers of its own replica."""
+    names = {}
+    groups = []
+    for group in rank_view.info.groups:
         if group.name in members:
             name = names[group.name] = group.name + ("" if group.name in layout.widened else suffix)
-            ranks = layout.widened.get(group.name) or tuple(here[rank] for rank in members[group.name])
+            ranks = layout.widened.get(group.name) or tuple(in_this_replica[rank] for rank in members[group.name])
             groups.append(Group(name, len(ranks), ranks, group.description))
-    one.info.groups = groups
-    for comm in one.comm_ops:
-        before, after = len(members.get(comm.group, ())), len(layout.widened.get(comm.group, ()))
+    rank_view.info.groups = groups
+    for comm in rank_view.comm_ops:
+        before = len(members.get(comm.group, ()))
+        after = len(layout.widened.get(comm.group, ()))
         if after > before and comm.kind in RING_KINDS:
             comm.in_splits = comm.out_splits = ()
             if comm.bytes > 0:
                 comm.bytes = math.ceil(comm.bytes * layout.input_share(comm.kind, comm.group))
-        comm.group, comm.peer = names.get(comm.group, comm.group), here.get(comm.peer, comm.peer)
+        comm.group = names.get(comm.group, comm.group)
+        comm.peer = in_this_replica.get(comm.peer, comm.peer)

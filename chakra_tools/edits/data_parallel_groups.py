@@ -44,22 +44,25 @@ class GroupRole:
 
 def group_roles(job: Job) -> dict[str, GroupRole]:
     roles: dict[str, GroupRole] = defaultdict(GroupRole)
-    phases, comm_ops = Phases(job), job.comm_ops
+    phases = Phases(job)
+    comm_ops = job.comm_ops
     issued = job.nodes.start[np.where(comm_ops.issuer == NO_ROW, comm_ops.node, comm_ops.issuer)]
     issued_by_rank = np.split(issued, np.searchsorted(comm_ops.node, job.nodes.first[1:-1]))
-    for index, one in enumerate(view_of(job).values()):
+    for index, rank_view in enumerate(view_of(job).values()):
         trains = len(phases.spans("backward")[index].start) > 0
         in_forward = phases.spans("forward")[index].holds(issued_by_rank[index]).tolist()
-        descriptions = {group.name: group.description for group in one.info.groups}
-        for comm, is_forward in zip(one.comm_ops, in_forward, strict=True):
+        descriptions = {group.name: group.description for group in rank_view.info.groups}
+        for comm, is_forward in zip(rank_view.comm_ops, in_forward, strict=True):
             if len(job.members.get(comm.group, ())) < 2:
                 continue
             role = roles[comm.group]
             role.description = descriptions.get(comm.group, "")
             role.exchanges |= comm.kind in ("all_to_all", *TRANSFER_KINDS)
             if comm.kind in ("all_reduce", "reduce_scatter") and not 0 <= comm.bytes < _LEAST_TENSOR:
-                role.reduces_in_forward += is_forward
-                role.reduces_gradients |= trains and not is_forward
+                if is_forward:
+                    role.reduces_in_forward += 1
+                elif trains:
+                    role.reduces_gradients = True
     return dict(roles)
 
 
@@ -70,42 +73,43 @@ class Replicas(NamedTuple):
 
 def find_replicas(job: Job, name: str | None, notes: Notes) -> Replicas:
     require_our_graphs(job, "chakra scale")
-    roles, world = group_roles(job), world_size(view_of(job))
+    roles = group_roles(job)
+    world = world_size(view_of(job))
     try:
-        found = _data_parallel_groups(roles) if name is None else _named_groups(job, name, roles, notes)
+        data_parallel = _data_parallel_groups(roles) if name is None else _named_groups(job, name, roles, notes)
     except ChakraError as error:
         if not any(comm.bytes < 0 and comm.group in roles for comm in job.comm_ops.records):
             raise
         advice = f"{error.advice} The calls' sizes would tell more: trace with record_shapes=True."
         raise ChakraError(error.cause, advice) from error
     peers: dict[int, tuple[int, ...]] = {}
-    for group in sorted(found):
+    for group in sorted(data_parallel):
         ranks = tuple(sorted(job.members[group]))
         for rank in ranks:
             if peers.setdefault(rank, ranks) is not ranks and peers[rank] != ranks:
                 why = (
                     f"group {group} (ranks {rank_list(ranks)}) and ranks {rank_list(peers[rank])} both reduce gradients"
                 )
-                raise _in_doubt(why, name)
+                raise _ambiguous(why, name)
     if len(job.ranks) < world:
         peers = _spaced_alike(next(iter(peers.values())), world) | peers
         text = "the ranks that were not traced are taken to be like the traced ones; a slower one would set the pace"
         notes.say("guessed", "ranks_alike", text)
     parts = set(peers.values())
     if peers.keys() != set(range(world)) or len(set(map(len, parts))) > 1 or sum(map(len, parts)) != world:
-        raise _in_doubt(f"groups {', '.join(sorted(found)[:12])} do not share out all the ranks evenly", name)
-    return Replicas(peers, {group for group, role in roles.items() if role.is_tensor_parallel} - found)
+        raise _ambiguous(f"groups {', '.join(sorted(data_parallel)[:12])} do not share out all the ranks evenly", name)
+    return Replicas(peers, {group for group, role in roles.items() if role.is_tensor_parallel} - data_parallel)
 
 
 def _spaced_alike(group: tuple[int, ...], world: int) -> dict[int, tuple[int, ...]]:
-    """The groups of a regular mesh, of which this is one."""
+    """Return the group of each rank in a regular mesh, given one of its groups."""
     stride = group[1] - group[0]
     span = stride * len(group)
     groups = (tuple(range(first, first + span, stride)) for first in range(world) if first % span < stride)
     return {rank: ranks for ranks in groups for rank in ranks}
 
 
-def _in_doubt(why: str, named: str | None = None) -> ChakraError:
+def _ambiguous(why: str, named: str | None = None) -> ChakraError:
     advice = _NAME_IT if named is None else "Name a group that has one rank of each replica."
     return ChakraError(f"Cannot tell which group is data parallel: {why}.", advice)
 
@@ -117,10 +121,10 @@ def _usable(roles: dict[str, GroupRole]) -> dict[str, GroupRole]:
 def _data_parallel_groups(roles: dict[str, GroupRole]) -> set[str]:
     usable = _usable(roles)
     described = {group for group, role in usable.items() if _DATA.search(role.description)}
-    if found := described or {group for group, role in usable.items() if role.only_reduces_gradients}:
-        return found
+    if data_parallel := described or {group for group, role in usable.items() if role.only_reduces_gradients}:
+        return data_parallel
     if any(role.reduces_gradients or role.exchanges for role in usable.values()):
-        raise _in_doubt(
+        raise _ambiguous(
             f"each of {sorted(usable)[:12]} also exchanges data, or is named for another kind of parallelism"
         )
     why = "no group reduces gradients" + (", and one looks tensor parallel" if usable != roles else "")
@@ -129,31 +133,36 @@ def _data_parallel_groups(roles: dict[str, GroupRole]) -> set[str]:
 
 
 def _named_groups(job: Job, name: str, roles: dict[str, GroupRole], notes: Notes) -> set[str]:
-    """The user is believed."""
-    found = groups_named(job, name)
-    if unfit := sorted(found - roles.keys()):
+    """Return the named groups and their counterparts. The user is believed, even against the evidence."""
+    named = groups_named(job, name)
+    if unfit := sorted(named - roles.keys()):
         why = "has one member, so it has no transfer to go by" if unfit[0] in job.members else "has unknown members"
         raise ChakraError(f"Group {unfit[0]} {why}.", "Trace a run with two or more replicas, and name their group.")
-    for group in sorted(found):
+    for group in sorted(named):
         if roles[group].is_tensor_parallel:
             text = (
                 f"group {group} looks tensor parallel; if it is, more members would share its work, and this is wrong"
             )
             notes.say("warning", "looks_tensor_parallel", text)
-    looks = roles[min(found)].is_tensor_parallel
-    return found | _counterparts(job, found, {g: role for g, role in roles.items() if role.is_tensor_parallel == looks})
+    is_tensor_parallel = roles[min(named)].is_tensor_parallel
+    return named | _counterparts(
+        job,
+        named,
+        {name_of_group: role for name_of_group, role in roles.items() if role.is_tensor_parallel == is_tensor_parallel},
+    )
 
 
 def _counterparts(job: Job, named: set[str], usable: dict[str, GroupRole]) -> set[str]:
-    """Each other part of the model has a group of its own, with the same spacing between its ranks."""
+    """Return the same group for each other part of the model: it has the same spacing between its ranks."""
 
     def spacing(group: str) -> list[int]:
         return sorted(rank - min(job.members[group]) for rank in job.members[group])
 
-    model, covered = min(named), {rank for group in named for rank in job.members[group]}
+    example = min(named)
+    covered = {rank for group in named for rank in job.members[group]}
     return {
         group
         for group, role in usable.items()
-        if spacing(group) == spacing(model) and role.description == usable[model].description
+        if spacing(group) == spacing(example) and role.description == usable[example].description
         if covered.isdisjoint(job.members[group])
     }

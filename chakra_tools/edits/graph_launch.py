@@ -30,6 +30,7 @@ from chakra_tools.replay.run import Run
 GraphMode = Literal["replay", "lazy"]
 Piece = tuple[Array, int]  # the host nodes of one graph, and the measured time of its break
 Savings = Literal["least", "likely", "most"]  # the ends are for a prediction's range
+# Multiples of the estimated work that stays on the host.
 _HOST_LEFT = {"least": 1.5, "likely": 1.0, "most": 0.5}
 _MOST_PHASES_COMPARED = 4
 
@@ -43,39 +44,46 @@ def parse_plan(plan: str) -> list[list[str]]:
 
 
 def are_callables(plan: str) -> bool:
-    """As make_graphed_callables makes them, which leaves some work on the host."""
+    """Tell whether forward and backward are separate graphs, as make_graphed_callables makes them."""
     return ["forward"] in parse_plan(plan) and ["backward"] in parse_plan(plan)
 
 
 def regroupings(plan: str) -> list[str]:
-    """Every way to join or break the same phases."""
+    """Return every way to join or separate the plan's phases."""
     phases = [phase for graph in parse_plan(plan) for phase in graph]
     if not 1 < len(phases) <= _MOST_PHASES_COMPARED:
         return []
-    joints = itertools.product("+,", repeat=len(phases) - 1)
-    return ["".join(a + b for a, b in zip(phases, (*joint, ""), strict=True)) for joint in joints]
+    plans = []
+    for separators in itertools.product("+,", repeat=len(phases) - 1):
+        rest = (separator + phase for separator, phase in zip(separators, phases[1:], strict=True))
+        plans.append(phases[0] + "".join(rest))
+    return plans
 
 
 def graph_launch(run: Run, chosen: Array, plan: str, mode: GraphMode, savings: Savings, notes: Notes) -> Run:
     require_our_graphs(run.job, "--graph-launch")
-    phases, graphs = Phases(run.job), parse_plan(plan)
+    phases = Phases(run.job)
+    graphs = parse_plan(plan)
     instances = _instances_by_rank(phases, chosen, graphs)
     queued = run.job.edges.target[run.job.edges.of_kind(EdgeKind.QUEUE_WAIT)]
     job = without_edges(run.job, EdgeKind.QUEUE_WAIT, _inside(run.job, instances, queued))  # a graph takes one place
     syncs = _inside(job, instances, host_syncs(job))
     _name_syncs(job, syncs, notes)
 
-    work, waits, breaks, graph_of = run.timing.work.copy(), Waits(job), [], np.full(len(job.nodes), NO_ROW, np.int32)
+    work = run.timing.work.copy()
+    waits = Waits(job)
+    breaks = []
+    graph_of = np.full(len(job.nodes), NO_ROW, np.int32)
     is_graph_launch = job.nodes.names_where(lambda name: "Graph" in name)
-    leaves_some = are_callables(plan)
-    for index, own_syncs in enumerate(job.nodes.split_by_rank(syncs)):
+    leaves_host_work = are_callables(plan)
+    for index, rank_syncs in enumerate(job.nodes.split_by_rank(syncs)):
         cost = _launch_cost(job, work, index, is_graph_launch)
-        for rows, end in _pieces(job, index, instances[index], own_syncs):
+        for rows, end in _pieces(job, index, instances[index], rank_syncs):
             if mode == "lazy":
                 breaks.append(Break(rows, end, cost))
                 continue
             saved = waits.part_before(rows, work[rows], np.array(end))
-            left = _left_on_the_host(phases, index, rows, saved) if leaves_some else np.zeros_like(saved)
+            left = _left_on_the_host(phases, index, rows, saved) if leaves_host_work else np.zeros_like(saved)
             work[rows] += np.rint(left * _HOST_LEFT[savings]).astype(np.int64) - saved
             work[rows[0]] += cost
             graph_of[rows] = rows[0]
@@ -93,58 +101,74 @@ def _left_on_the_host(phases: Phases, rank_index: int, rows: Array, saved: Array
 
 
 def _back_to_back(job: Job, graph_of: Array, work: Array, lag: Array) -> Array:
-    """Within a graph a kernel follows the one ahead of it at once. Returns the lags, and takes stalls out of `work`."""
-    edges, launches = job.edges, job.edges.of_kind(EdgeKind.LAUNCH)
+    """Within a graph, a kernel follows the one ahead of it at once. Return the new lags, and take stalls out of `work`."""
+    edges = job.edges
+    launches = job.edges.of_kind(EdgeKind.LAUNCH)
     launches = launches[
         (graph_of[edges.source[launches]] != NO_ROW)
         & (positions_in(job.nodes.on_gpu, edges.target[launches]) != NO_ROW)
     ]
-    heads, lag = edges.target[launches], lag.copy()
+    heads = edges.target[launches]
+    lag = lag.copy()
     graph_of[heads] = graph_of[edges.source[launches]]
     stalled = heads[job.nodes.role[heads] == Role.STALL]
     graph_of[stalled + 1] = graph_of[stalled]  # its work stands right behind a stall
     stalls = find_stalls(job)
     work[stalls.row[(stalls.cause == UNEXPLAINED) & (graph_of[stalls.row] != NO_ROW)]] = 0
     queued = rows_where((edges.kind == int(EdgeKind.PLAIN)) & (lag > 0))
-    graphs = graph_of[edges.source[queued]], graph_of[edges.target[queued]]
-    lag[queued[(graphs[0] == graphs[1]) & (graphs[0] != NO_ROW)]] = 0
+    source_graph = graph_of[edges.source[queued]]
+    target_graph = graph_of[edges.target[queued]]
+    lag[queued[(source_graph == target_graph) & (source_graph != NO_ROW)]] = 0
     return lag
 
 
 def _instances_by_rank(phases: Phases, chosen: Array, graphs: list[list[str]]) -> list[Spans]:
     spans = {phase: phases.spans(phase) for joined in graphs for phase in joined}
     for phase in sorted(spans):
-        if not any(len(own.start) for own in itertools.compress(spans[phase], chosen)):
+        if not any(len(phase_spans.start) for phase_spans in itertools.compress(spans[phase], chosen)):
             advice = (
                 "Phases are forward, backward and optimizer where PyTorch recorded them, or the name of an annotation."
             )
             raise ChakraError(f"The graphs have no phase {phase!r}.", advice)
     return [
-        _instances(graphs, {phase: own[index] for phase, own in spans.items()}) if wanted else NO_SPANS
+        _instances(graphs, {phase: phase_spans[index] for phase, phase_spans in spans.items()}) if wanted else NO_SPANS
         for index, wanted in enumerate(chosen)
     ]
 
 
 def _instances(graphs: list[list[str]], phases: dict[str, Spans]) -> Spans:
-    """Phases joined by + make one graph, with all that runs between them, where they follow each other."""
-    runs = sorted(
-        (start, end, number, place)
-        for number, joined in enumerate(graphs)
-        for place, phase in enumerate(joined)
-        for start, end in zip(phases[phase].start.tolist(), phases[phase].end.tolist(), strict=True)
-    )
-    found: list[list[int]] = []
-    for before, (start, end, number, place) in zip([None, *runs], runs, strict=False):
-        if before and (start < found[-1][1] or (number == before[2] and place > before[3])):
-            found[-1][1] = max(end, found[-1][1])
+    """Return when each graph ran. Phases joined by + make one graph, with all between them, if they follow in order."""
+    runs = []
+    for graph_index, joined in enumerate(graphs):
+        for position, phase in enumerate(joined):
+            for start, end in zip(phases[phase].start.tolist(), phases[phase].end.tolist(), strict=True):
+                runs.append((start, end, graph_index, position))
+
+    starts: list[int] = []
+    ends: list[int] = []
+    previous_graph = None
+    previous_position = 0
+    for start, end, graph_index, position in sorted(runs):
+        overlaps = bool(ends) and start < ends[-1]
+        continues = graph_index == previous_graph and position > previous_position
+        if overlaps or continues:
+            ends[-1] = max(end, ends[-1])
         else:
-            found.append([start, end])
-    return Spans(*np.array(found, dtype=np.int64).reshape(-1, 2).T)
+            starts.append(start)
+            ends.append(end)
+        previous_graph = graph_index
+        previous_position = position
+    return Spans(np.array(starts, dtype=np.int64), np.array(ends, dtype=np.int64))
 
 
 def _inside(job: Job, instances: list[Spans], rows: Array) -> Array:
     by_rank = zip(instances, job.nodes.split_by_rank(rows), strict=True)
-    return np.concatenate([rows[:0], *(own[spans.holds(job.nodes.start[own])] for spans, own in by_rank if len(own))])
+    return np.concatenate(
+        [
+            rows[:0],
+            *(rank_rows[spans.holds(job.nodes.start[rank_rows])] for spans, rank_rows in by_rank if len(rank_rows)),
+        ]
+    )
 
 
 def _name_syncs(job: Job, syncs: Array, notes: Notes) -> None:
@@ -156,21 +180,25 @@ def _name_syncs(job: Job, syncs: Array, notes: Notes) -> None:
 
 
 def _pieces(job: Job, rank_index: int, instances: Spans, syncs: Array) -> Iterator[Piece]:
-    """A host sync needs its result, so it breaks the graph that it stands in. What launches nothing is no graph."""
-    nodes, own = job.nodes, job.nodes.by_rank[rank_index]
-    instance = instances.around(nodes.start[own])
-    rows = np.flatnonzero((instance != NO_ROW) & nodes.on_host[own] & (nodes.role[own] != int(Role.END)))
+    """Yield the rank's graphs, cut at each host sync, which needs its result. A piece that launches nothing is no
+    graph.
+    """
+    nodes = job.nodes
+    rank_rows = job.nodes.by_rank[rank_index]
+    instance = instances.around(nodes.start[rank_rows])
+    rows = np.flatnonzero((instance != NO_ROW) & nodes.on_host[rank_rows] & (nodes.role[rank_rows] != int(Role.END)))
     rows = rows[np.argsort(instance[rows], kind="stable")]
     is_sync = np.zeros(len(instance), dtype=bool)
-    is_sync[syncs - own.start] = True
+    is_sync[syncs - rank_rows.start] = True
     cuts = np.flatnonzero((np.diff(instance[rows]) != 0) | is_sync[rows[1:]]) + 1
     for piece in np.split(rows, cuts):
-        if (nodes.role[own][piece] == int(Role.LAUNCH)).any():
-            yield piece + own.start, int(instances.end[instance[piece[0]]])
+        if (nodes.role[rank_rows][piece] == int(Role.LAUNCH)).any():
+            yield piece + rank_rows.start, int(instances.end[instance[piece[0]]])
 
 
 def _launch_cost(job: Job, work: Array, rank_index: int, is_graph_launch: Array) -> int:
-    own = job.nodes.by_rank[rank_index]
-    launches = own.start + np.flatnonzero(job.nodes.role[own] == int(Role.LAUNCH))
+    """Return the host's median time for launching a CUDA graph on this rank, or else a kernel."""
+    rank_rows = job.nodes.by_rank[rank_index]
+    launches = rank_rows.start + np.flatnonzero(job.nodes.role[rank_rows] == int(Role.LAUNCH))
     of_graphs = launches[is_graph_launch[job.nodes.name[launches]]]
     return round(median(work[of_graphs if len(of_graphs) else launches].tolist())) if len(launches) else 0

@@ -14,8 +14,11 @@ _CALLS_IN_FORWARD = 2  # one copies the inputs in, and one is the autograd funct
 
 
 def left_of_forward(job: Graphs, rows: Array, saved: Array) -> Array:
-    """Of each node's `saved` time, what is spent all the same. A call costs what one did, with its Python."""
-    nodes, left = job.nodes, np.zeros_like(saved)
+    """Return the part of each node's `saved` time that stays on the host. Each remaining call costs what a traced one
+    did.
+    """
+    nodes = job.nodes
+    left = np.zeros_like(saved)
     parents = nodes.parent[rows]
     outermost = (nodes.role[rows] == Role.OPERATOR) & ((parents == NO_ROW) | (nodes.role[parents] != Role.OPERATOR))
     left[0] = saved.sum() * _CALLS_IN_FORWARD // max(_CALLS_IN_FORWARD, outermost.sum())
@@ -23,7 +26,9 @@ def left_of_forward(job: Graphs, rows: Array, saved: Array) -> Array:
 
 
 def left_of_backward(job: Graphs, rows: Array, saved: Array) -> Array:
-    """Autograd's engine still runs: the loss's function, one for the graph, and one to store each gradient."""
+    """Return the same for backward. Autograd still runs the loss's function, one for the graph, and one for each
+    gradient.
+    """
     nodes = job.nodes
     is_function = nodes.names_where(lambda name: name.startswith(BACKWARD_PREFIX) and "AccumulateGrad" not in name)
     functions = rows[is_function[nodes.name[rows]]][1:]

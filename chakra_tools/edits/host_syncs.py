@@ -1,4 +1,4 @@
-"""The host no longer blocks on the device."""
+"""Remove host syncs, so that the host no longer blocks on the device."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from chakra_tools.analysis.candidates import only
 from chakra_tools.edits.selection import on_chosen_ranks, require_our_graphs
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, EdgeKind
@@ -18,25 +17,29 @@ from chakra_tools.replay.run import Run
 
 
 def no_host_syncs(run: Run, chosen: Array, regex: str, notes: Notes) -> Run:
-    """`regex` is searched for in the name of the blocking call and of each operator around it."""
-    job, nodes = run.job, run.job.nodes
+    """`regex` is searched for in the name of each blocking call, and of each operator around it."""
+    job = run.job
+    nodes = job.nodes
     require_our_graphs(job, "--no-host-syncs")
-    wanted, rows = nodes.names_where(pattern(regex).search), on_chosen_ranks(job, chosen, host_syncs(job))
-    rows = rows[nearest(nodes.parent, rows, lambda around: wanted[nodes.name[around]]) != NO_ROW]
-    notes.count("replaced", "host_syncs_removed", "host syncs, by calls that do not block", len(rows))
-    if not len(rows):
-        notes.say(
-            "warning", "no_effect", f"--no-host-syncs found no host sync{f' that matches {only!r}' if regex else ''}"
-        )
+    name_matches = nodes.names_where(pattern(regex).search)
+    syncs = on_chosen_ranks(job, chosen, host_syncs(job))
+    syncs = syncs[nearest(nodes.parent, syncs, lambda around: name_matches[nodes.name[around]]) != NO_ROW]
+    notes.count("replaced", "host_syncs_removed", "host syncs, by calls that do not block", len(syncs))
+    if not len(syncs):
+        which = f" that matches {regex!r}" if regex else ""
+        notes.say("warning", "no_effect", f"--no-host-syncs found no host sync{which}")
         return run
-    # The call's own time after the wait goes too; what follows the call stays.
+
+    # The call's own time after the wait goes too. What follows the call stays.
     work = run.timing.work.copy()
-    work[rows] -= np.clip(nodes.end(rows) - Waits(job).busy_from(rows), 0, work[rows])
-    return replace(run, job=without_edges(job, EdgeKind.HOST_WAIT, rows), timing=replace(run.timing, work=work))
+    after_the_wait = nodes.end(syncs) - Waits(job).busy_from(syncs)
+    work[syncs] -= np.clip(after_the_wait, 0, work[syncs])
+    return replace(run, job=without_edges(job, EdgeKind.HOST_WAIT, syncs), timing=replace(run.timing, work=work))
 
 
 def without_edges(job: Job, kind: EdgeKind, targets: Array) -> Job:
-    """`targets` must be sorted."""
-    edges, kinds = job.edges.of_kind(kind), job.edges.kind.copy()
+    """Remove the edges of that kind into `targets`, which must be sorted."""
+    edges = job.edges.of_kind(kind)
+    kinds = job.edges.kind.copy()
     kinds[edges[positions_in(targets, job.edges.target[edges]) != NO_ROW]] = EdgeKind.REMOVED
     return job.with_edge_kinds(kinds)

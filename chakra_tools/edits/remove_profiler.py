@@ -25,7 +25,8 @@ from chakra_tools.text import ms
 _REAL_WORK = 200  # nanoseconds that even an idle operator keeps
 _MOST_SCALE = 4.0  # of the estimate; beyond it, what is left to take comes off all operators alike
 _MOST_SLOWDOWN = 0.5  # of an operator's real work, by cold caches
-_CLOSE = 0.005
+_CLOSE = 0.005  # the fit ends within this share of its target
+_MISS_WORTH_A_WARNING = 0.05
 _BLOCK = 200_000  # nodes at a time
 _CALLS = Role.LAUNCH, Role.SYNC, Role.STREAM_WAIT, Role.EVENT_RECORD
 
@@ -37,7 +38,7 @@ class Removal(NamedTuple):
 
 
 class _Charges(NamedTuple):
-    """For each stretch of a host node that lies within one event."""
+    """What the profiler is charged, with an item for each stretch of a host node that lies within one event."""
 
     rows: slice
     place: Array  # its node, among `rows`
@@ -48,28 +49,28 @@ class _Charges(NamedTuple):
 
 
 def without_profiler(run: Run, step_time_us: float | None, notes: Notes) -> Removal:
+    """The estimated cost is scaled to fit the unprofiled step time, if that is given or was captured."""
     job = run.job
     require_our_graphs(job, "--without-profiler")
     if any(info.profiling.removed for info in job.infos):
         raise ChakraError("The profiler has already been taken out of these graphs.", "Leave --without-profiler out.")
-    known = [info.profiling.unprofiled_step for info in job.infos if info.profiling.unprofiled_step]
-    target = step_time_us * 1000 if step_time_us else float(np.median(known)) if known else None
-    if target is None:
+    captured_ns = [info.profiling.unprofiled_step for info in job.infos if info.profiling.unprofiled_step]
+    if not step_time_us and not captured_ns:
         _note_estimate(job, notes)
-        return Removal(scaled_removal(run, 1.0), 1.0, False)
+        return Removal(scaled_removal(run, 1.0), scale=1.0, is_fitted=False)
+
+    target_ns = step_time_us * 1000 if step_time_us else float(np.median(captured_ns))
     charges = list(_charges(job))
-    scale = _fit(run, charges, target)
+    scale = _fit(run, charges, target_ns)
     fitted = _removed(run, charges, scale)
-    reached = fitted.periods().of_job
-    notes.say("inferred", "profiler_fitted", f"the profiler's cost was fitted to an unprofiled step of {ms(target)}")
-    if is_missed := abs(reached / target - 1) > 10 * _CLOSE:
-        cause = "the profiled step is no longer" if reached < target else "the rest is not the host's to give"
-        notes.say(
-            "warning",
-            "step_time_missed",
-            f"without the profiler the step takes {ms(reached)}, not {ms(target)}: {cause}",
-        )
-    return Removal(fitted, scale, not is_missed)
+    reached_ns = fitted.periods().of_job
+    notes.say("inferred", "profiler_fitted", f"the profiler's cost was fitted to an unprofiled step of {ms(target_ns)}")
+    is_fitted = abs(reached_ns / target_ns - 1) <= _MISS_WORTH_A_WARNING
+    if not is_fitted:
+        cause = "the profiled step is no longer" if reached_ns < target_ns else "the rest is not the host's to give"
+        text = f"without the profiler the step takes {ms(reached_ns)}, not {ms(target_ns)}: {cause}"
+        notes.say("warning", "step_time_missed", text)
+    return Removal(fitted, scale, is_fitted)
 
 
 def scaled_removal(run: Run, scale: float) -> Run:
@@ -83,34 +84,45 @@ def _note_estimate(job: Job, notes: Notes) -> None:
     notes.say("guessed", "profiler_estimated", f"the profiler's cost was estimated {how}")
 
 
-def _fit(run: Run, charges: list[_Charges], target: float) -> float:
-    """Where the device sets the pace, the step time says nothing of the host, and the estimate stands."""
+def _fit(run: Run, charges: list[_Charges], target_ns: float) -> float:
+    """Return the scale of the estimate that gives the target step, by bisection.
+
+    Where the device sets the pace, the step time says nothing about the host, and the scale stays 1.
+    """
 
     def step_at(scale: float) -> float:
         return _removed(run, charges, scale).periods().of_job
 
-    estimated = step_at(1.0)
-    low, high = (0.0, 1.0) if estimated < target else (1.0, _MOST_SCALE + 1)
-    limit = step_at(low if estimated < target else high)
-    target = min(target, limit) if estimated < target else max(target, limit)
-    scale, reached = 1.0, estimated
+    scale = 1.0
+    reached_ns = step_at(scale)
+    if reached_ns < target_ns:
+        low = 0.0
+        high = 1.0
+        target_ns = min(target_ns, step_at(low))
+    else:
+        low = 1.0
+        high = _MOST_SCALE + 1
+        target_ns = max(target_ns, step_at(high))
     for _ in range(16):
-        if abs(reached - target) <= _CLOSE * target:
+        if abs(reached_ns - target_ns) <= _CLOSE * target_ns:
             break
         scale = (low + high) / 2
-        reached = step_at(scale)
-        low, high = (scale, high) if reached > target else (low, scale)
+        reached_ns = step_at(scale)
+        if reached_ns > target_ns:
+            low = scale
+        else:
+            high = scale
     return scale
 
 
 def _removed(run: Run, charges: Iterable[_Charges], scale: float) -> Run:
-    work, slowdown = run.timing.work.copy(), _MOST_SLOWDOWN * max(0.0, scale - _MOST_SCALE)
+    work = run.timing.work.copy()
+    slowdown = _MOST_SLOWDOWN * max(0.0, scale - _MOST_SCALE)
     for rows, place, length, charged, most, computes in charges:
         share = np.minimum(charged * min(scale, _MOST_SCALE), most)
-        share += (1 - share) * slowdown * computes
-        work[rows] -= np.minimum(
-            work[rows], np.bincount(place, length * share, rows.stop - rows.start).astype(np.int64)
-        )
+        share += np.where(computes, (1 - share) * slowdown, 0)
+        removed_ns = np.bincount(place, length * share, rows.stop - rows.start).astype(np.int64)
+        work[rows] -= np.minimum(work[rows], removed_ns)
     infos = [
         msgspec.structs.replace(info, profiling=Profiling(removed=True), overhead=Overhead()) for info in run.job.infos
     ]
@@ -119,37 +131,60 @@ def _removed(run: Run, charges: Iterable[_Charges], scale: float) -> Run:
 
 
 def _charges(job: Job) -> Iterator[_Charges]:
-    weights = [weight_of(call.types) * (CHEAP_MARGIN if call.name in CHEAP_OPERATORS else 1) for call in job.operators]
-    waits, by_operator = Waits(job), np.array([*weights, weight_of("")])
+    weights = [
+        weight_of(operator.types) * (CHEAP_MARGIN if operator.name in CHEAP_OPERATORS else 1)
+        for operator in job.operators
+    ]
+    waits = Waits(job)
+    by_operator = np.array([*weights, weight_of("")])
     ranks = max(1, _BLOCK * len(job.ranks) // len(job.nodes))
     for first in range(0, len(job.ranks), ranks):
         yield _of_ranks(job, waits, by_operator, range(first, min(first + ranks, len(job.ranks))))
 
 
 def _of_ranks(job: Job, waits: Waits, weights: Array, indexes: range) -> _Charges:
-    """Time outside all events has an owner of its own on each rank, after the nodes."""
-    nodes, rows = job.nodes, slice(int(job.nodes.first[indexes.start]), int(job.nodes.first[indexes.stop]))
-    count, rank = rows.stop - rows.start, nodes.lanes.rank_index[nodes.lane[rows]] - indexes.start
+    """An owner is an event, or the time outside all events on one rank. Those come after the nodes."""
+    nodes = job.nodes
+    rows = slice(int(nodes.first[indexes.start]), int(nodes.first[indexes.stop]))
+    node_count = rows.stop - rows.start
+    rank = nodes.lanes.rank_index[nodes.lane[rows]] - indexes.start
+    outside_events = node_count + rank  # that owner, for each node
+
     host = np.flatnonzero(nodes.on_host[rows])
     pieces = split_by_owner(job, waits, host + rows.start)
-    place = host[pieces.place]
-    owner = np.where(pieces.owner == NO_ROW, count + rank[place], pieces.owner - rows.start)
-    length = (pieces.end - pieces.start) * nodes.duration[rows][place]
-    own_time = np.maximum(np.bincount(owner, length, count + len(indexes)), 1)
+    node = host[pieces.place]
+    owner = np.where(pieces.owner == NO_ROW, outside_events[node], pieces.owner - rows.start)
+    length = (pieces.end - pieces.start) * nodes.duration[rows][node]
+    own_time = np.maximum(np.bincount(owner, length, node_count + len(indexes)), 1)
 
-    infos, role, parent = job.infos[indexes.start : indexes.stop], nodes.role[rows], nodes.parent[rows]
-    event, argument = np.array([info.overhead[:2] for info in infos], dtype=float).T
+    # An operator's cost falls partly on itself, and partly on the event around it.
+    infos = job.infos[indexes.start : indexes.stop]
+    event_ns = np.array([info.overhead.event for info in infos], dtype=float)
+    argument_ns = np.array([info.overhead.argument for info in infos], dtype=float)
+    role = nodes.role[rows]
+    parent = nodes.parent[rows]
     is_operator = nodes.on_host[rows] & is_any_of(role, Role.OPERATOR, Role.ANNOTATION)
-    around = np.where(parent == NO_ROW, count + rank, parent - rows.start)[is_operator]
-    charge = np.bincount(around, (event / 2 + OUTER_WEIGHT * argument)[rank[is_operator]], len(own_time)).astype(float)
-    charge[:count] += is_operator * (event[rank] / 2 + argument[rank] * weights[nodes.operator[rows]])
-    charge[:count] += is_any_of(role, *_CALLS) * event[rank]
+    around = np.where(parent == NO_ROW, outside_events, parent - rows.start)[is_operator]
+    outer_ns = event_ns / 2 + OUTER_WEIGHT * argument_ns
+    inner_ns = event_ns[rank] / 2 + argument_ns[rank] * weights[nodes.operator[rows]]
+    charge = np.bincount(around, outer_ns[rank[is_operator]], len(own_time)).astype(float)
+    charge[:node_count] += np.where(is_operator, inner_ns, 0)
+    charge[:node_count] += np.where(is_any_of(role, *_CALLS), event_ns[rank], 0)
 
-    # Python runs between operators, so its frames are shared out over that time.
-    in_python = np.append(role == Role.ANNOTATION, np.ones(len(indexes), dtype=bool)) * own_time
-    rank = np.append(rank, np.arange(len(indexes)))
-    frames = np.array([info.profiling.frames * info.overhead.frame for info in infos])
-    charge += in_python * (frames / np.bincount(rank, in_python))[rank]
+    # Python runs between operators, so the cost of its frames is shared out over that time.
+    is_python = np.append(role == Role.ANNOTATION, np.ones(len(indexes), dtype=bool))
+    python_time = np.where(is_python, own_time, 0)
+    owner_rank = np.append(rank, np.arange(len(indexes)))
+    frames_ns = np.array([info.profiling.frames * info.overhead.frame for info in infos])
+    charge += python_time * (frames_ns / np.bincount(owner_rank, python_time))[owner_rank]
+
     computes = np.append(role == Role.OPERATOR, np.zeros(len(indexes), dtype=bool))
-    most = np.maximum(0, 1 - _REAL_WORK / own_time)
-    return _Charges(rows, place, length, (charge / own_time)[owner], most[owner], computes[owner])
+    removable_share = np.maximum(0, 1 - _REAL_WORK / own_time)
+    return _Charges(
+        rows=rows,
+        place=node,
+        length=length,
+        charged=(charge / own_time)[owner],
+        most=removable_share[owner],
+        computes=computes[owner],
+    )

@@ -38,7 +38,7 @@ class Layout:
         return len({self.replica_of.get(rank) for rank in ranks}) > 1
 
     def groups_like(self, ranks: tuple[int, ...]) -> list[tuple[int, ...]]:
-        """What becomes of a group: one wider group, or one in each replica."""
+        """Return what becomes of a group: one wider group, or a copy in each replica."""
         if not self.copies.keys() >= set(ranks):
             return [ranks]
         if self.spans_replicas(ranks):
@@ -48,22 +48,23 @@ class Layout:
 
 def lay_out(job: Job, replicas: Replicas, ranks: int) -> Layout:
     peers = replicas.peers
-    world, count = len(peers), len(peers[0])
-    each = world // count
-    if ranks % each or ranks < world:
-        fitting = max(world, ranks // each * each)
+    world = len(peers)
+    replica_count = len(peers[0])
+    ranks_per_replica = world // replica_count
+    if ranks % ranks_per_replica or ranks < world:
+        fitting = max(world, ranks // ranks_per_replica * ranks_per_replica)
         raise ChakraError(
-            f"{ranks} ranks do not fit: the job has {count} replicas of {each} ranks, and replicas can only be added.",
-            f"Choose a multiple of {each} from {world} up, such as {fitting} or {fitting + each}.",
+            f"{ranks} ranks do not fit: the job has {replica_count} replicas of {ranks_per_replica} ranks, and replicas can only be added.",
+            f"Choose a multiple of {ranks_per_replica} from {world} up, such as {fitting} or {fitting + ranks_per_replica}.",
         )
-    replica_of = {rank: replica for own in set(peers.values()) for replica, rank in enumerate(own)}
+    replica_of = {rank: replica for same_part in set(peers.values()) for replica, rank in enumerate(same_part)}
     layout = Layout(ranks, peers, replica_of, {rank: {replica_of[rank]: rank} for rank in peers})
-    templates: list[list[int]] = [[] for _ in range(count)]
+    templates: list[list[int]] = [[] for _ in range(replica_count)]
     for rank in sorted(peers):
         templates[replica_of[rank]].append(rank)
-    for replica in range(count, ranks // each):
-        for place, rank in enumerate(templates[replica % count]):
-            layout.copies[rank][replica] = replica * each + place
+    for replica in range(replica_count, ranks // ranks_per_replica):
+        for position, rank in enumerate(templates[replica % replica_count]):
+            layout.copies[rank][replica] = replica * ranks_per_replica + position
     layout.widened = _widened_groups(job, replicas, layout)
     scattering = {comm.group for comm in job.comm_ops.records if comm.kind == "reduce_scatter"}
     layout.sharded = {name: len(job.members[name]) for name in scattering & layout.widened.keys()}
@@ -71,9 +72,10 @@ def lay_out(job: Job, replicas: Replicas, ranks: int) -> Layout:
 
 
 def _widened_groups(job: Job, replicas: Replicas, layout: Layout) -> Members:
-    advice, peers = "Replicas must exchange data only through groups that hold all of them.", replicas.peers
-    for rank, one in view_of(job).items():
-        for peer in {comm.peer for comm in one.comm_ops if comm.peer >= 0}:
+    advice = "Replicas must exchange data only through groups that hold all of them."
+    peers = replicas.peers
+    for rank, rank_view in view_of(job).items():
+        for peer in {comm.peer for comm in rank_view.comm_ops if comm.peer >= 0}:
             if peer not in peers or layout.spans_replicas((rank, peer)):
                 raise ChakraError(f"Rank {rank} exchanges data directly with rank {peer} of another replica.", advice)
     widened = {}

@@ -1,4 +1,4 @@
-"""Names and wire types of attributes, and their passage through the protobuf library."""
+"""The names and types of our attributes, and their encoding by the protobuf library."""
 
 from __future__ import annotations
 
@@ -40,10 +40,11 @@ PREDICTION_ATTR = "chakra_tools_changes"  # on another tool's graph, which has n
 
 
 def wrapped(value: int, kind: str) -> int:
-    """Traces hold unsigned -1 and worse; keep the low bits, as C would."""
+    """Keep the low bits that fit the type, as C would. Traces hold such values as an unsigned -1."""
     bits = 32 if "32" in kind else 64
     value &= (1 << bits) - 1
-    return value - (1 << bits) if not kind.startswith("u") and value >> (bits - 1) else value
+    is_negative = not kind.startswith("u") and value >= 1 << (bits - 1)
+    return value - (1 << bits) if is_negative else value
 
 
 @lru_cache(maxsize=1 << 14, typed=True)
@@ -62,7 +63,10 @@ def encode_attribute(name: str, kind: str, value: Any) -> bytes:
 
 @lru_cache(maxsize=1 << 14)
 def decode_attribute(data: bytes) -> tuple[str, Any]:
+    """Return its name and its value."""
     attribute = message("AttributeProto").FromString(data)
     kind = attribute.WhichOneof("value")
-    value = None if kind is None else getattr(attribute, kind)
-    return attribute.name, tuple(value.values) if kind and kind.endswith("_list") else value  # type: ignore[union-attr]
+    if kind is None:
+        return attribute.name, None
+    value = getattr(attribute, kind)
+    return attribute.name, tuple(value.values) if kind.endswith("_list") else value

@@ -49,8 +49,8 @@ def refuse_other_formats(path: PathLike, head: bytes) -> None:
     for magic, (what, advice) in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise ChakraError(f"{path} is {what}.", advice)
-    for (place, magic), what in _PACKINGS.items():
-        if head.startswith(magic, place):
+    for (offset, magic), what in _PACKINGS.items():
+        if head.startswith(magic, offset):
             raise PackedError(f"{path} is {what}.", "Unpack it first; only gzip is read directly.")
 
 
@@ -82,14 +82,16 @@ class ByteStream:
     def text(self) -> Generator[bytes, None, None]:
         """Valid UTF-8, with no byte-order mark."""
         decoder: codecs.IncrementalDecoder | None = None
-        plain, offset = True, 0
+        plain = True
+        offset = 0
         for block in self.unpacked():
             if decoder is None:
                 encoding = _encoding(block)
                 if encoding == "utf-8":
                     refuse_other_formats(self.path, block.lstrip() or block)
                     block = block.removeprefix(codecs.BOM_UTF8)
-                decoder, plain = codecs.getincrementaldecoder(encoding)("replace"), encoding == "utf-8"
+                decoder = codecs.getincrementaldecoder(encoding)("replace")
+                plain = encoding == "utf-8"
             if not (plain and block.isascii() and not decoder.getstate()[0]):
                 decoded = decoder.decode(block)
                 replaced = decoded.count("\ufffd") - block.count("\ufffd".encode())
@@ -102,11 +104,15 @@ class ByteStream:
                 yield block
 
     def _gunzip(self, stream: BinaryIO) -> Iterator[bytes]:
-        inflater, data, read, written = zlib.decompressobj(31), b"", 0, 0
+        inflater = zlib.decompressobj(31)
+        data = b""
+        read = 0
+        written = 0
         while True:
             if len(data) < 2:
                 more = stream.read(BLOCK // 4)
-                data, read = data + more, read + len(more)
+                data = data + more
+                read = read + len(more)
             if inflater.eof:
                 if not data.strip(b"\0"):
                     return

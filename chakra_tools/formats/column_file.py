@@ -79,7 +79,8 @@ class ColumnWriter:
         self._path = column_path(prefix)
         self._partial = partial_path(self._path)
         self._stream: BinaryIO | None = None
-        self._size, self._failed = 0, False
+        self._size = 0
+        self._failed = False
         self._written: dict[bytes, Block] = {}
         self._blocks: dict[int, dict[str, Block]] = {}
 
@@ -156,7 +157,8 @@ class ColumnReader:
         data = self._stream.read(length)
         if zlib.crc32(data) != checksum:
             raise _DamagedError
-        self._shared_blocks[block], self._shared_bytes = data, self._shared_bytes + length
+        self._shared_blocks[block] = data
+        self._shared_bytes = self._shared_bytes + length
         return data
 
 

@@ -24,36 +24,56 @@ def damaged(path: PathLike, cause: str) -> ChakraError:
 
 
 def frames(path: PathLike, accept_edits: bool = False) -> Iterator[bytes]:
-    """A broken seal is an error once all messages have been yielded."""
-    source, seal = ByteStream(path, ReadOptions()), None
-    blocks = source.unpacked()
-    buffer, at, count = next(blocks, b""), 0, 0
-    if re.match(rb'\s*(\[\s*)?\{\s*"\w+"', buffer):
-        raise ChakraError(f"{path} is JSON, not an .et graph.", "Convert it first, with `chakra convert`.")
-    if buffer[1:3] != b"\x0a\x05" and buffer[1:2] != b"\x12":
-        refuse_other_formats(path, buffer)
+    """Yield the bytes of each message. A wrong checksum raises an error after the last one."""
+    stream = ByteStream(path, ReadOptions())
+    blocks = stream.unpacked()
+    buffer = next(blocks, b"")
+    _refuse_other_files(path, buffer)
+    seal = None
+    offset = 0
+    node_count = -1  # the metadata comes first
     while True:
-        size, start = message_size(buffer, at, path)
+        size, start = message_size(buffer, offset, path)
         while size is None or start + size > len(buffer):
-            parts, missing = [buffer[at:]], 1 if size is None else start + size - len(buffer)
-            while missing > 0 and (block := next(blocks, b"")):
-                parts.append(block)
-                missing -= len(block)
-            if missing > 0:
-                if parts[0] or source.gzip_cut_short:
-                    raise damaged(path, f"it is cut short after {max(0, count - 1):,} whole nodes")
+            rest = buffer[offset:]
+            missing = 1 if size is None else start + size - len(buffer)
+            more = _read_at_least(blocks, missing)
+            if len(more) < missing:
+                if rest or stream.gzip_cut_short:
+                    raise damaged(path, f"it is cut short after {max(0, node_count):,} whole nodes")
                 if seal and not accept_edits:
-                    seal.finish(count - 1)
+                    seal.finish(node_count)
                 return
-            buffer, at = b"".join(parts), 0
-            size, start = message_size(buffer, at, path)
+            buffer = rest + more
+            offset = 0
+            size, start = message_size(buffer, offset, path)
+
+        with_size = buffer[offset : start + size]
         if seal:
-            seal.add(buffer[at : start + size])
-        seal = seal or SealCheck(path, buffer[at : start + size])
-        at, count = start + size, count + 1
-        if count > 1 and not size:
-            raise damaged(path, f"node {count - 1:,} is empty")
-        yield buffer[start:at]
+            seal.add(with_size)
+        else:
+            seal = SealCheck(path, with_size)
+        offset = start + size
+        node_count += 1
+        if node_count and not size:
+            raise damaged(path, f"node {node_count:,} is empty")
+        yield buffer[start:offset]
+
+
+def _refuse_other_files(path: PathLike, head: bytes) -> None:
+    if re.match(rb'\s*(\[\s*)?\{\s*"\w+"', head):
+        raise ChakraError(f"{path} is JSON, not an .et graph.", "Convert it first, with `chakra convert`.")
+    starts_like_metadata = head[1:3] == b"\x0a\x05" or head[1:2] == b"\x12"  # with its version, or an attribute
+    if not starts_like_metadata:
+        refuse_other_formats(path, head)
+
+
+def _read_at_least(blocks: Iterator[bytes], size: int) -> bytes:
+    parts = []
+    while size > 0 and (block := next(blocks, b"")):
+        parts.append(block)
+        size -= len(block)
+    return b"".join(parts)
 
 
 def message_size(buffer: bytes, offset: int, path: PathLike) -> tuple[int | None, int]:
@@ -69,7 +89,7 @@ def message_size(buffer: bytes, offset: int, path: PathLike) -> tuple[int | None
 
 
 def messages(path: PathLike) -> Iterator[Any]:
-    """The metadata, then each node, as the protobuf library's messages."""
+    """Yield the metadata and then each node, as the protobuf library's messages."""
     for count, frame in enumerate(frames(path)):
         try:
             yield message("Node" if count else "GlobalMetadata").FromString(frame)

@@ -26,7 +26,7 @@ class _Written(Group, omit_defaults=True):
 
 @lru_cache(maxsize=1024)
 def _expanded(pattern: _Pattern, size: int) -> Ranks:
-    """One tuple serves all of a group's members."""
+    """Return the pattern's ranks, or nothing if it is invalid. The cache lets all members share one tuple."""
     if not (0 < pattern.period <= len(pattern.first) <= size <= MAX_WORLD):
         return ()
     ranks = list(pattern.first)
@@ -36,10 +36,11 @@ def _expanded(pattern: _Pattern, size: int) -> Ranks:
 
 
 def _pattern_of(ranks: Ranks) -> _Pattern | None:
-    first, sample = ranks[:_LONGEST_LIST], range(_LONGEST_LIST, min(len(ranks), 2 * _LONGEST_LIST))
+    first = ranks[:_LONGEST_LIST]
+    sample = range(_LONGEST_LIST, min(len(ranks), 2 * _LONGEST_LIST))
     for period in range(1, _LONGEST_LIST // 2 + 1):
         pattern = _Pattern(first, period, ranks[-1] - ranks[-1 - period])
-        if all(ranks[place] - ranks[place - period] == pattern.stride for place in sample):
+        if all(ranks[index] - ranks[index - period] == pattern.stride for index in sample):
             expanded = _expanded(pattern, len(ranks))
             if expanded is ranks or expanded == ranks:
                 return pattern
@@ -50,7 +51,8 @@ def encode_groups(groups: list[Group]) -> str:
     written = [_Written(*msgspec.structs.astuple(group)) for group in groups]
     for group in written:
         if len(group.ranks) == group.size > _LONGEST_LIST and (pattern := _pattern_of(group.ranks)):
-            group.ranks, group.pattern = (), pattern
+            group.ranks = ()
+            group.pattern = pattern
     return msgspec.json.encode(written).decode()
 
 

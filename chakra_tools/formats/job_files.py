@@ -54,13 +54,18 @@ def writing_job(prefix: PathLike) -> Iterator[None]:
 
 
 def graphs_at(prefix: PathLike) -> dict[int, Path]:
+    """Return the path of each rank's graph, in order of rank."""
     folder, name = os.path.split(prefix)
     pattern = re.compile(re.escape(name) + r"\.(0|[1-9][0-9]{0,6})\.et(\.gz)?")
     try:
-        names = sorted(os.listdir(folder or "."), reverse=True)  # a plain file wins over its packed twin
+        file_names = os.listdir(folder or ".")
     except OSError:
-        names = []
-    return dict(sorted({int(m.group(1)): Path(folder, n) for n in names if (m := pattern.fullmatch(n))}.items()))
+        return {}
+    paths = {}
+    for file_name in sorted(file_names, reverse=True):  # so that a plain file wins over a gzipped one
+        if match := pattern.fullmatch(file_name):
+            paths[int(match.group(1))] = Path(folder, file_name)
+    return dict(sorted(paths.items()))
 
 
 def find_graphs(prefix: PathLike) -> dict[int, Path]:
@@ -78,7 +83,7 @@ def job_files(prefix: PathLike, groups: PathLike | None) -> list[PathLike | None
 
 
 def file_state(path: PathLike | None) -> str:
-    """It differs after any write to the file, or any other file's taking its place."""
+    """Return text that changes whenever the file is written or replaced."""
     try:
         status = os.stat(path or "")
     except OSError:
@@ -97,9 +102,8 @@ def read_groups(path: PathLike) -> Groups:
     if not isinstance(groups, dict):
         raise ChakraError(f"{path} is not a groups file.", advice)
     for name, ranks in groups.items():
-        if not (isinstance(ranks, list) and all(type(r) is int and r >= 0 for r in ranks)) or len(set(ranks)) < len(
-            ranks
-        ):
+        are_ranks = isinstance(ranks, list) and all(type(rank) is int and rank >= 0 for rank in ranks)
+        if not are_ranks or len(set(ranks)) < len(ranks):
             raise ChakraError(f"In {path}, group {name!r} is not a list of distinct ranks.", advice)
     return groups
 

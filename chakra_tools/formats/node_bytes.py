@@ -21,7 +21,7 @@ from chakra_tools.formats.attributes import COMM_ATTRS, KERNEL_ATTRS, SIMULATED_
 from chakra_tools.formats.schema import message
 from chakra_tools.model.comm import CommOp, SimulatedComm
 from chakra_tools.model.info import Kernel
-from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
+from chakra_tools.model.kinds import EdgeKind, Role
 from chakra_tools.model.rank_columns import NOT_RECORDED, RankColumns
 
 # The keys of Node's fields.
@@ -32,7 +32,6 @@ _ID = wire.scalar_prefixes(b"\x08")
 _DURATION = wire.scalar_prefixes(b"\x38")
 _ONE_CTRL_DEP = wire.packed_prefixes(_CTRL_DEPS_KEY)
 _ONE_DATA_DEP = wire.packed_prefixes(_DATA_DEPS_KEY)
-_LENGTH = wire.scalar_prefixes(b"")
 
 _PLAIN = int(EdgeKind.PLAIN)
 _ORDER = int(EdgeKind.ORDER)
@@ -62,8 +61,11 @@ class NodeEncoder:
         self._name_fields = cache(lambda name, node_type: _name_and_type(names[name], node_type))
         self._lane_attrs = cache(lambda lane, role: _lane_attrs(lanes[lane], role if is_ours else None))
 
-        self._last_source = dict(zip(columns.column("edge_target"), columns.column("edge_source"), strict=True))
+        self._last_source_id = [wire.ABSENT] * len(self._ids)  # by row
+        for target, source in zip(columns.column("edge_target"), columns.column("edge_source"), strict=True):
+            self._last_source_id[target] = self._ids[source]
         self._listed_edges = self._edges_beyond_one_plain()
+        self._uncommon_rows = {*self._listed_edges, *columns.column("comm_node")}
         self._cost_attrs = self._encode_costs()
         self._comm_ops: dict[int, CommOp] = {}  # by row
         self.set_comm_ops(columns.comm_ops)
@@ -84,15 +86,14 @@ class NodeEncoder:
         types = self._take("type", rows)
         ids = self._ids
         parent_ids = [ids[parent] for parent in self._take("parent", rows)]
-        source_ids = [ids[source] for source in map(self._last_source.get, rows, repeat(NO_ROW))]
+
         ctrl_deps = wire.number_fields(_ONE_CTRL_DEP, parent_ids)
-        data_deps = wire.number_fields(_ONE_DATA_DEP, source_ids)
+        data_deps = wire.number_fields(_ONE_DATA_DEP, _pick(self._last_source_id, rows))
 
         # Most nodes have one plain edge, no cost and no communication. The others are filled in one by one.
         last_attrs = list(map(self._cost_attrs.get, rows, repeat(b"")))
-        for index, row in enumerate(rows):
-            if row not in self._listed_edges and row not in self._comm_ops:
-                continue
+        for index in compress(range(len(rows)), map(self._uncommon_rows.__contains__, rows)):
+            row = rows[index]
             edges = self._edges_into(row)
             if comm := self._comm_ops.get(row):
                 types[index] = comm.simulated.type
@@ -105,12 +106,12 @@ class NodeEncoder:
                 last_attrs[index] = edge_attrs + last_attrs[index]
 
         fields: list[Iterable[bytes]] = [
-            wire.number_fields(_ID, [ids[row] or wire.ABSENT for row in rows]),
+            wire.number_fields(_ID, _pick(ids, rows), omit_zero=True),
             map(self._name_fields, self._take("name", rows), types),
             ctrl_deps,
             data_deps,
-            _start_fields(starts, self._origin or 0),
-            wire.number_fields(_DURATION, self._duration_micros(rows, durations)),
+            *_start_fields(starts, self._origin or 0),
+            wire.number_fields(_DURATION, self._duration_micros(rows, durations), omit_zero=True),
             payloads,
             map(self._lane_attrs, self._take("lane", rows), self._take("role", rows)),
         ]
@@ -121,28 +122,25 @@ class NodeEncoder:
         fields.append(last_attrs)
 
         nodes = list(map(b"".join, zip(*fields, strict=True)))
-        lengths = wire.number_fields(_LENGTH, list(map(len, nodes)))
-        return list(map(add, lengths, nodes))
+        return wire.with_lengths(nodes)
 
     def _take(self, key: str, rows: Sequence[int]) -> list[int]:
         return _pick(self._columns.column(key), rows)
 
     def _duration_micros(self, rows: Sequence[int], durations: list[int]) -> list[int]:
         if self._origin is None:
-            return [(duration + 500) // 1000 or wire.ABSENT for duration in durations]
+            return [(duration + 500) // 1000 for duration in durations]
         # Rounding each start and end, rather than each duration, keeps the errors from adding up.
         ends = _pick(self._times.replayed_end, rows)
         return [
-            (end + 500) // 1000 - (end + 500 - duration) // 1000 or wire.ABSENT
-            for end, duration in zip(ends, durations, strict=True)
+            (end + 500) // 1000 - (end + 500 - duration) // 1000 for end, duration in zip(ends, durations, strict=True)
         ]
 
     def _edges_into(self, row: int) -> list[_Edge]:
         if row in self._listed_edges:
             return self._listed_edges[row]
-        if row in self._last_source:
-            return [(self._ids[self._last_source[row]], _PLAIN, False)]
-        return []
+        source = self._last_source_id[row]
+        return [] if source == wire.ABSENT else [(source, _PLAIN, False)]
 
     def _edges_beyond_one_plain(self) -> dict[int, list[_Edge]]:
         """Return all the edges of each row that has several, or one that is not plain."""
@@ -264,16 +262,17 @@ def _comm_attrs(comm: CommOp) -> bytes:
     return b"".join(attrs)
 
 
-def _start_fields(starts: list[int], origin: int) -> list[bytes]:
-    """Return start_time_micros. Times since the epoch share their high bits, which are encoded once."""
+def _start_fields(starts: list[int], origin: int) -> list[list[bytes]]:
+    """Return start_time_micros in pieces. Times since the epoch share their high bits, which are encoded once."""
     origin_high_bits, origin_rest_ns = divmod(origin, 16384 * 1000)
     micros = [(start + origin_rest_ns) // 1000 for start in starts]
     if origin_high_bits + (min(micros) >> 14) < 1:  # some times are too small to have high bits
-        times = [time + (origin_high_bits << 14) for time in micros]
-        return [_START_KEY + wire.varint(time) if time > 0 else b"" for time in times]
-    high = {bits: wire.varint(origin_high_bits + bits) for bits in {time >> 14 for time in micros}}
-    low = wire.LOW_14_BITS
-    return [_START_KEY + low[time & 16383] + high[time >> 14] for time in micros]
+        times = [max(0, time + (origin_high_bits << 14)) for time in micros]
+        return [wire.number_fields(wire.scalar_prefixes(_START_KEY), times, omit_zero=True)]
+    high_bits = [time >> 14 for time in micros]
+    high_pieces = {bits: wire.varint(origin_high_bits + bits) for bits in set(high_bits)}
+    low_pieces = wire.long_field_starts(_START_KEY)
+    return [[low_pieces[time & 16383] for time in micros], [high_pieces[bits] for bits in high_bits]]
 
 
 def _time_attrs(*columns: Iterable[int]) -> Iterator[bytes]:

@@ -95,8 +95,10 @@ def _info(path: PathLike, frame: bytes) -> Info:
             f"{path} has format version {attrs['format_version']}; this release reads up to {FORMAT_VERSION}.",
             "Upgrade chakra-tools.",
         )
-    info.origin, info.profiled = _typed(attrs["origin_ns"], int), _typed(attrs.get("profiled_ns"), int | None)
-    info.rank, info.world_size = _typed(attrs.get("rank"), int | None), _typed(attrs.get("world_size"), int | None)
+    info.origin = _typed(attrs["origin_ns"], int)
+    info.profiled = _typed(attrs.get("profiled_ns"), int | None)
+    info.rank = _typed(attrs.get("rank"), int | None)
+    info.world_size = _typed(attrs.get("world_size"), int | None)
     if not 0 <= (info.world_size or 0) <= MAX_WORLD or max(abs(info.profiled or 0), abs(info.origin)) >= _LATEST:
         raise damaged(path, "its world size or its times are out of range")
     info.host_name = _typed(attrs.get("host_name", ""), str)
@@ -134,21 +136,25 @@ class _NodeDecoder:
 
     def decode(self, frame: bytes) -> Node:
         raw = self.parse(frame)
-        share, times = self.shared.setdefault, self.times
+        share = self.shared.setdefault
+        times = self.times
         wanted = self.wanted_of_comm if raw.type in COMM_TYPES or times else self.wanted
         attrs: dict[str, Any] = {}
         others = []
         for data in raw.attr:
+            # The name usually comes first, so most attributes need no parsing.
             name = data[2 : 2 + data[1]] if data[:1] == b"\x0a" else decode_attribute(data)[0].encode()
             if name in times:
                 attrs[times[name]] = int.from_bytes(data[-8:], "little", signed=True)
             elif name in wanted:
-                key, attrs[key] = decode_attribute(data)
+                key, value = decode_attribute(data)
+                attrs[key] = value
             else:
                 others.append(share(data, data))
         name = _typed(raw.name, str)
-        node = Node(raw.id, share(name, name), "", bool(attrs.get("is_cpu_op")), type=raw.type)
-        node.parents, node.after = tuple(raw.ctrl_deps), tuple(raw.data_deps)
+        node = Node(raw.id, share(name, name), on_host=bool(attrs.get("is_cpu_op")), type=raw.type)
+        node.parents = tuple(raw.ctrl_deps)
+        node.after = tuple(raw.data_deps)
         if self.origin is None:
             node.start = raw.start_time_micros * 1000
             node.duration = node.inclusive = raw.duration_micros * 1000
@@ -161,23 +167,28 @@ class _NodeDecoder:
             _, shapes, types = stored_texts(raw.inputs)
             node.payload.input_shapes = share(shapes, shapes)
             node.payload.input_types = share(types, types)
-        node.num_ops, node.tensor_size = _count(attrs.get("num_ops")), _count(attrs.get("tensor_size"))
+        node.num_ops = _count(attrs.get("num_ops"))
+        node.tensor_size = _count(attrs.get("tensor_size"))
         if node.type in COMM_TYPES or "comm_kind" in attrs:
             node.comm = _comm(attrs)
         return node
 
     def set_ours(self, node: Node, attrs: dict[str, Any], origin: int) -> None:
         node.role = sys.intern(attrs["role"])
-        node.lane, node.device = index(attrs.get("tid" if node.on_host else "stream", 0)), index(attrs.get("device", 0))
-        node.start, node.duration = attrs["start_ns"] - origin, attrs["duration_ns"]
-        node.inclusive, node.exclusive = attrs["inclusive_ns"], attrs["exclusive_ns"]
+        node.lane = index(attrs.get("tid" if node.on_host else "stream", 0))
+        node.device = index(attrs.get("device", 0))
+        node.start = attrs["start_ns"] - origin
+        node.duration = attrs["duration_ns"]
+        node.inclusive = attrs["inclusive_ns"]
+        node.exclusive = attrs["exclusive_ns"]
         if max(abs(node.lane), abs(node.device)) >= 1 << 63:
             raise ValueError(node.lane)
         if not node.on_host and not attrs.keys().isdisjoint(KERNEL_ATTRS):
             node.kernel = Kernel(**_fitting(attrs, KERNEL_ATTRS))
         if "edge_sources" in attrs:
             sources = attrs["edge_sources"]
-            kinds, inferred = _typed(attrs["edge_kinds"], tuple), _typed(attrs["edge_inferred"], tuple)
+            kinds = _typed(attrs["edge_kinds"], tuple)
+            inferred = _typed(attrs["edge_inferred"], tuple)
             edges = map(Edge, sources, map(sys.intern, kinds), map(bool, inferred))
             node.edges = tuple(edge for edge in edges if edge.source in node.after)  # data_deps has the last word
             typed = {edge.source for edge in node.edges}
@@ -189,8 +200,8 @@ def _count(value: Any) -> int | None:
 
 
 def _fitting(attrs: dict[str, Any], fields: dict[str, tuple[str, str]]) -> dict[str, Any]:
-    """The values that are of their field's type."""
-    found = {}
+    """Return, by field, the attributes whose values have the right type."""
+    values = {}
     for field, (name, kind) in fields.items():
         value = attrs.get(name)
         if kind.endswith("_list"):
@@ -198,8 +209,8 @@ def _fitting(attrs: dict[str, Any], fields: dict[str, tuple[str, str]]) -> dict[
         else:
             fits = isinstance(value, str if kind == "string" else int)
         if fits:
-            found[field] = _of_kind(value, kind)
-    return found
+            values[field] = _of_kind(value, kind)
+    return values
 
 
 def _of_kind(value: Any, kind: str) -> Any:
@@ -217,7 +228,7 @@ def _comm(attrs: dict[str, Any]) -> CommOp:
 
 
 def stored_attributes(node: Node) -> dict[str, Any]:
-    """The attributes that the model has no field for, such as seq_id and op_schema."""
+    """Return the attributes that a Node has no field for, such as seq_id and op_schema."""
     try:
         return dict(map(decode_attribute, node.payload.attrs)) if isinstance(node.payload, Stored) else {}
     except PARSE_ERRORS:

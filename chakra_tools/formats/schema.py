@@ -41,7 +41,7 @@ def message(name: str) -> Any:
 
 @cache
 def shallow_node() -> Any:
-    """Node with its inner messages left as bytes: most attributes repeat, and need parsing only once."""
+    """Return a Node class whose inner messages stay bytes. Most attributes repeat, and need parsing only once."""
     from google.protobuf import descriptor_pb2
 
     file = descriptor_pb2.FileDescriptorProto.FromString(_file_descriptor())

@@ -18,7 +18,7 @@ _COUNT_KEY = encode_attribute("node_count", "fixed64", 0)[:-8]
 
 
 def blank_seal() -> list[bytes]:
-    """To stand last in the metadata."""
+    """Return the two attributes, with zeros. They must come last in the metadata."""
     return [_COUNT_KEY + bytes(8), _CHECKSUM_KEY + bytes(4)]
 
 
@@ -26,11 +26,12 @@ class Sealer:
     """Writes a file's bytes, from the metadata on, and then fills its seal in."""
 
     def __init__(self, stream: BinaryIO, metadata: bytes, nodes: int) -> None:
-        self.stream, self.place = stream, metadata.rfind(_CHECKSUM_KEY)
-        self.is_sealed = self.place >= 0 and self.place + len(_CHECKSUM_KEY) + 4 == len(metadata)
+        self.stream = stream
+        self.checksum_offset = metadata.rfind(_CHECKSUM_KEY)
+        self.is_sealed = self.checksum_offset >= 0 and self.checksum_offset + len(_CHECKSUM_KEY) + 4 == len(metadata)
         if self.is_sealed:
-            at = metadata.rindex(_COUNT_KEY) + len(_COUNT_KEY)
-            metadata = metadata[:at] + nodes.to_bytes(8, "little") + metadata[at + 8 :]
+            count_offset = metadata.rindex(_COUNT_KEY) + len(_COUNT_KEY)
+            metadata = metadata[:count_offset] + nodes.to_bytes(8, "little") + metadata[count_offset + 8 :]
         self.checksum = 0
         self.write(metadata)
 
@@ -40,20 +41,24 @@ class Sealer:
 
     def finish(self) -> None:
         if self.is_sealed:
-            self.stream.seek(self.place + len(_CHECKSUM_KEY))
+            self.stream.seek(self.checksum_offset + len(_CHECKSUM_KEY))
             self.stream.write(self.checksum.to_bytes(4, "little"))
 
 
 class SealCheck:
-    """Follows a file's bytes as they are read."""
+    """Computes a file's checksum as it is read, and compares it with the seal."""
 
     def __init__(self, path: PathLike, metadata: bytes) -> None:
-        self.path, at = path, metadata.rfind(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
-        self.recorded = metadata[at : at + 4] if _CHECKSUM_KEY in metadata else None
-        self.nodes = (
-            int.from_bytes(metadata.rpartition(_COUNT_KEY)[2][:8], "little") if _COUNT_KEY in metadata else None
-        )
-        self.checksum = zlib.crc32(metadata[:at] + bytes(4) + metadata[at + 4 :])
+        self.path = path
+        self.recorded = None
+        self.nodes = None
+        offset = metadata.rfind(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
+        if _CHECKSUM_KEY in metadata:
+            self.recorded = metadata[offset : offset + 4]
+        if _COUNT_KEY in metadata:
+            after_key = metadata.rpartition(_COUNT_KEY)[2]
+            self.nodes = int.from_bytes(after_key[:8], "little")
+        self.checksum = zlib.crc32(metadata[:offset] + bytes(4) + metadata[offset + 4 :])
 
     def add(self, data: bytes | memoryview) -> None:
         self.checksum = zlib.crc32(data, self.checksum)

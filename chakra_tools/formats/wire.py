@@ -23,7 +23,7 @@ _BYTES = [bytes([value]) for value in range(256)]
 _ONE_BYTE = _BYTES[:128]
 _TWO_BYTES = [low + high for high in _BYTES[1:128] for low in _BYTES[128:]]
 _VARINTS = _ONE_BYTE + _TWO_BYTES  # of the numbers under 2**14
-LOW_14_BITS = [low + high for high in _BYTES[128:] for low in _BYTES[128:]]  # how each longer varint starts
+_LOW_14_BITS = [low + high for high in _BYTES[128:] for low in _BYTES[128:]]  # how each longer varint starts
 
 # What stands before a varint, by the varint's length.
 Prefixes = tuple[bytes, ...]
@@ -33,7 +33,7 @@ def varint(value: int) -> bytes:
     if value < 16384:
         return _VARINTS[value]
     high_bits = value >> 14
-    return LOW_14_BITS[value & 16383] + (_VARINTS[high_bits] if high_bits < 16384 else _cached_varint(high_bits))
+    return _LOW_14_BITS[value & 16383] + (_VARINTS[high_bits] if high_bits < 16384 else _cached_varint(high_bits))
 
 
 _cached_varint = cached(varint)
@@ -78,18 +78,37 @@ def packed_prefixes(key: bytes) -> Prefixes:
 
 
 @cached
-def _small_number_fields(prefixes: Prefixes) -> list[bytes]:
+def _small_number_fields(prefixes: Prefixes, omit_zero: bool) -> list[bytes]:
     """Return a table of the fields of all numbers under 2**14. ABSENT indexes its last item."""
-    return [*map(prefixes[1].__add__, _ONE_BYTE), *map(prefixes[2].__add__, _TWO_BYTES), b""]
+    short_prefix, long_prefix = prefixes[1:3]
+    fields = [short_prefix + number for number in _ONE_BYTE]
+    fields += [long_prefix + number for number in _TWO_BYTES]
+    fields.append(b"")
+    if omit_zero:
+        fields[0] = b""
+    return fields
 
 
-def number_fields(prefixes: Prefixes, values: Sequence[int]) -> list[bytes]:
-    """Return each value as a varint after its prefix, and nothing for ABSENT."""
-    small = _small_number_fields(prefixes)
+@cached
+def long_field_starts(key: bytes) -> list[bytes]:
+    """Return a table, by a large number's low 14 bits, of how its field starts."""
+    return [key + start for start in _LOW_14_BITS]
+
+
+def number_fields(prefixes: Prefixes, values: Sequence[int], omit_zero: bool = False) -> list[bytes]:
+    """Return each value as a varint after its prefix, and nothing for ABSENT. Protobuf omits a scalar that is zero."""
+    small = _small_number_fields(prefixes, omit_zero)
     largest = max(values)
     if largest < 16384:
         return [small[value] for value in values]
     if largest < 1 << 21:
         prefix = prefixes[3]
-        return [small[n] if n < 16384 else prefix + LOW_14_BITS[n & 16383] + _VARINTS[n >> 14] for n in values]
+        return [small[n] if n < 16384 else prefix + _LOW_14_BITS[n & 16383] + _VARINTS[n >> 14] for n in values]
     return [small[n] if n < 16384 else prefixes[len(number := varint(n))] + number for n in values]
+
+
+def with_lengths(messages: list[bytes]) -> list[bytes]:
+    """Return each message with its length in front, as it stands in a file."""
+    if max(map(len, messages)) < 16384:
+        return [_VARINTS[len(message)] + message for message in messages]
+    return [varint(len(message)) + message for message in messages]

@@ -33,23 +33,16 @@ class Cluster:
 
     def __post_init__(self) -> None:
         count = self.gpus_per_node
-        require(
-            count is None or (isinstance(count, Integral) and 0 < count < _LARGEST),
-            "gpus_per_node",
-            count,
-            "a positive whole number",
-        )
-        for name in ("intra_node_bandwidth", "inter_node_bandwidth", "inter_node_latency"):
-            value, least = getattr(self, name), 0 if name.endswith("latency") else 1e-6
-            require(
-                value is None or (isinstance(value, Real) and least <= float(value) < _LARGEST),
-                name,
-                value,
-                "a positive number",
-            )
+        is_count = count is None or (isinstance(count, Integral) and 0 < count < _LARGEST)
+        require(is_count, "gpus_per_node", count, "a positive whole number")
+        least_values = {"intra_node_bandwidth": 1e-6, "inter_node_bandwidth": 1e-6, "inter_node_latency": 0}
+        for name, least in least_values.items():
+            value = getattr(self, name)
+            is_in_range = value is None or (isinstance(value, Real) and least <= float(value) < _LARGEST)
+            require(is_in_range, name, value, "a positive number")
 
     def over(self, other: Cluster) -> Cluster:
-        """What this one leaves open comes from the other."""
+        """Return this cluster, with what it leaves open taken from the other."""
         return replace(other, **self.given())  # type: ignore[arg-type]
 
     def given(self) -> dict[str, float]:
@@ -67,7 +60,7 @@ def cluster_of(gpu: Gpu | None) -> Cluster:
 
 
 def network_of(gpu: Gpu | None, cluster: Cluster) -> Network:
-    """What the cluster leaves open is the GPU's, or else the usual."""
+    """What the cluster leaves open comes from the GPU's file, or else from Cluster's defaults."""
     values = cluster.over(cluster_of(gpu)).given()
     return Network(
         fabric=gpu.fabric if gpu else "a100",
@@ -80,7 +73,7 @@ def network_of(gpu: Gpu | None, cluster: Cluster) -> Network:
 
 
 def cluster_given(file: Cluster | PathLike | None, flags: Cluster) -> Cluster:
-    """Flags outrank the file."""
+    """Return the cluster that the user described. Flags take precedence over the file."""
     return flags if file is None else flags.over(file if isinstance(file, Cluster) else read_cluster(file))
 
 

@@ -20,7 +20,7 @@ Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 20)]
 IDEAL_US = 0.25, 1, 4, 16, 64, 256, 2048  # a curve has a point for each of these times at the full rate
 Curve = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=len(IDEAL_US), max_length=len(IDEAL_US))]
 _LARGEST_FILE = 1 << 20
-_USABLE = 0.92
+_USABLE_SHARE = 0.92  # an estimate: the driver, the libraries and the allocator's gaps take the rest
 
 
 class Curves(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -74,45 +74,53 @@ def known_gpus() -> tuple[Gpu, ...]:
 
 
 @cache
-def _plain(name: object) -> str:
+def _normalized(name: object) -> str:
     return re.sub(r"^(nvidia|tesla|amd|instinct)+", "", re.sub(r"[^a-z0-9]", "", str(name).lower()))
 
 
 @cache
 def _by_name(name: object) -> Gpu | None:
-    return next((gpu for gpu in known_gpus() if _plain(name) in map(_plain, (gpu.name, *gpu.kineto_names))), None)
+    return next(
+        (gpu for gpu in known_gpus() if _normalized(name) in map(_normalized, (gpu.name, *gpu.kineto_names))), None
+    )
 
 
 def gpu_named(name: PathLike) -> Gpu:
-    """By a short name, Kineto's name, or the path of a file."""
+    """Find a GPU by its short name, by Kineto's name for it, or by the path of its file."""
     text = os.fspath(name)
     if text.endswith(".json") or os.path.isfile(text):
         return read_gpu(name)
     if gpu := _by_name(text):
         return gpu
-    from difflib import get_close_matches
-
-    names = {_plain(one): gpu.name for gpu in known_gpus() for one in (*gpu.kineto_names, gpu.name)}
-    near = [plain for plain in names if _plain(text) and plain.startswith(_plain(text))] or get_close_matches(
-        _plain(text), names
-    )
-    hint = f"Did you mean {' or '.join(dict.fromkeys(names[plain] for plain in near))}? " if near else ""
+    similar = _similar_names(text)
+    hint = f"Did you mean {' or '.join(similar)}? " if similar else ""
     raise ChakraError(f"No GPU is named {text!r}.", f"{hint}`chakra gpus` lists them.")
 
 
+def _similar_names(text: str) -> list[str]:
+    from difflib import get_close_matches
+
+    wanted = _normalized(text)
+    short_names = {_normalized(alias): gpu.name for gpu in known_gpus() for alias in (*gpu.kineto_names, gpu.name)}
+    similar = [alias for alias in short_names if wanted and alias.startswith(wanted)]
+    similar = similar or get_close_matches(wanted, short_names)
+    return list(dict.fromkeys(short_names[alias] for alias in similar))
+
+
 def gpu_of(device: DeviceProperties) -> tuple[Gpu | None, bool]:
-    """Also whether it is a guess, from the capability, the SMs and the memory."""
+    """Return the GPU that Kineto describes, and whether it was guessed from its capability, SMs and memory."""
     if gpu := _by_name(device.get("name", "")):
         return gpu, False
-    capability, memory = f"{device.get('computeMajor')}.{device.get('computeMinor')}", device.get("totalGlobalMem")
+    capability = f"{device.get('computeMajor')}.{device.get('computeMinor')}"
+    memory = device.get("totalGlobalMem")
     alike = [gpu for gpu in known_gpus() if (gpu.capability, gpu.sms) == (capability, device.get("numSms"))]
     fitting = [gpu for gpu in alike if isinstance(memory, int) and abs(memory / 2**30 / gpu.memory_gb - 1) < 0.1]
     return max(fitting, key=lambda gpu: gpu.link, default=None), True
 
 
 def usable_bytes(gpu: Gpu) -> int:
-    """For tensors: the driver, the libraries and the allocator's gaps take the rest."""
-    return round(gpu.memory_gb * 2**30 * _USABLE)
+    """Return how much of the GPU's memory tensors can use."""
+    return round(gpu.memory_gb * 2**30 * _USABLE_SHARE)
 
 
 def as_device(gpu: Gpu) -> DeviceProperties:

@@ -19,7 +19,7 @@ class Machine(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def gpu_in(machine: Machine, devices: list[DeviceProperties], device_id: int = -1) -> tuple[Gpu | None, bool]:
-    """A rank's GPU, and whether that is a guess."""
+    """Return a rank's GPU, and whether that is a guess."""
     if machine.gpu or not devices:
         return machine.gpu, False
     return gpu_of(next((device for device in devices if device.get("id") == device_id), devices[0]))

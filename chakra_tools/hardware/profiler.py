@@ -7,18 +7,21 @@ observer writes each argument out, mostly within the event.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from statistics import median_low
 from typing import NamedTuple
 
 _LEAVES = "as_strided", "view", "_unsafe_view", "_reshape_alias", "alias", "resolve_conj", "resolve_neg"
 _WRAPPERS = "t", "transpose", "expand", "select", "slice", "unsqueeze", "squeeze", "permute", "narrow", "detach"
 IDLE_OPERATORS = frozenset(f"aten::{name}" for name in (*_LEAVES, *_WRAPPERS))
 _AROUND_ONE_CHILD = frozenset(f"aten::{name}" for name in _WRAPPERS)
-# Their own time is nearly all the profiler's, however it varies, so they may give more than the usual.
+# Their own time is nearly all the profiler's, so up to CHEAP_MARGIN times the usual cost is taken out of them.
 CHEAP_OPERATORS = IDLE_OPERATORS | {f"aten::{name}" for name in ("to", "_to_copy", "empty", "empty_strided", "reshape")}
 CHEAP_MARGIN = 2.5
-_USUAL_KINETO, _MOST_KINETO = 2000, 3000  # beyond the latter, it is the observer
-_UNSEEN, _UNSEEN_OBSERVER = 1.4, 1.1  # cold caches and freed records slow the code between events too
+# Beyond the latter, it is the observer.
+_USUAL_KINETO = 2000
+_MOST_KINETO = 3000
+# Cold caches and freed records slow the code between events too.
+_UNSEEN = 1.4
+_UNSEEN_OBSERVER = 1.1
 OUTER_WEIGHT = 1  # what the observer spends around an operator
 _OUTLIER = 3
 _LEAST_SAMPLES = 5
@@ -32,7 +35,7 @@ class Sample(NamedTuple):
 
 
 class Overhead(NamedTuple):
-    """A rank's. With `is_measured` false it had too few idle operators, and has Kineto's usual cost."""
+    """The profiler's cost on one rank. Unless `is_measured`, it had too few idle operators, and has the usual cost."""
 
     event: int = 0  # for each event
     argument: int = 0  # for each unit of an operator's weight
@@ -41,24 +44,33 @@ class Overhead(NamedTuple):
 
     @property
     def frame(self) -> int:
-        """For each Python call, where those are recorded."""
+        """The cost of each Python call, where those are recorded."""
         return self.event // 2
 
 
 def weight_of(types: str) -> int:
-    """How much the observer has to write of an operator: each number counts, and a tensor twice."""
+    """Return how much the observer has to write about an operator. Each argument counts, and a tensor twice."""
     return 2 + types.count(",") + types.count("Tensor")
 
 
 def overhead_from(samples: Sequence[Sample]) -> Overhead:
-    """A wrapper's own time holds one whole event's cost: its own inner part, and its child's outer part."""
+    """Estimate the profiler's cost from operators that do no work."""
+    from statistics import median_low  # here, since it is slow to import and et_converter needs none of this
+
     if len(samples) < _LEAST_SAMPLES:
         return Overhead(_USUAL_KINETO)
-    wrappers = [sample.own_time for sample in samples if sample.name in _AROUND_ONE_CHILD]
-    seen = median_low(wrappers or [2 * sample.own_time for sample in samples])
-    event = min(_MOST_KINETO, round(_UNSEEN * seen))
-    # What adds up is the mean, but a thread that lost its core must not count.
-    weights = [one.weight + OUTER_WEIGHT * (one.name in _AROUND_ONE_CHILD) for one in samples]
-    longest = _OUTLIER * median_low(one.own_time / weight for one, weight in zip(samples, weights, strict=True))
-    total = sum(min(one.own_time, longest * weight) - event for one, weight in zip(samples, weights, strict=True))
-    return Overhead(event, max(0, round(_UNSEEN_OBSERVER * total / sum(weights))), True)
+
+    # A wrapper's own time holds the cost of one whole event: its own inner half, and its child's outer half.
+    wrapper_times = [sample.own_time for sample in samples if sample.name in _AROUND_ONE_CHILD]
+    whole_event_times = wrapper_times or [2 * sample.own_time for sample in samples]
+    event_ns = min(_MOST_KINETO, round(_UNSEEN * median_low(whole_event_times)))
+
+    # The rest is the observer's. Its mean is what adds up, but a thread that lost its core must not count.
+    weights = [
+        sample.weight + OUTER_WEIGHT if sample.name in _AROUND_ONE_CHILD else sample.weight for sample in samples
+    ]
+    weighted = list(zip(samples, weights, strict=True))
+    most_per_weight = _OUTLIER * median_low(sample.own_time / weight for sample, weight in weighted)
+    observer_ns = sum(min(sample.own_time, most_per_weight * weight) - event_ns for sample, weight in weighted)
+    argument_ns = max(0, round(_UNSEEN_OBSERVER * observer_ns / sum(weights)))
+    return Overhead(event_ns, argument_ns, is_measured=True)

@@ -51,9 +51,8 @@ def describe_kernel(name: str, grid: tuple[int, ...], operator_name: str = "", i
     """The operator knows the dtype best, and the kernel the family: a convolution also launches plain additions."""
     dtype = dtype_of_tensors(tuple(map(str, parse_list(input_types)))) or dtype_named(name)
     family = family_named(name)
-    operator_family = family_named(operator_name)
-    if not family or (family == "matmul" and operator_family == "convolution"):
-        family = operator_family
+    if not family or (family == "matmul" and family_named(operator_name) == "convolution"):
+        family = family_named(operator_name)
     return Kernel(family, dtype, grid)
 
 

@@ -1,4 +1,4 @@
-"""Kernels that communicate without a c10d call, known by their names."""
+"""Kernels that communicate without a c10d call. They are recognised by their names."""
 
 from __future__ import annotations
 
@@ -57,6 +57,6 @@ def comm_kernel_named(name: str) -> CommKernel | None:
 
 
 def members_named(known: CommKernel, name: str) -> int:
-    """0 if the name does not tell."""
-    found = re.search(known.members, name) if known.members else None
-    return int(found.group(1)) if found else 0
+    """Return the group's size from the kernel's template arguments, or 0."""
+    match = re.search(known.members, name) if known.members else None
+    return int(match.group(1)) if match else 0

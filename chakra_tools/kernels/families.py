@@ -52,27 +52,33 @@ def _tables() -> tuple[dict[str, re.Pattern[str]], dict[str, re.Pattern[str]]]:
     return _compiled(_FAMILIES), _compiled(_DTYPES)
 
 
-def _first_found(patterns: dict[str, re.Pattern[str]], text: str) -> str:
+def _first_matching(patterns: dict[str, re.Pattern[str]], text: str) -> str:
     text = text.lower()
     return next((name for name, pattern in patterns.items() if pattern.search(text)), "")
 
 
 @lru_cache(maxsize=4096)
 def family_named(name: str) -> str:
-    """Of a kernel or an operator; empty if its name does not tell."""
-    return _first_found(_tables()[0], name.partition("<")[0])
+    """Return the family of a kernel or an operator, or "" if its name does not tell."""
+    return _first_matching(_tables()[0], name.partition("<")[0])
 
 
 @lru_cache(maxsize=4096)
 def dtype_named(kernel: str) -> str:
-    return _first_found(_tables()[1], kernel)
+    return _first_matching(_tables()[1], kernel)
 
 
 @lru_cache(maxsize=4096)
 def dtype_of_tensors(types: tuple[str, ...]) -> str:
-    """Of an operator's first floating-point argument, or else of its first tensor."""
-    names = [found.group(1) if (found := re.search(r"Tensor\(([^()]*)\)", kind)) else kind for kind in types]
-    # Execution traces call a scalar "Double" or "Int", and a tensor "Tensor(double)"; Kineto calls it "double".
-    tensors = [name for name, kind in zip(names, types, strict=True) if name != kind or not kind[:1].isupper()]
-    floating = (dtype for name in tensors if "complex" not in name and (dtype := dtype_named(name)))
-    return next(floating, "") or next((_INTEGERS[name] for name in tensors if name in _INTEGERS), "")
+    """Return the dtype of an operator's first floating-point tensor, or else of its first integer tensor."""
+    tensor_types = []
+    for argument_type in types:
+        # Execution traces call a tensor "Tensor(double)", and Kineto calls it "double". A scalar is "Double".
+        if match := re.search(r"Tensor\(([^()]*)\)", argument_type):
+            tensor_types.append(match.group(1))
+        elif not argument_type[:1].isupper():
+            tensor_types.append(argument_type)
+    for name in tensor_types:
+        if "complex" not in name and (dtype := dtype_named(name)):
+            return dtype
+    return next((_INTEGERS[name] for name in tensor_types if name in _INTEGERS), "")

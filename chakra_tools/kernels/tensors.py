@@ -1,4 +1,4 @@
-"""An operator's arguments, the same from either trace."""
+"""An operator's arguments and tensors, read in the same way from either kind of trace."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ def inputs_of(operator: Operator | None) -> list[Argument]:
     if operator is None:
         return []
     signature = operator.signature
-    shapes, types = _shared_list(signature.input_shapes), _shared_list(signature.input_types)
+    shapes = _shared_list(signature.input_shapes)
+    types = _shared_list(signature.input_types)
     return arguments(parse_list(operator.inputs) if operator.id else recorded_values(operator), shapes, types)
 
 
@@ -63,36 +64,42 @@ def outputs_of(operator: Operator) -> list[Argument]:
 
 
 def arguments(values: list[Any], shapes: list[Any], types: list[Any]) -> list[Argument]:
-    found = []
-    for place, kind in enumerate(map(str, types)):
-        value = values[place] if place < len(values) else None
-        shape = shapes[place] if place < len(shapes) else None
-        if "Tensor(" in kind:
-            tensors = list(_host_tensors(value, shape, kind))
-        elif not shape and value not in (None, ""):
-            tensors = []
-        elif kind == "TensorList":
-            tensors = [_by_shape(item, 0) for item in shape or () if _is_shape(item)] if isinstance(shape, list) else []
-        elif _is_shape(shape) and (shape or (value in (None, "") and item_size(kind))):
-            tensors = [_by_shape(shape, item_size(kind))]  # type: ignore[arg-type]
-        else:
-            tensors = []
-        found.append(Argument(value, kind, tensors))
-    return found
+    """Join the three lists that a trace has for an operator's inputs or outputs."""
+    joined = []
+    for index, kind in enumerate(map(str, types)):
+        value = values[index] if index < len(values) else None
+        shape = shapes[index] if index < len(shapes) else None
+        tensors = list(_host_tensors(value, shape, kind)) if "Tensor(" in kind else _kineto_tensors(value, shape, kind)
+        joined.append(Argument(value, kind, tensors))
+    return joined
+
+
+def _kineto_tensors(value: Any, shape: Any, kind: str) -> list[Tensor]:
+    """Kineto gives a tensor a shape and a dtype, and a scalar a value."""
+    has_value = value not in (None, "")
+    if has_value and not shape:
+        return []
+    if kind == "TensorList":
+        return [_by_shape(item, 0) for item in shape if _is_shape(item)] if isinstance(shape, list) else []
+    if _is_shape(shape) and (shape or item_size(kind)):
+        return [_by_shape(shape, item_size(kind))]
+    return []
 
 
 def _host_tensors(value: Any, shape: Any, kind: str) -> Iterator[Tensor]:
+    """An execution trace writes a tensor as [id, storage, offset, elements, item size, device], perhaps in lists."""
     pending = [(value, shape)]
     while pending:
         value, shape = pending.pop()
         if not isinstance(value, list):
             continue
         if len(value) in (5, 6) and _is_shape(value[:5]):
-            dims = tuple(shape) if _is_shape(shape) else (value[3],)
-            if value[4]:
-                yield Tensor(dims, value[3], value[4], value[1], value[2])
-            elif dims and (named := re.search(r"Tensor\(([^()]*)\)", kind)):  # symbolic, or with no storage
-                yield _by_shape(list(dims), item_size(named.group(1)))
+            _, storage, offset, elements, size = value[:5]
+            dims = tuple(shape) if _is_shape(shape) else (elements,)
+            if size:
+                yield Tensor(dims, elements, size, storage, offset)
+            elif dims and (dtype := re.search(r"Tensor\(([^()]*)\)", kind)):  # symbolic, or with no storage
+                yield _by_shape(list(dims), item_size(dtype.group(1)))
         else:
             shapes = shape if isinstance(shape, list) and len(shape) == len(value) else [None] * len(value)
             pending += reversed(list(zip(value, shapes, strict=True)))

@@ -25,11 +25,12 @@ class Alignment(Struct):
 
 def align(left: Sequence[Hashable], right: Sequence[Hashable]) -> Alignment:
     if left == right:
-        return Alignment([(place, place) for place in range(len(left))])
+        return Alignment([(position, position) for position in range(len(left))])
     if pairs := _contained(left, right):
         return Alignment(pairs)
     codes: dict[Hashable, int] = {}
-    a, b = ([codes.setdefault(item, len(codes)) for item in side] for side in (left, right))
+    a = [codes.setdefault(item, len(codes)) for item in left]
+    b = [codes.setdefault(item, len(codes)) for item in right]
     anchors = _increasing(_unique_pairs(a, b)) or _increasing(_unique_pairs(_runs(a), _runs(b)))
     ambiguous = False
     if not anchors:
@@ -47,7 +48,7 @@ def align(left: Sequence[Hashable], right: Sequence[Hashable]) -> Alignment:
 
 
 def _contained(left: Sequence[Hashable], right: Sequence[Hashable]) -> list[Pair]:
-    """The usual case: the right has the same items, and a few more at its edges."""
+    """Handle the usual case, in which the right has the same items and a few more at its edges."""
     spare = len(right) - len(left)
     if 0 < spare < min(_REACH, len(left) // 4):
         for shift in range(spare + 1):
@@ -61,57 +62,65 @@ def _runs(items: list[int]) -> list[int]:
 
 
 def _unique_pairs(a: list[int], b: list[int]) -> list[Pair]:
-    in_a, in_b = _sole_places(a), _sole_places(b)
+    in_a = _sole_places(a)
+    in_b = _sole_places(b)
     return [(i, in_b[item]) for item, i in in_a.items() if i >= 0 and in_b.get(item, -1) >= 0]
 
 
 def _sole_places(items: list[int]) -> dict[int, int]:
     places: dict[int, int] = {}
-    for place, item in enumerate(items):
-        places[item] = -1 if item in places else place
+    for position, item in enumerate(items):
+        places[item] = -1 if item in places else position
     return places
 
 
 def _increasing(pairs: list[Pair]) -> list[Pair]:
-    """The longest run of pairs that rises on both sides."""
+    """Return the longest subsequence of pairs that rises on both sides."""
     tails: list[int] = []
     last_of_length: list[int] = []
     previous: list[int] = []
-    for place, (_, j) in enumerate(pairs):
+    for position, (_, j) in enumerate(pairs):
         length = bisect_left(tails, j)
-        tails[length : length + 1], last_of_length[length : length + 1] = [j], [place]
+        tails[length : length + 1] = [j]
+        last_of_length[length : length + 1] = [position]
         previous.append(last_of_length[length - 1] if length else -1)
-    chain, place = [], last_of_length[-1] if pairs else -1
-    while place >= 0:
-        chain.append(pairs[place])
-        place = previous[place]
+    chain = []
+    position = last_of_length[-1] if pairs else -1
+    while position >= 0:
+        chain.append(pairs[position])
+        position = previous[position]
     return chain[::-1]
 
 
 def _seed(a: list[int], b: list[int]) -> list[Pair]:
-    """With nothing unique: the first place where the start of the shorter occurs in the longer."""
+    """Return the first place where the start of the shorter sequence occurs in the longer. It serves if nothing is
+    unique.
+    """
     short, long = (a, b) if len(a) <= len(b) else (b, a)
     width = min(_RUN, len(short))
     for skip in range(min(_SEED_TRIES, len(short) - width + 1) if width else 0):
         wanted = short[skip : skip + width]
-        for place, item in enumerate(long):
-            if item == wanted[0] and long[place : place + width] == wanted:
-                return [(skip, place) if short is a else (place, skip)]
+        for position, item in enumerate(long):
+            if item == wanted[0] and long[position : position + width] == wanted:
+                return [(skip, position) if short is a else (position, skip)]
     return []
 
 
 def _grow(a: list[int], b: list[int], origin: Pair, limit: Pair, step: int) -> Iterator[Pair]:
     """Matches strictly between `origin` and `limit`, walking in the direction of `step`."""
-    i, j = origin[0] + step, origin[1] + step
+    i = origin[0] + step
+    j = origin[1] + step
     while i != limit[0] and j != limit[1]:
         if a[i] != b[j]:
             room = abs(limit[0] - i), abs(limit[1] - j)
             skip = _resume(a, b, (i, j), room, step)
             if skip is None:
                 return
-            i, j = i + skip[0] * step, j + skip[1] * step
+            i = i + skip[0] * step
+            j = j + skip[1] * step
         yield i, j
-        i, j = i + step, j + step
+        i = i + step
+        j = j + step
 
 
 def _resume(a: list[int], b: list[int], at: Pair, room: Pair, step: int) -> Pair | None:
@@ -119,7 +128,8 @@ def _resume(a: list[int], b: list[int], at: Pair, room: Pair, step: int) -> Pair
     for total in range(1, min(_REACH, room[0] + room[1] - 2) + 1):
         for di in range(max(0, total - room[1] + 1), min(total, room[0] - 1) + 1):
             dj = total - di
-            i, j = at[0] + di * step, at[1] + dj * step
+            i = at[0] + di * step
+            j = at[1] + dj * step
             if a[i] == b[j]:
                 width = min(_CONFIRM, room[0] - di, room[1] - dj)
                 if all(a[i + k * step] == b[j + k * step] for k in range(1, width)):

@@ -82,7 +82,7 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
         "the device count as host work, and device events that Chakra dropped are gone; link the two traces again "
         "with trace_link if you have them",
     )
-    lost = sum(not op.name.startswith(BOOKKEEPING) and op.name != GROUPS_NODE for op in untimed)
+    lost = len([op for op in untimed if not op.name.startswith(BOOKKEEPING) and op.name != GROUPS_NODE])
     notes.count("left out", "untimed_nodes", "nodes that Chakra gave no time", lost)
     events, device = _with_launches(operators, work, notes)
     host_end = max(event.end for event in events)
@@ -98,7 +98,7 @@ def _guess_streams(work: list[DeviceOp], notes: Notes) -> None:
     """Each event takes the first stream that is free; communication has streams of its own."""
     free_at: dict[int, int] = {}
     for op in work:
-        op.stream = int("nccl" in op.name)
+        op.stream = 1 if "nccl" in op.name else 0
         while free_at.get(op.stream, 0) > op.start:
             op.stream += 2
         free_at[op.stream] = op.end
@@ -110,36 +110,36 @@ def _queue_up(work: list[DeviceOp], notes: Notes) -> None:
     free_at: dict[int, int] = {}
     for op in work:
         delay = max(0, free_at.get(op.stream, 0) - op.start)
-        op.start, op.end = op.start + delay, op.end + delay
+        op.start = op.start + delay
+        op.end = op.end + delay
         free_at[op.stream] = op.end
-        notes.count(
-            "repaired",
-            "work_moved_later",
-            "device events that start before their stream is free, moved later",
-            delay > 0,
-        )
+        if delay:
+            notes.count(
+                "repaired", "work_moved_later", "device events that start before their stream is free, moved later"
+            )
 
 
 def _with_launches(
     operators: dict[int, HostEvent], work: list[tuple[DeviceOp, int]], notes: Notes
 ) -> tuple[list[HostEvent], list[DeviceOp]]:
-    """Stand a launch of no length in each device event's operator, as late as it can have been."""
+    """Add a launch to each device event's operator, as late as it can have been."""
     work.sort(key=lambda pair: attrgetter("start", "end")(pair[0]))
     _guess_streams([op for op, _ in work if op.stream == NONE], notes)
     launches = []
     for number, (op, parent) in enumerate(work):
         op.correlation = number
         if owner := operators.get(parent):
-            at = max(owner.start, min(owner.end - 1, op.start - _LAUNCH_DELAY))
-            launches.append(HostEvent("[launch]", ev.LAUNCH, owner.thread, at, at + 1, number))
+            launch_time = max(owner.start, min(owner.end - 1, op.start - _LAUNCH_DELAY))
+            launches.append(HostEvent("[launch]", ev.LAUNCH, owner.thread, launch_time, launch_time + 1, number))
     _queue_up([op for op, _ in work], notes)
     work.sort(key=lambda pair: pair[0].start)
     ordered = list(operators.values())
     sort_operators(ordered)
     events = merge_calls(ordered, launches, notes)
     nest(events)
-    launch_places = {event.order: place for place, event in enumerate(events) if event.kind is ev.LAUNCH}
-    places = {event.order: place for place, event in enumerate(events) if event.kind is not ev.LAUNCH}
+    launch_indexes = {event.order: index for index, event in enumerate(events) if event.kind is ev.LAUNCH}
+    event_indexes = {event.order: index for index, event in enumerate(events) if event.kind is not ev.LAUNCH}
     for op, parent in work:
-        op.launch, op.operator = launch_places.get(op.correlation, NONE), places.get(parent, NONE)
+        op.launch = launch_indexes.get(op.correlation, NONE)
+        op.operator = event_indexes.get(parent, NONE)
     return events, [op for op, _ in work]

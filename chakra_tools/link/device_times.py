@@ -43,17 +43,17 @@ def mend_device_times(work: list[DeviceOp], calls: list[HostEvent], notes: Notes
     for op in work:
         by_device[op.device].append(op)
     clipped: list[tuple[DeviceOp, int]] = []
-    for device, own in by_device.items():
-        launched = [(launches[op.correlation], op) for op in own if op.correlation in launches]
+    for device, device_work in by_device.items():
+        launched = [(launches[op.correlation], op) for op in device_work if op.correlation in launches]
         launched.sort(key=lambda pair: (pair[0].start, pair[0].order, pair[1].start))
-        own_syncs = [call for call in syncs if (call.sync.device == device if call.sync else len(by_device) == 1)]
-        clipped += _clip_by_stream_order(own, launches)
-        found = _awaiting(own_syncs, launched)
-        if offset := _clock_offset(launched, found):
-            _shift(own, offset)
+        device_syncs = [call for call in syncs if (call.sync.device == device if call.sync else len(by_device) == 1)]
+        clipped += _clip_by_stream_order(device_work, launches)
+        sync_waits = _awaiting(device_syncs, launched)
+        if offset := _clock_offset(launched, sync_waits):
+            _shift(device_work, offset)
             text = f"the clock of device {device} is {abs(offset) / 1000:,.1f} µs {'late' if offset > 0 else 'early'}"
             notes.say("repaired", "device_clock", f"{text}; this clock skew was taken out")
-        clipped += _mend_between_syncs(launched, found, notes)
+        clipped += _mend_between_syncs(launched, sync_waits, notes)
         _move_behind_launch(launched, notes)
     for op, claimed in clipped[:_MOST_NAMED]:
         text = f"{short(op.name, 40)!r} claims {ms(claimed)}, past work or a sync that followed it"
@@ -62,14 +62,15 @@ def mend_device_times(work: list[DeviceOp], calls: list[HostEvent], notes: Notes
 
 
 def _clip_by_stream_order(work: list[DeviceOp], launches: dict[int, HostEvent]) -> list[tuple[DeviceOp, int]]:
-    """A kernel cannot outlast one that was launched behind it, unless what starts at its end vouches for it."""
-    by_stream, clipped = defaultdict(list), []
+    """Clip a kernel that outlasts one launched behind it, unless work that starts at its end confirms that end."""
+    by_stream = defaultdict(list)
+    clipped = []
     for op in sorted(work, key=attrgetter("start", "correlation")):
         by_stream[op.stream].append(op)
     for ops in by_stream.values():
         starts = [op.start for op in ops]
-        for place, op in enumerate(ops[:-1]):
-            following = ops[place + 1]
+        for index, op in enumerate(ops[:-1]):
+            following = ops[index + 1]
             if following.end + _NOISE >= op.end or not _was_launched_behind(following, op, launches):
                 continue
             after = bisect_left(starts, op.end - _ROUNDING)
@@ -84,14 +85,16 @@ def _was_launched_behind(following: DeviceOp, op: DeviceOp, launches: dict[int, 
     """The kernels of one graph may run side by side, and so may a copy and a kernel on one hardware queue."""
     if following.correlation <= op.correlation or (following.kind is not KERNEL and op.kind is KERNEL):
         return False
-    launch, earlier = launches.get(following.correlation), launches.get(op.correlation)
+    launch = launches.get(following.correlation)
+    earlier = launches.get(op.correlation)
     too_early = launch and following.start < launch.start - _NOISE
     return not too_early or bool(earlier and op.start < earlier.start - _NOISE)
 
 
 def _awaiting(calls: list[HostEvent], launched: list[Launched]) -> list[_Sync]:
     tails: dict[int, DeviceOp] = {}
-    found, count = [], 0
+    syncs = []
+    count = 0
     for call in calls:
         while count < len(launched) and launched[count][0].end <= call.start:
             op = launched[count][1]
@@ -100,22 +103,27 @@ def _awaiting(calls: list[HostEvent], launched: list[Launched]) -> list[_Sync]:
             count += 1
         running = [op for op in tails.values() if op.end > call.start]
         if "Device" in call.name or "Ctx" in call.name:
-            awaited, certain = running, True
+            awaited = running
+            certain = True
         elif "Stream" not in call.name:
             continue
         elif call.sync and call.sync.stream != NONE:
-            awaited, certain = [op for op in running if op.stream == call.sync.stream], True
+            awaited = [op for op in running if op.stream == call.sync.stream]
+            certain = True
         elif call.end - call.start > _NOISE:
-            awaited, certain = sorted(running, key=lambda op: abs(op.end - call.end))[:1], False
+            awaited = sorted(running, key=lambda op: abs(op.end - call.end))[:1]
+            certain = False
         else:
             continue
         if awaited:
-            found.append(_Sync(call, count, awaited, certain))
-    return found
+            syncs.append(_Sync(call, count, awaited, certain))
+    return syncs
 
 
 def _clock_offset(launched: list[Launched], syncs: list[_Sync]) -> int:
-    """How late the device's clock is. 0 unless one offset mends most of what is wrong, and breaks nothing."""
+    """Return how late the device's clock is. That is 0 unless one offset mends most of what is wrong, and breaks
+    nothing.
+    """
     if not launched:
         return 0
     leads = sorted(op.start - call.start for call, op in launched)
@@ -134,17 +142,21 @@ def _clock_offset(launched: list[Launched], syncs: list[_Sync]) -> int:
 
 def _shift(work: list[DeviceOp], offset: int) -> None:
     for op in work:
-        op.start, op.end = op.start - offset, op.end - offset
+        op.start = op.start - offset
+        op.end = op.end - offset
 
 
 def _mend_between_syncs(launched: list[Launched], syncs: list[_Sync], notes: Notes) -> list[tuple[DeviceOp, int]]:
-    """A clock that drifts has another offset after each sync that drains the device. What is left is overlong."""
-    clipped, first, reach = [], 0, -(1 << 62)
+    """Mend a drifting clock, which has another offset after each sync that drains the device. Return what was clipped."""
+    clipped = []
+    first = 0
+    reach = -(1 << 62)
     for sync in syncs:
         stretch = launched[first : sync.launched]
         if not sync.certain and sync.awaited[0] is not launched[sync.launched - 1][1]:
             continue
-        first, ops = sync.launched, [op for _, op in stretch]
+        first = sync.launched
+        ops = [op for _, op in stretch]
         offset = _clock_offset(stretch, [sync]) if stretch else 0
         drained = ops and max(op.end for op in ops) <= max(op.end for op in sync.awaited)
         if abs(offset) > _NOISE and drained and min(op.start for op in ops) - offset >= reach:
@@ -159,16 +171,19 @@ def _mend_between_syncs(launched: list[Launched], syncs: list[_Sync], notes: Not
 
 
 def _move_behind_launch(launched: list[Launched], notes: Notes) -> None:
-    """One event that is far too early keeps its length, and goes where its stream has room for it."""
+    """Move a single event that is far too early to where its stream has room for it."""
     if not any(op.start < call.start - _NOISE for call, op in launched):
         return
     by_stream = defaultdict(list)
     for call, op in launched:
         by_stream[op.stream].append((call, op))
-    for own in by_stream.values():
-        for place, (call, op) in enumerate(own):
-            start = max(call.end, own[place - 1][1].end) if place else call.end
-            fits = place + 1 == len(own) or start + op.end - op.start <= own[place + 1][1].start + _ROUNDING
+    for stream_work in by_stream.values():
+        for index, (call, op) in enumerate(stream_work):
+            start = max(call.end, stream_work[index - 1][1].end) if index else call.end
+            fits = (
+                index + 1 == len(stream_work)
+                or start + op.end - op.start <= stream_work[index + 1][1].start + _ROUNDING
+            )
             if op.start < call.start - _NOISE and fits:
                 _shift([op], op.start - start)
                 notes.count("repaired", "work_before_launch", "device events timed before their launch, moved after it")

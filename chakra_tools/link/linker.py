@@ -27,7 +27,8 @@ from chakra_tools.traces.kineto import KinetoTrace, read_kineto_trace
 def link_files(
     kineto_path: PathLike, host_path: PathLike | None, step: int | None = None, options: ReadOptions | None = None
 ) -> LinkedTrace:
-    notes, options = Notes(), options or ReadOptions()
+    notes = Notes()
+    options = options or ReadOptions()
     host = None if host_path is None else read_host_trace(host_path, options, notes)
     return link(read_kineto_trace(kineto_path, options, notes), host, step, notes)
 
@@ -38,17 +39,20 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     kineto.work.sort(key=attrgetter("start", "correlation", "end"))
     captured = kineto.header.get(CAPTURE_KEY)
     captured = captured if isinstance(captured, dict) else {}
-    method, twins, is_split = "", None, captured.get("detail") == "split"
+    method = ""
+    matched_events = None
+    is_split = captured.get("detail") == "split"
     if host is not None:
         if is_split:
-            pairs, method = match_in_each_step(host, kineto, notes), "alignment with another step"
+            pairs = match_in_each_step(host, kineto, notes)
+            method = "alignment with another step"
         else:
             pairs, method = match_records(host, kineto, notes)
         for operator, event in pairs:
             event.operator = operator
-        twins = [event for _, event in pairs]
+        matched_events = [event for _, event in pairs]
         del pairs
-    start, host_end = host_span(kineto, None if is_split else twins, step)
+    start, host_end = host_span(kineto, None if is_split else matched_events, step)
     operators = operators_within(kineto, start, host_end, notes)
     work, window = work_within(kineto, start, host_end, notes)
     window.end = max([window.end, *(event.end for event in operators if event.kind is SPAN)])
@@ -60,7 +64,7 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     matched = 0
     untimed: list[Operator] = []
     if host is not None:
-        matched, untimed = _host_nodes_within(host, operators, twins or [], notes)
+        matched, untimed = _host_nodes_within(host, operators, matched_events or [], notes)
         if not matched:
             raise ChakraError(
                 f"{host.path} does not cover step {step} of {kineto.path}.",
@@ -82,15 +86,21 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
 
 
 def _host_nodes_within(
-    host: HostTrace, operators: list[HostEvent], twins: list[HostEvent], notes: Notes
+    host: HostTrace, operators: list[HostEvent], matched_events: list[HostEvent], notes: Notes
 ) -> tuple[int, list[Operator]]:
-    """The number of twins in the window, and the host trace's other nodes that belong there."""
+    """Return the number of matched operators in the window, and the execution trace's other nodes that belong there."""
     matched = {event.operator.id for event in operators if event.operator and event.operator.id}
     if not matched:
         return 0, []
-    elsewhere = {event.operator.id for event in twins if event.operator} if len(twins) > len(matched) else matched
-    first, last = min(matched), max(matched)
-    untimed, outside = [], 0
+    elsewhere = (
+        {event.operator.id for event in matched_events if event.operator}
+        if len(matched_events) > len(matched)
+        else matched
+    )
+    first = min(matched)
+    last = max(matched)
+    untimed = []
+    outside = 0
     for op in host.operators:
         if op.id in matched:
             continue

@@ -1,4 +1,4 @@
-"""Find each host trace operator's twin in the Kineto trace, or the evidence that the files are unrelated."""
+"""Match each operator of the execution trace with its record in the Kineto trace, or show that the files are unrelated."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SHAPE_SAMPLE = 50
 
 
 def match_records(host: HostTrace, kineto: KinetoTrace, notes: Notes) -> tuple[MatchedRecords, str]:
-    """The twins, and how they were found. `kineto.operators` must be in order of start."""
+    """Return the matches, and the method that found them. `kineto.operators` must be in order of start."""
     refuse_other_process(host, kineto)
     operators = [op for op in host.operators if not op.name.startswith(BOOKKEEPING)]
     if not operators:
@@ -37,22 +37,22 @@ def match_records(host: HostTrace, kineto: KinetoTrace, notes: Notes) -> tuple[M
         )
     if any(event.rf_id for event in kineto.operators) and any(op.rf_id for op in operators):
         method = "record-function id"
-        twins, expected = _by_id(operators, kineto.operators)
+        matches, expected = _by_id(operators, kineto.operators)
     else:
         method = "alignment"
-        twins, expected = _by_sequence_or_name(operators, kineto.operators, notes)
-    if not twins or len(twins) < _LEAST_AGREEMENT * expected:
+        matches, expected = _by_sequence_or_name(operators, kineto.operators, notes)
+    if not matches or len(matches) < _LEAST_AGREEMENT * expected:
         _refuse(
             host,
             kineto,
-            f"by {method}, only {len(twins):,} of their {len(operators):,} and {len(kineto.operators):,} operators "
+            f"by {method}, only {len(matches):,} of their {len(operators):,} and {len(kineto.operators):,} operators "
             f"agree (sequence numbers {_extent(op.seq_id for op in operators)} "
             f"against {_extent(event.sequence for event in kineto.operators)})",
         )
-    compared, different = _compare_shapes(twins)
+    compared, different = _compare_shapes(matches)
     if different > max(2, compared * _LEAST_AGREEMENT):
         _refuse(host, kineto, f"{different} of {compared} sampled operators have other input shapes")
-    return twins, method
+    return matches, method
 
 
 def refuse_other_process(host: HostTrace, kineto: KinetoTrace) -> None:
@@ -90,13 +90,15 @@ def _by_sequence_or_name(
     operators: list[Operator], events: list[HostEvent], notes: Notes
 ) -> tuple[MatchedRecords, int]:
     numbered = any(event.sequence >= 0 for event in events) and any(op.seq_id >= 0 for op in operators)
-    twins, expected, ambiguous = by_alignment(operators, events, numbered)
-    sliver = len(twins) < min(_LEAST_OVERLAP, len(operators), len(events))
-    if numbered and (sliver or len(twins) < _CLOSE_AGREEMENT * expected):
+    matches, expected, ambiguous = by_alignment(operators, events, numbered)
+    sliver = len(matches) < min(_LEAST_OVERLAP, len(operators), len(events))
+    if numbered and (sliver or len(matches) < _CLOSE_AGREEMENT * expected):
         # Older profilers could not record both traces at once, so people recorded one step of each.
         by_name, expected_by_name, ambiguous_by_name = by_alignment(operators, events, False)
-        if len(by_name) > len(twins) and len(by_name) >= _CLOSE_AGREEMENT * expected_by_name:
-            twins, expected, ambiguous = by_name, expected_by_name, ambiguous_by_name
+        if len(by_name) > len(matches) and len(by_name) >= _CLOSE_AGREEMENT * expected_by_name:
+            matches = by_name
+            expected = expected_by_name
+            ambiguous = ambiguous_by_name
             notes.say(
                 "guessed",
                 "different_steps",
@@ -109,7 +111,7 @@ def _by_sequence_or_name(
             "iteration_guessed",
             "iterations repeat with nothing to tell them apart; the first that fits was linked",
         )
-    return twins, expected
+    return matches, expected
 
 
 def by_alignment(
@@ -129,20 +131,23 @@ def by_alignment(
         tid: [(op.name, op.seq_id if counted.get(op.name) else NONE) for op in ops] for tid, ops in host_threads.items()
     }
     kineto_keys: dict[int | None, list[Hashable]] = {
-        tid: [(e.name, e.sequence if counted[e.name] else NONE) for e in found] for tid, found in kineto_threads.items()
+        tid: [(e.name, e.sequence if counted[e.name] else NONE) for e in thread_events]
+        for tid, thread_events in kineto_threads.items()
     }
-    twins: MatchedRecords = []
-    expected, ambiguous = 0, False
+    matches: MatchedRecords = []
+    expected = 0
+    ambiguous = False
     for host_tid, kineto_tid in _pair_threads(host_keys, kineto_keys):
-        left, right = host_threads[host_tid], kineto_threads[kineto_tid]
+        left = host_threads[host_tid]
+        right = kineto_threads[kineto_tid]
         alignment = align(host_keys[host_tid], kineto_keys[kineto_tid])
         ambiguous |= alignment.ambiguous
         pairs = alignment.pairs
         expected += _overlap(pairs, len(left), len(right))
-        twins += [(left[i], right[j]) for i, j in pairs]
+        matches += [(left[i], right[j]) for i, j in pairs]
         if pairs and len(pairs) < min(len(left), len(right)):
-            twins += _respelled(pairs, left, right)
-    return twins, expected, ambiguous
+            matches += _respelled(pairs, left, right)
+    return matches, expected, ambiguous
 
 
 def _pair_threads(
@@ -163,16 +168,17 @@ def _pair_threads(
 
 
 def _overlap(pairs: list[Pair], left: int, right: int) -> int:
-    """How many operators should have matched: what lies where both files were recording."""
+    """Return how many operators should have matched: those from the time when both files were recording."""
     if not pairs:
         return min(left, right)
-    (first_i, first_j), (last_i, last_j) = pairs[0], pairs[-1]
+    (first_i, first_j) = pairs[0]
+    (last_i, last_j) = pairs[-1]
     return min(first_i, first_j) + min(last_i - first_i, last_j - first_j) + min(left - last_i, right - last_j)
 
 
 def _respelled(pairs: list[Pair], left: list[Operator], right: list[HostEvent]) -> MatchedRecords:
-    """Operators that face each other between matches, and differ only in how their names were written."""
-    twins: MatchedRecords = []
+    """Match operators that face each other between two matches, and whose names differ only in spelling."""
+    matches: MatchedRecords = []
     reach_before = min(pairs[0]) + 1
     reach_after = min(len(left) - pairs[-1][0], len(right) - pairs[-1][1])
     edges = [(pairs[0][0] - reach_before, pairs[0][1] - reach_before), *pairs]
@@ -180,16 +186,17 @@ def _respelled(pairs: list[Pair], left: list[Operator], right: list[HostEvent]) 
     for (i, j), (next_i, next_j) in pairwise(edges):
         if next_i - i == next_j - j > 1:
             facing = zip(left[i + 1 : next_i], right[j + 1 : next_j], strict=True)
-            twins += [(op, e) for op, e in facing if op.name != e.name and _same_name(op.name, e.name)]
-    return twins
+            matches += [(op, e) for op, e in facing if op.name != e.name and _same_name(op.name, e.name)]
+    return matches
 
 
-def _compare_shapes(twins: MatchedRecords) -> tuple[int, int]:
+def _compare_shapes(matches: MatchedRecords) -> tuple[int, int]:
     compared = different = 0
-    for op, event in twins[:: max(1, len(twins) // _SHAPE_SAMPLE)]:
+    for op, event in matches[:: max(1, len(matches) // _SHAPE_SAMPLE)]:
         if event.operator is not None:
             first = [parse_list(side.signature.input_shapes)[:1] for side in (op, event.operator)]
             if all(side and side[0] and isinstance(side[0], list) and type(side[0][0]) is int for side in first):
                 compared += 1
-                different += first[0] != first[1]
+                if first[0] != first[1]:
+                    different += 1
     return compared, different

@@ -22,7 +22,7 @@ class Window(msgspec.Struct):
 
 
 class Matching(msgspec.Struct):
-    method: str  # how twins were found; "" without a host trace
+    method: str  # how the two traces' records were matched; "" without an execution trace
     operators: int  # in the window
     matched: int
 
@@ -35,7 +35,7 @@ class LinkedTrace(Struct):
     events: list[HostEvent]  # in order of start; a parent stands before its children
     work: list[DeviceOp]  # in order of start
     host_header: dict[str, Any] = {}
-    untimed: list[Operator] = []  # host trace nodes of the window that have no twin
+    untimed: list[Operator] = []  # execution trace nodes of the window that Kineto has no record of
     notes: Notes = field(default_factory=Notes)
     profiling: Profiling = field(default_factory=Profiling)
     sites: list[Site] = []

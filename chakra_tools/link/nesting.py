@@ -17,21 +17,21 @@ def sort_operators(operators: list[HostEvent]) -> None:
 
 
 def merge_calls(operators: list[HostEvent], calls: list[HostEvent], notes: Notes) -> list[HostEvent]:
-    """All host events in order of start."""
+    """Return all host events in order of start."""
     threads = {event.thread for event in operators}
     strays = [call for call in calls if call.thread not in threads]
     if strays and operators:
         _adopt(strays, operators)
         # A thread that runs no operators and launches nothing, such as NCCL's watchdog, only polls.
         threads |= {call.thread for call in strays if call.kind is LAUNCH}
-        kept = [call for call in calls if call.thread in threads]
+        on_known_threads = [call for call in calls if call.thread in threads]
         notes.count(
             "left out",
             "background_calls",
             "runtime calls of background threads that launch nothing",
-            len(calls) - len(kept),
+            len(calls) - len(on_known_threads),
         )
-        calls = kept
+        calls = on_known_threads
     calls.sort(key=attrgetter("start", "order"))
     events = operators + calls
     events.sort(key=attrgetter("start"))  # stable: at one time, a call comes after the operators that hold it
@@ -52,9 +52,9 @@ def _adopt(strays: list[HostEvent], operators: list[HostEvent]) -> None:
 
 def close_open_batches(operators: list[HostEvent], notes: Notes) -> None:
     """PyTorch can leave a batch's annotation open until its work is freed. It holds a launch, and no operator."""
-    for place in [place for place, event in enumerate(operators) if event.name.endswith("ccl:coalesced")]:
-        batch = operators[place]
-        for later in range(place + 1, len(operators)):
+    for index in [index for index, event in enumerate(operators) if event.name.endswith("ccl:coalesced")]:
+        batch = operators[index]
+        for later in range(index + 1, len(operators)):
             if operators[later].start >= batch.end:
                 break
             if operators[later].thread == batch.thread:
@@ -63,10 +63,12 @@ def close_open_batches(operators: list[HostEvent], notes: Notes) -> None:
 
 
 def nest(events: list[HostEvent]) -> None:
-    """Set `parent` and `exclusive`."""
+    """Set each event's `parent` and `exclusive`."""
     stacks: dict[int, list[int]] = defaultdict(list)
     for index, event in enumerate(events):
-        stack, start, kind = stacks[event.thread], event.start, event.kind
+        stack = stacks[event.thread]
+        start = event.start
+        kind = event.kind
         event.exclusive = length = event.end - start
         while stack:
             around = events[stack[-1]]
@@ -82,8 +84,8 @@ def nest(events: list[HostEvent]) -> None:
 
 
 def attach_work(work: list[DeviceOp], events: list[HostEvent], notes: Notes) -> None:
-    """Set `launch` and `operator`."""
-    launches = {e.order: index for index, e in enumerate(events) if e.kind is LAUNCH}
+    """Set the `launch` and the `operator` of each piece of device work."""
+    launches = {event.order: index for index, event in enumerate(events) if event.kind is LAUNCH}
     orphans = []
     for op in work:
         op.launch = NONE if op.inherited else launches.get(op.correlation, NONE)
@@ -92,15 +94,18 @@ def attach_work(work: list[DeviceOp], events: list[HostEvent], notes: Notes) -> 
         elif not op.inherited:
             orphans.append(op)
     if orphans:
-        owners = {e.external_id: index for index, e in enumerate(events) if e.external_id and e.kind not in CALL_KINDS}
+        owners = {
+            event.external_id: index
+            for index, event in enumerate(events)
+            if event.external_id and event.kind not in CALL_KINDS
+        }
         for op in orphans:
             owner = owners.get(op.external_id, NONE) if op.external_id != op.correlation else NONE
             op.operator = owner if owner != NONE and events[owner].start <= op.start else NONE
-    notes.count(
-        "warning", "inherited_work", "device events launched before the window (kept)", sum(op.inherited for op in work)
-    )
+    inherited = [op for op in work if op.inherited]
+    notes.count("warning", "inherited_work", "device events launched before the window (kept)", len(inherited))
     notes.count("warning", "work_without_launch", "device events with no launch record (kept)", len(orphans))
-    ownerless = sum(op.launch != NONE and op.operator == NONE for op in work)
+    ownerless = len([op for op in work if op.launch != NONE and op.operator == NONE])
     notes.count("warning", "work_without_operator", "device events launched outside any operator (kept)", ownerless)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import msgspec
 
 from chakra_tools.errors import ChakraError
@@ -16,6 +18,7 @@ from chakra_tools.traces.document import Document
 from chakra_tools.traces.events import NONE, DeviceOp, HostEvent
 from chakra_tools.traces.host import OperatorReader
 
+# These map a kind to the one string that the converter compares by identity.
 _HOST_KINDS = {kind: kind for kind in (ev.OPERATOR, ev.ANNOTATION, ev.SPAN, *ev.CALL_KINDS)}
 _DEVICE_KINDS = {kind: kind for kind in (ev.KERNEL, ev.COPY, ev.MEMSET)}
 _LATEST = 1 << 61
@@ -61,50 +64,84 @@ def _file_link(document: Document) -> FileLink:
 
 def _read_ours(document: Document, mended: Notes) -> LinkedTrace:
     if "link" in document.header:
-        _file_link(document)  # a newer version is refused before its nodes are misread
-    reader, count = OperatorReader(), 0
+        _file_link(document)  # so that a newer version is refused before its nodes are misread
+    reader = OperatorReader()
+    node_count = 0
     events: list[HostEvent] = []
     work: list[DeviceOp] = []
     untimed: list[Operator] = []
-    places: dict[int | None, int] = {}
+    event_index: dict[int | None, int] = {}  # by node id
     for batch in document.batches(LinkedNode):
-        count += len(batch)
-        for node, op in zip(batch, reader.from_nested(batch), strict=True):
+        node_count += len(batch)
+        for node, operator in zip(batch, reader.from_nested(batch), strict=True):
             link = node.link
             if link is None:
-                untimed.append(op)
-            elif not -_LATEST < link.start_ns <= link.end_ns < _LATEST:
+                untimed.append(operator)
+                continue
+            if not -_LATEST < link.start_ns <= link.end_ns < _LATEST:
                 raise _damaged(document, f"node {node.id} ends before it starts")
+            parent = event_index.get(operator.parent, NONE)
+            if link.kind in _HOST_KINDS and (not events or events[-1].start <= link.start_ns):
+                event_index[node.id] = len(events)
+                events.append(_host_event(node, link, operator, parent))
             elif link.kind in _DEVICE_KINDS:
-                work.append(
-                    DeviceOp(
-                        op.name, _DEVICE_KINDS[link.kind], link.device, node.stream or 0, link.start_ns, link.end_ns,
-                        link.correlation, 0, link.bytes, link.comm, places.get(link.launch, NONE),
-                        places.get(op.parent, NONE), link.inherited, link.grid,
-                    )
-                )  # fmt: skip
-            elif link.kind in _HOST_KINDS and (not events or events[-1].start <= link.start_ns):
-                events.append(_event(node, link, op, places.get(op.parent, NONE)))
-                places[node.id] = len(events) - 1
+                work.append(_device_op(node, link, parent, launch=event_index.get(link.launch, NONE)))
             else:
                 raise _damaged(document, f"node {node.id} is of an unknown kind or out of order")
+
     header = _file_link(document)
-    if count != header.node_count:
-        raise _damaged(document, f"it has {count:,} of its {header.node_count:,} nodes")
+    if node_count != header.node_count:
+        raise _damaged(document, f"it has {node_count:,} of its {header.node_count:,} nodes")
     work.sort(key=lambda op: op.start)
-    notes = Notes([*header.notes, *mended])
     return LinkedTrace(
-        header.origin_ns, header.window_ns, header.placement, header.matching, events, work, header.host_header,
-        untimed, notes, header.profiling, header.sites, header.memory,
-    )  # fmt: skip
+        origin=header.origin_ns,
+        window=header.window_ns,
+        placement=header.placement,
+        matching=header.matching,
+        events=events,
+        work=work,
+        host_header=header.host_header,
+        untimed=untimed,
+        notes=Notes([*header.notes, *mended]),
+        profiling=header.profiling,
+        sites=header.sites,
+        memory=header.memory,
+    )
 
 
-def _event(node: LinkedNode, link: NodeLink, op: Operator, parent: int) -> HostEvent:
-    if not link.twin:
-        op.id = 0
+def _host_event(node: LinkedNode, link: NodeLink, operator: Operator, parent: int) -> HostEvent:
     kind = _HOST_KINDS[link.kind]
-    exclusive = round(min(max(0, node.exclusive_dur or 0) * 1000, link.end_ns - link.start_ns))
-    return HostEvent(
-        op.name, kind, link.thread, link.start_ns, link.end_ns, link.correlation, 0, op.rf_id, link.sequence,
-        None if kind in ev.CALL_KINDS else op, link.comm, link.sync, parent, exclusive,
-    )  # fmt: skip
+    event = HostEvent(operator.name, kind, link.thread, link.start_ns, link.end_ns)
+    event.order = link.correlation
+    event.rf_id = operator.rf_id
+    event.sequence = link.sequence
+    event.comm = link.comm
+    event.sync = link.sync
+    event.parent = parent
+    if kind not in ev.CALL_KINDS:
+        event.operator = operator
+    if not link.twin:
+        operator.id = 0
+    exclusive = (node.exclusive_dur or 0) * 1000
+    length = link.end_ns - link.start_ns
+    if exclusive > 0:
+        event.exclusive = round(exclusive) if exclusive < length else length
+    return event
+
+
+def _device_op(node: LinkedNode, link: NodeLink, operator: int, launch: int) -> DeviceOp:
+    return DeviceOp(
+        name=sys.intern(node.name),
+        kind=_DEVICE_KINDS[link.kind],
+        device=link.device,
+        stream=node.stream or 0,
+        start=link.start_ns,
+        end=link.end_ns,
+        correlation=link.correlation,
+        bytes=link.bytes,
+        comm=link.comm,
+        launch=launch,
+        operator=operator,
+        inherited=link.inherited,
+        grid=link.grid,
+    )

@@ -16,25 +16,39 @@ _LARGEST = (1 << 60) - 1
 def recorded_memory(
     allocations: list[Allocation], events: list[HostEvent], window: Window, on_host: bool
 ) -> Memory | None:
-    """Of the device with the highest peak."""
+    """Return the memory of the device with the highest peak."""
     by_device = defaultdict(list)
-    for one in sorted(allocations, key=lambda one: one.time):
-        if (one.device[0] == 0) == on_host:
-            by_device[one.device].append(one)
-    found = [_of_device(own, events, window, on_host) for own in by_device.values()] if events else []
-    return max(filter(None, found), key=lambda memory: memory.peak, default=None)
+    for allocation in sorted(allocations, key=lambda allocation: allocation.time):
+        if (allocation.device[0] == 0) == on_host:
+            by_device[allocation.device].append(allocation)
+    by_each_device = (
+        [_of_device(device_allocations, events, window, on_host) for device_allocations in by_device.values()]
+        if events
+        else []
+    )
+    return max(filter(None, by_each_device), key=lambda memory: memory.peak, default=None)
 
 
-def _of_device(own: list[Allocation], events: list[HostEvent], window: Window, on_host: bool) -> Memory | None:
-    has_totals = own[0].allocated != NONE
-    totals = [one.allocated for one in own] if has_totals else accumulate(one.growth for one in own)
-    inside = [(one, total) for one, total in zip(own, totals, strict=True) if window.start <= one.time <= window.end]
+def _of_device(
+    device_allocations: list[Allocation], events: list[HostEvent], window: Window, on_host: bool
+) -> Memory | None:
+    has_totals = device_allocations[0].allocated != NONE
+    totals = (
+        [allocation.allocated for allocation in device_allocations]
+        if has_totals
+        else accumulate(allocation.growth for allocation in device_allocations)
+    )
+    inside = [
+        (allocation, total)
+        for allocation, total in zip(device_allocations, totals, strict=True)
+        if window.start <= allocation.time <= window.end
+    ]
     if not inside:
         return None
     curve = [
-        (max(0, bisect_right(events, one.time, key=lambda event: event.start) - 1), min(max(0, total), _LARGEST))
-        for one, total in inside
+        (max(0, bisect_right(events, allocation.time, key=lambda event: event.start) - 1), min(max(0, total), _LARGEST))
+        for allocation, total in inside
     ]
-    reserved = min(max(one.reserved for one, _ in inside), _LARGEST)
+    reserved = min(max(allocation.reserved for allocation, _ in inside), _LARGEST)
     peak = max(size for _, size in curve)
     return Memory("kineto", peak, thinned(curve), {}, reserved if reserved > 0 else None, on_host or not has_totals)

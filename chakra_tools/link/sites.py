@@ -20,7 +20,7 @@ def find_sites(events: list[HostEvent], frames: list[Frame]) -> list[Site]:
         return []
     frames.sort(key=lambda frame: (-frame.start, frame.end))
     stacks: dict[int, list[Frame]] = defaultdict(list)
-    found: dict[tuple[str, str], list[int]] = defaultdict(list)
+    events_at_site: dict[tuple[str, str], list[int]] = defaultdict(list)
     of_sequence: dict[int, tuple[str, str]] = {}
     latest: dict[int, tuple[str, str]] = {}
     for index, event in enumerate(events):
@@ -29,12 +29,12 @@ def find_sites(events: list[HostEvent], frames: list[Frame]) -> list[Site]:
             _drop_ended(stacks[frame.thread], frame.start).append(frame)
         is_backward = event.name.startswith(BACKWARD_PREFIX) or "Backward" in event.name
         if event.kind is not ANNOTATION and (event.parent == NONE or events[event.parent].kind is ANNOTATION):
-            own = _site_of(_drop_ended(stacks[event.thread], event.start))
-            latest[event.thread] = of_sequence.get(event.sequence, own) if is_backward else own
-            found[latest[event.thread]].append(index)
+            site = _site_of(_drop_ended(stacks[event.thread], event.start))
+            latest[event.thread] = of_sequence.get(event.sequence, site) if is_backward else site
+            events_at_site[latest[event.thread]].append(index)
         if event.sequence != NONE and not is_backward and event.thread in latest:
             of_sequence[event.sequence] = latest[event.thread]
-    return [Site(module, source, at) for (module, source), at in found.items() if module or source]
+    return [Site(module, source, indexes) for (module, source), indexes in events_at_site.items() if module or source]
 
 
 def _drop_ended(stack: list[Frame], time: int) -> list[Frame]:

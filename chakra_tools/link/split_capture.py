@@ -1,4 +1,4 @@
-"""Twins where the execution trace is of one other step, as `capture` records it with detail="split"."""
+"""Match records where the execution trace is of another step, as `capture` records it with detail="split"."""
 
 from __future__ import annotations
 
@@ -20,26 +20,33 @@ from chakra_tools.traces.kineto import KinetoTrace
 
 
 def match_in_each_step(host: HostTrace, kineto: KinetoTrace, notes: Notes) -> MatchedRecords:
-    """Each step gets its own copies, which take the originals' place in the host trace."""
+    """Give each step its own copies of the execution trace's operators. They replace the originals in `host`."""
     refuse_other_process(host, kineto)
-    kept = [op for op in host.operators if op.name.startswith(BOOKKEEPING) or op.name == GROUPS_NODE]
+    bookkeeping = [op for op in host.operators if op.name.startswith(BOOKKEEPING) or op.name == GROUPS_NODE]
     originals = [op for op in host.operators if not op.name.startswith((BOOKKEEPING, STEP_PREFIX, GROUPS_NODE))]
-    events, ids = kineto.operators, count(max((op.id for op in host.operators), default=0) + 1)
-    starts = [bisect_left(events, e.start, key=attrgetter("start")) for e in events if e.name.startswith(STEP_PREFIX)]
-    agree, twins, differing = cache(_shapes_agree), [], 0
+    events = kineto.operators
+    ids = count(max((op.id for op in host.operators), default=0) + 1)
+    starts = [
+        bisect_left(events, candidate.start, key=attrgetter("start"))
+        for candidate in events
+        if candidate.name.startswith(STEP_PREFIX)
+    ]
+    agree = cache(_shapes_agree)
+    matches = []
+    differing = 0
     for first, stop in zip([0, *starts[1:]], [*starts[1:], len(events)], strict=True):
         for op, event in by_alignment(originals, events[first:stop], numbered=False)[0] if originals else ():
             if event.operator is not None and not agree(op.signature, event.operator.signature):
                 differing += 1
             elif not _has_its_own_steps_arguments(event):
-                twins.append((msgspec.structs.replace(op, id=next(ids), rf_id=0, seq_id=event.sequence), event))
+                matches.append((msgspec.structs.replace(op, id=next(ids), rf_id=0, seq_id=event.sequence), event))
     notes.count("left out", "twins_differ", "twins whose shapes differ in the execution trace's step", differing)
-    host.operators = kept + [op for op, _ in twins]
-    return twins
+    host.operators = bookkeeping + [op for op, _ in matches]
+    return matches
 
 
 def _has_its_own_steps_arguments(event: HostEvent) -> bool:
-    """A call's sequence number and splits change from step to step."""
+    """A collective's sequence number and splits change from step to step."""
     return event.comm is not None or "alltoall" in event.name
 
 

@@ -22,8 +22,8 @@ from chakra_tools.traces.host import Attr
 class _Writer:
     def __init__(self, trace: LinkedTrace) -> None:
         self.trace = trace
-        twins = [event.operator for event in trace.events if event.operator and event.operator.id]
-        self.next_id = max((op.id for op in (*twins, *trace.untimed)), default=0) + 1
+        matched = [event.operator for event in trace.events if event.operator and event.operator.id]
+        self.next_id = max((op.id for op in (*matched, *trace.untimed)), default=0) + 1
         self.untimed = list(trace.untimed)
         self.root = self.bookkeeping_node("process", 0, 0)
         self.tids = thread_numbers(trace.events)
@@ -46,7 +46,8 @@ class _Writer:
         return made
 
     def nodes(self) -> Iterator[LinkedNode]:
-        trace, ids = self.trace, self.ids
+        trace = self.trace
+        ids = self.ids
         present = {*ids, *(op.id for op in self.untimed)}
         for op in self.untimed:
             yield _node(op.id, op.name, op.parent if op.parent in present else self.root, op, op.signature.tid)
@@ -65,7 +66,9 @@ class _Writer:
             else:
                 node = self.copy_of(trace.events[work.operator], self.new_id(), work.name, ids[work.operator])
             self.set_times(node, work.start, work.end, work.end - work.start)
-            node.cat, node.ph, node.stream = work.kind, "X", work.stream
+            node.cat = work.kind
+            node.ph = "X"
+            node.stream = work.stream
             node.link = NodeLink(
                 work.kind, work.start, work.end, correlation=work.correlation, device=work.device,
                 launch=None if work.launch == NONE else ids[work.launch], inherited=work.inherited,
@@ -81,7 +84,8 @@ class _Writer:
 
     def set_times(self, node: LinkedNode, start: int, end: int, exclusive: int) -> None:
         node.ts = _microseconds(self.trace.origin + start)
-        node.inclusive_dur, node.exclusive_dur = _microseconds(end - start), _microseconds(exclusive)
+        node.inclusive_dur = _microseconds(end - start)
+        node.exclusive_dur = _microseconds(exclusive)
 
 
 def _microseconds(nanoseconds: int) -> int | float:
@@ -96,16 +100,24 @@ class _Tensors(msgspec.Struct, gc=False):
 
 
 def _node(node_id: int, name: str, parent: int, op: Operator, tid: int) -> LinkedNode:
-    s = op.signature
+    signature = op.signature
     attrs = [
         Attr("rf_id", "uint64", op.rf_id), Attr("fw_parent", "uint64", op.fw_parent),
-        Attr("seq_id", "int64", op.seq_id), Attr("scope", "uint64", s.scope), Attr("tid", "uint64", tid),
-        Attr("fw_tid", "uint64", s.fw_tid), Attr("op_schema", "string", s.schema),
+        Attr("seq_id", "int64", op.seq_id), Attr("scope", "uint64", signature.scope), Attr("tid", "uint64", tid),
+        Attr("fw_tid", "uint64", signature.fw_tid), Attr("op_schema", "string", signature.schema),
     ]  # fmt: skip
-    attrs += [Attr(*attr) for attr in s.extra]
-    inputs: Any = _Tensors(Raw(op.inputs), Raw(s.input_shapes), Raw(s.input_types), Raw(s.input_strides or EMPTY_LIST))
+    attrs += [Attr(*attr) for attr in signature.extra]
+    inputs: Any = _Tensors(
+        Raw(op.inputs),
+        Raw(signature.input_shapes),
+        Raw(signature.input_types),
+        Raw(signature.input_strides or EMPTY_LIST),
+    )
     outputs: Any = _Tensors(
-        Raw(op.outputs), Raw(s.output_shapes), Raw(s.output_types), Raw(s.output_strides or EMPTY_LIST)
+        Raw(op.outputs),
+        Raw(signature.output_shapes),
+        Raw(signature.output_types),
+        Raw(signature.output_strides or EMPTY_LIST),
     )
     return LinkedNode(node_id, name, parent, inputs, outputs, attrs)
 
@@ -118,7 +130,8 @@ def write_linked(trace: LinkedTrace, path: PathLike) -> None:
         list(trace.notes), count, trace.profiling, trace.sites, trace.memory,
     )  # fmt: skip
     header = {"pid": 0, "time": "", "start_ts": 0, "finish_ts": 0} | trace.host_header
-    encoder, nodes = msgspec.json.Encoder(), writer.nodes()
+    encoder = msgspec.json.Encoder()
+    nodes = writer.nodes()
     with atomic_write(path) as stream:
         stream.write(encoder.encode({"link": link, **header, "schema": LAYOUT_SCHEMA})[:-1] + b',"nodes":[\n')
         separator = b""

@@ -1,4 +1,4 @@
-"""One rank's part in a collective or a transfer."""
+"""A comm op: one rank's part in a collective, or a send or a receive."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Members = dict[str, tuple[int, ...]]  # the ranks of each group, by the name tha
 
 
 class SimulatedComm(msgspec.Struct, gc=False, array_like=True):
-    """What ASTRA-sim is told of a call, which is not always the truth."""
+    """What the graph tells ASTRA-sim of a comm op. It differs from the truth where ASTRA-sim could not run that."""
 
     type: int = COMPUTE
     comm_type: int | None = None
@@ -30,7 +30,7 @@ class SimulatedComm(msgspec.Struct, gc=False, array_like=True):
 
 
 class CommOp(msgspec.Struct, gc=False, array_like=True):
-    """What was called."""
+    """A comm op as the program called it."""
 
     kind: str = ""
     bytes: int = -1  # of this rank's input; -1: unknown
@@ -45,7 +45,8 @@ class CommOp(msgspec.Struct, gc=False, array_like=True):
     issued_by: int = 0  # ids of host nodes
     awaited_by: int = 0
     simulated: SimulatedComm = msgspec.field(default_factory=SimulatedComm)
-    # Its node, as far as the steps across ranks need it.
+
+    # Copied from its node, for the passes across ranks.
     node: int = 0
     start: int = 0
     end: int = 0
@@ -54,7 +55,7 @@ class CommOp(msgspec.Struct, gc=False, array_like=True):
 
     @property
     def is_from_all_to_all(self) -> bool:
-        """A send or receive that an all-to-all was lowered to, and not one that the job called."""
+        """Whether it is a send or a receive that an all-to-all was lowered to."""
         return self.channel == ALL_TO_ALL_CHANNEL
 
     def copy(self) -> CommOp:

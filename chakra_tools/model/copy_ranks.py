@@ -1,4 +1,4 @@
-"""Graphs whose ranks are copies of others'. Their calls still name the old groups."""
+"""Make graphs whose ranks are copies of other ranks. Their comm ops still name the original groups."""
 
 from __future__ import annotations
 
@@ -11,66 +11,71 @@ from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.tables import Array, CommOps, Costs, Edges, Lanes, Nodes
 
 
-class _Copier:
-    """Copies the rows of one table, in which each rank's rows stand together."""
+class _TableCopy:
+    """Copies the rows of one table, in which each rank's rows are together. `first` has each rank's first row."""
 
-    def __init__(self, first: Array, copied: Array) -> None:
-        self.parts = [slice(first[index], first[index + 1]) for index in copied.tolist()]
-        self.sizes = np.diff(first)[copied]
+    def __init__(self, first: Array, originals: Array) -> None:
+        self.parts = [slice(first[index], first[index + 1]) for index in originals.tolist()]
+        self.sizes = np.diff(first)[originals]
         self.first = np.concatenate([[0], np.cumsum(self.sizes)]).astype(np.int32)
-        self.shift = self.first[:-1] - first[copied].astype(np.int32)
+        self.shift = self.first[:-1] - first[originals].astype(np.int32)
 
     def values(self, column: Array) -> Array:
         return np.concatenate([column[part] for part in self.parts])
 
-    def rows(self, column: Array, of: _Copier) -> Array:
-        """For a column that names rows of a table."""
-        old = self.values(column)
-        return np.where(old == NO_ROW, old, old + np.repeat(of.shift, self.sizes))
+    def rows(self, column: Array, of_table: _TableCopy) -> Array:
+        """Copy a column that holds rows of a table, and make it hold the rows of their copies."""
+        old_rows = self.values(column)
+        return np.where(old_rows == NO_ROW, old_rows, old_rows + np.repeat(of_table.shift, self.sizes))
 
 
-def copy_ranks(job: Graphs, copied: Array) -> Graphs:
-    """`copied` has a rank index for each new rank."""
+def copy_ranks(graphs: Graphs, originals: Array) -> Graphs:
+    """`originals` has, for each new rank, the index of the rank that it copies."""
 
-    def copier(rows: Array) -> _Copier:
-        return _Copier(np.searchsorted(rows, job.nodes.first), copied)
+    def copy_of_table(node_column: Array) -> _TableCopy:
+        return _TableCopy(np.searchsorted(node_column, graphs.nodes.first), originals)
 
-    nodes, edges, comm_ops = _Copier(job.nodes.first, copied), copier(job.edges.target), copier(job.comm_ops.node)
-    costs, indexes = copier(job.costs.node), copied.tolist()
+    nodes = _TableCopy(graphs.nodes.first, originals)
+    edges = copy_of_table(graphs.edges.target)
+    comm_ops = copy_of_table(graphs.comm_ops.node)
+    costs = copy_of_table(graphs.costs.node)
+    indexes = originals.tolist()
     return replace(
-        job,
+        graphs,
         ranks=tuple(range(len(indexes))),
-        infos=tuple(job.infos[index].copy() for index in indexes),
-        sources=tuple(job.sources[index] for index in indexes),
-        nodes=_nodes(job.nodes, nodes, copied),
+        infos=tuple(graphs.infos[index].copy() for index in indexes),
+        sources=tuple(graphs.sources[index] for index in indexes),
+        nodes=_copy_nodes(graphs.nodes, nodes, originals),
         edges=Edges(
-            target=edges.rows(job.edges.target, nodes),
-            source=edges.rows(job.edges.source, nodes),
-            kind=edges.values(job.edges.kind),
-            inferred=edges.values(job.edges.inferred),
+            target=edges.rows(graphs.edges.target, nodes),
+            source=edges.rows(graphs.edges.source, nodes),
+            kind=edges.values(graphs.edges.kind),
+            inferred=edges.values(graphs.edges.inferred),
         ),
         comm_ops=CommOps(
-            tuple(comm.copy() for part in comm_ops.parts for comm in job.comm_ops.records[part]),
-            *(
-                comm_ops.rows(rows, nodes)
-                for rows in (job.comm_ops.node, job.comm_ops.issuer, job.comm_ops.waiter, job.comm_ops.carrier)
-            ),
+            records=tuple(comm.copy() for part in comm_ops.parts for comm in graphs.comm_ops.records[part]),
+            node=comm_ops.rows(graphs.comm_ops.node, nodes),
+            issuer=comm_ops.rows(graphs.comm_ops.issuer, nodes),
+            waiter=comm_ops.rows(graphs.comm_ops.waiter, nodes),
+            carrier=comm_ops.rows(graphs.comm_ops.carrier, nodes),
         ),
         costs=Costs(
-            job.costs.kernels,
-            costs.rows(job.costs.node, nodes),
-            *map(costs.values, (job.costs.kernel, job.costs.flops, job.costs.bytes)),
+            kernels=graphs.costs.kernels,
+            node=costs.rows(graphs.costs.node, nodes),
+            kernel=costs.values(graphs.costs.kernel),
+            flops=costs.values(graphs.costs.flops),
+            bytes=costs.values(graphs.costs.bytes),
         ),
     )
 
 
-def _nodes(old: Nodes, nodes: _Copier, copied: Array) -> Nodes:
-    lanes = _Copier(np.searchsorted(old.lanes.rank_index, np.arange(len(old.first))), copied)
-    rank_index = np.repeat(np.arange(len(copied), dtype=np.int32), lanes.sizes)
+def _copy_nodes(old: Nodes, nodes: _TableCopy, originals: Array) -> Nodes:
+    lanes = _TableCopy(np.searchsorted(old.lanes.rank_index, np.arange(len(old.first))), originals)
+    rank_index = np.repeat(np.arange(len(originals), dtype=np.int32), lanes.sizes)
     plain = ("name", "role", "type", "operator", "start", "length", "duration")
     return Nodes(
         first=nodes.first,
-        ids=tuple(old.ids[index] for index in copied.tolist()),
+        ids=tuple(old.ids[index] for index in originals.tolist()),
         names=old.names,
         lanes=Lanes(rank_index, *map(lanes.values, (old.lanes.on_host, old.lanes.device, old.lanes.number))),
         lane=nodes.rows(old.lane, lanes),

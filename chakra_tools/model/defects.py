@@ -1,4 +1,4 @@
-"""What keeps a rank's nodes from being a graph at all."""
+"""Find what keeps a rank's nodes from being a graph at all: repeated ids, missing ids and cycles."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ def find_defects(rank: int, nodes: list[Node]) -> Iterator[Finding]:
     if not nodes:
         yield Finding("no_nodes", "the graph has no nodes", rank)
     ids = Counter(node.id for node in nodes)
-    yield from (Finding("duplicate_id", f"{n} nodes share this id", rank, node) for node, n in ids.items() if n > 1)
+    yield from (
+        Finding("duplicate_id", f"{count} nodes share this id", rank, node) for node, count in ids.items() if count > 1
+    )
     for node in nodes:
         if dangling := sorted(source for source in node.sources(with_order=True) if source not in ids):
             text = f"depends on the missing id {dangling[0]}; ASTRA-sim aborts the load"
@@ -26,7 +28,7 @@ def find_defects(rank: int, nodes: list[Node]) -> Iterator[Finding]:
 
 
 def is_in_order(nodes: list[Node]) -> bool:
-    """Whether ids are unique and each node stands after all its sources, which rules out every defect."""
+    """Tell whether ids are unique and each node comes after all its sources, which rules out every defect."""
     seen: set[int] = set()
     for node in nodes:
         sources = node.sources(with_order=True) if node.edges else node.after + node.parents
@@ -37,7 +39,7 @@ def is_in_order(nodes: list[Node]) -> bool:
 
 
 def find_cycle(nodes: list[Node]) -> list[Node]:
-    """One cycle, each node before its source; empty if there is none. Ids must be unique."""
+    """Return one cycle, with each node before its source, or nothing. Ids must be unique."""
     ordered = {node.id for node in topological(nodes, with_order=True)}
     stuck = {node.id: node for node in nodes if node.id not in ordered}
     path: dict[int, Node] = {}

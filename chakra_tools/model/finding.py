@@ -1,4 +1,4 @@
-"""What check and repair tell of a graph."""
+"""A finding is what `check` and `repair` report about a graph."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ class Finding:
     node: int | None = None
 
     def __str__(self) -> str:
-        place = [
-            f"{what} {number}" for what, number in (("rank", self.rank), ("node", self.node)) if number is not None
-        ]
-        return f"{', '.join(place)}: {self.text}" if place else self.text
+        location = []
+        if self.rank is not None:
+            location.append(f"rank {self.rank}")
+        if self.node is not None:
+            location.append(f"node {self.node}")
+        return f"{', '.join(location)}: {self.text}" if location else self.text
 
 
 def about(rank: int, node_id: int, name: str, code: str, text: str) -> Finding:

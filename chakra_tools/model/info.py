@@ -1,4 +1,4 @@
-"""What a rank's graph says of itself, and the small records that its tables share."""
+"""A rank's metadata, and the small records that a job's tables share."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from chakra_tools.notes import Note
 from chakra_tools.records import DeviceProperties, Group, Memory, Profiling, Site
 
 _Ratio = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
-_NO_OVERHEAD, _NO_MACHINE = Overhead(), Machine()
+_NO_OVERHEAD = Overhead()
+_NO_MACHINE = Machine()
 
 
 class Account(msgspec.Struct):
-    """How far a graph can be trusted."""
+    """How a graph was made, and so how far it can be trusted."""
 
     match_method: str = ""
     operators: int = 0
@@ -56,7 +57,7 @@ class Info(msgspec.Struct):
 
 
 class Kernel(NamedTuple):
-    """What is known of device work beside its cost. Empty stands for unknown."""
+    """The description of a kernel or a copy. An empty field is unknown."""
 
     family: str = ""
     dtype: str = ""

@@ -29,7 +29,7 @@ class Source:
 
 @dataclass(frozen=True, eq=False)
 class Graphs:
-    """The ranks side by side, each as its file has it."""
+    """The graphs of all ranks, in one set of tables."""
 
     ranks: tuple[int, ...]
     infos: tuple[Info, ...]
@@ -49,26 +49,28 @@ class Graphs:
 
     @cached_property
     def start_in_rank(self) -> Array:
-        """Each node's measured start. Another tool's clock counts from anywhere, so there its first node is at 0."""
-        start, first = self.nodes.start, self.nodes.first
+        """Each node's measured start. Another tool's clock counts from anywhere, so there the first node is at 0."""
+        start = self.nodes.start
         if self.is_ours.all():
             return start
-        found: Array = start - np.repeat(np.minimum.reduceat(start, first[:-1]) * ~self.is_ours, np.diff(first))
-        return found
+        earliest = np.minimum.reduceat(start, self.nodes.first[:-1])
+        zero = np.where(self.is_ours, 0, earliest)
+        shifted: Array = start - np.repeat(zero, np.diff(self.nodes.first))
+        return shifted
 
     @cached_property
     def computing(self) -> Array:
         """The rows of kernels and copies, without communication."""
         rows = self.nodes.on_gpu
         rows = rows[~is_any_of(self.nodes.role[rows], *FILLERS)]
-        found: Array = rows[~self.is_comm[rows]]
-        return found
+        computing: Array = rows[~self.is_comm[rows]]
+        return computing
 
     @cached_property
     def computes_on_host(self) -> Array:
         """By rank index: whether it is a CPU job."""
-        found: Array = np.diff(np.searchsorted(self.computing, self.nodes.first)) == 0
-        return found
+        computes_on_host: Array = np.diff(np.searchsorted(self.computing, self.nodes.first)) == 0
+        return computes_on_host
 
     @cached_property
     def is_comm(self) -> Array:
@@ -79,29 +81,32 @@ class Graphs:
     @cached_property
     def previous(self) -> Array:
         """Each node's first plain source: the node before it on its thread or stream. NO_ROW if it has none."""
-        edges, found = self.edges, np.full(len(self.nodes), NO_ROW, dtype=np.int32)
+        edges = self.edges
+        previous = np.full(len(self.nodes), NO_ROW, dtype=np.int32)
         plain = edges.kind == int(EdgeKind.PLAIN)
-        found[edges.target[plain][::-1]] = edges.source[plain][::-1]
-        return found
+        previous[edges.target[plain][::-1]] = edges.source[plain][::-1]
+        return previous
 
     @cached_property
     def main_lanes(self) -> Array:
         """By rank index: the lane of its last node, which in our graphs is on the main thread."""
-        found: Array = self.nodes.lane[self.nodes.first[1:] - 1]
-        return found
+        main_lanes: Array = self.nodes.lane[self.nodes.first[1:] - 1]
+        return main_lanes
 
     def ranks_of(self, rows: Array) -> list[int]:
         ranks: list[int] = np.array(self.ranks)[self.nodes.rank_index(rows)].tolist()
         return ranks
 
     def stall_before(self, rows: Array) -> Array:
-        """The node that holds the edges of each piece of device work: a stall in front of it, or else itself."""
+        """Return the stall in front of each piece of device work, or the work itself. That node holds its edges."""
         before = self.previous[rows]
         return np.where((before != NO_ROW) & (self.nodes.role[before] == Role.STALL), before, rows)
 
 
 @dataclass(frozen=True, eq=False)
 class Job(Graphs):
+    """Graphs, with the facts that only all ranks together can tell."""
+
     members: Members
     collectives: Collectives
     offsets: Array  # by rank index: when it starts, from the first rank's start
@@ -117,12 +122,12 @@ class Job(Graphs):
         return Graphs(**{field.name: getattr(self, field.name) for field in fields(Graphs)})
 
     def with_edge_kinds(self, kinds: Array, **tables: Any) -> Job:
-        """The same nodes in the same order, so each keeps its `previous`."""
+        """Return the job with other kinds of edge. Its nodes stay, so the cached facts about them carry over."""
         job = replace(self, edges=replace(self.edges, kind=kinds), **tables)
         vars(job).update(previous=self.previous, is_comm=self.is_comm)
         return job
 
     @property
     def changes(self) -> list[str]:
-        """With any, the job is a prediction."""
+        """The what-ifs that made this job. If there are any, it is a prediction."""
         return list(self.infos[0].account.changes)

@@ -1,11 +1,18 @@
-"""The kinds of node, edge and call: as files spell them, and as columns number them."""
+"""The kinds of node, edge and comm op: as files spell them, and as columns number them."""
 
 from __future__ import annotations
 
 from enum import IntEnum
 
 # Node types, as on the wire.
-INVALID, METADATA, MEM_LOAD, MEM_STORE, COMPUTE, SEND, RECV, COLLECTIVE = range(8)
+INVALID = 0
+METADATA = 1
+MEM_LOAD = 2
+MEM_STORE = 3
+COMPUTE = 4
+SEND = 5
+RECV = 6
+COLLECTIVE = 7
 COMM_TYPES = (SEND, RECV, COLLECTIVE)
 
 # Collective types, as on the wire.
@@ -21,7 +28,11 @@ COLLECTIVE_NAMES = (
     "reduce_scatter_block",
     "barrier",
 )
-ALL_REDUCE, ALL_GATHER, BROADCAST, ALL_TO_ALL, REDUCE_SCATTER = 0, 2, 5, 6, 7
+ALL_REDUCE = 0
+ALL_GATHER = 2
+BROADCAST = 5
+ALL_TO_ALL = 6
+REDUCE_SCATTER = 7
 TRANSFER_KINDS = ("send", "recv")
 DEFAULT_GROUP = "0"
 ALL_TO_ALL_CHANNEL = 1 << 30  # no caller's tag, so the transfers of a lowered all-to-all match only each other
@@ -30,7 +41,11 @@ ALL_TO_ALL_CHANNEL = 1 << 30  # no caller's tag, so the transfers of a lowered a
 OPERATOR = "operator"
 ANNOTATION = "annotation"
 # These stand for no event.
-GAP, WAIT, STALL, MARK, END = "gap", "wait", "stall", "mark", "end"
+GAP = "gap"
+WAIT = "wait"
+STALL = "stall"
+MARK = "mark"
+END = "end"
 
 # Kinds of edge, beside plain order on a thread or a stream.
 LAUNCH = "launch"
@@ -42,7 +57,8 @@ COMM_WAIT = "comm_wait"
 ORDER = "order"  # only there to keep ASTRA-sim from deadlock; our replay ignores it
 
 CPU_DEVICE = -1  # the "device" of a CPU backend's communication
-MAX_DISPATCH = 10_000  # the most of a delay that goes into a device node's own duration
+# Nanoseconds. A kernel starts within a few microseconds of being ready, so a longer delay becomes a stall node.
+MAX_DISPATCH = 10_000
 NO_ROW = -1
 
 

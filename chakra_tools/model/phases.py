@@ -25,10 +25,11 @@ _ENDS_A_BACKWARD_PASS = ("aten::", STEP_PREFIX, "Optimizer.")
 
 
 class Phases:
-    """Each answer has one item for each rank."""
+    """The phases of a job. Methods that take no rank return an item for each rank."""
 
     def __init__(self, graphs: Graphs) -> None:
-        self.graphs, self.nodes = graphs, graphs.nodes
+        self.graphs = graphs
+        self.nodes = graphs.nodes
         self._known: dict[str, list[Spans]] = {}
 
     def spans(self, name: str) -> list[Spans]:
@@ -40,44 +41,46 @@ class Phases:
         return any(len(spans.start) for spans in self.spans(name))
 
     def at(self, rank_index: int, times: Array) -> Array:
-        """The place in PHASES of each measured time."""
-        found = np.full(len(times), OTHER, dtype=np.int8)
+        """Return the index in PHASES of each measured time on that rank."""
+        phases = np.full(len(times), OTHER, dtype=np.int8)
         for name in ("forward", "data", "backward", "optimizer"):  # the later wins, as forward is often a guess
             spans = self.spans(name)[rank_index]
             if len(spans.start):
-                found[spans.holds(times)] = PHASES.index(name)
-        return found
+                phases[spans.holds(times)] = PHASES.index(name)
+        return phases
 
     @cached_property
     def off_host(self) -> Array:
         """For each of `nodes.off_host`, the phase that issued it."""
-        issuers, bounds = launchers(self.graphs), np.searchsorted(self.nodes.off_host, self.nodes.first)
-        times = np.split(self.nodes.start[issuers], bounds[1:-1])
-        found = np.concatenate([self.at(index, own) for index, own in enumerate(times)])
-        return np.where(issuers == NO_ROW, OTHER, found)
+        issuers = launchers(self.graphs)
+        rank_bounds = np.searchsorted(self.nodes.off_host, self.nodes.first)
+        times_by_rank = np.split(self.nodes.start[issuers], rank_bounds[1:-1])
+        phases = np.concatenate([self.at(index, times) for index, times in enumerate(times_by_rank)])
+        return np.where(issuers == NO_ROW, OTHER, phases)
 
     def of_nodes(self) -> Array:
         nodes = self.nodes
-        found = np.concatenate([self.at(index, nodes.start[rows]) for index, rows in enumerate(nodes.by_rank)])
-        found[nodes.off_host] = self.off_host
-        return found
+        phases = np.concatenate([self.at(index, nodes.start[rows]) for index, rows in enumerate(nodes.by_rank)])
+        phases[nodes.off_host] = self.off_host
+        return phases
 
     def _find(self, name: str) -> list[Spans]:
+        """Prefer an annotation of exactly that name; then PyTorch's own records, or an annotation that holds the name."""
         exact = self._annotated(re.compile(rf"^\W*{re.escape(name)}([\W_]+(step|pass|\d+))?\W*$", re.IGNORECASE))
-        recorded = {
+        from_records = {
             "data": self._data,
             "forward": self._forward,
             "backward": self._backward,
             "optimizer": self._optimizer,
         }
-        if name in recorded:
-            return [spans if len(spans.start) else recorded[name](index) for index, spans in enumerate(exact)]
+        if name in from_records:
+            return [spans if len(spans.start) else from_records[name](index) for index, spans in enumerate(exact)]
         loose = self._annotated(re.compile(re.escape(name), re.IGNORECASE))
         return [spans if len(spans.start) else other for spans, other in zip(exact, loose, strict=True)]
 
     def _annotated(self, pattern: re.Pattern[str]) -> list[Spans]:
         rows = self._annotations[self.nodes.names_where(pattern.search)[self.nodes.name[self._annotations]]]
-        return [Spans.of_events(self.nodes, own) for own in self.nodes.split_by_rank(rows)]
+        return [Spans.of_events(self.nodes, rank_rows) for rank_rows in self.nodes.split_by_rank(rows)]
 
     @cached_property
     def _annotations(self) -> Array:
@@ -109,11 +112,12 @@ class Phases:
         return self.nodes.names_where(lambda name: name.startswith(_ENDS_A_BACKWARD_PASS))
 
     def _on_main_thread(self, index: int, *roles: Role) -> Array:
-        nodes, rows = self.nodes, self.nodes.by_rank[index]
-        found: Array = rows.start + np.flatnonzero(
+        nodes = self.nodes
+        rows = self.nodes.by_rank[index]
+        on_main_thread: Array = rows.start + np.flatnonzero(
             (nodes.lane[rows] == self.graphs.main_lanes[index]) & is_any_of(nodes.role[rows], *roles)
         )
-        return found
+        return on_main_thread
 
     def _data(self, index: int) -> Spans:
         return Spans.of_events(self.nodes, self._loaders[index])
@@ -122,8 +126,9 @@ class Phases:
         return Spans.of_events(self.nodes, self._optimizers[index])
 
     def _backward(self, index: int) -> Spans:
-        """Autograd's records make one pass until the main thread does something else."""
-        nodes, rows = self.nodes, self._backward_records[index]
+        """Autograd's records belong to one backward pass until the main thread does something else."""
+        nodes = self.nodes
+        rows = self._backward_records[index]
         if not len(rows):
             return NO_SPANS
         records = Spans.union(nodes.start[rows], nodes.end(rows))
@@ -133,17 +138,25 @@ class Phases:
         times = np.sort(nodes.start[others])
         before_end = np.searchsorted(times, records.end[:-1], side="left")
         before_next = np.searchsorted(times, records.start[1:], side="left")
-        opens = np.concatenate([[True], before_next > before_end])
-        return Spans(records.start[opens], records.end[np.roll(opens, -1)])
+        opens_a_pass = np.concatenate([[True], before_next > before_end])
+        return Spans(records.start[opens_a_pass], records.end[np.roll(opens_a_pass, -1)])
 
     def _forward(self, index: int) -> Spans:
-        """From the first operator after a boundary to the backward pass that follows it."""
-        nodes, steps, backward = self.nodes, self._steps[index], self.spans("backward")[index]
-        after = [backward.end, self.spans("optimizer")[index].end, nodes.start[steps], nodes.end(self._loaders[index])]
-        boundaries = np.sort(np.concatenate([[-1], *after]))
+        """A forward pass runs from the first operator after a boundary to the backward pass that follows it."""
+        nodes = self.nodes
+        steps = self._steps[index]
+        backward = self.spans("backward")[index]
+        optimizer = self.spans("optimizer")[index]
+        loader_ends = nodes.end(self._loaders[index])
+        boundaries = np.sort(np.concatenate([[-1], backward.end, optimizer.end, nodes.start[steps], loader_ends]))
+
         ends = backward.start
-        if not len(ends):  # inference has only steps
-            ends = nodes.end(steps if len(steps) else nodes.first[index + 1 : index + 2] - 1) - 1
-        starts = np.append(np.sort(nodes.start[self._on_main_thread(index, Role.OPERATOR)]), np.iinfo(np.int64).max)
-        first = starts[np.searchsorted(starts, boundaries[np.searchsorted(boundaries, ends, side="right") - 1])]
-        return Spans(first[first < ends], ends[first < ends])
+        if not len(ends):  # inference ends with its step, or with the rank's last node
+            last_node = nodes.first[index + 1 : index + 2] - 1
+            ends = nodes.end(steps if len(steps) else last_node) - 1
+        boundary_before = boundaries[np.searchsorted(boundaries, ends, side="right") - 1]
+
+        operator_starts = np.sort(nodes.start[self._on_main_thread(index, Role.OPERATOR)])
+        operator_starts = np.append(operator_starts, np.iinfo(np.int64).max)
+        starts = operator_starts[np.searchsorted(operator_starts, boundary_before)]
+        return Spans(starts[starts < ends], ends[starts < ends])

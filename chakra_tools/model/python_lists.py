@@ -52,7 +52,6 @@ def python_lists(texts: Sequence[bytes]) -> list[bytes]:
         respelled = respelled.replace(in_json, in_python)
     lists = respelled.split(b", {}, ")
     if _DECIMAL_POINT in joined:
-        for index, text in enumerate(texts):
-            if _DECIMAL_POINT in text:
-                lists[index] = python_list(text)
+        for index in [index for index, text in enumerate(texts) if _DECIMAL_POINT in text]:
+            lists[index] = cached_python_list(texts[index])
     return lists

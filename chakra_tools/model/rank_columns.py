@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate, chain, count
+from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
@@ -142,20 +142,24 @@ def _add_nodes(columns: RankColumns, nodes: list[Node], row_of: _RowOf) -> None:
 
 def _add_edges(columns: RankColumns, nodes: list[Node], row_of: _RowOf) -> None:
     """A comm op holds its own order edges, so they are left out here. So are edges from ids that no node has."""
-    typed_edges = {row: _typed_edges(node) for row, node in enumerate(nodes) if node.edges or len(node.parents) > 1}
-    source_ids = [node.after for node in nodes]
-    for row, edges in typed_edges.items():
-        source_ids[row] += tuple([edge[0] for edge in edges])
+    targets = []
+    sources = []
+    typed_edges = []  # the index, the kind, and whether it is inferred
+    for row, node in enumerate(nodes):
+        for source in node.after:
+            targets.append(row)
+            sources.append(row_of[source])
+        if node.edges or len(node.parents) > 1:
+            for source, kind, is_inferred in _typed_edges(node):
+                typed_edges.append((len(targets), kind, is_inferred))
+                targets.append(row)
+                sources.append(row_of[source])
 
-    targets = [row for row, ids in enumerate(source_ids) for _ in ids]
-    sources = list(map(row_of.__getitem__, chain.from_iterable(source_ids)))
     kinds = [int(EdgeKind.PLAIN)] * len(targets)
     inferred = [0] * len(targets)
-    edges_up_to_row = list(accumulate(map(len, source_ids)))
-    for row, edges in typed_edges.items():
-        for index, (_, kind, is_inferred) in enumerate(edges, edges_up_to_row[row] - len(edges)):
-            kinds[index] = kind
-            inferred[index] = is_inferred
+    for index, kind, is_inferred in typed_edges:
+        kinds[index] = kind
+        inferred[index] = is_inferred
 
     has_dangling = NO_ROW in sources
     edge_columns = {"edge_target": targets, "edge_source": sources, "edge_kind": kinds, "edge_inferred": inferred}

@@ -1,4 +1,4 @@
-"""Sets of times."""
+"""Sets of time intervals."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from chakra_tools.model.tables import Array, Nodes
 
 
 class Spans(NamedTuple):
-    """In order, and none overlaps another."""
+    """Intervals in order of time, none of which overlaps another."""
 
     start: Array
     end: Array
@@ -19,26 +19,27 @@ class Spans(NamedTuple):
     @classmethod
     def union(cls, start: Array, end: Array, join_touching: bool = True) -> Spans:
         order = np.argsort(start, kind="stable")
-        start, reach = start[order], np.maximum.accumulate(end[order])
+        start = start[order]
+        reach = np.maximum.accumulate(end[order])
         opens = np.ones(len(start), dtype=bool)
         opens[1:] = start[1:] > reach[:-1] if join_touching else start[1:] >= reach[:-1]
         return cls(start[opens], reach[np.roll(opens, -1)])
 
     @classmethod
     def of_events(cls, nodes: Nodes, rows: Array) -> Spans:
-        """Events within others are left out; those that only touch stay apart."""
+        """Return the times of these events. Nested events are merged, and those that only touch stay apart."""
         return cls.union(nodes.start[rows], nodes.end(rows), join_touching=False) if len(rows) else NO_SPANS
 
     def around(self, times: Array) -> Array:
-        """For each time, the place of the span that holds it, or NO_ROW."""
+        """Return, for each time, the index of the span that holds it, or NO_ROW."""
         if not len(self.start):
             return np.full(len(times), NO_ROW)
-        places = np.searchsorted(self.start, times, side="right") - 1
-        return np.where(times < self.end[places], places, NO_ROW)
+        indexes = np.searchsorted(self.start, times, side="right") - 1
+        return np.where(times < self.end[indexes], indexes, NO_ROW)
 
     def holds(self, times: Array) -> Array:
-        found: Array = self.around(times) != NO_ROW
-        return found
+        is_held: Array = self.around(times) != NO_ROW
+        return is_held
 
 
 NO_SPANS = Spans(np.zeros(0, np.int64), np.zeros(0, np.int64))

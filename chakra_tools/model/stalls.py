@@ -1,4 +1,4 @@
-"""What a stall most likely is."""
+"""The likely cause of each stall: a time in which a stream had work, and the trace shows nothing running."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
 from chakra_tools.model.tables import Array, positions_in
 from chakra_tools.notes import NoteKind, Notes
 
-UNEXPLAINED, IN_A_GRAPH, EARLIER_WORK = range(3)
+UNEXPLAINED = 0
+IN_A_GRAPH = 1
+EARLIER_WORK = 2
 STALL_NAMES = "[stall]", "[unrecorded work of a graph]", "[work from before the profile]"
 _WORTH_A_NOTE = 0.02  # of the window
 _NOTES: tuple[tuple[NoteKind, str, str], ...] = (
@@ -27,28 +29,32 @@ class Stalls(NamedTuple):
 
 
 def find_stalls(graphs: Graphs) -> Stalls:
-    """CUPTI may record only some of a graph's kernels, and none that was launched before it began."""
-    nodes, edges = graphs.nodes, graphs.edges
-    rows = nodes.on_gpu[nodes.role[nodes.on_gpu] == Role.STALL]
-    if not len(rows):
-        return Stalls(rows, rows)
+    """CUPTI may record only some of a CUDA graph's kernels, and none that was launched before the profile began."""
+    nodes = graphs.nodes
+    edges = graphs.edges
+    is_stall = nodes.role[nodes.on_gpu] == Role.STALL
+    stalls = nodes.on_gpu[is_stall]
+    if not len(stalls):
+        return Stalls(stalls, stalls)
+
     launches = edges.of_kind(EdgeKind.LAUNCH)
-    by_a_graph = edges.target[
-        launches[nodes.names_where(lambda name: "Graph" in name)[nodes.name[edges.source[launches]]]]
-    ]
-    before = graphs.previous[rows]
-    beside = (positions_in(by_a_graph, rows) != NO_ROW) | (
-        positions_in(by_a_graph, graphs.stall_before(before)) != NO_ROW
-    )
-    work = nodes.on_gpu[nodes.role[nodes.on_gpu] != Role.STALL]
-    first_work = np.full(len(graphs.ranks), np.iinfo(np.int64).max)
-    np.minimum.at(first_work, nodes.rank_index(work), nodes.start[work])
-    leads = nodes.end(rows) <= first_work[nodes.rank_index(rows)]
-    return Stalls(rows, np.select([leads, beside & (before != NO_ROW)], [EARLIER_WORK, IN_A_GRAPH], UNEXPLAINED))
+    is_graph_launch = nodes.names_where(lambda name: "Graph" in name)[nodes.name[edges.source[launches]]]
+    graph_work = edges.target[launches[is_graph_launch]]
+    previous = graphs.previous[stalls]
+    precedes_graph_work = positions_in(graph_work, stalls) != NO_ROW
+    follows_graph_work = positions_in(graph_work, graphs.stall_before(previous)) != NO_ROW
+    is_in_a_graph = (precedes_graph_work | follows_graph_work) & (previous != NO_ROW)
+
+    work = nodes.on_gpu[~is_stall]
+    first_work_start = np.full(len(graphs.ranks), np.iinfo(np.int64).max)
+    np.minimum.at(first_work_start, nodes.rank_index(work), nodes.start[work])
+    is_before_all_work = nodes.end(stalls) <= first_work_start[nodes.rank_index(stalls)]
+    return Stalls(stalls, np.select([is_before_all_work, is_in_a_graph], [EARLIER_WORK, IN_A_GRAPH], UNEXPLAINED))
 
 
 def note_stalls(graphs: Graphs, notes: Notes) -> None:
-    stalls, windows = find_stalls(graphs), sum(info.profiled or 0 for info in graphs.infos)
+    stalls = find_stalls(graphs)
+    windows = sum(info.profiled or 0 for info in graphs.infos)
     shares = np.bincount(stalls.cause, graphs.nodes.duration[stalls.row], 3) / max(1, windows)
     for (kind, key, text), share in zip(_NOTES, shares.tolist(), strict=True):
         if share > _WORTH_A_NOTE:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from statistics import median
 
 import numpy as np
@@ -19,98 +19,118 @@ from chakra_tools.notes import Notes
 
 Marks = dict[int, tuple[int, int]]  # one rank's steps: by number, the start and the end on the host
 _LEAST_OF_A_STEP = 0.25  # of the usual number of nodes
-_ALWAYS = -(1 << 62), 1 << 62
+_FOREVER = 1 << 62
 
 
 def find_steps(graphs: Graphs, notes: Notes) -> Steps:
-    ways: list[tuple[str, Callable[[Graphs], list[Marks]], str]] = [
-        ("profiler", _by_profiler, ""),
-        ("optimizer", _by_optimizer, "there is no ProfilerStep, so each step ends with the optimizer's"),
-        ("repetition", _by_repetition, "there is no ProfilerStep, so steps are told by the order of operators"),
-    ]
-    for marked_by, find, guess in ways if graphs.is_ours.all() else ():
-        marks = find(graphs)
-        if marks and all(marks):
-            if guess:
-                notes.say("guessed", "steps_guessed", guess)
+    if graphs.is_ours.all():
+        for marked_by, find_marks, caveat in _METHODS:
+            marks = find_marks(graphs)
+            if not marks or not all(marks):
+                continue
+            if caveat:
+                notes.say("guessed", "steps_guessed", caveat)
             numbers, times = _shared_steps(graphs, marks, notes)
-            steps = cut_into_steps(graphs, marked_by, numbers, times[..., 0], times[..., 1])
-            outside = int((steps.of_node[graphs.computing] == NO_ROW).sum())
+            steps = cut_into_steps(graphs, marked_by, numbers, start=times[..., 0], end=times[..., 1])
+            outside = np.count_nonzero(steps.of_node[graphs.computing] == NO_ROW)
             text = "kernels and copies that no whole step launched, from the step time"
-            notes.count("left out", "work_outside_steps", text, outside)
+            notes.count("left out", "work_outside_steps", text, int(outside))
             return steps
     notes.say("guessed", "window_as_step", "nothing marks the steps, so the whole window is taken as one")
-    start, end = (np.full((len(graphs.ranks), 1), time) for time in _ALWAYS)
-    return cut_into_steps(graphs, "window", (1,), start, end)
+    shape = (len(graphs.ranks), 1)
+    return cut_into_steps(graphs, "window", (1,), start=np.full(shape, -_FOREVER), end=np.full(shape, _FOREVER))
+
+
+def _on_main_thread(graphs: Graphs, rows: Array) -> list[Array]:
+    """Return, by rank index, those of the rows that are on the rank's main thread."""
+    nodes = graphs.nodes
+    return nodes.split_by_rank(rows[nodes.lane[rows] == graphs.main_lanes[nodes.rank_index(rows)]])
+
+
+def _numbered(starts: list[int], ends: list[int], numbers: Iterable[int] | None = None) -> Marks:
+    numbers = numbers or range(1, len(ends) + 1)
+    return {number: (start, end) for number, start, end in zip(numbers, starts, ends, strict=False)}
 
 
 def _by_profiler(graphs: Graphs) -> list[Marks]:
-    """A step lasts until the next one starts."""
-    nodes, found = graphs.nodes, []
-    rows = nodes.named(NUMBERED_STEP)
-    for index, own in enumerate(nodes.split_by_rank(rows)):
-        own = own[nodes.lane[own] == graphs.main_lanes[index]]
-        numbers = [int(nodes.name_of(row).removeprefix(STEP_PREFIX)) for row in own.tolist()]
-        starts = nodes.start[own].tolist()
-        ends = starts[1:] + nodes.end(own[-1:]).tolist()
-        if len(set(numbers)) < len(numbers):  # a profiler that was started twice counts from 0 again
-            numbers = list(range(1, len(numbers) + 1))
-        found.append(dict(zip(numbers, zip(starts, ends, strict=True), strict=True)))
-    return found
+    """A step lasts until the next ProfilerStep starts."""
+    nodes = graphs.nodes
+    marks = []
+    for records in _on_main_thread(graphs, nodes.named(NUMBERED_STEP)):
+        numbers = [int(nodes.name_of(row).removeprefix(STEP_PREFIX)) for row in records.tolist()]
+        starts = nodes.start[records].tolist()
+        ends = starts[1:] + nodes.end(records[-1:]).tolist()
+        has_repeats = len(set(numbers)) < len(numbers)  # a profiler that was started twice counts from 0 again
+        marks.append(_numbered(starts, ends, None if has_repeats else numbers))
+    return marks
 
 
 def _by_optimizer(graphs: Graphs) -> list[Marks]:
     """Of several optimizers, the one that runs last ends the step."""
-    nodes, found = graphs.nodes, []
-    for index, own in enumerate(nodes.split_by_rank(nodes.named(OPTIMIZER_RECORD))):
-        own = own[nodes.lane[own] == graphs.main_lanes[index]]
-        if not len(own):
+    nodes = graphs.nodes
+    marks = []
+    for records in _on_main_thread(graphs, nodes.named(OPTIMIZER_RECORD)):
+        if not len(records):
             return []
-        ends = Spans.of_events(nodes, own[nodes.name[own] == nodes.name[own[-1]]]).end.tolist()
-        if len(ends) == 1:  # nothing shows that what follows it is another step's
-            ends = [_ALWAYS[1]]
-        found.append(dict(enumerate(zip([0, *ends], ends, strict=False), 1)))
-    return found
+        of_last_optimizer = records[nodes.name[records] == nodes.name[records[-1]]]
+        ends = Spans.of_events(nodes, of_last_optimizer).end.tolist()
+        if len(ends) == 1:  # nothing shows that what follows it belongs to another step
+            ends = [_FOREVER]
+        marks.append(_numbered([0, *ends], ends))
+    return marks
 
 
 def _by_repetition(graphs: Graphs) -> list[Marks]:
-    nodes, found = graphs.nodes, []
-    known: dict[bytes, list[int]] = {}
-    for index, rows in enumerate(nodes.by_rank):
-        own = rows.start + np.flatnonzero(nodes.role[rows] == Role.OPERATOR)
-        own = own[nodes.lane[own] == graphs.main_lanes[index]]
-        own = own[(nodes.parent[own] == NO_ROW) | (nodes.role[nodes.parent[own]] != Role.OPERATOR)]
-        sequence = nodes.name[own]
-        if sequence.tobytes() not in known:
-            known[sequence.tobytes()] = repeats(sequence.tolist())
-        places = known[sequence.tobytes()]
-        if not places:
+    nodes = graphs.nodes
+    marks = []
+    repeats_of: dict[bytes, list[int]] = {}  # most ranks run the same sequence
+    for operators in _on_main_thread(graphs, nodes.with_role(Role.OPERATOR)):
+        parents = nodes.parent[operators]
+        outermost = operators[(parents == NO_ROW) | (nodes.role[parents] != Role.OPERATOR)]
+        names = nodes.name[outermost]
+        if names.tobytes() not in repeats_of:
+            repeats_of[names.tobytes()] = repeats(names.tolist())
+        firsts = repeats_of[names.tobytes()]
+        if not firsts:
             return []
-        starts = nodes.start[own[places]].tolist()
-        following = 2 * places[-1] - places[-2]
-        last = int(nodes.start[own[following]]) if following < len(own) else _ALWAYS[1]
-        found.append(dict(enumerate(zip(starts, [*starts[1:], last], strict=True), 1)))
-    return found
+        starts = nodes.start[outermost[firsts]].tolist()
+        period = firsts[-1] - firsts[-2]
+        after_last = firsts[-1] + period
+        last_end = int(nodes.start[outermost[after_last]]) if after_last < len(outermost) else _FOREVER
+        marks.append(_numbered(starts, [*starts[1:], last_end]))
+    return marks
+
+
+# The ways to find steps, the best first: the value of `Steps.marked_by`, the function, and a caveat.
+_METHODS: list[tuple[str, Callable[[Graphs], list[Marks]], str]] = [
+    ("profiler", _by_profiler, ""),
+    ("optimizer", _by_optimizer, "there is no ProfilerStep, so each step ends with the optimizer's"),
+    ("repetition", _by_repetition, "there is no ProfilerStep, so steps are told by the order of operators"),
+]
 
 
 def _shared_steps(graphs: Graphs, marks: list[Marks], notes: Notes) -> tuple[tuple[int, ...], Array]:
-    """The whole steps that all ranks have, and their times by rank index and step."""
-    everywhere = set(marks[0]).intersection(*marks)
-    numbers = [number for number in marks[0] if number in everywhere]
+    """Return the numbers of the whole steps that all ranks have, and their starts and ends by rank index and step."""
+    on_all_ranks = set(marks[0]).intersection(*marks)
+    numbers = [number for number in marks[0] if number in on_all_ranks]
     if not numbers:
         notes.say("warning", "steps_differ", "the ranks have no step number in common; steps are paired in order")
         numbers = list(marks[0])[: min(map(len, marks))]
-        marks = [dict(zip(numbers, own.values(), strict=False)) for own in marks]
-    lacking = len(set().union(*marks)) - len(numbers)
-    notes.count("left out", "steps_on_some_ranks", "steps that only some ranks have, from the step time", lacking)
-    times = np.array([[own[number] for number in numbers] for own in marks], dtype=np.int64)
+        marks = [dict(zip(numbers, rank_marks.values(), strict=False)) for rank_marks in marks]
+    on_some_ranks = len(set().union(*marks)) - len(numbers)
+    notes.count("left out", "steps_on_some_ranks", "steps that only some ranks have, from the step time", on_some_ranks)
+    times = np.array([[rank_marks[number] for number in numbers] for rank_marks in marks], dtype=np.int64)
 
-    nodes, rows = graphs.nodes, graphs.nodes.by_rank[0]
-    sizes = np.diff(np.searchsorted(np.sort(nodes.start[rows][nodes.on_host[rows]]), times[0]))[:, 0].tolist()
-    kept = slice(int(_is_cut_short(sizes[0], sizes[1:])), len(sizes) - _is_cut_short(sizes[-1], sizes[:-1]))
-    cut = len(numbers) - len(numbers[kept])
-    notes.count("left out", "partial_steps", "steps that the window cuts short, from the step time", cut)
-    return tuple(numbers[kept]), times[:, kept]
+    nodes = graphs.nodes
+    first_rank = nodes.by_rank[0]
+    host_starts = np.sort(nodes.start[first_rank][nodes.on_host[first_rank]])
+    node_counts = np.diff(np.searchsorted(host_starts, times[0]))[:, 0].tolist()
+    first = 1 if _is_cut_short(node_counts[0], node_counts[1:]) else 0
+    stop = len(numbers) - 1 if _is_cut_short(node_counts[-1], node_counts[:-1]) else len(numbers)
+    whole_steps = tuple(numbers[first:stop])
+    text = "steps that the window cuts short, from the step time"
+    notes.count("left out", "partial_steps", text, len(numbers) - len(whole_steps))
+    return whole_steps, times[:, first:stop]
 
 
 def _is_cut_short(size: int, others: list[int]) -> bool:
@@ -119,23 +139,45 @@ def _is_cut_short(size: int, others: list[int]) -> bool:
 
 
 def cut_into_steps(graphs: Graphs, marked_by: str, numbers: tuple[int, ...], start: Array, end: Array) -> Steps:
+    """`start` and `end` are the steps' times on the host, by rank index and step."""
     nodes = graphs.nodes
-    of_node = np.empty(len(nodes), dtype=np.min_scalar_type(-2 * len(numbers)))
+    of_node = _step_of_each_node(graphs, start, end)
+    tails = _last_of_their_lanes(graphs, of_node)
+    tail_rank = nodes.rank_index(tails)
+    is_background_thread = nodes.on_host[tails] & (nodes.lane[tails] != graphs.main_lanes[tail_rank])
+    time_to_step_end = end[tail_rank, of_node[tails]] - nodes.start[tails]
+    duration = nodes.duration[tails]
+    outlasts_step = nodes.on_host[tails] & (duration > time_to_step_end)
+    return Steps(
+        marked_by=marked_by,
+        numbers=numbers,
+        start=start,
+        end=end,
+        of_node=of_node,
+        tails=tails,
+        tail_ends_step=~is_background_thread | (marked_by == "window"),
+        tail_inside=np.where(outlasts_step, time_to_step_end / np.maximum(duration, 1), 1.0),
+    )
+
+
+def _step_of_each_node(graphs: Graphs, start: Array, end: Array) -> Array:
+    nodes = graphs.nodes
+    step_count = start.shape[1]
+    of_node = np.empty(len(nodes), dtype=np.min_scalar_type(-2 * step_count))
     for index, rows in enumerate(nodes.by_rank):
         of_node[rows] = Spans(start[index], end[index]).around(nodes.start[rows])
-    issuers = launchers(graphs)
-    launches = np.bincount(nodes.rank_index(nodes.off_host[issuers != NO_ROW]), minlength=len(graphs.ranks))
-    by_launch = (graphs.is_ours & (launches > 0))[nodes.rank_index(nodes.off_host)]
-    of_node[nodes.off_host[by_launch]] = np.where(issuers == NO_ROW, NO_ROW, of_node[issuers])[by_launch]
-    closing = nodes.with_role(Role.END)
-    of_node[closing[np.diff(nodes.first)[nodes.rank_index(closing)] > 1]] = NO_ROW
 
-    tails = _last_of_their_lanes(graphs, of_node)
-    of_tail = nodes.rank_index(tails)
-    ends_step = ~nodes.on_host[tails] | (nodes.lane[tails] == graphs.main_lanes[of_tail]) | (marked_by == "window")
-    room, duration = end[of_tail, of_node[tails]] - nodes.start[tails], nodes.duration[tails]
-    inside = np.where(nodes.on_host[tails] & (duration > room), room / np.maximum(duration, 1), 1.0)
-    return Steps(marked_by, numbers, start, end, of_node, tails, ends_step, inside)
+    # Device work belongs to the step that launched it, on every rank whose launches are known.
+    issuers = launchers(graphs)
+    launches_by_rank = np.bincount(nodes.rank_index(nodes.off_host[issuers != NO_ROW]), minlength=len(graphs.ranks))
+    goes_by_launch = (graphs.is_ours & (launches_by_rank > 0))[nodes.rank_index(nodes.off_host)]
+    step_of_launch = np.where(issuers == NO_ROW, NO_ROW, of_node[issuers])
+    of_node[nodes.off_host[goes_by_launch]] = step_of_launch[goes_by_launch]
+
+    end_nodes = nodes.with_role(Role.END)
+    has_other_nodes = np.diff(nodes.first)[nodes.rank_index(end_nodes)] > 1
+    of_node[end_nodes[has_other_nodes]] = NO_ROW
+    return of_node
 
 
 def _last_of_their_lanes(graphs: Graphs, of_node: Array) -> Array:

@@ -15,43 +15,50 @@ _WAITS = EdgeKind.HOST_WAIT, EdgeKind.QUEUE_WAIT, EdgeKind.COMM_WAIT
 
 
 def nearest(links: Array, rows: Array, test: Test) -> Array:
-    """From each row, follow `links` to the first row that passes the test, which may be the row itself."""
-    found = np.array(rows)
-    open_places = np.flatnonzero(found != NO_ROW)
-    while len(open_places := open_places[~test(found[open_places])]):
-        found[open_places] = links[found[open_places]]
-        open_places = open_places[found[open_places] != NO_ROW]
-    return found
+    """Follow `links` from each row to the first row that passes the test, which may be the row itself, or NO_ROW."""
+    reached = np.array(rows)
+    searching = np.flatnonzero(reached != NO_ROW)
+    while True:
+        searching = searching[~test(reached[searching])]
+        if not len(searching):
+            return reached
+        reached[searching] = links[reached[searching]]
+        searching = searching[reached[searching] != NO_ROW]
 
 
 def outermost(nodes: Nodes, rows: Array, test: Test) -> Array:
-    """The outermost operator around each row that passes the test; NO_ROW if none does."""
-    found = np.full(len(rows), NO_ROW)
-    places, around = np.arange(len(rows)), nodes.parent[rows]
+    """Return the outermost operator around each row that passes the test, or NO_ROW."""
+    outer = np.full(len(rows), NO_ROW)
+    indexes = np.arange(len(rows))
+    around = nodes.parent[rows]
     while (inside := around != NO_ROW).any():
-        places, around = places[inside], around[inside]
+        indexes = indexes[inside]
+        around = around[inside]
         passing = test(around)
-        found[places[passing]] = around[passing]
+        outer[indexes[passing]] = around[passing]
         around = nodes.parent[around]
-    return found
+    return outer
 
 
 def launchers(graphs: Graphs) -> Array:
-    """For each of `nodes.off_host`, the host node that issued it. NO_ROW for work from before the window.
+    """Return the host node that issued each of `nodes.off_host`, or NO_ROW for work from before the window.
 
-    Work with no launch record goes with the work ahead of it.
+    Work with no launch record gets the issuer of the work ahead of it on its stream.
     """
-    nodes, edges, rows = graphs.nodes, graphs.edges, graphs.nodes.off_host
-    found = nodes.parent[rows].copy()
+    nodes = graphs.nodes
+    edges = graphs.edges
+    rows = graphs.nodes.off_host
+    issuer = nodes.parent[rows].copy()
     launches = edges.of_kind(EdgeKind.LAUNCH)
-    places = positions_in(rows, edges.target[launches])
-    found[places[places != NO_ROW]] = edges.source[launches][places != NO_ROW]
+    positions = positions_in(rows, edges.target[launches])
+    issuer[positions[positions != NO_ROW]] = edges.source[launches][positions != NO_ROW]
     ahead = positions_in(rows, graphs.previous[rows])
-    unknown = np.flatnonzero((found == NO_ROW) & (ahead != NO_ROW))
+    unknown = np.flatnonzero((issuer == NO_ROW) & (ahead != NO_ROW))
     while len(unknown):  # each round doubles the reach, so a long queue of such work takes few
-        found[unknown], ahead[unknown] = found[ahead[unknown]], ahead[ahead[unknown]]
-        unknown = unknown[(found[unknown] == NO_ROW) & (ahead[unknown] != NO_ROW)]
-    return found
+        issuer[unknown] = issuer[ahead[unknown]]
+        ahead[unknown] = ahead[ahead[unknown]]
+        unknown = unknown[(issuer[unknown] == NO_ROW) & (ahead[unknown] != NO_ROW)]
+    return issuer
 
 
 def host_syncs(graphs: Graphs) -> Array:
@@ -60,15 +67,16 @@ def host_syncs(graphs: Graphs) -> Array:
 
 
 def _distinct(ordered: Array) -> Array:
-    found: Array = ordered[np.diff(ordered, prepend=NO_ROW) != 0]
-    return found
+    distinct: Array = ordered[np.diff(ordered, prepend=NO_ROW) != 0]
+    return distinct
 
 
 class Waits:
-    """The host nodes that wait for work off the host, and when each was let go."""
+    """The host nodes that wait for work off the host, and when each was released."""
 
     def __init__(self, graphs: Graphs) -> None:
-        self.nodes, edges = graphs.nodes, graphs.edges
+        self.nodes = graphs.nodes
+        edges = graphs.edges
         waits = edges.of_kind(*_WAITS)
         targets = edges.target[waits]
         self.rows = _distinct(targets)
@@ -78,16 +86,16 @@ class Waits:
         np.maximum.at(self.woke, np.searchsorted(self.rows, targets), self.nodes.end(edges.source[waits]))
 
     def blocks(self, rows: Array) -> Array:
-        found: Array = self._blocks[rows]
-        return found
+        is_blocking: Array = self._blocks[rows]
+        return is_blocking
 
     def busy_from(self, rows: Array) -> Array:
-        """The measured time at which each host node's duration begins."""
-        found: Array = self.nodes.start[rows]
+        """Return the measured time at which each host node's duration begins, which is after its wait."""
+        times: Array = self.nodes.start[rows]
         blocked = self._blocks[rows]
-        found[blocked] = self.woke[np.searchsorted(self.rows, rows[blocked])]
-        return found
+        times[blocked] = self.woke[np.searchsorted(self.rows, rows[blocked])]
+        return times
 
     def part_before(self, rows: Array, duration: Array, time: Array) -> Array:
-        """How much of each host node's duration lies before a measured time. What follows a wait counts whole."""
+        """Return how much of each host node's duration lies before a measured time. All that follows a wait counts."""
         return np.where(self.blocks(rows), duration, np.clip(time - self.nodes.start[rows], 0, duration))

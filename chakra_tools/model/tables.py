@@ -1,7 +1,7 @@
-"""A job's tables, as NumPy columns that are never written once they are built.
+"""A job's tables, as NumPy columns that are read-only once they are built.
 
-Nodes of all ranks stand in one table, rank after rank, and tables name a node by its row there. Times are integer
-nanoseconds from the start of the node's rank. A rank index is a rank's place in `Job.ranks`.
+The nodes of all ranks are in one table, rank after rank, and other tables name a node by its row there. Times are
+integer nanoseconds from the start of the node's rank. A rank index is a rank's position in `Job.ranks`.
 """
 
 from __future__ import annotations
@@ -31,18 +31,18 @@ class Table:
 
 
 def is_any_of(codes: Array, *wanted: int) -> Array:
-    found: Array = codes == int(wanted[0])
+    matches: Array = codes == int(wanted[0])
     for code in wanted[1:]:
-        found |= codes == int(code)
-    return found
+        matches |= codes == int(code)
+    return matches
 
 
 def positions_in(ordered: Array, values: Array) -> Array:
-    """Where each value stands in a sorted column; NO_ROW where it does not."""
+    """Return the position of each value in a sorted column, or NO_ROW where it is missing."""
     if not len(ordered):
         return np.full(len(values), NO_ROW)
-    places = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
-    return np.where(ordered[places] == values, places, NO_ROW)
+    positions = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
+    return np.where(ordered[positions] == values, positions, NO_ROW)
 
 
 def rows_where(mask: Array) -> Array:
@@ -84,8 +84,8 @@ class Nodes(Table):
 
     @cached_property
     def on_host(self) -> Array:
-        found: Array = self.lanes.on_host[self.lane]
-        return found
+        on_host: Array = self.lanes.on_host[self.lane]
+        return on_host
 
     @cached_property
     def off_host(self) -> Array:
@@ -99,13 +99,13 @@ class Nodes(Table):
         return rows
 
     def rank_index(self, rows: Array) -> Array:
-        found: Array = self.lanes.rank_index[self.lane[rows]]
-        return found
+        rank_index: Array = self.lanes.rank_index[self.lane[rows]]
+        return rank_index
 
     def end(self, rows: Array) -> Array:
         """The measured end of each event."""
-        found: Array = self.start[rows] + self.length[rows]
-        return found
+        end: Array = self.start[rows] + self.length[rows]
+        return end
 
     def release_time(self, rows: Array) -> Array:
         """Return the measured time at which each node let its followers start."""
@@ -125,7 +125,7 @@ class Nodes(Table):
         return rows_where(wanted[self.name]) if wanted.any() else np.zeros(0, np.int32)
 
     def split_by_rank(self, rows: Array) -> list[Array]:
-        """`rows` must be sorted."""
+        """Split sorted rows into an array for each rank."""
         return [rows[first:stop] for first, stop in pairwise(np.searchsorted(rows, self.first).tolist())]
 
     def id_of(self, row: int) -> int:
@@ -136,11 +136,11 @@ class Nodes(Table):
         return self.names[int(self.name[row])]
 
     def rows_of(self, rank_index: int, ids: list[int]) -> Array:
-        """NO_ROW for an id that the rank lacks."""
-        own = self.ids[rank_index]
-        order = np.argsort(own, kind="stable")
-        places = positions_in(own[order], np.array(ids, dtype=np.uint64))
-        return np.where(places == NO_ROW, NO_ROW, order[places] + self.first[rank_index])
+        """Return the rows of these node ids, with NO_ROW for an id that the rank lacks."""
+        rank_ids = self.ids[rank_index]
+        order = np.argsort(rank_ids, kind="stable")
+        positions = positions_in(rank_ids[order], np.array(ids, dtype=np.uint64))
+        return np.where(positions == NO_ROW, NO_ROW, order[positions] + self.first[rank_index])
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +165,7 @@ class Edges(Table):
 
 @dataclass(frozen=True, eq=False)
 class CommOps(Table):
-    """The nodes that communicate, in order. All columns name nodes, or hold NO_ROW."""
+    """The nodes that communicate, in order. Every column holds rows of nodes, or NO_ROW."""
 
     records: tuple[CommOp, ...]
     node: Array
@@ -205,11 +205,11 @@ class Costs(Table):
 
 @dataclass(frozen=True, eq=False)
 class Collectives(Table):
-    """One row for each collective or transfer of the whole job, and its members. A sender stands first."""
+    """The job's collectives and transfers, each with its members, which are comm ops. A sender comes first."""
 
     first: Array  # the first member of each, and then the number of members
     comm_op: Array  # for each member: a row of `CommOps`
-    needs: Array  # for each member: it goes on once so many members, counted from the first, have arrived
+    needs: Array  # for each member: how many members, counted from the first, must arrive before it goes on
 
     def __len__(self) -> int:
         return len(self.first) - 1
@@ -219,7 +219,7 @@ class Collectives(Table):
         return cls(
             first=np.cumsum([0, *map(len, members)]),
             comm_op=np.array([comm for comm_ops in members for comm in comm_ops], dtype=np.int64),
-            needs=np.array([need for own in needs for need in own], dtype=np.int64),
+            needs=np.array([need for member_needs in needs for need in member_needs], dtype=np.int64),
         )
 
     @cached_property
@@ -229,8 +229,8 @@ class Collectives(Table):
     @cached_property
     def last_needed(self) -> Array:
         """For each member, the last member that it waits for."""
-        found: Array = self.first[self.of_member] + self.needs - 1
-        return found
+        last_needed: Array = self.first[self.of_member] + self.needs - 1
+        return last_needed
 
     def least(self, values: Array) -> Array:
         """Return, for each member, the least of the values of its collective's members."""

@@ -1,4 +1,4 @@
-"""What must hold of every job's tables. A failure is a bug in the code that built them, not bad input."""
+"""The rules that every job's tables obey. A failure is a bug in the code that built them, and not bad input."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ def validate(graphs: Graphs) -> None:
 
 
 def _rules(graphs: Graphs) -> dict[str, bool]:
-    nodes, edges, comm_ops = graphs.nodes, graphs.edges, graphs.comm_ops
+    nodes = graphs.nodes
+    edges = graphs.edges
+    comm_ops = graphs.comm_ops
     columns = nodes.lane, nodes.role, nodes.type, nodes.operator, nodes.parent, nodes.start, nodes.length
     rules = {
         "a value for each node": all(len(column) == nodes.first[-1] for column in (*columns, nodes.duration)),

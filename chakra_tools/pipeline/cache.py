@@ -26,7 +26,7 @@ def _path(prefix: PathLike) -> Path:
 
 @cache
 def _code_state() -> int:
-    """Another release may convert differently."""
+    """Return a checksum of the state of our own files, since another release may convert differently."""
     package = Path(__file__).parent.parent
     return zlib.crc32(" ".join(file_state(path) for path in sorted(package.rglob("*.py"))).encode())
 
@@ -37,7 +37,7 @@ def inputs_state(task: Task) -> str:
 
 
 def load_cache(prefix: PathLike) -> dict[int, CachedRank]:
-    """A cache that cannot be read only costs time."""
+    """Return nothing if the cache cannot be read. That only costs time."""
     try:
         data = _path(prefix).read_bytes()
         if zlib.crc32(data[4:]) == int.from_bytes(data[:4], "big"):

@@ -216,7 +216,8 @@ def _convert_ranks(
 
 
 def _converted_rank(rank: int, prefix: PathLike, agreed: AgreedJob, simulated: int, reused: bool) -> ConvertedRank:
-    account, profiled = agreed.infos[rank].account, agreed.infos[rank].profiled or 0
+    account = agreed.infos[rank].account
+    profiled = agreed.infos[rank].profiled or 0
     return ConvertedRank(
         rank=rank,
         output=str(graph_path(prefix, rank)),

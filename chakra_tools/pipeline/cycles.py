@@ -17,22 +17,24 @@ Files = dict[int, list[Path]]  # by rank
 def keep_one_cycle(
     devices: Files, hosts: Files, traces: dict[Path, Identity], step: int | None, options: ReadOptions, notes: Notes
 ) -> None:
-    """Files of several processes, or of the same steps, are no cycles and all stay."""
-    if not any(len(own) > 1 and len({traces[path].pid for path in own}) == 1 for own in devices.values()):
+    """Reduce each rank's files to those of one cycle. Files of several processes, or of the same steps, all stay."""
+    if not any(
+        len(rank_files) > 1 and len({traces[path].pid for path in rank_files}) == 1 for rank_files in devices.values()
+    ):
         return
-    steps = {path: steps_in(path, options) for own in devices.values() for path in own}
-    cycling = {rank: own for rank, own in devices.items() if _are_cycles(own, traces, steps)}
-    if not any(len(own) > 1 for own in cycling.values()):
+    steps = {path: steps_in(path, options) for rank_files in devices.values() for path in rank_files}
+    cycling = {rank: rank_files for rank, rank_files in devices.items() if _are_cycles(rank_files, traces, steps)}
+    if not any(len(rank_files) > 1 for rank_files in cycling.values()):
         return
-    ranks_with = Counter(steps[path] for own in cycling.values() for path in own)
+    ranks_with = Counter(steps[path] for rank_files in cycling.values() for path in rank_files)
     cycles = sorted(ranks_with, key=min)
     wanted = [cycle for cycle in cycles if step is None or step in cycle]
     listed = ", ".join(map(rank_list, cycles))
     if not wanted:
         raise ChakraError(f"No trace has step {step}.", f"Their steps are {listed}.")
     chosen = max(reversed(wanted), key=ranks_with.__getitem__)
-    for rank, own in cycling.items():
-        devices[rank] = [path for path in own if steps[path] & chosen][-1:] or own[-1:]
+    for rank, rank_files in cycling.items():
+        devices[rank] = [path for path in rank_files if steps[path] & chosen][-1:] or rank_files[-1:]
         if len(hosts.get(rank, ())) > 1:
             hosts[rank] = [path for path in hosts[rank] if steps_in(path, options) & chosen] or hosts[rank]
     text = (
@@ -42,6 +44,6 @@ def keep_one_cycle(
 
 
 def _are_cycles(paths: list[Path], traces: dict[Path, Identity], steps: dict[Path, frozenset[int]]) -> bool:
-    own = [steps[path] for path in paths]
+    rank_files = [steps[path] for path in paths]
     is_one_process = len({traces[path].pid for path in paths}) == 1
-    return is_one_process and all(own) and len({min(cycle) for cycle in own}) == len(own)
+    return is_one_process and all(rank_files) and len({min(cycle) for cycle in rank_files}) == len(rank_files)

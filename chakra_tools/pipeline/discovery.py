@@ -38,8 +38,8 @@ def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
             yield path
         for folder, folders, names in os.walk(path):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
-            found = (Path(folder, name) for name in sorted(names) if not name.endswith(PARTIAL_SUFFIX))
-            yield from (file for file in found if file.is_file() and not file.name.startswith("._"))
+            candidates = (Path(folder, name) for name in sorted(names) if not name.endswith(PARTIAL_SUFFIX))
+            yield from (file for file in candidates if file.is_file() and not file.name.startswith("._"))
 
 
 def _name_pattern(path: Path) -> str:
@@ -60,10 +60,10 @@ def discover(paths: list[PathLike], step: int | None, options: ReadOptions, note
     devices = [path for path, identity in traces.items() if not identity.is_host]
     hosts = [path for path, identity in traces.items() if identity.is_host]
     if not devices:
-        found = "only execution traces, which have no times" if hosts else "no trace"
+        what = "only execution traces, which have no times" if hosts else "no trace"
         reasons = "".join(f"\n{reason}" for reason in result.passed_over[:5])
         raise ChakraError(
-            f"Found {found} in {', '.join(map(str, paths))}.{reasons}",
+            f"Found {what} in {', '.join(map(str, paths))}.{reasons}",
             "Each rank needs its Kineto trace, from torch.profiler.",
         )
     devices_of_rank, hosts_of_rank = _by_rank(devices, hosts, traces, result, notes)
@@ -97,23 +97,19 @@ def _by_rank(
     for device in devices:
         rank = traces[device].rank
         if rank is None:
-            twins = hosts_of_pid.get(traces[device].pid, [])
-            rank = named.get(device, named.get(twins[0]) if len(twins) == 1 else None)
+            same_process = hosts_of_pid.get(traces[device].pid, [])
+            rank = named.get(device, named.get(same_process[0]) if len(same_process) == 1 else None)
             rank = 0 if rank is None and len(devices) == 1 else rank
-            notes.count(
-                "guessed",
-                "rank_from_name",
-                "ranks that the traces do not record, taken from file names",
-                len(devices) > 1,
-            )
+            if len(devices) > 1:
+                notes.count("guessed", "rank_from_name", "ranks that the traces do not record, taken from file names")
         if rank is None:
             result.problems.append(f"Cannot tell the rank of {device}: put it in the file's name, as in rank3.json.")
         else:
             devices_of_rank[rank].append(device)
 
     ranks_of_pid = defaultdict(set)
-    for rank, found in devices_of_rank.items():
-        for device in found:
+    for rank, rank_devices in devices_of_rank.items():
+        for device in rank_devices:
             ranks_of_pid[traces[device].pid].add(rank)
     hosts_of_rank = defaultdict(list)
     for host in hosts:
@@ -128,21 +124,22 @@ def _by_rank(
 
 def _pair(devices_of_rank: Files, hosts_of_rank: Files, result: Discovery) -> None:
     for rank in sorted(devices_of_rank.keys() | hosts_of_rank.keys()):
-        own_devices, own_hosts = devices_of_rank.get(rank, []), hosts_of_rank.get(rank, [])
-        if len(own_devices) > 1 or len(own_hosts) > 1:
-            kind, rivals = ("Kineto", own_devices) if len(own_devices) > 1 else ("execution", own_hosts)
+        rank_devices = devices_of_rank.get(rank, [])
+        rank_hosts = hosts_of_rank.get(rank, [])
+        if len(rank_devices) > 1 or len(rank_hosts) > 1:
+            kind, rivals = ("Kineto", rank_devices) if len(rank_devices) > 1 else ("execution", rank_hosts)
             listed = " and ".join(map(str, rivals))
             result.failures[rank] = f"It has {len(rivals)} {kind} traces: {listed}.\nGive the files of one run only."
-        elif not own_devices:
-            result.failures[rank] = f"Its Kineto trace is missing; {own_hosts[0]} alone has no times."
+        elif not rank_devices:
+            result.failures[rank] = f"Its Kineto trace is missing; {rank_hosts[0]} alone has no times."
         else:
-            result.pairs[rank] = own_devices[0], next(iter(own_hosts), None)
+            result.pairs[rank] = rank_devices[0], next(iter(rank_hosts), None)
 
 
 def _rank_of_host(
     host: Path, ranks: set[int], named: int | None, devices: dict[int, list[Path]], sharing_pid: int
 ) -> int | None:
-    """Machines can repeat each other's pids; then the name decides, or the folder."""
+    """Return the rank of an execution trace, by its pid. Machines can repeat pids; then its name or its folder decides."""
     if len(ranks) == 1 and (sharing_pid == 1 or named is None or named in devices):
         return next(iter(ranks))
     beside = [rank for rank in ranks if devices[rank][0].parent == host.parent]
@@ -154,13 +151,15 @@ def _rank_of_host(
 
 
 def _ranks_from_names(paths: list[Path]) -> dict[Path, int]:
-    """The number after "rank", else the smallest number that tells all the files apart."""
+    """Take the number after "rank" in each path, or else the smallest number that tells all the files apart."""
     explicit = {path: _RANK_IN_NAME.findall(os.path.join(*path.parts[-2:])) for path in paths}
     if all(explicit.values()):
-        return {path: int(found[-1]) for path, found in explicit.items()}
+        return {path: int(numbers_after_rank[-1]) for path, numbers_after_rank in explicit.items()}
     numbers = [[int(number) for number in re.findall(r"\d{1,30}", str(path))][::-1] for path in paths]
     columns = [column for column in zip(*numbers, strict=False) if len(set(column)) == len(paths) > 1]
     best = min(columns, key=max, default=None)
     if best is None or max(best) > max(1024, 64 * len(paths)):
-        return {path: int(found[-1]) for path, found in explicit.items() if found}
+        return {
+            path: int(numbers_after_rank[-1]) for path, numbers_after_rank in explicit.items() if numbers_after_rank
+        }
     return dict(zip(paths, best, strict=True))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from chakra_tools.edits.data_parallel_groups import find_replicas
-from chakra_tools.edits.selection import require_our_graphs
+from chakra_tools.edits.selection import chosen_ranks, require_our_graphs
 from chakra_tools.errors import ChakraError
 from chakra_tools.model.job import Job
 from chakra_tools.notes import Note, Notes
@@ -46,22 +47,26 @@ class BalanceResult:
 
 
 def place_greedily(units: list[Unit], ranks: int, cap: int | None) -> Assignment | None:
-    """The slowest unit first, each on the least busy rank that has room."""
-    places = [RankLoad(rank, 0, 0, []) for rank in range(min(ranks, len(units)))]
+    """Place the slowest unit first, each on the least busy rank that has room. Return None if one fits nowhere."""
+    loads = [RankLoad(rank, 0, 0, []) for rank in range(min(ranks, len(units)))]
     for unit in sorted(units, key=lambda unit: (-unit.time_us, -unit.memory_bytes)):
-        roomy = [place for place in places if cap is None or place.memory_bytes + unit.memory_bytes <= cap]
-        if not roomy:
+        with_room = [load for load in loads if cap is None or load.memory_bytes + unit.memory_bytes <= cap]
+        if not with_room:
             return None
-        place = min(roomy, key=lambda place: (place.time_us, place.memory_bytes))
-        place.time_us, place.bytes = place.time_us + unit.time_us, place.bytes + unit.bytes
-        place.memory_bytes += unit.memory_bytes
-        place.units.append(unit.name)
-    busiest, peak = max(place.time_us for place in places), max(place.memory_bytes for place in places)
-    return Assignment(busiest, max(place.bytes for place in places), places, peak)
+        load = min(with_room, key=lambda load: (load.time_us, load.memory_bytes))
+        load.time_us = load.time_us + unit.time_us
+        load.bytes = load.bytes + unit.bytes
+        load.memory_bytes += unit.memory_bytes
+        load.units.append(unit.name)
+    busiest = max(load.time_us for load in loads)
+    peak = max(load.memory_bytes for load in loads)
+    return Assignment(busiest, max(load.bytes for load in loads), loads, peak)
 
 
 def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float) -> BalanceResult:
-    largest, total = max(units, key=lambda unit: unit.memory_bytes), sum(unit.memory_bytes for unit in units)
+    """Search, by bisection, for the lowest cap on memory that costs no more time than `tolerance`."""
+    largest = max(units, key=lambda unit: unit.memory_bytes)
+    total = sum(unit.memory_bytes for unit in units)
     need = largest.memory_bytes
     if memory is not None and need > memory:
         cause = f"The unit {largest.name!r} fits nowhere: it needs {size(need)}; a rank has {size(memory)}."
@@ -73,12 +78,16 @@ def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float)
     if greedy is None or best is None:
         cause = f"Found no way to fit the units in {size(memory or 0)} a rank; greedy may miss one that exists."
         raise ChakraError(cause, "Raise --memory or --ranks.")
-    runs, low, high = 1, max(-(-total // ranks), need), greedy.peak_memory_bytes
+    runs = 1
+    low = max(math.ceil(total / ranks), need)
+    high = greedy.peak_memory_bytes
     while high - low > high // _PRECISION:
         cap = (low + high) // 2
-        plan, runs = place_greedily(units, ranks, cap), runs + 1
+        plan = place_greedily(units, ranks, cap)
+        runs = runs + 1
         if plan is not None and plan.busiest_us <= greedy.busiest_us * (1 + tolerance):
-            best, high = plan, plan.peak_memory_bytes
+            best = plan
+            high = plan.peak_memory_bytes
         else:
             low = cap + 1
     for plan in (greedy, best):
@@ -97,18 +106,18 @@ def balance_job(
 ) -> BalanceResult:
     """Plan where the operators or annotated regions that match `units` should live. `memory` is bytes a rank."""
     require_our_graphs(job, "chakra balance")
-    if absent := set(from_ranks or ()).difference(job.ranks):
-        raise ChakraError(f"The job has no rank {rank_list(absent)}.", f"Its ranks are {rank_list(job.ranks)}.")
+    chosen_ranks(job, from_ranks)  # so that a rank which the job lacks is refused at once
     notes = Notes()
     by_rank = _units_of(job, units, from_ranks) if from_ranks else _units_of_one_replica(job, units, notes)
-    for rank, found in by_rank.items() if len(by_rank) > 1 else ():
-        for unit in found:
-            unit.name += f" (rank {rank})"
-    everything = [unit for found in by_rank.values() for unit in found]
+    if len(by_rank) > 1:
+        for rank, rank_units in by_rank.items():
+            for unit in rank_units:
+                unit.name += f" (rank {rank})"
+    everything = [unit for rank_units in by_rank.values() for unit in rank_units]
     if not everything:
         cause = f"No operator or annotation outside backward matches {units!r}."
         raise ChakraError(cause, "`chakra dump` lists the names.")
-    weightless = sum(not unit.bytes for unit in everything)
+    weightless = len([unit for unit in everything if not unit.bytes])
     notes.count("warning", "units_without_weights", "units in which no weights were found", weightless)
     if weights_only:
         everything = [Unit(unit.name, unit.time_us, unit.bytes) for unit in everything]
@@ -121,7 +130,8 @@ def balance_job(
 
 
 def _units_of(job: Job, units: str, ranks: Collection[int]) -> dict[int, list[Unit]]:
-    sources, wanted = dict(zip(job.ranks, job.sources, strict=True)), pattern(units)
+    sources = dict(zip(job.ranks, job.sources, strict=True))
+    wanted = pattern(units)
     return {rank: find_units(read_source(sources[rank]), wanted) for rank in sorted(ranks)}
 
 
@@ -132,7 +142,7 @@ def _units_of_one_replica(job: Job, units: str, notes: Notes) -> dict[int, list[
     except ChakraError:
         ranks = list(job.ranks)
     by_rank = _units_of(job, units, ranks)
-    if len({tuple((unit.name, unit.bytes) for unit in found) for found in by_rank.values()}) == 1:
+    if len({tuple((unit.name, unit.bytes) for unit in rank_units) for rank_units in by_rank.values()}) == 1:
         by_rank = dict(list(by_rank.items())[:1])
     if len(job.ranks) > 1:
         text = f"the model is what rank {rank_list(by_rank)} ran; --from-ranks chooses other ranks"

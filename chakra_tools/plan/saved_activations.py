@@ -10,26 +10,28 @@ from chakra_tools.kernels.tensors import Tensor
 
 
 @dataclass
-class Made:
-    at: int
+class Allocation:
+    made_at: int
     bytes: int
     last_read: int | None = None  # by a backward
 
 
 class Storages:
-    """Shown each operator in order."""
+    """Follows each storage, from the operator that makes it to the last backward operator that reads it."""
 
     def __init__(self) -> None:
-        self.latest: dict[int, Made] = {}
+        self.latest: dict[int, Allocation] = {}
         self.clock = 0
 
-    def forward(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Made]:
-        """Ids are reused, so a result that is none of its operator's inputs is new."""
+    def forward(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Allocation]:
+        """Return the storages that an operator made. Ids are reused, so a result that is none of its inputs is new."""
         self.clock += 1
         read = {tensor.storage for tensor in inputs}
-        made = {one.storage: Made(self.clock, one.bytes) for one in outputs if one.storage and one.storage not in read}
-        self.latest |= made
-        return list(made.values())
+        allocations = {
+            one.storage: Allocation(self.clock, one.bytes) for one in outputs if one.storage and one.storage not in read
+        }
+        self.latest |= allocations
+        return list(allocations.values())
 
     def backward(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.forward(inputs, outputs)
@@ -38,12 +40,11 @@ class Storages:
                 self.latest[tensor.storage].last_read = self.clock
 
 
-def most_kept(made: Iterable[Made]) -> int:
-    """At one time, so microbatches count only while they are in flight together."""
-    changes = [
-        change
-        for one in made
-        if one.last_read is not None
-        for change in ((one.at, one.bytes), (one.last_read, -one.bytes))
-    ]
+def peak_saved_bytes(allocations: Iterable[Allocation]) -> int:
+    """Return the most that is saved at one time, so microbatches count only while they are in flight together."""
+    changes = []
+    for allocation in allocations:
+        if allocation.last_read is not None:
+            changes.append((allocation.made_at, allocation.bytes))
+            changes.append((allocation.last_read, -allocation.bytes))
     return max(accumulate(growth for _, growth in sorted(changes)), default=0)

@@ -19,11 +19,14 @@ from chakra_tools.replay.timing import Timing
 
 
 def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) -> Timing:
+    """Speed up the matching operators and kernels, with all that runs or is launched inside them."""
     nodes = job.nodes
     matching = on_chosen_ranks(job, chosen, nodes.named(pattern(regex)))
     if not len(matching):
         raise ChakraError(f"No operator or kernel matches {regex!r}.", "`chakra dump` lists the names.")
-    on_host, inside, waits = matching[nodes.on_host[matching]], np.zeros(len(nodes), dtype=bool), Waits(job)
+    on_host = matching[nodes.on_host[matching]]
+    inside = np.zeros(len(nodes), dtype=bool)
+    waits = Waits(job)
     work = timing.work.copy() if len(on_host) else timing.work
     for index, regions in enumerate(nodes.split_by_rank(on_host)):
         if len(regions):
@@ -42,29 +45,33 @@ def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) 
 
 
 def _within(job: Job, rank_index: int, regions: Array) -> tuple[Array, Array]:
-    """The host nodes that start in a region, and where it ends. An annotation also holds what other threads do."""
-    nodes, own = job.nodes, job.nodes.by_rank[rank_index]
-    host = own.start + np.flatnonzero(nodes.on_host[own])
-    rows, until = [], []
+    """Return the host nodes that start in a region, and when that region ends. An annotation also covers other threads."""
+    nodes = job.nodes
+    rank_rows = job.nodes.by_rank[rank_index]
+    host = rank_rows.start + np.flatnonzero(nodes.on_host[rank_rows])
+    rows = []
+    until = []
     lanes = nodes.lane[host]
     for lane in np.flatnonzero(np.bincount(lanes - lanes.min())) + lanes.min():
         around = regions[(nodes.lane[regions] == lane) | (nodes.role[regions] == Role.ANNOTATION)]
         if len(around):
             spans = Spans.union(nodes.start[around], nodes.start[around] + np.maximum(nodes.length[around], 1))
             thread = host[lanes == lane]
-            places = spans.around(nodes.start[thread])
-            rows.append(thread[places != NO_ROW])
-            until.append(spans.end[places[places != NO_ROW]])
+            span_index = spans.around(nodes.start[thread])
+            rows.append(thread[span_index != NO_ROW])
+            until.append(spans.end[span_index[span_index != NO_ROW]])
     return np.concatenate(rows), np.concatenate(until)
 
 
 def _launched_from(job: Job, inside: Array) -> Array:
-    """A lazy graph's launch, which has no measured length, is not the launch of any one operator."""
-    nodes, edges, found = job.nodes, job.edges, np.zeros_like(inside)
+    """Return a mask of the device work that these host nodes launched. A lazy graph's launch belongs to no operator."""
+    nodes = job.nodes
+    edges = job.edges
+    launched = np.zeros_like(inside)
     parents = nodes.parent[nodes.off_host]
-    found[nodes.off_host] = (parents != NO_ROW) & inside[parents]
+    launched[nodes.off_host] = (parents != NO_ROW) & inside[parents]
     launches = edges.of_kind(EdgeKind.LAUNCH)
     sources = edges.source[launches]
-    is_own = (nodes.length[sources] > 0) | (nodes.duration[sources] > 0)
-    found[edges.target[launches[inside[sources] & is_own]]] = True
-    return found
+    is_traced_launch = (nodes.length[sources] > 0) | (nodes.duration[sources] > 0)
+    launched[edges.target[launches[inside[sources] & is_traced_launch]]] = True
+    return launched

@@ -22,12 +22,13 @@ def predicted_graphs(
     for info in graphs.infos:
         if machine.gpu and machine.gpu != info.machine.gpu:
             info.devices = [as_device(machine.gpu)]
-        info.machine, info.account.step_range = machine, step_range
+        info.machine = machine
+        info.account.step_range = step_range
     return agreed(add_replicas(graphs, run.job.members, layout) if layout else graphs, Notes())
 
 
 def with_network_speed(machine: Machine, speed: float) -> Machine:
-    """So that a later move starts from the links that these times hold for."""
+    """Scale the machine's bandwidths, so that a later prediction starts from the links that these times hold for."""
     links = {name: value * speed for name, value in machine.cluster.given().items() if name.endswith("bandwidth")}
     in_range = all(1e-6 <= value < 1e9 for value in links.values())
     return machine.on(cluster=replace(machine.cluster, **links)) if in_range else machine  # type: ignore[arg-type]

@@ -19,16 +19,20 @@ def rounded_ns(times: Array) -> Array:
 
 
 def gpu_speed(job: Job, timing: Timing, chosen: Array, speed: float) -> Timing:
-    """A transfer is the network's work."""
-    rows, work, lead = on_chosen_ranks(job, chosen, job.nodes.on_gpu), timing.work.copy(), timing.lead.copy()
-    places = np.searchsorted(job.nodes.off_host, rows)
-    work[rows], lead[places] = rounded_ns(work[rows] / speed), rounded_ns(lead[places] / speed)
+    """Speed up all work on streams. A collective's transfer is the network's work, and stays."""
+    rows = on_chosen_ranks(job, chosen, job.nodes.on_gpu)
+    work = timing.work.copy()
+    lead = timing.lead.copy()
+    positions = np.searchsorted(job.nodes.off_host, rows)
+    work[rows] = rounded_ns(work[rows] / speed)
+    lead[positions] = rounded_ns(lead[positions] / speed)
     return replace(timing, work=work, lead=lead)
 
 
 def scale_kernels(job: Job, timing: Timing, rows: Array, ratio: Array | float) -> Timing:
-    """A kernel that overlapped the one ahead of it has less work than length, and all of its length changes."""
-    nodes, work = job.nodes, timing.work.copy()
+    """Multiply kernels' lengths by `ratio`. That includes the part of a kernel that overlapped the one ahead of it."""
+    nodes = job.nodes
+    work = timing.work.copy()
     hidden = np.maximum(0, nodes.length[rows] - nodes.duration[rows])
     busy = np.maximum(0, work[rows] - timing.lead[np.searchsorted(nodes.off_host, rows)]) + hidden
     work[rows] = np.maximum(0, work[rows] - busy + rounded_ns(busy * ratio))
@@ -36,7 +40,8 @@ def scale_kernels(job: Job, timing: Timing, rows: Array, ratio: Array | float) -
 
 
 def host_speed(job: Job, timing: Timing, chosen: Array, speed: float) -> Timing:
-    nodes, work = job.nodes, timing.work.copy()
+    nodes = job.nodes
+    work = timing.work.copy()
     for index in np.flatnonzero(chosen).tolist():
         work[nodes.by_rank[index]] = rounded_ns(work[nodes.by_rank[index]] / speed)
     work[nodes.on_gpu] = timing.work[nodes.on_gpu]
@@ -45,7 +50,8 @@ def host_speed(job: Job, timing: Timing, chosen: Array, speed: float) -> Timing:
 
 def network_speed(job: Job, timing: Timing, chosen: Array, speed: float, group: str | None = None) -> Timing:
     """A collective goes at the pace of its slowest link."""
-    speeds, members = np.where(chosen[job.nodes.rank_index(job.comm_ops.node)], speed, 1.0), job.collectives.comm_op
+    speeds = np.where(chosen[job.nodes.rank_index(job.comm_ops.node)], speed, 1.0)
+    members = job.collectives.comm_op
     speeds[members] = job.collectives.least(speeds[members])
     if group is not None:
         names = groups_named(job, group)

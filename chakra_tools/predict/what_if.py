@@ -14,7 +14,8 @@ from chakra_tools.files import PathLike
 from chakra_tools.hardware.cluster import Cluster, cluster_given, in_gb_per_second
 from chakra_tools.hardware.gpu import Gpu, gpu_named
 
-_SLOWEST, _FASTEST = 1e-6, 1e12
+_SLOWEST = 1e-6
+_FASTEST = 1e12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +57,8 @@ class WhatIf:
 
     @property
     def files(self) -> list[PathLike]:
-        """What it may read."""
-        return [one for one in (self.gpu, self.traced_gpu, self.cluster) if isinstance(one, str | os.PathLike)]
+        """The files that it may read."""
+        return [value for value in (self.gpu, self.traced_gpu, self.cluster) if isinstance(value, str | os.PathLike)]
 
     @property
     def removes_profiler(self) -> bool:
@@ -68,33 +69,41 @@ class WhatIf:
         return [self.network_speed, *(self.network_speed * speed for speed in self.group_speeds.values())]
 
     def __post_init__(self) -> None:
+        self._check_speeds()
+        self._check_edits()
+        is_rank_list = isinstance(self.ranks, Collection) and all(isinstance(rank, Integral) for rank in self.ranks)
+        require(is_rank_list or self.ranks is None, "ranks", self.ranks, "a list of ranks, or None for all")
+
+        require(isinstance(self.gpu, str | os.PathLike | None), "gpu", self.gpu, "a name or a path")
+        require(
+            isinstance(self.traced_gpu, str | os.PathLike | None), "traced_gpu", self.traced_gpu, "a name or a path"
+        )
+        require(
+            isinstance(self.cluster, str | os.PathLike | Cluster | None), "cluster", self.cluster, "a name or a path"
+        )
+        _ = self.target_gpu, self.source_gpu, self.target_cluster  # so that a bad name or file is refused at once
+
+    def _check_speeds(self) -> None:
         for name in ("gpu_speed", "host_speed", "network_speed"):
             _require_speed(name, getattr(self, name))
         for name in ("group_speeds", "op_speeds"):
             speeds = getattr(self, name)
-            fits = isinstance(speeds, Mapping) and all(isinstance(key, str) for key in speeds)
-            require(fits, name, speeds, 'a dict from text to speeds, such as {"name": 2}')
+            is_by_text = isinstance(speeds, Mapping) and all(isinstance(key, str) for key in speeds)
+            require(is_by_text, name, speeds, 'a dict from text to speeds, such as {"name": 2}')
             for key, speed in speeds.items():
                 _require_speed(f"{name}[{key!r}]", speed)
-        syncs, on_stream, plan = self.no_host_syncs, self.collectives_on_compute_stream, self.graph_launch
+
+    def _check_edits(self) -> None:
+        for name in ("collectives_on_compute_stream", "without_profiler"):
+            require(getattr(self, name) in (False, True), name, getattr(self, name), "True or False")
+        syncs = self.no_host_syncs
         require(isinstance(syncs, str | None), "no_host_syncs", syncs, 'a regular expression, or "" for all syncs')
-        require(on_stream in (False, True), "collectives_on_compute_stream", on_stream, "True or False")
+        plan = self.graph_launch
         require(isinstance(plan, str | None), "graph_launch", plan, 'text such as "forward+backward,optimizer"')
         require(self.graph_mode in ("replay", "lazy"), "graph_mode", self.graph_mode, '"replay" or "lazy"')
-        require(self.without_profiler in (False, True), "without_profiler", self.without_profiler, "True or False")
         time = self.step_time_us
-        require(
-            time is None or (isinstance(time, Real) and 0 < float(time) < 1e15),
-            "step_time_us",
-            time,
-            "a positive number",
-        )
-        fits = isinstance(self.ranks, Collection) and all(isinstance(rank, Integral) for rank in self.ranks)
-        require(fits or self.ranks is None, "ranks", self.ranks, "a list of ranks, or None for all")
-        for name, kinds in (("gpu", ()), ("traced_gpu", ()), ("cluster", (Cluster,))):
-            value = getattr(self, name)
-            require(value is None or isinstance(value, (str, os.PathLike, *kinds)), name, value, "a name or a path")
-        _ = self.target_gpu, self.source_gpu, self.target_cluster  # so that a bad one is refused at once
+        is_time = time is None or (isinstance(time, Real) and 0 < float(time) < 1e15)
+        require(is_time, "step_time_us", time, "a positive number")
 
 
 def _require_speed(name: str, speed: object) -> None:

@@ -1,4 +1,4 @@
-"""Find which calls on different ranks are the same collective or transfer."""
+"""Find which comm ops on different ranks belong to the same collective or transfer."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def signature_of(comm: CommOp, with_size: bool = True) -> Signature:
     return kind, size
 
 
-class _Side(Struct):
+class _RankOps(Struct):
     rank: int
     origin: int | None
     steps: tuple[int, ...]
@@ -55,8 +55,8 @@ def match_collectives(view: JobView, members: Members) -> Matches:
     in_group: dict[str, dict[int, list[CommOp]]] = defaultdict(lambda: defaultdict(list))
     on_route: dict[tuple[int, int, str, int], dict[int, list[CommOp]]] = defaultdict(lambda: defaultdict(list))
     _find_any_sources(view)
-    for rank, one in view.items():
-        for comm in one.comm_ops:
+    for rank, rank_view in view.items():
+        for comm in rank_view.comm_ops:
             if comm.kind in TRANSFER_KINDS:
                 if comm.peer not in (-1, rank):
                     ends = (rank, comm.peer) if comm.kind == "send" else (comm.peer, rank)
@@ -73,8 +73,8 @@ def match_collectives(view: JobView, members: Members) -> Matches:
 
 def _find_any_sources(view: JobView) -> None:
     """A receive from any source takes the earliest send to it that no other receive accounts for."""
-    for rank, one in view.items():
-        receives = [comm for comm in one.comm_ops if comm.kind == "recv"]
+    for rank, rank_view in view.items():
+        receives = [comm for comm in rank_view.comm_ops if comm.kind == "recv"]
         open_receives = [comm for comm in receives if comm.peer < 0 and comm.local_peer < 0]
         if not open_receives:
             continue
@@ -86,14 +86,14 @@ def _find_any_sources(view: JobView) -> None:
 
 
 def _spare_sends(view: JobView, rank: int, receives: list[CommOp]) -> list[tuple[int, int, tuple[int, int]]]:
-    """In order of time: when each was sent, by whom, and its tag and size."""
-    named = Counter((comm.peer, comm.channel, comm.bytes) for comm in receives)
+    """Return the sends to this rank that no receive names: the time, the sender, and the tag and size of each."""
+    receives_left = Counter((comm.peer, comm.channel, comm.bytes) for comm in receives)
     spare = []
     for source, other in view.items():
         for comm in reversed(other.comm_ops):
             if comm.kind == "send" and comm.peer == rank:
-                named[source, comm.channel, comm.bytes] -= 1
-                if named[source, comm.channel, comm.bytes] < 0:
+                receives_left[source, comm.channel, comm.bytes] -= 1
+                if receives_left[source, comm.channel, comm.bytes] < 0:
                     spare.append(((other.info.origin or 0) + comm.start, source, (comm.channel, comm.bytes)))
     return sorted(spare)
 
@@ -104,43 +104,44 @@ def _match(
     if is_folded(view):
         ranks = tuple(rank for rank in ranks if rank in view)
     if any(rank not in view for rank in ranks):
-        matches.untraced += [comm for own in comm_ops.values() for comm in own]
+        matches.untraced += [comm for rank_ops in comm_ops.values() for comm in rank_ops]
         return []
-    sides = [_Side(rank, view[rank].info.origin, view[rank].info.steps, comm_ops.get(rank, [])) for rank in ranks]
+    sides = [_RankOps(rank, view[rank].info.origin, view[rank].info.steps, comm_ops.get(rank, [])) for rank in ranks]
     reference = max(sides, key=lambda side: len(side.comm_ops))
-    found: list[Match] = [{} for _ in reference.comm_ops]
+    candidates: list[Match] = [{} for _ in reference.comm_ops]
     aligner = _Aligner(reference, by_sequence)
     for side in sides:
-        for place, comm in zip(aligner.places(side), side.comm_ops, strict=True):
-            if place is not None and 0 <= place < len(found):
-                found[place][side.rank] = comm
-    whole = [match for match in found if len(match) == len(sides)]
-    if len(whole) * len(sides) < sum(map(len, comm_ops.values())):
-        matched = {id(comm) for match in whole for comm in match.values()}
-        matches.unmatched += [comm for own in comm_ops.values() for comm in own if id(comm) not in matched]
-    return whole
+        for index, comm in zip(aligner.counterparts(side), side.comm_ops, strict=True):
+            if index is not None and 0 <= index < len(candidates):
+                candidates[index][side.rank] = comm
+    complete = [match for match in candidates if len(match) == len(sides)]
+    if len(complete) * len(sides) < sum(map(len, comm_ops.values())):
+        matched = {id(comm) for match in complete for comm in match.values()}
+        matches.unmatched += [comm for rank_ops in comm_ops.values() for comm in rank_ops if id(comm) not in matched]
+    return complete
 
 
 class _Aligner:
-    """Lays one rank's calls beside those of a reference rank."""
+    """Lines up each rank's comm ops with those of a reference rank."""
 
-    def __init__(self, reference: _Side, by_sequence: bool) -> None:
+    def __init__(self, reference: _RankOps, by_sequence: bool) -> None:
         self.reference = reference
         self.keys = {with_size: reference.keys(with_size) for with_size in (True, False)}
         self.spans = reference.spans()
         numbers = [comm.sequence for comm in reference.comm_ops]
         usable = by_sequence and min(numbers) >= 0 and len(set(numbers)) == len(numbers)
-        self.by_sequence = {number: place for place, number in enumerate(numbers)} if usable else {}
+        self.by_sequence = {number: index for index, number in enumerate(numbers)} if usable else {}
 
-    def places(self, side: _Side) -> list[int | None]:
+    def counterparts(self, side: _RankOps) -> list[int | None]:
+        """Return, for each of the rank's comm ops, the index of its counterpart on the reference rank, or None."""
         count = len(side.comm_ops)
         if side is self.reference or not count:
             return list(range(count))
         if side.steps and side.steps == self.reference.steps and side.keys(True) == self.keys[True]:
             return list(range(count))  # the same calls in the same steps: order outranks numbers and times
         kinds = side.keys(False)
-        if places := self._by_sequence(side, kinds):
-            return places
+        if counterparts := self._by_sequence(side, kinds):
+            return counterparts
         timed = side.origin is not None and self.reference.origin is not None
         spans = side.spans()
         for with_size in (True, False):
@@ -151,24 +152,24 @@ class _Aligner:
                 return _by_occurrence(keys, self.keys[with_size])
             shift = self._best_shift(keys, self.keys[with_size], spans if timed else None)
             if shift is not None:
-                return [place + shift for place in range(count)]
+                return [index + shift for index in range(count)]
         return self._by_time(kinds, spans) if timed else _by_occurrence(kinds, self.keys[False])
 
-    def _by_sequence(self, side: _Side, kinds: list[Signature]) -> list[int | None]:
-        places = [self.by_sequence.get(comm.sequence) for comm in side.comm_ops] if self.by_sequence else []
-        found = [(place, kind) for place, kind in zip(places, kinds, strict=False) if place is not None]
-        if not found or any(self.keys[False][place] != kind for place, kind in found):
+    def _by_sequence(self, side: _RankOps, kinds: list[Signature]) -> list[int | None]:
+        """Match by PyTorch's sequence numbers. Return nothing if they cannot be trusted."""
+        indexes = [self.by_sequence.get(comm.sequence) for comm in side.comm_ops]
+        matched = [(index, kind) for index, kind in zip(indexes, kinds, strict=True) if index is not None]
+        if not matched or any(self.keys[False][index] != kind for index, kind in matched):
             return []
-        # Numbers that a process counts over all its groups skip differently on each rank.
-        numbers = [comm.sequence for comm in side.comm_ops], list(self.by_sequence)
-        first, last = max(map(min, numbers)), min(map(max, numbers))
-        own, others = ({number for number in one if first <= number <= last} for one in numbers)
-        return places if 4 * len(own ^ others) <= len(own | others) and not self._skips_alone(*numbers) else []
 
-    @staticmethod
-    def _skips_alone(own: list[int], others: list[int]) -> bool:
-        strides = [median(b - a for a, b in pairwise(numbers)) for numbers in (own, others) if len(numbers) > 1]
-        return len(set(strides)) > 1
+        # Some releases count over all of a process's groups. Such numbers skip differently on each rank.
+        numbers = [comm.sequence for comm in side.comm_ops]
+        reference_numbers = list(self.by_sequence)
+        shared_range = range(max(min(numbers), min(reference_numbers)), min(max(numbers), max(reference_numbers)) + 1)
+        here = {number for number in numbers if number in shared_range}
+        there = {number for number in reference_numbers if number in shared_range}
+        mostly_agree = 4 * len(here ^ there) <= len(here | there)
+        return indexes if mostly_agree and not _strides_differ(numbers, reference_numbers) else []
 
     def _in_order_will_do(self, spans: list[tuple[int, int]]) -> bool:
         """A send may end before its receive starts, so on a route a few that overlap are enough."""
@@ -186,40 +187,52 @@ class _Aligner:
     def _best_shift(
         self, keys: list[Signature], wanted: list[Signature], spans: list[tuple[int, int]] | None
     ) -> int | None:
-        """The window's edges cut calls off the ends. Prefer calls that ran at one time, then the fewest cut."""
+        """Return by how many places the two lists are apart, where the window's edges have cut comm ops off.
+
+        A shift at which the comm ops ran at the same time is best, and otherwise the one that matches the most.
+        """
         shifts = {*range(-_SHIFTS_TRIED, _SHIFTS_TRIED + 1), len(wanted) - len(keys)}
         if spans:
-            ends = [end for _, end in self.spans]
-            for place in (0, len(spans) // 2, len(spans) - 1):
-                nearest = bisect_left(ends, spans[place][1]) - place
+            reference_ends = [end for _, end in self.spans]
+            for index in (0, len(spans) // 2, len(spans) - 1):
+                nearest = bisect_left(reference_ends, spans[index][1]) - index
                 shifts |= {nearest - 1, nearest}
+
         scores = {}
         for shift in shifts:
-            own, others = max(0, -shift), max(0, shift)
-            length = min(len(keys) - own, len(wanted) - others)
-            if length <= 0 or keys[own : own + length] != wanted[others : others + length]:
+            first = max(0, -shift)
+            reference_first = max(0, shift)
+            length = min(len(keys) - first, len(wanted) - reference_first)
+            if length <= 0 or keys[first : first + length] != wanted[reference_first : reference_first + length]:
                 continue
-            together, spread, distance = False, 0.0, 0.0
+            ran_together = False
+            usual_lag = 0.0
+            scatter = 0.0
             if spans:
-                lags = [a[1] - b[1] for a, b in zip(spans[own : own + length], self.spans[others:], strict=False)]
-                lag = median(lags)
-                together, distance = 2 * self._overlaps(spans, shift) > length, abs(lag)
-                spread = median(abs(one - lag) for one in lags)
-            if together or 2 * length >= len(keys):
-                scores[shift] = together, -distance if together else length, -spread, -abs(shift)
+                pairs = zip(spans[first : first + length], self.spans[reference_first:], strict=False)
+                lags = [span[1] - reference_span[1] for span, reference_span in pairs]
+                usual_lag = median(lags)
+                scatter = median(abs(lag - usual_lag) for lag in lags)
+                ran_together = 2 * self._overlaps(spans, shift) > length
+            if ran_together or 2 * length >= len(keys):
+                quality = -abs(usual_lag) if ran_together else length
+                scores[shift] = (ran_together, quality, -scatter, -abs(shift))
         return max(scores, key=scores.__getitem__, default=None)
 
     def _by_time(self, kinds: list[Signature], spans: list[tuple[int, int]]) -> list[int | None]:
-        places: list[int | None] = []
-        place = 0
+        indexes: list[int | None] = []
+        first_open = 0
         for kind, span in zip(kinds, spans, strict=True):
-            while place < len(self.spans) and self.spans[place][1] + _OVERLAP_SLACK < span[0]:
-                place += 1
-            nearby = range(place, min(place + _SHIFTS_TRIED, len(self.spans)))
-            found = next((p for p in nearby if self.keys[False][p] == kind and _overlap(span, self.spans[p])), None)
-            places.append(found)
-            place = place if found is None else found + 1
-        return places
+            while first_open < len(self.spans) and self.spans[first_open][1] + _OVERLAP_SLACK < span[0]:
+                first_open += 1
+            nearby = range(first_open, min(first_open + _SHIFTS_TRIED, len(self.spans)))
+            counterpart = next(
+                (index for index in nearby if self.keys[False][index] == kind and _overlap(span, self.spans[index])),
+                None,
+            )
+            indexes.append(counterpart)
+            first_open = first_open if counterpart is None else counterpart + 1
+        return indexes
 
 
 def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
@@ -227,8 +240,15 @@ def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
 
 
 def _by_occurrence(keys: list[Signature], wanted: list[Signature]) -> list[int | None]:
-    """The nth call of a kind meets the nth of that kind."""
-    places = defaultdict(list)
-    for place, key in reversed(list(enumerate(wanted))):
-        places[key].append(place)
-    return [places[key].pop() if places[key] else None for key in keys]
+    """Match the nth comm op of each kind with the reference's nth of that kind."""
+    indexes = defaultdict(list)
+    for index, key in reversed(list(enumerate(wanted))):
+        indexes[key].append(index)
+    return [indexes[key].pop() if indexes[key] else None for key in keys]
+
+
+def _strides_differ(*sequences: list[int]) -> bool:
+    strides = {
+        median(later - earlier for earlier, later in pairwise(numbers)) for numbers in sequences if len(numbers) > 1
+    }
+    return len(strides) > 1

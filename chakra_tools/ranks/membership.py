@@ -40,7 +40,7 @@ class _Use(Struct, eq=False, dict=True):
 
 
 def resolve_groups(view: JobView, given: Groups, notes: Notes) -> Members:
-    """Renames groups on the nodes and in the metadata. Groups that cannot be decided are missing from the result."""
+    """Return the members of each group that can be decided. Groups are renamed in the comm ops and the metadata."""
     world = tuple(range(world_size(view)))
     uses = _uses(view)
     for use in uses:
@@ -87,15 +87,15 @@ def _enter(use: _Use, members: Members) -> None:
 
 def _uses(view: JobView) -> list[_Use]:
     uses: list[_Use] = []
-    for rank, one in view.items():
-        groups = {group.name: group for group in one.info.groups}
-        found: dict[str, _Use] = {}
-        for comm in one.comm_ops:
+    for rank, rank_view in view.items():
+        groups = {group.name: group for group in rank_view.info.groups}
+        by_group: dict[str, _Use] = {}
+        for comm in rank_view.comm_ops:
             if comm.group in groups:
-                if comm.group not in found:
-                    found[comm.group] = _Use(rank, groups[comm.group], one.info.origin or 0)
-                found[comm.group].comm_ops.append(comm)
-        uses += found.values()
+                if comm.group not in by_group:
+                    by_group[comm.group] = _Use(rank, groups[comm.group], rank_view.info.origin or 0)
+                by_group[comm.group].comm_ops.append(comm)
+        uses += by_group.values()
     return uses
 
 
@@ -105,41 +105,46 @@ def _from_file(use: _Use, given: Groups) -> tuple[int, ...]:
 
 
 def _fits(use: _Use, ranks: tuple[int, ...]) -> bool:
-    place = sorted(ranks).index(use.rank)
-    own_peer = any(comm.local_peer == place for comm in use.comm_ops if comm.kind in TRANSFER_KINDS)
-    return use.group.size in (0, len(ranks)) and use.group.position in (-1, place) and not own_peer
+    position = sorted(ranks).index(use.rank)
+    sends_to_itself = any(comm.local_peer == position for comm in use.comm_ops if comm.kind in TRANSFER_KINDS)
+    return use.group.size in (0, len(ranks)) and use.group.position in (-1, position) and not sends_to_itself
 
 
 def _by_elimination(uses: list[_Use], given: Groups) -> None:
-    """A pointer is the listed group whose members all make such calls, and which the rank's other groups are not."""
+    """Decide a group from the groups file: it is the one whose members all make the same comm ops, and which none of
+    the rank's other groups is.
+    """
     if all(use.group.ranks for use in uses):
         return
-    by_rank, listed = defaultdict(list), defaultdict(set)
+    by_rank = defaultdict(list)
+    listed = defaultdict(set)
     for use in uses:
         by_rank[use.rank].append(use)
     for ranks in map(tuple, given.values()):
         for rank in ranks:
             listed[rank].add(ranks)
 
-    def alike(use: _Use, ranks: tuple[int, ...]) -> bool:
+    def all_use_it_alike(use: _Use, ranks: tuple[int, ...]) -> bool:
         others = (by_rank[rank] for rank in ranks if rank in by_rank)
-        return all(any(_fits(other, ranks) and other.signature == use.signature for other in own) for own in others)
+        return all(
+            any(_fits(other, ranks) and other.signature == use.signature for other in rank_uses) for rank_uses in others
+        )
 
-    for rank, own in by_rank.items():
+    for rank, rank_uses in by_rank.items():
         for _ in range(2):  # one that is decided can decide another
-            for use in sorted(own, key=lambda use: not use.signature):
+            for use in sorted(rank_uses, key=lambda use: not use.signature):
                 if not use.group.ranks:
-                    fitting = {ranks for ranks in listed[rank] if _fits(use, ranks) and alike(use, ranks)}
-                    use.group.ranks = _only_one_left(use, fitting, own)
+                    fitting = {ranks for ranks in listed[rank] if _fits(use, ranks) and all_use_it_alike(use, ranks)}
+                    use.group.ranks = _only_one_left(use, fitting, rank_uses)
 
 
-def _only_one_left(use: _Use, fitting: set[tuple[int, ...]], own: list[_Use]) -> tuple[int, ...]:
-    spare = fitting - {other.group.ranks for other in own if len(fitting) > 1 or not use.signature}
+def _only_one_left(use: _Use, fitting: set[tuple[int, ...]], rank_uses: list[_Use]) -> tuple[int, ...]:
+    spare = fitting - {other.group.ranks for other in rank_uses if len(fitting) > 1 or not use.signature}
     return spare.pop() if len(spare) == 1 else ()
 
 
 def _by_name(uses: list[_Use], world: tuple[int, ...], notes: Notes) -> None:
-    """Long rank lists are abbreviated, and other tools' graphs have none; the users of a name are its members."""
+    """Take the ranks that use a name for its members. Long lists of ranks are shortened, and other tools write none."""
     by_name = defaultdict(list)
     for use in uses:
         by_name[use.group.name].append(use)
@@ -160,14 +165,15 @@ def _by_name(uses: list[_Use], world: tuple[int, ...], notes: Notes) -> None:
 
 
 def _by_behaviour(uses: list[_Use], world: tuple[int, ...], view: JobView, notes: Notes) -> None:
-    """Old traces know a group by a pointer, which differs from rank to rank. Members make the same calls."""
+    """Old traces know a group only by a pointer, which differs from rank to rank. Its members make the same comm ops."""
     groups_of_rank: dict[int, int] = defaultdict(int)
     for use in uses:
-        groups_of_rank[use.rank] += len(use.group.ranks) != 1
-    sole = all(count <= 1 for count in groups_of_rank.values())
+        if len(use.group.ranks) != 1:
+            groups_of_rank[use.rank] += 1
+    only_one_group = all(count <= 1 for count in groups_of_rank.values())
     clusters = defaultdict(list)
     for use in uses:
-        if not use.group.ranks and (use.group.size == len(world) or (sole and not use.group.size)):
+        if not use.group.ranks and (use.group.size == len(world) or (only_one_group and not use.group.size)):
             use.group.ranks = world
         clusters[use.group.size, use.signature].append(use)
     for (size, signature), cluster in clusters.items():
@@ -177,7 +183,7 @@ def _by_behaviour(uses: list[_Use], world: tuple[int, ...], view: JobView, notes
 
 def _decide_cluster(cluster: list[_Use], size: int, world: tuple[int, ...], traced: int, notes: Notes) -> None:
     if size:
-        for team in _partition(cluster, size, whole=traced == len(world)):
+        for team in _partition(cluster, size, all_traced=traced == len(world)):
             ranks = tuple(sorted(use.rank for use in team))
             for use in team:
                 use.group.ranks = ranks
@@ -188,10 +194,10 @@ def _decide_cluster(cluster: list[_Use], size: int, world: tuple[int, ...], trac
             use.group.ranks = world
 
 
-def _partition(cluster: list[_Use], size: int, whole: bool) -> list[list[_Use]]:
+def _partition(cluster: list[_Use], size: int, all_traced: bool) -> list[list[_Use]]:
     if len(cluster) == size:
-        return [cluster] if _plausible(cluster) and (whole or _end_together(cluster)) else []
-    if not whole or len(cluster) % size:
+        return [cluster] if _plausible(cluster) and (all_traced or _end_together(cluster)) else []
+    if not all_traced or len(cluster) % size:
         return []
     return _by_position(cluster, size) or _by_timing(cluster, size)
 
@@ -204,7 +210,7 @@ def _end_together(team: list[_Use]) -> bool:
 def _plausible(team: list[_Use]) -> bool:
     ordered = sorted(team, key=lambda use: use.rank)
     distinct = len({use.rank for use in team}) == len(team)
-    return distinct and all(use.group.position in (-1, place) for place, use in enumerate(ordered))
+    return distinct and all(use.group.position in (-1, position) for position, use in enumerate(ordered))
 
 
 def _by_position(cluster: list[_Use], size: int) -> list[list[_Use]]:
@@ -212,30 +218,30 @@ def _by_position(cluster: list[_Use], size: int) -> list[list[_Use]]:
     teams: list[list[_Use]] = []
     waiting_for: dict[int, list[list[_Use]]] = defaultdict(list)
     for use in sorted(cluster, key=lambda use: use.rank):
-        place = use.group.position
-        if place == 0:
+        position = use.group.position
+        if position == 0:
             teams.append([])
             waiting_for[0].append(teams[-1])
-        if len(waiting_for[place]) != 1:
+        if len(waiting_for[position]) != 1:
             return []
-        team = waiting_for[place].pop()
+        team = waiting_for[position].pop()
         team.append(use)
-        waiting_for[place + 1].append(team)
+        waiting_for[position + 1].append(team)
     return teams if all(len(team) == size and _plausible(team) for team in teams) else []
 
 
 def _by_timing(cluster: list[_Use], size: int) -> list[list[_Use]]:
-    """Members finish each collective together."""
+    """Split ranks into groups by when they finish each collective, which members do together."""
     ends = {use: use.ends() for use in cluster}
     zero = ends[cluster[0]][0]
     ordered = sorted(cluster, key=lambda use: fmean(end - zero for end in ends[use]))
     teams = [ordered[first : first + size] for first in range(0, len(ordered), size)]
 
-    def distance(a: _Use, b: _Use) -> float:
-        return median(abs(x - y) for x, y in zip(ends[a], ends[b], strict=True))
+    def distance(a: _Use, second: _Use) -> float:
+        return median(abs(x - other_end) for x, other_end in zip(ends[a], ends[second], strict=True))
 
     within = max(distance(team[0], use) for team in teams for use in team)
-    between = min(distance(teams[place - 1][-1], teams[place][0]) for place in range(1, len(teams)))
+    between = min(distance(teams[index - 1][-1], teams[index][0]) for index in range(1, len(teams)))
     return teams if between > _CLEAR_MARGIN * within + 2000 and all(map(_plausible, teams)) else []
 
 
@@ -245,10 +251,10 @@ def _name_alike(uses: list[_Use]) -> None:
     for use in uses:
         by_members[use.group.ranks][use.rank].append(use)
     for ranks, users in by_members.items():
-        alike = len({tuple(sorted(use.signature for use in own)) for own in users.values()}) == 1
-        same_count = len({len(own) for own in users.values()}) == 1
+        alike = len({tuple(sorted(use.signature for use in rank_uses)) for rank_uses in users.values()}) == 1
+        same_count = len({len(rank_uses) for rank_uses in users.values()}) == 1
         stem = rank_list(ranks)
         stem = f"ranks {stem}" if len(stem) < 40 else f"ranks-{zlib.crc32(stem.encode()):08x}"
-        for own in users.values():
-            for place, use in enumerate(sorted(own, key=lambda use: use.signature) if alike else own):
-                use.group.name = f"{stem} #{place + 1}" if place and same_count else stem
+        for rank_uses in users.values():
+            for index, use in enumerate(sorted(rank_uses, key=lambda use: use.signature) if alike else rank_uses):
+                use.group.name = f"{stem} #{index + 1}" if index and same_count else stem

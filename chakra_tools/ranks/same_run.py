@@ -1,4 +1,4 @@
-"""Refuse ranks that are not of one run. Their calls would pair up, and give a replay that means nothing."""
+"""Refuse ranks that are not of one run. Their collectives would pair up, and give a replay that means nothing."""
 
 from __future__ import annotations
 
@@ -28,31 +28,41 @@ def _differing(view: JobView) -> tuple[str, str] | None:
     ]
     for describe in descriptions:
         ranks = defaultdict(list)
-        for rank, one in view.items():
-            if description := describe(one.info):
+        for rank, rank_view in view.items():
+            if description := describe(rank_view.info):
                 ranks[description].append(rank)
         if len(ranks) > 1:
-            return ", and ".join(f"rank {rank_list(own)} is {what}" for what, own in list(ranks.items())[:3]), _ADVICE
+            return ", and ".join(f"rank {rank_list(same)} is {what}" for what, same in list(ranks.items())[:3]), _ADVICE
     return None
 
 
 def _apart(view: JobView) -> tuple[str, str] | None:
-    """Step numbers alone prove nothing: a profiler counts from whenever it was started."""
-    windows = {
-        r: (i.origin, i.origin + (i.profiled or 0)) for r, one in view.items() if (i := one.info).origin is not None
-    }
-    if len(windows) < 2 or any(note.key == CLOCKS_IGNORED for one in view.values() for note in one.info.account.notes):
+    """Return a cause and advice if the ranks ran at different times.
+
+    Different step numbers alone prove nothing, since a profiler counts from whenever it was started.
+    """
+    infos = {rank: rank_view.info for rank, rank_view in view.items()}
+    starts = {rank: info.origin for rank, info in infos.items() if info.origin is not None}
+    ends = {rank: start + (infos[rank].profiled or 0) for rank, start in starts.items()}
+    if len(starts) < 2 or any(note.key == CLOCKS_IGNORED for info in infos.values() for note in info.account.notes):
         return None
-    early, late = min(windows, key=lambda rank: windows[rank][1]), max(windows, key=lambda rank: windows[rank][0])
-    first, last, gap = view[early].info, view[late].info, windows[late][0] - windows[early][1]
-    shorter = min(first.profiled or 0, last.profiled or 0)
-    if first.steps and last.steps and set(first.steps).isdisjoint(last.steps) and -2 * gap < shorter:
-        cause = f"rank {early} has step {rank_list(first.steps)}, and rank {late} step {rank_list(last.steps)}"
+
+    early_rank = min(ends, key=ends.__getitem__)
+    late_rank = max(starts, key=starts.__getitem__)
+    early = infos[early_rank]
+    late = infos[late_rank]
+    gap = starts[late_rank] - ends[early_rank]
+    shorter_window = min(early.profiled or 0, late.profiled or 0)
+    barely_overlap = -gap < shorter_window / 2
+    if early.steps and late.steps and set(early.steps).isdisjoint(late.steps) and barely_overlap:
+        cause = (
+            f"rank {early_rank} has step {rank_list(early.steps)}, and rank {late_rank} step {rank_list(late.steps)}"
+        )
         return cause, "Give each rank's trace of the same steps."
-    one_clock = (
-        bool(first.host_name) and first.host_name == last.host_name and view[early].comm_ops and view[late].comm_ops
-    )
-    if gap > (0 if one_clock else _MOST_CLOCK_ERROR):
-        cause = f"they are of different runs, as rank {late} starts {ms(gap)} after rank {early} ends"
+
+    share_a_host = bool(early.host_name) and early.host_name == late.host_name
+    must_overlap = share_a_host and view[early_rank].comm_ops and view[late_rank].comm_ops
+    if gap > (0 if must_overlap else _MOST_CLOCK_ERROR):
+        cause = f"they are of different runs, as rank {late_rank} starts {ms(gap)} after rank {early_rank} ends"
         return cause, f"{_ADVICE} If only their clocks differ, convert with --ignore-clocks."
     return None

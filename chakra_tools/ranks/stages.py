@@ -7,7 +7,9 @@ from chakra_tools.ranks.view import view_of
 
 
 def stages_of(graphs: Graphs) -> list[int] | None:
-    """By rank index; None without a pipeline. A stage follows the one whose data it needs before it can send any."""
+    """Return each rank's pipeline stage, or None without a pipeline. A stage follows the rank that it first receives
+    from.
+    """
     follows = {}
     for rank, one in view_of(graphs).items():
         transfers = [comm for comm in one.comm_ops if comm.peer >= 0 and not comm.is_from_all_to_all]
@@ -21,5 +23,7 @@ def stages_of(graphs: Graphs) -> list[int] | None:
             chain.append(follows[chain[-1]])
         if chain[-1] not in stages and (chain[-1] in follows or chain[-1] not in graphs.ranks):
             return None  # a ring, or a stage that was not traced
-        stages.update(zip(reversed(chain), range(stages.get(chain[-1], 0), 1 << 30), strict=False))
+        first_stage = stages.get(chain[-1], 0)
+        for stage, member in enumerate(reversed(chain), first_stage):
+            stages[member] = stage
     return [stages[rank] for rank in graphs.ranks] if follows else None

@@ -1,4 +1,4 @@
-"""A job's communication alone: all that the steps across ranks may hold."""
+"""A view of a job that has only its metadata and its comm ops, which is all that the passes across ranks need."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ def world_size(view: JobView) -> int:
 
 
 def is_folded(view: JobView) -> bool:
-    """Whether its graphs stand for the ranks that have none, so that nobody waits for those."""
+    """Tell whether the graphs stand for the ranks that have none, so that nobody waits for those."""
     return next(iter(view.values())).info.account.folded
 
 
 def adopt_foreign(view: JobView, groups: Groups) -> None:
-    """Another tool's graph says only what the simulator reads. Take that for what was called."""
+    """Fill in the comm ops of another tool's graphs, which hold only what the simulator reads."""
     foreign = [rank for rank in view.values() if rank.info.origin is None]
     if not foreign:
         return
@@ -57,11 +57,13 @@ def adopt_foreign(view: JobView, groups: Groups) -> None:
 def _adopt(comm: CommOp, world: int) -> None:
     simulated = comm.simulated
     comm.bytes = -1 if simulated.comm_size is None else max(0, simulated.comm_size)
-    comm.group = DEFAULT_GROUP
     if simulated.type == COLLECTIVE:
         name = collective_name(simulated.comm_type)
-        comm.kind, comm.group = name if name in COLLECTIVE_NAMES else "unknown", simulated.pg_name or DEFAULT_GROUP
-    else:
-        comm.kind, peer = ("send", simulated.comm_dst) if simulated.type == SEND else ("recv", simulated.comm_src)
-        comm.peer = peer if peer is not None and 0 <= peer < world else -1
-        comm.channel = simulated.comm_tag or 0
+        comm.kind = name if name in COLLECTIVE_NAMES else "unknown"
+        comm.group = simulated.pg_name or DEFAULT_GROUP
+        return
+    peer = simulated.comm_dst if simulated.type == SEND else simulated.comm_src
+    comm.kind = "send" if simulated.type == SEND else "recv"
+    comm.group = DEFAULT_GROUP
+    comm.peer = peer if peer is not None and 0 <= peer < world else -1
+    comm.channel = simulated.comm_tag or 0

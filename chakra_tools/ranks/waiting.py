@@ -22,21 +22,27 @@ class Waiting(NamedTuple):
 
 
 def find_waiting(view: JobView, matches: Matches, notes: Notes) -> Waiting:
-    ran = [{r: c for r, c in match.items() if not c.is_mark or c.end > c.start} for match in matches.collectives]
-    ran = [match for match in ran if len(match) > 1 or is_folded(view)]
-    together = [match for match in ran if kind_of(match) in _END_TOGETHER]
-    if any(one.info.origin is None for one in view.values()):
+    collectives = []
+    for match in matches.collectives:
+        took_part = {rank: comm for rank, comm in match.items() if not comm.is_mark or comm.end > comm.start}
+        if len(took_part) > 1 or is_folded(view):
+            collectives.append(took_part)
+    ending_together = [match for match in collectives if kind_of(match) in _END_TOGETHER]
+
+    if any(rank_view.info.origin is None for rank_view in view.values()):
         text = (
             "these graphs have no shared clock: ranks start together, and a transfer takes its quickest member's time"
         )
         notes.say("guessed", "no_shared_clock", text)
-        rendezvous = [(match, [len(match)] * len(match)) for match in together]
-        return Waiting(rendezvous + [(match, [1, 2]) for match in matches.transfers], *[dict.fromkeys(view, 0)] * 2)
-    clocks = clock_offsets(view, together, matches.transfers)
-    text = "ranks whose clock was corrected from the collectives"
-    notes.count("repaired", "clocks_corrected", text, sum(map(bool, clocks.values())))
+        rendezvous = [(match, [len(match)] * len(match)) for match in ending_together]
+        rendezvous += [(match, [1, 2]) for match in matches.transfers]
+        return Waiting(rendezvous, offsets=dict.fromkeys(view, 0), clocks=dict.fromkeys(view, 0))
+
+    clocks = clock_offsets(view, ending_together, matches.transfers)
+    corrected = [rank for rank, offset in clocks.items() if offset]
+    notes.count("repaired", "clocks_corrected", "ranks whose clock was corrected from the collectives", len(corrected))
     offsets = _start_offsets(view, clocks)
-    return Waiting([_as_measured(match, offsets) for match in ran + matches.transfers], offsets, clocks)
+    return Waiting([_as_measured(match, offsets) for match in collectives + matches.transfers], offsets, clocks)
 
 
 def _start_offsets(view: JobView, clocks: dict[int, int]) -> dict[int, int]:
@@ -46,7 +52,7 @@ def _start_offsets(view: JobView, clocks: dict[int, int]) -> dict[int, int]:
 
 
 def _as_measured(match: Match, offsets: dict[int, int]) -> tuple[Match, list[int]]:
-    """The members in order of arrival, and how many of them each waits for: not those that came after it ended."""
+    """Return the members in order of arrival, and how many each waits for. None waits for one that came after it ended."""
     kind = kind_of(match)
     if kind == "send":
         (sender, send), (receiver, receive) = match.items()
@@ -57,4 +63,4 @@ def _as_measured(match: Match, offsets: dict[int, int]) -> tuple[Match, list[int
         return dict(members), [len(members)] * len(members)
     arrivals = [offsets[rank] + comm.start for rank, comm in members]
     came_in_time = (bisect_right(arrivals, offsets[rank] + comm.end) for rank, comm in members)
-    return dict(members), [max(place, count) for place, count in enumerate(came_in_time, 1)]
+    return dict(members), [max(position, count) for position, count in enumerate(came_in_time, 1)]

@@ -87,9 +87,15 @@ class _Loop:
     def __init__(
         self, torch: Any, host: str, device: str, skip: int, steps: int | None, detail: Detail, distributed: bool
     ) -> None:
-        self.torch, self.device, self.skip, self.steps = torch, device, skip, steps
-        self.detail, self.distributed, self.number = detail, distributed, 0
-        self.stopwatch, self.group_notes = Stopwatch(skip, self._wait_for_device), contextlib.ExitStack()
+        self.torch = torch
+        self.device = device
+        self.skip = skip
+        self.steps = steps
+        self.detail = detail
+        self.distributed = distributed
+        self.number = 0
+        self.stopwatch = Stopwatch(skip, self._wait_for_device)
+        self.group_notes = contextlib.ExitStack()
         self.observer = torch.profiler.ExecutionTraceObserver()
         if detail != "light":
             self.observer.register_callback(host)
@@ -140,7 +146,8 @@ class _Loop:
             warnings.warn(f"Profiling made the step {ratio - 1:.0%} longer. {remedy}", stacklevel=4)
 
     def _action(self, step: int) -> Any:
-        actions, last = self.torch.profiler.ProfilerAction, None if self.steps is None else self.skip + self.steps - 1
+        actions = self.torch.profiler.ProfilerAction
+        last = None if self.steps is None else self.skip + self.steps - 1
         if step < self.skip:
             return actions.WARMUP if step == self.skip - 1 else actions.NONE
         if last is None or step < last:

@@ -10,11 +10,13 @@ class Stopwatch:
     """The first skipped steps are cold, and the last warms the profiler up. Those between are timed."""
 
     def __init__(self, skip: int, wait_for_device: Callable[[], bool]) -> None:
-        self.skip, self.wait_for_device = skip, wait_for_device
+        self.skip = skip
+        self.wait_for_device = wait_for_device
         self.timed = range(max(1, skip // 4), skip - 1)
         self.plain: list[int] = []  # nanoseconds
         self.profiled: list[int] = []
-        self.began, self.has_device = 0, False
+        self.began = 0
+        self.has_device = False
 
     def begin(self, step: int) -> None:
         if self.timed and step == self.timed[0]:

@@ -16,7 +16,8 @@ _BATCH = 10_000  # events
 
 def write_chrome_trace(events: Iterable[Event], path: PathLike, header: dict[str, Any]) -> int:
     """Returns the number of events."""
-    lines, count = map(orjson.dumps, events), 0
+    lines = map(orjson.dumps, events)
+    count = 0
     with atomic_write(path) as stream:
         stream.write(orjson.dumps(header)[:-1] + b',"traceEvents":[')
         while batch := list(islice(lines, _BATCH)):

@@ -49,7 +49,8 @@ def as_text(diff: Diff) -> Iterator[str | Table]:
     for section, changes in _sections(diff):
         yield from ("", Table(section.header, [[*map(short, row)] for row in section.rows[:FOLDED_ROWS]]))
         if rest := changes[FOLDED_ROWS:]:
-            came, went = (sum(change.status == status for change in rest) for status in ("came", "went"))
+            came = sum(change.status == "came" for change in rest)
+            went = sum(change.status == "went" for change in rest)
             yield f"and {len(rest):,} more, of which {came:,} came and {went:,} went, in --json"
 
 

@@ -64,7 +64,8 @@ def _widened(graph: Graph, chosen: set[int], hops: int) -> set[int]:
             neighbours[source].add(node.id)
     frontier = chosen
     while frontier and hops:
-        frontier, hops = {other for node in frontier for other in neighbours[node]} - chosen, hops - 1
+        frontier = {other for node in frontier for other in neighbours[node]} - chosen
+        hops = hops - 1
         chosen = chosen | frontier
     return chosen
 

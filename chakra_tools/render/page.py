@@ -18,8 +18,11 @@ from chakra_tools.render.sections import extremes, parts_in, parts_of, sections
 from chakra_tools.replay.periods import step_index_of
 from chakra_tools.replay.run import Run
 
-_USUALLY_DRAWN, _MOST_BARS, _MOST_RANK_ROWS = 12, 16, 64
-_FEWEST_FOR_A_MAP, _MOST_CELLS = 3, 100_000
+_USUALLY_DRAWN = 12
+_MOST_BARS = 16
+_MOST_RANK_ROWS = 64
+_FEWEST_FOR_A_MAP = 3
+_MOST_CELLS = 100_000
 _STANDS_OUT = 1.15
 _SLIGHT = 0.01  # of the step
 
@@ -27,7 +30,8 @@ _SLIGHT = 0.01  # of the step
 def write_page(report: Report, run: Run, step: int | None, ranks: Collection[int] | None, path: PathLike) -> None:
     job = run.job
     tables = [section.cut(MOST_ROWS) for section in sections(report, _MOST_RANK_ROWS)]
-    plots, maps = plots_of(report, job), _heat_maps(run, report.step_us * 1000)
+    plots = plots_of(report, job)
+    maps = _heat_maps(run, report.step_us * 1000)
     wanted = [finding.place for finding in report.findings] + [place for one in tables for place in one.places]
     wanted += [dot.place for plot in plots.values() for series in plot.series for dot in series.dots]
     drawn = _drawn_ranks(report, [one["odd"] for one in maps]) if ranks is None else sorted(ranks)
@@ -65,7 +69,8 @@ def _drawn_ranks(report: Report, odd: list[int | None]) -> list[int]:
 
 
 def _heat_maps(run: Run, step: float) -> list[dict[str, Any]]:
-    job, found = run.job, []
+    job = run.job
+    found = []
     if len(job.ranks) < _FEWEST_FOR_A_MAP:
         return []
     for part, times in zip(("device", "host"), rank_work(job, run.timing), strict=True):

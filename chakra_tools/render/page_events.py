@@ -34,14 +34,15 @@ def _is_carried(job: Job, rows: Array) -> Array:
 
 def _of_other_names(job: Job, named: Array, place: int | None) -> Array:
     """An event of each name that only other ranks have."""
-    nodes, examples = job.nodes, np.full(len(job.nodes.names), NO_ROW)
+    nodes = job.nodes
+    examples = np.full(len(job.nodes.names), NO_ROW)
     is_new = np.ones(len(nodes.names), dtype=bool)
     is_new[nodes.name[named]] = False
     rows = np.flatnonzero(is_new[nodes.name] & ~is_any_of(nodes.role, Role.GAP, Role.END))
     rows = rows if place is None else rows[job.steps.of_node[rows] == place]
     examples[nodes.name[rows[::-1]]] = rows[::-1]
-    found: Array = examples[examples != NO_ROW]
-    return found
+    of_other_names: Array = examples[examples != NO_ROW]
+    return of_other_names
 
 
 def _with_ancestors(job: Job, rows: Array) -> Array:

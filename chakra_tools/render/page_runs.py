@@ -31,7 +31,9 @@ class ShownRun:
     """Times count from the first rank's start."""
 
     def __init__(self, label: str, run: Run, place: int | None) -> None:
-        self.label, self.job, self.place = label, run.job, place
+        self.label = label
+        self.job = run.job
+        self.place = place
         self.schedule = run.schedule()
         self.activity = Activity(Replayed(run.job, self.schedule))
 
@@ -61,7 +63,8 @@ class ShownRun:
     @cached_property
     def last_to_arrive(self) -> Array:
         """For each call: a rank index, or NO_ROW where its peers were not traced."""
-        job, found = self.job, np.full(len(self.job.comm_ops), NO_ROW)
+        job = self.job
+        found = np.full(len(self.job.comm_ops), NO_ROW)
         members = job.collectives
         last = members.comm_op[
             np.lexsort((self.schedule.arrival[members.comm_op], members.of_member))[members.first[1:] - 1]
@@ -77,11 +80,13 @@ class ShownRun:
 
     def strip(self, index: int, most: int) -> tuple[Array, Array]:
         """When what a rank does changes, and what to; sampled, where it changes more often than `most`."""
-        start, end = int(self.job.offsets[index]), int(self.schedule.end[self.job.nodes.by_rank[index]].max())
+        start = int(self.job.offsets[index])
+        end = int(self.schedule.end[self.job.nodes.by_rank[index]].max())
         if self.place is not None:
             start, end = self.step_bounds[index, self.place : self.place + 2].tolist()
         moments = self.activity.moments(index, start, max(end, start + 1))
-        times, kinds = moments.start, moments.kind
+        times = moments.start
+        kinds = moments.kind
         if np.count_nonzero(np.diff(kinds)) > most:
             times = np.linspace(start, end, most, endpoint=False).astype(np.int64)
             kinds = kinds[np.searchsorted(moments.start, times + (end - start) // (2 * most), side="right") - 1]

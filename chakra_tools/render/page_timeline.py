@@ -22,10 +22,18 @@ from chakra_tools.render.work_sections import tidy_shapes
 from chakra_tools.replay.run import Run
 from chakra_tools.text import rank_list, short
 
-_MOST_EVENTS, _FEWEST_EVENTS, _MOST_CHANGES, _COARSE_STRIP = 150_000, 1000, 60_000, 150
-_MOST_BYTES, _TEXT_BUDGET = 7_500_000, 1_200_000
+_MOST_EVENTS = 150_000
+_FEWEST_EVENTS = 1000
+_MOST_CHANGES = 60_000
+_COARSE_STRIP = 150
+_MOST_BYTES = 7_500_000
+_TEXT_BUDGET = 1_200_000
 _TICK = 100  # nanoseconds
-_HOST, _COMPUTE, _COMM, _SYNC, _STALL = range(5)
+_HOST = 0
+_COMPUTE = 1
+_COMM = 2
+_SYNC = 3
+_STALL = 4
 
 
 class Timeline(NamedTuple):
@@ -37,7 +45,8 @@ def timeline_of(
     report: Report, run: Run, place: int | None, drawn: list[int], wanted: Sequence[NodeRef | int]
 ) -> Timeline:
     """Of the whole window, or of the step at `place`. A rank that is only `wanted` has just its outline."""
-    job, runs = run.job, [ShownRun("replayed", run, place)]
+    job = run.job
+    runs = [ShownRun("replayed", run, place)]
     if report.unprofiled_step_us is not None:
         runs.append(ShownRun("without the profiler", without_profiler(run, None, Notes()).run, place))
     index_of = {rank: index for index, rank in enumerate(job.ranks)}
@@ -47,7 +56,8 @@ def timeline_of(
         ids.setdefault(index_of[rank], []).extend(nodes)
     legs = np.array([leg.row for one in runs for leg in one.legs], dtype=np.int64)
     needed = np.concatenate([legs, *(job.nodes.rows_of(index, own) for index, own in ids.items())])
-    budget, whole = _MOST_EVENTS, [index_of[rank] for rank in drawn]
+    budget = _MOST_EVENTS
+    whole = [index_of[rank] for rank in drawn]
     while True:
         rows, left_out = chosen_events(job, whole, needed[needed != NO_ROW], place, budget)
         data = _Writer(report, job, runs, rows, budget / _MOST_EVENTS).data(set(ids), whole)
@@ -81,8 +91,8 @@ def _limits(drawn: int, ranks: int, events: int, run: ShownRun) -> list[str]:
 
 
 def _ticks(times: Array) -> Array:
-    found: Array = (times + _TICK // 2) // _TICK
-    return found
+    ticks: Array = (times + _TICK // 2) // _TICK
+    return ticks
 
 
 def _differences(values: Array) -> list[int]:
@@ -91,14 +101,20 @@ def _differences(values: Array) -> list[int]:
 
 class _Writer:
     def __init__(self, report: Report, job: Job, runs: list[ShownRun], rows: Array, room: float) -> None:
-        self.report, self.job, self.runs, self.rows, self.room = report, job, runs, rows, room
+        self.report = report
+        self.job = job
+        self.runs = runs
+        self.rows = rows
+        self.room = room
         self.texts: dict[str, int] = {"": 0}
         self.times = [run.event_times(rows) for run in runs]
         self.bounds = np.searchsorted(rows, job.nodes.first).tolist()
         self.measured = job.start_in_rank[rows] + job.offsets[job.nodes.rank_index(rows)]
 
     def data(self, wanted: set[int], whole: list[int]) -> dict[str, Any]:
-        job, nodes, rows = self.job, self.job.nodes, self.rows
+        job = self.job
+        nodes = self.job.nodes
+        rows = self.rows
         indexes = sorted(wanted.union(nodes.rank_index(rows).tolist()))
         most = int(self.room * _MOST_CHANGES) // len(whole) + 1
         strips = [{i: run.strip(i, most if i in whole else _COARSE_STRIP) for i in indexes} for run in self.runs]
@@ -144,13 +160,16 @@ class _Writer:
         return {"rank": self.job.ranks[lanes.rank_index[lane]], "kind": kind, "number": str(lanes.number[lane])}
 
     def _kinds(self) -> Array:
-        on_host, role = self.job.nodes.on_host[self.rows], self.job.nodes.role[self.rows]
+        on_host = self.job.nodes.on_host[self.rows]
+        role = self.job.nodes.role[self.rows]
         tests = self.job.is_comm[self.rows], is_any_of(role, Role.SYNC, Role.WAIT), is_any_of(role, *FILLERS), on_host
         return np.select(tests, [_COMM, _SYNC, _STALL, _HOST], _COMPUTE)
 
     def _details(self) -> list[int]:
         """Its operator, with the shapes, the module and the source line."""
-        nodes, sites, operators = self.job.nodes, Sites(self.job), self.job.operators
+        nodes = self.job.nodes
+        sites = Sites(self.job)
+        operators = self.job.operators
         is_own = nodes.on_host[self.rows] | (nodes.parent[self.rows] == NO_ROW)
         operator = nodes.operator[np.where(is_own, self.rows, nodes.parent[self.rows])].astype(np.int64)
 
@@ -163,8 +182,10 @@ class _Writer:
         return self._numbered(keys, text_of)
 
     def _calls(self) -> list[list[Any]]:
-        job, events = self.job, np.flatnonzero(self.job.is_comm[self.rows])
-        calls, collective = np.searchsorted(job.comm_ops.node, self.rows[events]), np.full(len(job.comm_ops), NO_ROW)
+        job = self.job
+        events = np.flatnonzero(self.job.is_comm[self.rows])
+        calls = np.searchsorted(job.comm_ops.node, self.rows[events])
+        collective = np.full(len(job.comm_ops), NO_ROW)
         collective[job.collectives.comm_op] = job.collectives.of_member
         described = {group.name: group.description for info in job.infos for group in info.groups}
         groups = {
@@ -192,7 +213,8 @@ class _Writer:
         is_measured: bool = False,
     ) -> dict[str, Any]:
         """The profiled run borrows its outlines, its waiting and its critical path from the replay."""
-        job, (start, end) = self.job, map(_ticks, times)
+        job = self.job
+        (start, end) = map(_ticks, times)
 
         def shown(index: int, replayed: Array) -> Array:
             if not is_measured:

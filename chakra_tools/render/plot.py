@@ -54,7 +54,9 @@ class Axis:
             self.ticks = [step * count for count in range(math.ceil(top / step) + 1)]
 
     def share(self, value: float) -> float:
-        low, high, at = (math.log(one) if self.is_log else one for one in (self.ticks[0], self.ticks[-1], value))
+        low = math.log(self.ticks[0]) if self.is_log else self.ticks[0]
+        high = math.log(self.ticks[-1]) if self.is_log else self.ticks[-1]
+        at = math.log(value) if self.is_log else value
         return min(1.0, max(0.0, (at - low) / (high - low))) if high > low else 0.5
 
 

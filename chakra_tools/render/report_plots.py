@@ -15,7 +15,9 @@ from chakra_tools.render.sections import group_of
 from chakra_tools.render.work_sections import fullest_first, tidy_shapes
 from chakra_tools.text import short, size
 
-_MOST_DOTS, _MOST_SERIES, _MOST_CURVES = 150, 6, 4
+_MOST_DOTS = 150
+_MOST_SERIES = 6
+_MOST_CURVES = 4
 _WORTH_SHOWING = 0.25  # of a GPU's memory
 
 
@@ -41,11 +43,13 @@ def _roofline(report: Report) -> Plot | None:
         families[family].append(
             Dot(tflops / tb_per_s, tflops, title, work.place, _radius(work.time_us / costed[0][0].time_us))
         )
-    series, x = [Series(*item) for item in families.items()], Axis("FLOPs a byte", is_log=True)
+    series = [Series(*item) for item in families.items()]
+    x = Axis("FLOPs a byte", is_log=True)
     if limits := report.limits:
         ridges = {dtype: rate / limits.tb_per_s for dtype, rate in limits.tflops.items()}
         x.fit([*(dot.x for one in series for dot in one.dots), *ridges.values()])
-        left, right = x.ticks[0], x.ticks[-1]
+        left = x.ticks[0]
+        right = x.ticks[-1]
         for dtype, ridge in ridges.items() or [("memory", right)]:
             corners = (left, left), (ridge, ridge), (right, ridge)
             dots = [Dot(at, height * limits.tb_per_s, radius=0) for at, height in corners]
@@ -58,13 +62,15 @@ def _messages(report: Report) -> Plot | None:
     kinds: dict[str, list[Dot]] = defaultdict(list)
     for calls in report.message_sizes[:_MOST_DOTS]:
         if calls.bytes and (rate := calls.bus_bandwidth_gbs):
-            each, bound = calls.bytes / calls.calls, "at least " * (not calls.waiting_known)
+            each = calls.bytes / calls.calls
+            bound = "at least " * (not calls.waiting_known)
             title = f"{calls.kind} in {short(group_of(calls))}: {calls.calls:,} of {size(each)}"
             title += f", {bound}{rate_of(rate)} GB/s"
             kinds[calls.kind].append(Dot(each, rate, title, calls.place, 4.5, is_hollow=bool(bound)))
     if not kinds:
         return None
-    series, x = [Series(*item) for item in kinds.items()], Axis("bytes a call", is_log=True, write=_round_size)
+    series = [Series(*item) for item in kinds.items()]
+    x = Axis("bytes a call", is_log=True, write=_round_size)
     x.fit([dot.x for one in series for dot in one.dots])
     links = (
         {"within a node": report.limits.link_gbs, "between nodes": report.limits.network_gbs} if report.limits else {}
@@ -84,11 +90,13 @@ def _round_size(count: float) -> str:
 def _memory(report: Report, job: Job) -> Plot | None:
     """Of the fullest ranks that differ."""
     unlike = {f"{one.peak_bytes:.2e}": one for one in reversed(fullest_first(report.memory))}
-    shown, series = fullest_first(list(unlike.values()))[:_MOST_CURVES], []
+    shown = fullest_first(list(unlike.values()))[:_MOST_CURVES]
+    series = []
     for one in shown:
         index = job.ranks.index(one.rank)
         curve = memory.curve if (memory := job.infos[index].memory) else []
-        rows, dots = job.nodes.rows_of(index, [node for node, _ in curve]), list[Dot]()
+        rows = job.nodes.rows_of(index, [node for node, _ in curve])
+        dots = list[Dot]()
         points = [
             (job.start_in_rank[row] / 1e6, *point) for row, point in zip(rows, curve, strict=True) if row != NO_ROW
         ]

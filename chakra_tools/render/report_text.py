@@ -11,7 +11,9 @@ from chakra_tools.render.sections import sections
 from chakra_tools.text import Table, percent, rank_list
 
 NO_FINDINGS = f"No what-if that was tried would save more than {WORTH_SAYING:.1%} of the step."
-_MOST_NOTES, _MOST_RANKS, _MOST_STEPS = 30, 16, 20
+_MOST_NOTES = 30
+_MOST_RANKS = 16
+_MOST_STEPS = 20
 
 
 def headline(report: Report) -> str:

@@ -22,7 +22,8 @@ class Figure(str):
         return figure
 
 
-UNKNOWN, NONE = Figure("unknown", None), Figure("-", None)
+UNKNOWN = Figure("unknown", None)
+NONE = Figure("-", None)
 
 
 def time_of(us: float | None) -> Figure:

@@ -38,7 +38,8 @@ PARTS = {
 
 
 def parts_of(time: RankTime) -> dict[str, float]:
-    bubble, transfer = time.phases_us.get("bubble", 0), time.exposed_comm_us - time.waiting_us
+    bubble = time.phases_us.get("bubble", 0)
+    transfer = time.exposed_comm_us - time.waiting_us
     busy = time.compute_us, time.overlapped_comm_us, transfer, time.waiting_us - bubble, bubble
     return dict(zip(PARTS, (*busy, *time.idle_us.values()), strict=True))
 
@@ -61,8 +62,10 @@ def extremes(times: list[RankTime], most: int) -> list[RankTime]:
 
 
 def _ranks(report: Report, most: int) -> Section:
-    times, labels = report.ranks, parts_in(report)
-    shown, has_stages = extremes(times, most), times[0].stage is not None
+    times = report.ranks
+    labels = parts_in(report)
+    shown = extremes(times, most)
+    has_stages = times[0].stage is not None
 
     def figures(time: RankTime) -> list[float]:
         return [time.step_us, *map(parts_of(time).__getitem__, labels)]
@@ -117,7 +120,8 @@ def _steps(report: Report) -> Section:
 
 
 def _path(report: Report) -> Section:
-    path, kinds = report.critical_path, ("host", "compute", "communication", "stall")
+    path = report.critical_path
+    kinds = ("host", "compute", "communication", "stall")
     mix = ", ".join(f"{sum(p.share for p in path if p.kind == kind):.0%} {kind}" for kind in kinds)
     return Section(
         "path",

@@ -65,7 +65,8 @@ def _as_text(value: object) -> object:
 
 
 def write_csv(sweep: Sweep, path: PathLike) -> None:
-    rows, text = [point.row() for point in sweep.points], io.StringIO()
+    rows = [point.row() for point in sweep.points]
+    text = io.StringIO()
     csv.writer(text).writerows([rows[0], *(map(_as_text, row.values()) for row in rows)])
     write_text(path, text.getvalue())
 

@@ -12,7 +12,9 @@ from chakra_tools.render.section import time_of
 from chakra_tools.render.sweep import AXIS_NAMES, section_of, setting
 from chakra_tools.text import short
 
-_MOST_SERIES, _MOST_PLOTS, _MOST_TICKS = 8, 12, 9
+_MOST_SERIES = 8
+_MOST_PLOTS = 12
+_MOST_TICKS = 9
 
 
 def write_sweep_page(sweep: Sweep, path: PathLike) -> None:
@@ -37,7 +39,8 @@ def _plots(sweep: Sweep) -> tuple[list[Plot], int]:
     panels: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for point in sweep.points:
         panels[_label(point, others[1:])][_label(point, others[:1])].append(point)
-    plots, drawn = [], 0
+    plots = []
+    drawn = 0
     for title, lines in list(panels.items())[:_MOST_PLOTS]:
         shown = dict(list(lines.items())[:_MOST_SERIES])
         drawn += sum(map(len, shown.values()))

@@ -43,8 +43,8 @@ def drawn_rows(job: Job, rank_index: int, place: int | None, with_gaps: bool = F
     drawn = ~is_any_of(job.nodes.role[own], Role.GAP, Role.END) | with_gaps
     if place is not None:
         drawn &= job.steps.of_node[own] == place
-    found: Array = own.start + np.flatnonzero(drawn)
-    return found
+    drawn_rows: Array = own.start + np.flatnonzero(drawn)
+    return drawn_rows
 
 
 def _nested(job: Job, schedule: Schedule, start: Array, length: Array) -> _Timeline:
@@ -67,9 +67,11 @@ class _Timeline:
     with_gaps: bool = False
 
     def events(self, place: int | None) -> Iterator[Event]:
-        job, path = self.job, path_in_window(self.job, self.schedule, place)
+        job = self.job
+        path = path_in_window(self.job, self.schedule, place)
         path = Path(*(column[path.end > path.start] for column in path))
-        is_critical, arrows = np.zeros(len(job.nodes), dtype=bool), itertools.count(1)
+        is_critical = np.zeros(len(job.nodes), dtype=bool)
+        arrows = itertools.count(1)
         is_critical[path.row] = True
         for index, rank in enumerate(tracked(job.ranks, "Writing")):
             rows = drawn_rows(job, index, place, self.with_gaps)
@@ -113,13 +115,16 @@ class _Timeline:
 
     def _lane_name(self, lane: int) -> str:
         lanes = self.job.nodes.lanes
-        device, number = lanes.device[lane], lanes.number[lane]
+        device = lanes.device[lane]
+        number = lanes.number[lane]
         if lanes.on_host[lane]:
             return f"thread {number}"
         return f"worker {number}" if device == CPU_DEVICE else f"device {device} stream {number}"
 
     def _slices(self, index: int, rows: Array, track_of: list[int], is_critical: Array) -> list[Event]:
-        nodes, rank, events = self.job.nodes, self.job.ranks[index], []
+        nodes = self.job.nodes
+        rank = self.job.ranks[index]
+        events = []
         ids = nodes.ids[index][rows - nodes.first[index]]
         columns = rows, ids, nodes.name[rows], nodes.role[rows], self.start[rows], self.end[rows], is_critical
         for track, row, node_id, name, role, start, end, critical in zip(
@@ -138,12 +143,14 @@ class _Timeline:
 
     def _arrows(self, index: int, rows: Array, track_of: list[int], numbers: Iterator[int]) -> Iterator[Event]:
         """From each launch to its work, past any stall in front of that."""
-        job, own = self.job, self.job.edges.into(self.job.nodes.by_rank[index])
+        job = self.job
+        own = self.job.edges.into(self.job.nodes.by_rank[index])
         is_launch = job.edges.kind[own] == int(EdgeKind.LAUNCH)
         work = rows[~job.nodes.on_host[rows] & (job.nodes.role[rows] != Role.STALL)]
         launch = positions_in(job.edges.target[own][is_launch], job.stall_before(work))
         sources = positions_in(rows, job.edges.source[own][is_launch][launch[launch != NO_ROW]])
-        starts, targets = (self.start[rows] / 1000).tolist(), np.searchsorted(rows, work[launch != NO_ROW])
+        starts = (self.start[rows] / 1000).tolist()
+        targets = np.searchsorted(rows, work[launch != NO_ROW])
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
             if source != NO_ROW:
                 arrow = {"name": "launch", "cat": "launch", "id": next(numbers), "pid": job.ranks[index]}

@@ -1,6 +1,8 @@
-"""The delay from ready to started depends on what the work waited for, and a what-if can change that.
+"""Lags: the short delays between a kernel's dependency ending and the kernel starting.
 
-So the delay is taken out of each device node and put on its edges, where it arises anew in each replay.
+A lag depends on what the kernel waited for, which a what-if can change. So it is moved from the kernel's work onto its
+edges, where it arises anew in each replay. A "head" is the node that holds a kernel's edges: the kernel itself, or a
+stall in front of it.
 """
 
 from __future__ import annotations
@@ -19,7 +21,9 @@ from chakra_tools.replay.schedule import Schedule
 from chakra_tools.replay.timing import Timing
 
 _CAUSES = "its launch", "the one ahead of it", "work on another stream"
-_LAUNCH, _QUEUE, _OTHER_STREAM = range(3)
+_LAUNCH = 0
+_QUEUE = 1
+_OTHER_STREAM = 2
 _UNSEEN_LAG = 1000  # nanoseconds, for a cause that held nothing up on any rank
 _LONGEST_LAG = 3 * MAX_DISPATCH  # a longer delay is a stall, however usual
 _NOISE = 1000  # old traces have whole microseconds
@@ -34,8 +38,10 @@ class _Incoming(NamedTuple):
 
 
 def with_lags(measured: Schedule, notes: Notes) -> Timing:
-    """A timing whose work still ends as in `measured`."""
-    graphs, timing, off_host = measured.graphs, measured.timing, measured.graphs.nodes.off_host
+    """Return a timing with lags on its edges, whose work still ends as in `measured`."""
+    graphs = measured.graphs
+    timing = measured.timing
+    off_host = measured.graphs.nodes.off_host
     work_rows, heads_of_work = _delayed(graphs)
     heads, first_work = np.unique(heads_of_work, return_index=True)
     into = _edges_into(graphs, heads)
@@ -46,12 +52,14 @@ def with_lags(measured: Schedule, notes: Notes) -> Timing:
     lags, stalled = _lags(slack, usual, np.where(is_stall, timing.work[heads], 0))
     del slack, usual
 
-    work, lead, queue_lag = timing.work.copy(), timing.lead.copy(), np.zeros_like(timing.lead)
+    work = timing.work.copy()
+    lead = timing.lead.copy()
+    queue_lag = np.zeros_like(timing.lead)
     work[heads[is_stall]] = stalled[is_stall]
     rows = work_rows[has_source[np.searchsorted(heads, heads_of_work)]]
-    places = np.searchsorted(off_host, rows)
-    work[rows] = np.where(graphs.is_comm[rows], 0, np.maximum(0, work[rows] - lead[places]))
-    lead[places] = 0
+    positions = np.searchsorted(off_host, rows)
+    work[rows] = np.where(graphs.is_comm[rows], 0, np.maximum(0, work[rows] - lead[positions]))
+    lead[positions] = 0
     queue_lag[np.searchsorted(off_host, heads)] = lags[_QUEUE]
     lag = np.zeros(len(graphs.edges), np.int32)
     lag[into.edge] = lags[into.cause, into.head]
@@ -59,18 +67,20 @@ def with_lags(measured: Schedule, notes: Notes) -> Timing:
 
 
 def _slack(measured: Schedule, into: _Incoming, began: Array) -> Array:
-    """By cause and head: from the end of its last source to the start of the work."""
+    """Return, by cause and head, the time from the end of its last source to the start of the work."""
     slack = np.full((3, len(began)), _ABSENT)
     for cause in range(3):
-        edges, heads = into.edge[into.cause == cause], into.head[into.cause == cause]
+        edges = into.edge[into.cause == cause]
+        heads = into.head[into.cause == cause]
         np.minimum.at(slack[cause], heads, began[heads] - measured.end[measured.graphs.edges.source[edges]])
     return slack
 
 
 def _lags(slack: Array, usual: Array, stall: Array) -> tuple[Array, Array]:
-    """The lags, by cause and head, and what is left of each stall.
+    """Return the lags by cause and head, and what is left of each stall.
 
-    The cause that held the work up keeps its measured lag. What exceeds the usual one in a stall stays there.
+    The cause that held the work up keeps its measured lag. Whatever a stall has beyond the usual lag stays in the
+    stall.
     """
     held_by = np.argmin(slack - usual, axis=0), np.arange(len(stall))
     stalled = np.clip(slack[held_by] - usual[held_by], 0, stall)
@@ -81,13 +91,15 @@ def _lags(slack: Array, usual: Array, stall: Array) -> tuple[Array, Array]:
 
 
 def without_lags(schedule: Schedule) -> Timing:
-    """A timing with the delays of `schedule` back in the work, as ASTRA-sim needs them."""
-    graphs, timing = schedule.graphs, schedule.timing
+    """Return a timing with the schedule's lags back in the work, since ASTRA-sim has no lags."""
+    graphs = schedule.graphs
+    timing = schedule.timing
     off_host = graphs.nodes.off_host
     work_rows, heads = _delayed(graphs)
     delay = (schedule.start(off_host) - schedule.ready)[np.searchsorted(off_host, heads)]
     in_stall = np.where(heads != work_rows, np.maximum(0, delay - MAX_DISPATCH), 0)
-    work, lead = timing.work.copy(), timing.lead.copy()
+    work = timing.work.copy()
+    lead = timing.lead.copy()
     work[heads] = timing.work[heads] + in_stall
     work[work_rows] += delay - in_stall
     lead[np.searchsorted(off_host, work_rows)] += delay - in_stall
@@ -95,8 +107,9 @@ def without_lags(schedule: Schedule) -> Timing:
 
 
 def _delayed(graphs: Graphs) -> tuple[Array, Array]:
-    """Each piece of device work, and the node that holds its edges: itself, or a stall in front of it."""
-    nodes, comm_ops = graphs.nodes, graphs.comm_ops
+    """Return the rows of all device work, and the head of each."""
+    nodes = graphs.nodes
+    comm_ops = graphs.comm_ops
     rows = nodes.on_gpu[graphs.is_ours[nodes.rank_index(nodes.on_gpu)]]
     rows = rows[nodes.role[rows] != Role.STALL]
     heads = graphs.stall_before(rows)
@@ -107,38 +120,42 @@ def _delayed(graphs: Graphs) -> tuple[Array, Array]:
 
 def _edges_into(graphs: Graphs, heads: Array) -> _Incoming:
     edges = graphs.edges
-    found = rows_where(~graphs.nodes.on_host[edges.target] & (edges.kind < int(EdgeKind.ORDER)))
-    places = positions_in(heads, edges.target[found])
-    found, places = found[places != NO_ROW], places[places != NO_ROW]
+    incoming = rows_where(~graphs.nodes.on_host[edges.target] & (edges.kind < int(EdgeKind.ORDER)))
+    positions = positions_in(heads, edges.target[incoming])
+    incoming = incoming[positions != NO_ROW]
+    positions = positions[positions != NO_ROW]
     causes = np.full(len(EdgeKind), _LAUNCH, np.int8)
     causes[[EdgeKind.PLAIN, EdgeKind.STREAM_WAIT]] = _QUEUE, _OTHER_STREAM
-    return _Incoming(found, places.astype(np.int32), causes[edges.kind[found]])
+    return _Incoming(incoming, positions.astype(np.int32), causes[edges.kind[incoming]])
 
 
 def _usual_lags(slack: Array, rank_index: Array, ranks: int, notes: Notes) -> Array:
-    """By cause and head: its rank's median delay, over the work that no other cause can have held up."""
-    known = np.full((3, ranks), _UNKNOWN, np.int32)
+    """Return, by cause and head, its rank's median lag over the work that no other cause can have held up."""
+    usual_by_rank = np.full((3, ranks), _UNKNOWN, np.int32)
     for _ in range(2):  # the first round tells the second how long ago is long enough
         for cause in range(3):
-            clear = np.flatnonzero(slack[cause] <= _LONGEST_LAG)
+            unambiguous = np.flatnonzero(slack[cause] <= _LONGEST_LAG)
             for other in {0, 1, 2} - {cause}:
-                usual = known[other][rank_index[clear]]
-                long_ago = np.where(usual == _UNKNOWN, slack[cause][clear] + MAX_DISPATCH, usual + _NOISE)
-                clear = clear[slack[other][clear] > long_ago]
-            having, medians = _low_medians(rank_index[clear], slack[cause][clear])
-            known[cause, having] = medians
-    for cause, words in enumerate(_CAUSES):
-        seen = known[cause][known[cause] != _UNKNOWN].tolist()
-        known[cause][known[cause] == _UNKNOWN] = median_low(seen) if seen else _UNSEEN_LAG
+                usual = usual_by_rank[other][rank_index[unambiguous]]
+                long_ago = np.where(usual == _UNKNOWN, slack[cause][unambiguous] + MAX_DISPATCH, usual + _NOISE)
+                unambiguous = unambiguous[slack[other][unambiguous] > long_ago]
+            with_samples, medians = _low_medians(rank_index[unambiguous], slack[cause][unambiguous])
+            usual_by_rank[cause, with_samples] = medians
+    for cause, description in enumerate(_CAUSES):
+        seen = usual_by_rank[cause][usual_by_rank[cause] != _UNKNOWN].tolist()
+        usual_by_rank[cause][usual_by_rank[cause] == _UNKNOWN] = median_low(seen) if seen else _UNSEEN_LAG
         if not seen and (slack[cause] != _ABSENT).any():
-            text = f"the trace does not show how soon a kernel starts after {words}; taken as 1 µs"
+            text = f"the trace does not show how soon a kernel starts after {description}; taken as 1 µs"
             notes.say("guessed", "lag_unseen", text)
-    return known[:, rank_index]
+    return usual_by_rank[:, rank_index]
 
 
 def _low_medians(groups: Array, lags: Array) -> tuple[Array, Array]:
-    """The groups that have any lag, and the median of each."""
+    """Return the groups that have any lag, and the lower median of each."""
     counts = np.bincount(groups)
-    having = np.flatnonzero(counts)
-    ordered = np.sort(groups.astype(np.int64) * (_LONGEST_LAG + 1) + lags) % (_LONGEST_LAG + 1)
-    return having, ordered[(np.cumsum(counts) - counts + (counts - 1) // 2)[having]]
+    with_samples = np.flatnonzero(counts)
+    modulus = _LONGEST_LAG + 1  # so that one sort orders by group, and then by lag
+    sorted_lags = np.sort(groups.astype(np.int64) * modulus + lags) % modulus
+    group_starts = np.cumsum(counts) - counts
+    middles = group_starts + (counts - 1) // 2
+    return with_samples, sorted_lags[middles[with_samples]]

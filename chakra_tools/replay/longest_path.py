@@ -39,7 +39,9 @@ class LongestPath:
         if len(plan.stuck):
             raise DeadlockError([graphs.ranks[index] for index in set(plan.rank_index[plan.stuck].tolist())])
         refuse_too_long(timing.work, timing.transfer)
-        self.graphs, self.plan, self.timing = graphs, plan, timing
+        self.graphs = graphs
+        self.plan = plan
+        self.timing = timing
         self.member_nodes = graphs.comm_ops.node[plan.collectives.comm_op]
         self._weights = np.zeros(0, np.int64)  # of the plan's edges
         self._asked: tuple[Array, Array] | None = None  # the rows that `ends` was last given, and their elapsed times
@@ -47,12 +49,14 @@ class LongestPath:
     def ends(self, release: StartTimes, rows: Array) -> Array:
         if self._asked is None or self._asked[0] is not rows:
             of_sources, of_rows = self._elapsed_at(self.plan.source_nodes, rows)
-            self._weights, self._asked = self._weigh(of_sources), (rows, of_rows)
-        found: Array = self._row_times(release)[self.plan.end_row[rows]] + self._asked[1]
-        return found
+            self._weights = self._weigh(of_sources)
+            self._asked = (rows, of_rows)
+        end_times: Array = self._row_times(release)[self.plan.end_row[rows]] + self._asked[1]
+        return end_times
 
     def schedule(self, release: StartTimes) -> Schedule:
-        end, comm_ops = self._elapsed(0, len(self.timing.work)), self.graphs.comm_ops.node
+        end = self._elapsed(0, len(self.timing.work))
+        comm_ops = self.graphs.comm_ops.node
         if not len(self._weights):
             self._weights = self._weigh(end[self.plan.source_nodes])
         times = self._row_times(release)
@@ -62,40 +66,54 @@ class LongestPath:
         return Schedule(self.graphs, self.plan.collectives, self.timing, release, end, arrival)
 
     def _elapsed(self, first: int, stop: int) -> Array:
-        """For each node of some whole ranks: from the time of its row to its end."""
-        plan, work, comm_ops = self.plan, self.timing.work[first:stop], self.graphs.comm_ops.node
-        heads, unchained, members, own_calls = (
-            (rows >= first) & (rows < stop) for rows in (plan.chain_heads, plan.unchained, self.member_nodes, comm_ops)
-        )
-        heads, unchained = plan.chain_heads[heads] - first, plan.unchained[unchained] - first
+        """Return the time from its plan row's start to its own end, for each node of some whole ranks."""
+
+        def is_in_range(rows: Array) -> Array:
+            return (rows >= first) & (rows < stop)
+
+        def in_range(rows: Array) -> Array:
+            local_rows: Array = rows[is_in_range(rows)] - first
+            return local_rows
+
+        work = self.timing.work[first:stop]
+        heads = in_range(self.plan.chain_heads)
+        unchained = in_range(self.plan.unchained)
+
+        # One running sum serves all chains, if each head first takes back the sum of the chain before it.
         elapsed = work.copy()
         elapsed[unchained] = 0
         if len(heads):
             elapsed[heads[1:]] -= np.add.reduceat(elapsed, heads)[:-1]
         np.cumsum(elapsed, out=elapsed)
         elapsed[unchained] = work[unchained]
-        elapsed[self.member_nodes[members] - first] = 0
-        elapsed[comm_ops[own_calls] - first] += self.timing.transfer[own_calls]
+
+        comm_nodes = self.graphs.comm_ops.node
+        elapsed[in_range(self.member_nodes)] = 0  # a member's row starts with its transfer
+        elapsed[in_range(comm_nodes)] += self.timing.transfer[is_in_range(comm_nodes)]
         return elapsed
 
     def _elapsed_at(self, *wanted: Array) -> list[Array]:
-        """A large job goes in parts, which spares it one more column of all its nodes."""
-        first, found = self.graphs.nodes.first, [np.empty(len(rows), np.int64) for rows in wanted]
+        """Return `_elapsed` for the given rows. A large job is done in parts, to save the memory of a whole column."""
+        first = self.graphs.nodes.first
+        results = [np.empty(len(rows), np.int64) for rows in wanted]
         parts = PARTS if first[-1] >= IN_PARTS_FROM else 1
         for start, stop in pairwise(first[np.linspace(0, len(first) - 1, parts + 1, dtype=int)].tolist()):
             elapsed = self._elapsed(start, stop)
-            for rows, times in zip(wanted, found, strict=True):
+            for rows, times in zip(wanted, results, strict=True):
                 inside = (rows >= start) & (rows < stop)
                 times[inside] = elapsed.take(rows[inside] - start)
-        return found
+        return results
 
     def _weigh(self, of_sources: Array) -> Array:
-        plan, to_arrival = self.plan, self.timing.work[self.member_nodes]
+        """Return the weight of each of the plan's edges, in the plan's order."""
+        plan = self.plan
+        to_arrival = self.timing.work[self.member_nodes]
         weights = np.zeros(len(plan.order), np.int64)
-        between_nodes, own = len(plan.source_nodes), weights[: len(plan.edges)]
+        between_nodes = len(plan.source_nodes)
+        job_edge_weights = weights[: len(plan.edges)]
         weights[:between_nodes] = of_sources
-        own += self.timing.lag[plan.edges]
-        own[self.graphs.edges.kind[plan.edges] == int(EdgeKind.REMOVED)] = NEVER
+        job_edge_weights += self.timing.lag[plan.edges]
+        job_edge_weights[self.graphs.edges.kind[plan.edges] == int(EdgeKind.REMOVED)] = NEVER
         weights[between_nodes : between_nodes + 2 * len(to_arrival)] = np.tile(to_arrival, 2)
         return weights[plan.order]
 

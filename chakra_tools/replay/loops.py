@@ -27,7 +27,7 @@ def _compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def relax(time: Any, source: Any, target: Any, weight: Any) -> None:
-    """The longest path. Each edge must stand after all the edges into its source."""
+    """Compute the longest path to each row. Each edge must come after all the edges into its source."""
     for before, after, length in zip(source, target, weight):  # noqa: B905 (numba has no `strict`)
         reached = time[before] + length
         if reached > time[after]:
@@ -36,13 +36,14 @@ def relax(time: Any, source: Any, target: Any, weight: Any) -> None:
 
 def sort_rows(first_edge: Any, target: Any, missing: Any, order: Any, count: Any) -> None:
     """Kahn's algorithm. `order` starts with the `count[0]` rows that miss no source."""
-    done, found = 0, count[0]
-    while done < found:
+    done = 0
+    ordered = count[0]
+    while done < ordered:
         row = order[done]
         done += 1
         for follower in target[first_edge[row] : first_edge[row + 1]]:
             missing[follower] -= 1
             if missing[follower] == 0:
-                order[found] = follower
-                found += 1
-    count[0] = found
+                order[ordered] = follower
+                ordered += 1
+    count[0] = ordered

@@ -38,7 +38,7 @@ class ReplayPlan(Table):
     stuck: Array  # the rows that a deadlock keeps from ever starting
 
     def start_rows(self, nodes: Array) -> Array:
-        """The nodes must each be the first of their row."""
+        """Return the plan row at which each node starts. Each node must be the first of its row."""
         rows: Array = self.end_row[nodes]
         members = rows >= self.first_transfer_row
         rows[members] = self.member_rows[rows[members] - self.first_transfer_row]
@@ -46,24 +46,28 @@ class ReplayPlan(Table):
 
 
 def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | None = None) -> ReplayPlan:
-    """Order edges count only if the calls' own are given too."""
-    nodes, edges = graphs.nodes, graphs.edges
-    further = order_edges or NO_LINKS
+    """Order edges are ignored, unless `order_edges` gives those that the comm ops hold."""
+    nodes = graphs.nodes
+    edges = graphs.edges
+    extra_links = order_edges or NO_LINKS
     counted = edges.kind != int(EdgeKind.REMOVED)
     if order_edges is None:
         counted &= edges.kind != int(EdgeKind.ORDER)
     chainable = nodes.on_host & ~graphs.is_comm
-    starts_a_row, with_parent = _row_starts(graphs, chainable, counted, further[1])
-    chain_heads, unchained = rows_where(starts_a_row & chainable), rows_where(~chainable)
+    starts_a_row, with_parent = _row_starts(graphs, chainable, counted, extra_links[1])
+    chain_heads = rows_where(starts_a_row & chainable)
+    unchained = rows_where(~chainable)
 
     row = np.zeros(len(nodes), np.int32)
     row[chain_heads[1:]] = 1
     np.cumsum(row, out=row)
     first_transfer_row = len(chain_heads) + len(unchained)
     row[unchained] = np.arange(len(chain_heads), first_transfer_row)
-    kept = rows_where(counted & starts_a_row[edges.target])
-    source_nodes = np.concatenate([edges.source[kept], nodes.parent[with_parent], further[0]]).astype(np.int32)
-    targets = row[np.concatenate([edges.target[kept], with_parent, further[1]])]
+    crossing_edges = rows_where(counted & starts_a_row[edges.target])
+    source_nodes = np.concatenate([edges.source[crossing_edges], nodes.parent[with_parent], extra_links[0]]).astype(
+        np.int32
+    )
+    targets = row[np.concatenate([edges.target[crossing_edges], with_parent, extra_links[1]])]
 
     member_nodes = graphs.comm_ops.node[collectives.comm_op]
     member_rows = row[member_nodes]
@@ -82,7 +86,7 @@ def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | Non
         member_rows=member_rows,
         first_transfer_row=first_transfer_row,
         rank_index=rank_index,
-        edges=kept,
+        edges=crossing_edges,
         source_nodes=source_nodes,
         order=order,
         source=source[order],
@@ -92,22 +96,24 @@ def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | Non
 
 
 def _row_starts(graphs: Graphs, chainable: Array, counted: Array, further_targets: Array) -> tuple[Array, Array]:
-    """A mask of the nodes that start a row, and the nodes whose parent is a source that nothing else implies."""
-    edges, parent = graphs.edges, graphs.nodes.parent
-    place = np.cumsum(chainable, dtype=np.int32)
+    """Return a mask of the nodes that start a row, and the nodes whose dependency on their parent needs an edge."""
+    edges = graphs.edges
+    parent = graphs.nodes.parent
+    chain_position = np.cumsum(chainable, dtype=np.int32)
     is_link = (edges.kind == int(EdgeKind.PLAIN)) & chainable[edges.source] & chainable[edges.target]
-    is_link &= place[edges.source] + 1 == place[edges.target]
-    del place
+    is_link &= chain_position[edges.source] + 1 == chain_position[edges.target]
+    del chain_position
     starts = np.ones(len(parent), dtype=bool)
     starts[edges.target[is_link]] = False
 
     # A parent further up the same unbroken stretch of a thread has surely ended.
     rows = np.arange(len(parent), dtype=np.int32)
-    stretch_start = np.maximum.accumulate(rows * (starts & chainable))
+    stretch_start = np.maximum.accumulate(np.where(starts & chainable, rows, 0))
     implied = chainable & chainable[parent] & (stretch_start <= parent) & (parent < rows)
     # So has the operator around a kernel's launch, where the launch is known to follow it.
     launches = edges.of_kind(EdgeKind.LAUNCH)
-    launch, work = edges.source[launches], edges.target[launches]
+    launch = edges.source[launches]
+    work = edges.target[launches]
     implied[work[implied[launch] & (parent[launch] == parent[work])]] = True
     with_parent = rows_where((parent != NO_ROW) & ~implied)
     for targets in (edges.target[counted & ~is_link], with_parent, further_targets):
@@ -116,7 +122,10 @@ def _row_starts(graphs: Graphs, chainable: Array, counted: Array, further_target
 
 
 def _meeting_edges(collectives: Collectives, member_rows: Array, transfer_rows: Array) -> tuple[Links, Array]:
-    """Also returns the last member that each join waits for. The first two edges of each member carry its work."""
+    """Return the edges of the collectives, and the last member that each join waits for.
+
+    The first two edges of each member carry its work.
+    """
     last_members = np.flatnonzero(np.bincount(collectives.last_needed))
     join_rows = np.arange(len(last_members)) + (transfer_rows[-1] + 1 if len(transfer_rows) else 0)
     joins_fed = join_rows[np.searchsorted(last_members, np.arange(len(member_rows)))]
@@ -128,16 +137,17 @@ def _meeting_edges(collectives: Collectives, member_rows: Array, transfer_rows: 
 
 
 def _sorted_edges(source: Array, target: Array, rows: int) -> tuple[Array, Array]:
-    """The order of the edges that can be reached, and the rows that cannot."""
+    """Return the reachable edges in dependency order, and the rows that cannot be reached."""
     by_source = np.argsort(source, kind="stable").astype(np.int32)
     out_degree = np.bincount(source, minlength=rows)
     first_edge = np.concatenate([[0], np.cumsum(out_degree)])
     missing = np.bincount(target, minlength=rows)
     free = np.flatnonzero(missing == 0)
-    order, count = np.concatenate([free, np.zeros(rows - len(free), free.dtype)]), np.array([len(free)])
+    order = np.concatenate([free, np.zeros(rows - len(free), free.dtype)])
+    count = np.array([len(free)])
     run_loop(sort_rows, len(source), first_edge, target[by_source], missing, order, count)
     order = order[: count[0]]
     sizes = out_degree[order]
-    places = np.repeat(first_edge[order] - np.cumsum(sizes) + sizes, sizes)
-    places += np.arange(len(places))
-    return by_source[places], np.flatnonzero(missing)
+    edge_indexes = np.repeat(first_edge[order] - np.cumsum(sizes) + sizes, sizes)
+    edge_indexes += np.arange(len(edge_indexes))
+    return by_source[edge_indexes], np.flatnonzero(missing)

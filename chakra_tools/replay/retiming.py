@@ -1,4 +1,4 @@
-"""A replay as if it had been measured: waiting is back in each collective, and every event has new times."""
+"""Turn a replay into graphs that look measured: each event has its new times, and collectives include their waiting."""
 
 from __future__ import annotations
 
@@ -17,28 +17,34 @@ from chakra_tools.replay.schedule import Schedule
 
 
 def event_times(schedule: Schedule, rank_indexes: list[int] | range) -> tuple[Array, Array]:
-    """The start and length of each node's event, from its rank's start. Host events only of the ranks given."""
-    graphs, waits = schedule.graphs, Waits(schedule.graphs)
-    nodes, rank_start = graphs.nodes, schedule.release.rank_start
-    start, length = np.zeros(len(nodes), np.int64), np.zeros(len(nodes), np.int64)
+    """Return the start and length of each node's event, from its rank's start. Host events are given only for these
+    ranks.
+    """
+    graphs = schedule.graphs
+    waits = Waits(schedule.graphs)
+    nodes = graphs.nodes
+    rank_start = schedule.release.rank_start
+    start = np.zeros(len(nodes), np.int64)
+    length = np.zeros(len(nodes), np.int64)
     start[nodes.off_host] = schedule.busy_from - rank_start[nodes.rank_index(nodes.off_host)]
     length[nodes.off_host] = _kernel_ends(schedule) - schedule.busy_from
     for index in rank_indexes:
-        own = nodes.by_rank[index]
-        host = own.start + np.flatnonzero(nodes.on_host[own])
+        rank_rows = nodes.by_rank[index]
+        host = rank_rows.start + np.flatnonzero(nodes.on_host[rank_rows])
         by_lane = host[np.argsort(nodes.lane[host], kind="stable")]
         for rows in np.split(by_lane, np.flatnonzero(np.diff(nodes.lane[by_lane])) + 1) if len(host) else ():
-            began, ended = _host_events(schedule, waits, rows) if graphs.is_ours[index] else _whole(schedule, rows)
-            start[rows], length[rows] = began - rank_start[index], ended - began
+            began, ended = _host_events(schedule, waits, rows) if graphs.is_ours[index] else _node_times(schedule, rows)
+            start[rows] = began - rank_start[index]
+            length[rows] = ended - began
     return start, length
 
 
 def _kernel_ends(schedule: Schedule) -> Array:
     """For each of `nodes.off_host`. A batch's kernel ends with its last transfer."""
-    comm_ops, off_host = schedule.graphs.comm_ops, schedule.graphs.nodes.off_host
-    rows, carriers = (
-        positions_in(off_host, column[comm_ops.carrier != NO_ROW]) for column in (comm_ops.node, comm_ops.carrier)
-    )
+    comm_ops = schedule.graphs.comm_ops
+    off_host = schedule.graphs.nodes.off_host
+    rows = positions_in(off_host, comm_ops.node[comm_ops.carrier != NO_ROW])
+    carriers = positions_in(off_host, comm_ops.carrier[comm_ops.carrier != NO_ROW])
     rows, carriers = (column[(rows != NO_ROW) & (carriers != NO_ROW)] for column in (rows, carriers))
     ends: Array = schedule.end[off_host]
     np.maximum.at(ends, carriers, ends[rows])
@@ -46,13 +52,16 @@ def _kernel_ends(schedule: Schedule) -> Array:
     return ends
 
 
-def _whole(schedule: Schedule, rows: Array) -> tuple[Array, Array]:
+def _node_times(schedule: Schedule, rows: Array) -> tuple[Array, Array]:
     return schedule.start(rows), schedule.end[rows]
 
 
 def _host_events(schedule: Schedule, waits: Waits, thread: Array) -> tuple[Array, Array]:
-    """An event ends within some later node of its thread. A call that blocks starts before its wait."""
-    nodes, start = schedule.graphs.nodes, schedule.start(thread)
+    """Return the starts and ends of a thread's events. An event ends within a later node, and a sync starts before its
+    wait.
+    """
+    nodes = schedule.graphs.nodes
+    start = schedule.start(thread)
     start[1:] = np.where(waits.blocks(thread[1:]), schedule.end[thread[:-1]], start[1:])
     measured_end = nodes.end(thread)
     holders = np.searchsorted(np.maximum.accumulate(nodes.start[thread]), measured_end, side="left") - 1
@@ -61,10 +70,12 @@ def _host_events(schedule: Schedule, waits: Waits, thread: Array) -> tuple[Array
 
 
 def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
-    """The schedule's timing must have no lags."""
-    nodes, comm_ops = job.nodes, job.comm_ops
+    """Return the graphs with the schedule's times. Its timing must have no lags."""
+    nodes = job.nodes
+    comm_ops = job.comm_ops
     start, length = event_times(schedule, range(len(job.ranks)))
-    duration, rank_lengths = schedule.timing.work.copy(), schedule.rank_ends() - job.offsets
+    duration = schedule.timing.work.copy()
+    rank_lengths = schedule.rank_ends() - job.offsets
     duration[comm_ops.node] = schedule.end[comm_ops.node] - schedule.start(comm_ops.node)
     carriers = comm_ops.node[comm_ops.carrier == comm_ops.node]
     duration[comm_ops.node[comm_ops.carrier != NO_ROW]] = 0
@@ -73,22 +84,24 @@ def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
     start[closing] = rank_lengths[nodes.rank_index(closing)]
 
     records = tuple(record.copy() for record in comm_ops.records)
-    for record, begins, lasts in zip(
+    for record, start_ns, length_ns in zip(
         records, start[comm_ops.node].tolist(), length[comm_ops.node].tolist(), strict=True
     ):
-        record.start, record.end = begins, begins + lasts
+        record.start = start_ns
+        record.end = start_ns + length_ns
     for comm in np.flatnonzero(comm_ops.waiter == NO_ROW).tolist():
         records[comm].awaited_by = 0
     for record, lane in zip(records, nodes.lanes.number[nodes.lane[comm_ops.node]].tolist(), strict=True):
         record.lane = record.lane[0], lane
     zero = min((info.origin or 0) - clock for info, clock in zip(job.infos, job.clock_offsets.tolist(), strict=True))
     infos = tuple(info.copy() for info in job.infos)
-    for info, offset, lasts in zip(infos, job.offsets.tolist(), rank_lengths.tolist(), strict=True):
+    for info, offset, length_ns in zip(infos, job.offsets.tolist(), rank_lengths.tolist(), strict=True):
         info.account = msgspec.structs.replace(info.account, changes=changes)
         if changes:  # the measured step is no longer this job's
             info.profiling = msgspec.structs.replace(info.profiling, unprofiled_step=None)
         if info.origin is not None:
-            info.origin, info.profiled = zero + offset, lasts
+            info.origin = zero + offset
+            info.profiled = length_ns
     _rescale_overhead(job, schedule, infos)
     return replace(
         job.graphs(),
@@ -100,25 +113,26 @@ def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
 
 
 def _rescale_overhead(job: Job, schedule: Schedule, infos: tuple[Info, ...]) -> None:
-    """The profiler's cost goes with the rest of the host's work."""
+    """Scale the profiler's cost as the rest of the host's work was scaled."""
     nodes = job.nodes
     for info, before, rows in zip(infos, job.infos, nodes.by_rank, strict=True):
         if info.overhead.event:
             host = nodes.on_host[rows]
-            ratio = float(schedule.timing.work[rows] @ host) / max(1.0, float(nodes.duration[rows] @ host))
+            ratio = float(schedule.timing.work[rows][host].sum()) / max(1.0, float(nodes.duration[rows][host].sum()))
             share = min(1.0, info.overhead.share * ratio * (before.profiled or 0) / (info.profiled or 1))
             event, argument = (round(cost * ratio) for cost in info.overhead[:2])
             info.overhead = info.overhead._replace(event=event, argument=argument, share=share)
 
 
 def _closed_again(job: Job, closing: Array) -> Edges:
-    """Without the edges that a what-if removed; each rank's last node follows all that nothing else now does."""
-    nodes, edges = job.nodes, job.edges
+    """Drop the edges that a what-if removed, and make each rank's end node follow all that nothing else follows now."""
+    nodes = job.nodes
+    edges = job.edges
     if not len(edges.of_kind(EdgeKind.REMOVED)):
         return edges
-    kept = (edges.kind != int(EdgeKind.REMOVED)) & (nodes.role[edges.target] != Role.END)
+    remains = (edges.kind != int(EdgeKind.REMOVED)) & (nodes.role[edges.target] != Role.END)
     unfollowed = nodes.role != Role.END
-    unfollowed[edges.source[kept & (edges.kind != int(EdgeKind.ORDER))]] = False
+    unfollowed[edges.source[remains & (edges.kind != int(EdgeKind.ORDER))]] = False
     unfollowed[nodes.parent[nodes.parent != NO_ROW]] = False
     end_of_rank = np.full(len(job.ranks), NO_ROW, np.int32)
     end_of_rank[nodes.rank_index(closing)] = closing
@@ -126,6 +140,6 @@ def _closed_again(job: Job, closing: Array) -> Edges:
     sources = sources[end_of_rank[nodes.rank_index(sources)] != NO_ROW]
     added = end_of_rank[nodes.rank_index(sources)], sources, *np.zeros((2, len(sources)), np.uint8)
     old = edges.target, edges.source, edges.kind, edges.inferred
-    columns = [np.concatenate([column[kept], more]) for column, more in zip(old, added, strict=True)]
+    columns = [np.concatenate([column[remains], more]) for column, more in zip(old, added, strict=True)]
     order = np.argsort(columns[0], kind="stable")
     return Edges(*(column[order] for column in columns))

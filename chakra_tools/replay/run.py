@@ -41,7 +41,7 @@ class Run:
         return self.replayer(self.timing).schedule(StartTimes(self.job.offsets))
 
     def lagless(self) -> Run:
-        """The same window, with each delay in the work of the node that it delays."""
+        """Return the same run, with each lag in the work of the node that it delays."""
         return replace(self, timing=without_lags(self.schedule())) if self.timing.lag.any() else self
 
     def periods(self, step: int | None = None) -> Periods:
@@ -61,7 +61,8 @@ def measured_run(job: Job) -> Run:
 
 
 def baseline_of(job: Job) -> Baseline:
-    run, notes = measured_run(job), Notes()
+    run = measured_run(job)
+    notes = Notes()
     schedule = run.schedule()
     return Baseline(Run(job, with_lags(schedule, notes), run.plan), window_of(job, schedule), notes)
 
@@ -73,8 +74,9 @@ def window_of(job: Job, schedule: Schedule) -> Window:
 
 
 def profiled_steps(job: Job) -> Array:
-    """As `Window.steps`, from the measured times alone."""
-    nodes, tails = job.nodes, job.steps.tails
+    """Return the same as `Window.steps`, from the measured times alone."""
+    nodes = job.nodes
+    tails = job.steps.tails
     measured = np.where(nodes.on_host[tails], nodes.start[tails] + nodes.duration[tails], nodes.end(tails))
     ends = step_ends(job, measured, nodes.duration)
     on_host = np.where(job.steps.end < 1 << 62, job.steps.end, 0)  # a last node that blocks does not show its end
@@ -84,6 +86,10 @@ def profiled_steps(job: Job) -> Array:
 
 def _first_starts(job: Job, start_of: Callable[[Array], Array], rank_start: Array) -> Array:
     """A column of when each rank's first step starts."""
-    nodes, of_node = job.nodes, job.steps.of_node
-    rows = [own.start + int(((of_node[own] == 0) & nodes.on_host[own]).argmax()) for own in nodes.by_rank]
+    nodes = job.nodes
+    of_node = job.steps.of_node
+    rows = [
+        rank_rows.start + int(((of_node[rank_rows] == 0) & nodes.on_host[rank_rows]).argmax())
+        for rank_rows in nodes.by_rank
+    ]
     return np.where(job.steps.start[:, 0] > 0, start_of(np.array(rows)), rank_start)[:, None]

@@ -1,4 +1,4 @@
-"""How long each thing takes: all that a change of hardware changes."""
+"""How long each thing takes. A change of hardware changes only this."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from chakra_tools.replay.late_waits import end_when_done
 
 @dataclass(frozen=True, eq=False)
 class Timing(Table):
-    """A node starts once each source has ended and its lag has passed, and then works.
+    """A node starts once each of its sources has ended and that edge's lag has passed. Then it does its work.
 
-    A call has then arrived. It waits for its peers, and transfers.
+    After its work, a comm op has arrived. It waits for its peers, and then transfers.
     """
 
     work: Array  # for each node
@@ -27,33 +27,37 @@ class Timing(Table):
 
 
 def timing_of(graphs: Graphs, work: Array, transfer: Array) -> Timing:
-    """With no lags and no leads."""
+    """Return a timing with no lags and no leads."""
     off_host = np.zeros(len(graphs.nodes.off_host), np.int64)
     return Timing(work, transfer, np.zeros(len(graphs.edges), np.int32), off_host, off_host)
 
 
 def measured_timing(job: Job) -> Timing:
     """A call's measured time is waiting plus transfer. The waiting is taken out, and arises again in a replay."""
-    nodes, comm_ops = job.nodes, job.comm_ops
+    nodes = job.nodes
+    comm_ops = job.comm_ops
     lead = np.maximum(0, nodes.duration[nodes.off_host] - nodes.length[nodes.off_host])
     work = nodes.duration.copy()
     if job.is_ours.all():
         carrier = np.where(comm_ops.carrier == NO_ROW, comm_ops.node, comm_ops.carrier)
         work[comm_ops.node] = np.maximum(0, nodes.duration[carrier] - nodes.length[carrier])
-        length, duration = nodes.length[comm_ops.node], nodes.duration[comm_ops.node]
+        length = nodes.length[comm_ops.node]
+        duration = nodes.duration[comm_ops.node]
         measured = np.where(comm_ops.carrier == NO_ROW, np.minimum(length, duration), length)
         transfer = np.maximum(0, measured - _measured_waiting(job, carrier))
         if not job.changes:  # a prediction's transfers end when they are done
             end_when_done(job, work, transfer)
     else:
-        work[comm_ops.node], transfer = 0, nodes.duration[comm_ops.node]
+        work[comm_ops.node] = 0
+        transfer = nodes.duration[comm_ops.node]
         transfer[job.collectives.comm_op] = job.collectives.least(transfer[job.collectives.comm_op])
     return Timing(work, transfer, np.zeros(len(job.edges), np.int32), lead, np.zeros_like(lead))
 
 
 def _measured_waiting(job: Job, carrier: Array) -> Array:
-    """A batch has one kernel, which waits for all of its peers."""
-    comm_ops, collectives = job.comm_ops, job.collectives
+    """Return how long each comm op waited for its peers. A batch has one kernel, which waits for all of them."""
+    comm_ops = job.comm_ops
+    collectives = job.collectives
     arrival = job.offsets[job.nodes.rank_index(comm_ops.node)] + job.nodes.start[comm_ops.node]
     of_members = arrival[collectives.comm_op]
     last_peer = np.maximum(of_members[collectives.last_needed], of_members[collectives.first[collectives.of_member]])

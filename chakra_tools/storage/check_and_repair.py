@@ -39,7 +39,8 @@ def repair_job(
     from chakra_tools.formats.reader import read_graph
     from chakra_tools.storage.writing import write_node_lists
 
-    paths, notes = find_graphs(prefix), Notes()
+    paths = find_graphs(prefix)
+    notes = Notes()
     with collector_paused():
         files = {rank: read_graph(paths[rank], accept_edits=accept_edits) for rank in tracked(paths, "Reading graphs")}
         refuse_mixed_ranks(view_of_files(files), str(prefix))

@@ -36,17 +36,21 @@ def caller_rank(named: dict[str, Any]) -> int | None:
     """The global rank that made a call, from Kineto's named arguments. Only unrooted collectives name it."""
     if not _UNROOTED.search(str(named.get("Collective name"))):
         return None
-    local, ranks = rank_number(named.get("Rank")), int_list(named.get("Process Group Ranks"))
-    first, stride = rank_number(named.get("Global rank start")), rank_number(named.get("Global rank stride"))
+    local = rank_number(named.get("Rank"))
+    ranks = int_list(named.get("Process Group Ranks"))
+    first = rank_number(named.get("Global rank start"))
+    stride = rank_number(named.get("Global rank stride"))
     if local is None:
         return None
     return ranks[local] if local < len(ranks) else first + local * stride if first is not None and stride else None
 
 
 def is_on_demand(info: Any) -> bool:
-    """Such a trace's rank comes from its first call, and is the root or the peer if that call has one."""
+    """Tell whether the trace was taken on demand. Its rank then comes from its first collective, and may be the root's."""
     groups = info.get("pg_config") if isinstance(info, dict) else None
-    return isinstance(groups, list) and any(isinstance(g, dict) and isinstance(g.get("ranks"), str) for g in groups)
+    return isinstance(groups, list) and any(
+        isinstance(group, dict) and isinstance(group.get("ranks"), str) for group in groups
+    )
 
 
 def read_distributed_info(
@@ -77,11 +81,14 @@ def read_distributed_info(
         if isinstance(entry, dict):
             group = _group(entry)
             known = groups.setdefault(group.name, group)
-            known.ranks, known.pointer = known.ranks or group.ranks, known.pointer or group.pointer
+            known.ranks = known.ranks or group.ranks
+            known.pointer = known.pointer or group.pointer
             if entry.get("ranks") == [] and group.size and not known.ranks:  # how the whole world is written
                 known.ranks = tuple(range(group.size))
                 placement.world_size = placement.world_size or group.size
-    placement.groups = [g for g in groups.values() if not g.ranks or placement.rank in (None, *g.ranks)]
+    placement.groups = [
+        listed for listed in groups.values() if not listed.ranks or placement.rank in (None, *listed.ranks)
+    ]
     return placement
 
 

@@ -49,10 +49,13 @@ class Document:
         self.path = path
         self.header: dict[str, Any] = {}
         self.key: ArrayKey = "traceEvents"
-        self._options, self._notes = options, notes
+        self._options = options
+        self._notes = notes
         self._source = ByteStream(path, options)
         self._blocks = self._source.text()
-        self._buffer, self._offset, self._at_end = b"", 0, False
+        self._buffer = b""
+        self._offset = 0
+        self._at_end = False
         self._bare = self._closed = False
         self._records = 0
         self._faults: Counter[tuple[NoteKind, str]] = Counter()
@@ -103,7 +106,8 @@ class Document:
         self._buffer = b"".join(parts)
 
     def _consume(self, size: int) -> None:
-        self._buffer, self._offset = self._buffer[size:], self._offset + size
+        self._buffer = self._buffer[size:]
+        self._offset = self._offset + size
 
     def _find_array(self) -> None:
         while not self._at_end:
@@ -113,8 +117,8 @@ class Document:
                 raise NotATrace(f"{self.path} is not JSON (it starts with {head[:16]!r}).", _WHAT_IS_READ)
             if bare := _BARE_ARRAY.match(self._buffer):
                 return self._open_bare_array(bare.end())
-            for count, found in enumerate(_ARRAY.finditer(self._buffer)):
-                if count < 16 and self._open_array(found):
+            for count, match in enumerate(_ARRAY.finditer(self._buffer)):
+                if count < 16 and self._open_array(match):
                     return None
         if not self._buffer.strip():
             raise NotATrace(f"{self.path} is empty.", "The job may have ended before it was written; record it again.")
@@ -130,17 +134,17 @@ class Document:
         self._bare = True
         self._consume(start)
 
-    def _open_array(self, found: re.Match[bytes]) -> bool:
-        key: ArrayKey = "nodes" if found.group(1) == b"nodes" else "traceEvents"
-        before = self._buffer[: found.start()]
+    def _open_array(self, match: re.Match[bytes]) -> bool:
+        key: ArrayKey = "nodes" if match.group(1) == b"nodes" else "traceEvents"
+        before = self._buffer[: match.start()]
         if key == "nodes" and b'"schema"' not in before:
-            following = self._buffer[found.end() : found.end() + BLOCK]
+            following = self._buffer[match.end() : match.end() + BLOCK]
             empty_trace = following.lstrip()[:1] == b"]" and b'"schema"' in following
             if not empty_trace and (b'"traceEvents"' in following or not _HOST_FIELD.search(following)):
                 return False  # user metadata that happens to have this name
         self.key = key
         self._read_keys(before.decode(errors="replace") + '"":0}', 0)
-        self._consume(found.end())
+        self._consume(match.end())
         return True
 
     def _read_keys(self, text: str, offset: int) -> None:
@@ -149,8 +153,8 @@ class Document:
             try:
                 mended = mend_value(text + "}" * MAX_DEPTH)
                 keys = parse_json(mended.text)
-                for fault, place in mended.faults.items():
-                    self._fault("repaired", fault, offset + place)
+                for fault, offset_in_file in mended.faults.items():
+                    self._fault("repaired", fault, offset + offset_in_file)
                 if text[mended.end :].strip():
                     self._fault("left out", "unreadable stretches beside the records", offset + mended.end)
             except CutShort:
@@ -183,22 +187,23 @@ class Document:
         skim = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
         limit = len(text) if self._at_end else len(text) - _MARGIN
         batch: list[Record] = []
-        at = 0
+        position = 0
         while True:
-            start = _SEPARATOR.match(text, at).end()  # type: ignore[union-attr]
+            start = _SEPARATOR.match(text, position).end()  # type: ignore[union-attr]
             if start >= limit:
                 break
-            commas, place = text.count(",", at, start), self._offset + start
+            commas = text.count(",", position, start)
+            offset_in_file = self._offset + start
             if text[start] == "]" and not _MORE_RECORDS.search(text, start):
                 if commas:
-                    self._fault("repaired", "extra commas", place)
+                    self._fault("repaired", "extra commas", offset_in_file)
                 self._consume(start + 1)
                 self._read_tail()
                 return batch
             if text[start] != "{":
                 following = _RECORD_START.search(text, start)
-                self._fault("left out", "unreadable stretches between records", place)
-                at = following.start() if following else limit
+                self._fault("left out", "unreadable stretches between records", offset_in_file)
+                position = following.start() if following else limit
                 continue
             try:
                 end = skim(text, start)[1]
@@ -210,13 +215,13 @@ class Document:
                     end = self._mend_record(text, start, limit, record, batch)
                 except CutShort:
                     break
-            if commas != (1 if at or self._records else 0):
-                self._fault("repaired", "extra commas" if commas else "missing commas", place)
-            at = end
+            if commas != (1 if position or self._records else 0):
+                self._fault("repaired", "extra commas" if commas else "missing commas", offset_in_file)
+            position = end
         if self._at_end:
-            self._end_early(len(text[at:].strip(" \t\r\n,\0")), self._records + len(batch))
-        self._consume(at)
-        if not at:
+            self._end_early(len(text[position:].strip(" \t\r\n,\0")), self._records + len(batch))
+        self._consume(position)
+        if not position:
             self._read(len(self._buffer))
         return batch
 
@@ -224,8 +229,8 @@ class Document:
         mended = mend_value(text, start)
         if mended.end > limit:
             raise CutShort
-        for fault, place in mended.faults.items():
-            self._fault("repaired", fault, self._offset + place)
+        for fault, offset_in_file in mended.faults.items():
+            self._fault("repaired", fault, self._offset + offset_in_file)
         data = mended.text.encode("latin-1")
         try:
             batch.append(msgspec.json.decode(data, type=record, strict=False))
@@ -261,11 +266,11 @@ class Document:
         else:
             self._damage("repaired", f"it was never closed (it ends at byte {size:,}); all {kept:,} nodes are kept")
 
-    def _fault(self, kind: NoteKind, what: str, place: int) -> None:
+    def _fault(self, kind: NoteKind, what: str, offset_in_file: int) -> None:
         if self._options.strict:
-            self._damage(kind, f"{what} at byte {place:,}")
+            self._damage(kind, f"{what} at byte {offset_in_file:,}")
         self._faults[kind, what] += 1
-        self._first_places.setdefault(what, place)
+        self._first_places.setdefault(what, offset_in_file)
 
     def _damage(self, kind: NoteKind, text: str, count: int = 0) -> None:
         if self._options.strict:

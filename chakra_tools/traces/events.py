@@ -46,7 +46,7 @@ class HostEvent(msgspec.Struct, gc=False):
     external_id: int = 0
     rf_id: int = 0
     sequence: int = NONE
-    operator: Operator | None = None  # its twin, or the shapes that Kineto recorded
+    operator: Operator | None = None  # its record in the execution trace, or the shapes that Kineto recorded
     comm: dict[str, Any] | None = None  # Kineto's named communication arguments
     sync: SyncRecord | None = None
     parent: int = NONE  # index of the innermost operator around it
@@ -63,7 +63,7 @@ class Frame(msgspec.Struct, gc=False):
 
 
 class Allocation(msgspec.Struct, gc=False):
-    """Or a free. NONE stands for totals that old traces lack."""
+    """An allocation, or a free. NONE stands for totals that old traces lack."""
 
     time: int
     device: tuple[int, int]  # its type, of which 0 is the host, and its number

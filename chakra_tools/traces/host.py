@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -19,6 +20,9 @@ from chakra_tools.traces.document import Document, file_name
 _KNOWN_SCHEMA = re.compile(r"1\.0\.1|1\.(0\.[234]|1\.[01])-chakra\.0\.0\.4")
 _NO_LIST = Raw(EMPTY_LIST)
 _ABSENT = Raw(b"")
+# The attributes of every node, in the order in which PyTorch writes them, with their defaults.
+_USUAL_ATTRS = {"rf_id": 0, "fw_parent": 0, "seq_id": -1, "scope": 0, "tid": 0, "fw_tid": 0, "op_schema": ""}
+_value_of = attrgetter("value")
 _join = b"\0".join  # one copy for several pieces of JSON, which never holds this byte
 
 
@@ -33,6 +37,9 @@ class Tensors(msgspec.Struct, gc=False, omit_defaults=True):
     shapes: Raw = _NO_LIST
     types: Raw = _NO_LIST
     strides: Raw = _ABSENT
+
+
+_NO_TENSORS = Tensors()
 
 
 class NestedNode(msgspec.Struct, gc=False):
@@ -74,62 +81,84 @@ class HostTrace(Struct):
 
 
 class OperatorReader(Struct):
-    """Turns nodes into operators, sharing what repeats: a trace is mostly the same few calls."""
+    """Turns nodes into operators, and shares what repeats: a trace is mostly the same few calls.
+
+    Its loops run for every node, so they build each Operator by position, which is twice as fast as by keyword.
+    """
 
     signatures: dict[tuple[Any, ...], Signature] = {}
-    names: dict[str, str] = {}
+    texts: dict[str, str] = {}  # one copy of each name and schema
 
     def from_flat(self, nodes: Iterable[FlatNode]) -> list[Operator]:
-        signatures, share, operators = self.signatures, self.names.setdefault, []
-        for n in nodes:
-            lists = _join((n.input_shapes, n.input_types, n.output_shapes, n.output_types))
-            key = lists, n.op_schema, n.scope, n.tid, n.fw_tid
-            operators.append(
-                Operator(
-                    n.id, share(n.name, n.name), n.parent or 0, n.rf_id or 0, n.fw_parent or 0,
-                    -1 if n.seq_id is None else n.seq_id, b"" + n.inputs, b"" + n.outputs,
-                    signatures.get(key) or self._add(key, ()),
-                )
-            )  # fmt: skip
+        operators = []
+        for node in nodes:
+            lists = _join((node.input_shapes, node.input_types, node.output_shapes, node.output_types))
+            key = (lists, node.op_schema, node.scope, node.tid, node.fw_tid)
+            signature = self.signatures.get(key)
+            if signature is None:
+                signature = self.signatures[key] = self._signature(*key)
+            name = self.texts.setdefault(node.name, node.name)
+            parent = node.parent or 0
+            rf_id = node.rf_id or 0
+            fw_parent = node.fw_parent or 0
+            seq_id = -1 if node.seq_id is None else node.seq_id
+            inputs = b"" + node.inputs  # a copy, so that the batch's buffer can be freed
+            outputs = b"" + node.outputs
+            operators.append(Operator(node.id, name, parent, rf_id, fw_parent, seq_id, inputs, outputs, signature))
         return operators
 
     def from_nested(self, nodes: Iterable[NestedNode]) -> list[Operator]:
-        signatures, share, operators, nothing = self.signatures, self.names.setdefault, [], Tensors()
-        for n in nodes:
-            attrs = {a.name: a.value for a in n.attrs or ()}
-            take, inputs, outputs = attrs.pop, n.inputs or nothing, n.outputs or nothing
-            rf_id, fw_parent, seq_id = take("rf_id", 0), take("fw_parent", 0), take("seq_id", -1)
+        operators = []
+        for node in nodes:
+            attrs = node.attrs or []
+            if len(attrs) < 3 or attrs[0].name != "rf_id" or attrs[1].name != "fw_parent" or attrs[2].name != "seq_id":
+                attrs = _in_usual_order(attrs)
+            rf_id = attrs[0].value
+            fw_parent = attrs[1].value
+            seq_id = attrs[2].value
             if not (type(rf_id) is type(fw_parent) is type(seq_id) is int):
-                rf_id, fw_parent, seq_id = integer(rf_id), integer(fw_parent), integer(seq_id, -1)
-            key = (
-                _join((inputs.shapes, inputs.types, outputs.shapes, outputs.types, inputs.strides, outputs.strides)),
-                take("op_schema", ""), take("scope", 0), take("tid", 0), take("fw_tid", 0), *attrs.values(),
-            )  # fmt: skip
+                rf_id = integer(rf_id)
+                fw_parent = integer(fw_parent)
+                seq_id = integer(seq_id, -1)
+
+            read = node.inputs or _NO_TENSORS
+            written = node.outputs or _NO_TENSORS
+            lists = _join((read.shapes, read.types, written.shapes, written.types, read.strides, written.strides))
+            key = (lists, *map(_value_of, attrs[3:]))
             try:
-                signature = signatures.get(key)
-            except TypeError:  # an attribute that holds a list
-                key = (key[0], *map(str, key[1:]))
-                signature = signatures.get(key)
+                signature = self.signatures.get(key)
+            except TypeError:  # an attribute holds a list
+                key = (lists, *map(str, key[1:]))
+                signature = self.signatures.get(key)
             if signature is None:
-                signature = self._add(key, tuple((a.name, a.type, a.value) for a in n.attrs or () if a.name in attrs))
-            parent = n.ctrl_deps
+                signature = self.signatures[key] = self._nested_signature(lists, attrs)
+
+            name = self.texts.setdefault(node.name, node.name)
+            parent = node.ctrl_deps or 0
             if isinstance(parent, list):
-                parent = parent[0] if parent else 0
-            operators.append(
-                Operator(
-                    n.id, share(n.name, n.name), parent or 0, rf_id, fw_parent, seq_id, b"" + inputs.values,
-                    b"" + outputs.values, signature,
-                )
-            )  # fmt: skip
+                parent = parent[0]
+            inputs = b"" + read.values  # a copy, so that the batch's buffer can be freed
+            outputs = b"" + written.values
+            operators.append(Operator(node.id, name, parent, rf_id, fw_parent, seq_id, inputs, outputs, signature))
         return operators
 
-    def _add(self, key: tuple[Any, ...], extra: tuple[tuple[str, str, Any], ...]) -> Signature:
-        lists, schema, scope, tid, fw_tid = key[:5]
-        schema = self.names.setdefault(schema, schema) if isinstance(schema, str) else ""
-        signature = Signature(schema, integer(scope), integer(tid), integer(fw_tid), *lists.split(b"\0"))
-        signature.extra = extra
-        self.signatures[key] = signature
+    def _nested_signature(self, lists: bytes, attrs: list[Attr]) -> Signature:
+        _, _, _, scope, tid, fw_tid, schema, *extra = _in_usual_order(attrs)
+        signature = self._signature(lists, schema.value, scope.value, tid.value, fw_tid.value)
+        signature.extra = tuple([(attr.name, attr.type, attr.value) for attr in extra])
         return signature
+
+    def _signature(self, lists: bytes, schema: Any, scope: Any, tid: Any, fw_tid: Any) -> Signature:
+        schema = self.texts.setdefault(schema, schema) if isinstance(schema, str) else ""
+        shapes_and_types: list[Any] = lists.split(b"\0")
+        return Signature(schema, integer(scope), integer(tid), integer(fw_tid), *shapes_and_types)
+
+
+def _in_usual_order(attrs: list[Attr]) -> list[Attr]:
+    """Return the usual attributes, with defaults for those that are missing, and then all others."""
+    by_name = {name: Attr(name, value=default) for name, default in _USUAL_ATTRS.items()}
+    by_name.update({attr.name: attr for attr in attrs})
+    return list(by_name.values())
 
 
 def integer(value: Any, default: int = 0) -> int:
@@ -162,7 +191,8 @@ def read_host_trace(path: PathLike, options: ReadOptions, notes: Notes) -> HostT
             "Swap the two files if they are mixed up. Otherwise record one with "
             "torch.profiler.ExecutionTraceObserver, or leave the execution trace out.",
         )
-    reader, operators = OperatorReader(), []
+    reader = OperatorReader()
+    operators = []
     if is_flat(document):
         for flat in document.batches(FlatNode):
             operators += reader.from_flat(flat)

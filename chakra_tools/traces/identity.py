@@ -1,4 +1,4 @@
-"""Tell what a file is and whose, from as little of it as will do."""
+"""Tell which kind of trace a file is and whose, by reading as little of it as possible."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ def identify(path: PathLike, options: ReadOptions) -> Identity:
     options = ReadOptions(False, options.max_size)  # damage is judged when the file is read for real
     document = Document(path, options, Notes())
     document.close()
-    header, head = document.header, document.head
+    header = document.header
+    head = document.head
     if document.key == "nodes":
         if "link" in header or _TIMED_NODE.search(head):
             raise ChakraError(f"{path} is a linked trace, not one that PyTorch wrote.")
@@ -64,13 +65,13 @@ def _rank_of_calls(path: PathLike, options: ReadOptions, claimed: int | None) ->
 
 
 def steps_in(path: PathLike, options: ReadOptions) -> frozenset[int]:
-    """The numbers of its ProfilerSteps."""
-    found: set[int] = set()
+    """Return the numbers of the trace's ProfilerSteps."""
+    numbers: set[int] = set()
     rest = b""
     for block in ByteStream(path, options).text():
-        found.update(map(int, _STEP.findall(rest + block)))
+        numbers.update(map(int, _STEP.findall(rest + block)))
         rest = block[-64:]
-    return frozenset(found)
+    return frozenset(numbers)
 
 
 def _operator_pid(text: bytes) -> int | None:
@@ -78,10 +79,10 @@ def _operator_pid(text: bytes) -> int | None:
     votes: Counter[int] = Counter()
     for _, operator in zip(range(_PID_SAMPLE), _OPERATOR.finditer(text), strict=False):
         end = text.find(b"}", operator.end())
-        found = _PID.search(text, operator.end(), end if end > 0 else len(text))
-        found = found or _PID.search(text, text.rfind(b"{", 0, operator.start()) + 1, operator.end() + 4096)
-        if found:
-            votes[int(found.group(1))] += 1
+        pid = _PID.search(text, operator.end(), end if end > 0 else len(text))
+        pid = pid or _PID.search(text, text.rfind(b"{", 0, operator.start()) + 1, operator.end() + 4096)
+        if pid:
+            votes[int(pid.group(1))] += 1
     return votes.most_common(1)[0][0] if votes else None
 
 
@@ -90,12 +91,12 @@ def _first_operator_pid(path: PathLike, options: ReadOptions) -> int | None:
 
 
 def _search(path: PathLike, options: ReadOptions, pattern: re.Pattern[bytes], key: bytes) -> int | None:
-    """For keys that stand after the records."""
+    """Search the whole file for a number, for keys that come after the records."""
     text = b""
     for block in ByteStream(path, options).text():
         text += block
-        at = text.find(key)
-        if at >= 0 and (found := pattern.search(text, at)) and found.end() < len(text):
-            return int(found.group(1))
-        text = text[at:] if at >= 0 and len(text) - at < 1 << 21 else text[-_OVERLAP:]
+        key_offset = text.find(key)
+        if key_offset >= 0 and (match := pattern.search(text, key_offset)) and match.end() < len(text):
+            return int(match.group(1))
+        text = text[key_offset:] if key_offset >= 0 and len(text) - key_offset < 1 << 21 else text[-_OVERLAP:]
     return None

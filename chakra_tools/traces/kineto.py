@@ -19,10 +19,12 @@ from chakra_tools.traces.document import Document, file_name
 from chakra_tools.traces.events import NONE, Allocation, DeviceOp, Frame, HostEvent, SyncRecord
 from chakra_tools.traces.host import integer
 from chakra_tools.traces.kineto_layout import COMM_ARGS, Args, EpochEvent, Event
-from chakra_tools.traces.runtime_calls import Call, keep_calls
+from chakra_tools.traces.runtime_calls import RuntimeCall, keep_calls
 from chakra_tools.traces.stacks import innermost_of, is_users
 
-_CALL, _SYNC_RECORD, _NOT_WORK = "call", "sync record", "not work"
+_CALL = "call"
+_SYNC_RECORD = "sync record"
+_NOT_WORK = "not work"
 _CATEGORIES = {
     "cpu_op": ev.OPERATOR, "operator": ev.OPERATOR, "user_annotation": ev.ANNOTATION, "runtime": _CALL,
     "kernel": ev.KERNEL, "gpu_memcpy": ev.COPY, "memcpy": ev.COPY, "gpu_memset": ev.MEMSET, "memset": ev.MEMSET,
@@ -54,11 +56,11 @@ class KinetoTrace(Struct):
 
 
 def nanoseconds(microseconds: bytes) -> int | None:
-    """A JSON number of microseconds, exactly; None if it is no usable time."""
+    """Convert a JSON number of microseconds exactly. Return None if it is no usable time."""
     try:
-        whole, _, fraction = microseconds.partition(b".")
+        integer_part, _, fraction = microseconds.partition(b".")
         if len(fraction) <= 3:
-            value = int(whole + fraction.ljust(3, b"0"))
+            value = int(integer_part + fraction.ljust(3, b"0"))
             return value if -_LATEST < value < _LATEST else None
     except ValueError:
         pass
@@ -79,66 +81,76 @@ class _Reader:
         self.names: dict[str | None, tuple[str, bool]] = {}  # one copy of each, and whether it names a span
         self.threads: dict[int | str | None, int] = {}
         self.shapes: dict[tuple[bytes, int | None], Operator] = {}
-        self.calls: list[Call] = []
+        self.calls: list[RuntimeCall] = []
         self.processes: set[int | str | None] = set()  # that ran operators, not only annotations
         self.syncs: dict[int | None, SyncRecord] = {}
         self.skipped: Counter[tuple[str, str]] = Counter()  # by the key and the text of a note
 
     def read(self, batch: list[Any], exact: bool) -> None:
-        kinds, names, threads, shapes, no_args = self.kinds, self.names, self.threads, self.shapes, Args()
-        operators, calls, pids, origin = self.trace.operators, self.calls, self.trace.pids, self.origin
-        processes = self.processes
-        for e in batch:
-            if e.ph != "X":
-                if e.name == "[memory]" and e.args:
-                    self.allocation(_start_of(e.ts, exact), e.args)
+        """This runs for every event, so the common cases are written out here."""
+        no_args = Args()
+        for event in batch:
+            if event.ph != "X":
+                if event.name == "[memory]" and event.args:
+                    self.allocation(_start_of(event.ts, exact), event.args)
                 continue
-            args = e.args or no_args
-            kind = kinds.get(e.cat) or self.classify(e.cat, args)
+            args = event.args or no_args
+            kind = self.kinds.get(event.cat) or self.classify(event.cat, args)
             if kind is _NOT_WORK:
-                if e.cat == "python_function":
+                if event.cat == "python_function":
                     self.trace.frames += 1
-                    self.frame(e.name, e, exact)
+                    self.frame(event.name, event, exact)
                 continue
-            ts, duration = e.ts, e.dur
-            if type(ts) is int:
-                start: int | None = ts * 1000
-            elif type(ts) is float and 0.0 <= ts < _LONGEST_FLOAT:
-                start = int(ts) * 1000 + round(ts % 1 * 1000)
+
+            timestamp = event.ts
+            duration = event.dur
+            if type(timestamp) is int:
+                start: int | None = timestamp * 1000
+            elif type(timestamp) is float and 0.0 <= timestamp < _LONGEST_FLOAT:
+                start = int(timestamp) * 1000 + round(timestamp % 1 * 1000)
             else:
-                start = _start_of(ts, exact)
+                start = _start_of(timestamp, exact)
             if start is None or duration is None or not 0 <= duration < _LONGEST:
                 self.skip_bad(kind)
                 continue
             if not 0 < start < _LATEST and (kind in _DEVICE_KINDS or abs(start) >= _LATEST):
                 self.skip_bad(kind)
                 continue
-            if origin is None:
-                origin = self.origin = start
-            start -= origin
+            if self.origin is None:
+                self.origin = start
+            start -= self.origin
             end = start + (duration * 1000 if type(duration) is int else round(duration * 1000))
-            name, is_span = names.get(e.name) or self.name(e.name)
-            thread = threads.get(e.tid) or self.thread(e.tid)
+
+            name, is_span = self.names.get(event.name) or self.name(event.name)
+            thread = self.threads.get(event.tid) or self.thread(event.tid)
             external_id = args.external_id or args.old_external_id or 0
             if kind is _CALL:
-                calls.append((name, thread, start, end, args.correlation, external_id))
+                self.calls.append(RuntimeCall(name, thread, start, end, args.correlation, external_id))
             elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
-                (processes if kind is ev.OPERATOR else pids).add(e.pid)
-                recorded = None
+                pids = self.processes if kind is ev.OPERATOR else self.trace.pids
+                pids.add(event.pid)
                 if args.stack:
-                    self.frame(innermost_of(str(args.stack)), e, exact)
-                if args.types:
-                    key = b"\0".join((args.dims or args.old_dims, args.types, args.concrete)), args.fw_tid
-                    recorded = shapes.get(key) or self.recorded_shapes(key)
-                operators.append(
-                    HostEvent(
-                        name, ev.SPAN if is_span else kind, thread, start, end, args.index or args.old_index or 0,
-                        external_id, args.rf_id or 0, NONE if args.sequence is None else args.sequence, recorded,
-                        None if args.collective is None else _comm_args(args),
-                    )
-                )  # fmt: skip
+                    self.frame(innermost_of(str(args.stack)), event, exact)
+                operator = HostEvent(name, ev.SPAN if is_span else kind, thread, start, end)
+                operator.external_id = external_id
+                self.add_operator(operator, args)
             else:
-                self.device_record(e, args, DeviceOp(name, kind, 0, 0, start, end, NONE, external_id))
+                op = DeviceOp(name, kind, device=0, stream=0, start=start, end=end, external_id=external_id)
+                self.device_record(event, args, op)
+
+    def add_operator(self, operator: HostEvent, args: Args) -> None:
+        operator.order = args.index or args.old_index or 0
+        if args.rf_id:
+            operator.rf_id = args.rf_id
+        if args.sequence is not None:
+            operator.sequence = args.sequence
+        if args.types:
+            lists = b"\0".join((args.dims or args.old_dims, args.types, args.concrete))
+            key = (lists, args.fw_tid)
+            operator.operator = self.shapes.get(key) or self.recorded_shapes(key)
+        if args.collective is not None:
+            operator.comm = _comm_args(args)
+        self.trace.operators.append(operator)
 
     def frame(self, name: str | None, event: Event, exact: bool) -> None:
         if name and is_users(name) and (start := _start_of(event.ts, exact)) and 0 <= (event.dur or 0) < _LONGEST:
@@ -177,7 +189,8 @@ class _Reader:
         return self.threads[tid]
 
     def recorded_shapes(self, key: tuple[bytes, int | None]) -> Operator:
-        (dims, types, concrete), fw_tid = key[0].split(b"\0"), key[1]
+        (dims, types, concrete) = key[0].split(b"\0")
+        fw_tid = key[1]
         signature = Signature(fw_tid=fw_tid or 0, input_shapes=dims or EMPTY_LIST, input_types=types)
         self.shapes[key] = Operator(0, "", 0, 0, 0, NONE, concrete or EMPTY_LIST, EMPTY_LIST, signature)
         return self.shapes[key]
@@ -201,8 +214,9 @@ class _Reader:
         self.trace.work.append(op)
 
     def drop_untimed_operators(self) -> None:
-        """Time 0 among times of days later is no time; kept, it would stretch the window over those days."""
-        operators, zero = self.trace.operators, -(self.origin or 0)
+        """Drop operators at time 0 among others that are days later. They would stretch the window over those days."""
+        operators = self.trace.operators
+        zero = -(self.origin or 0)
         if operators and max(operators[0].start, operators[-1].start) - zero > _DAY:
             self.trace.operators = [event for event in operators if event.start > zero]
             self.skipped[_BAD_TIME, "operators with time 0"] += len(operators) - len(self.trace.operators)
@@ -251,9 +265,11 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
             raise ChakraError(f"{path} is damaged: it has {count} {what}.", "Leave --strict out to go on without them.")
         notes.count("left out", key, f"{file_name(path)}: {what}", count)
     for record in trace.users_frames:
-        record.start, record.end = record.start - (reader.origin or 0), record.end - (reader.origin or 0)
+        record.start = record.start - (reader.origin or 0)
+        record.end = record.end - (reader.origin or 0)
     for allocation in trace.allocations:
         allocation.time -= reader.origin or 0
-    trace.header, trace.pids = document.header, trace.pids | reader.processes
+    trace.header = document.header
+    trace.pids = trace.pids | reader.processes
     trace.origin = _small(document.header.get("baseTimeNanoseconds"), 0) + (reader.origin or 0)
     return trace

@@ -59,7 +59,8 @@ class _Mender(Struct):
     def run(self) -> Mended:
         self.value()
         while self.stack:
-            char, top = self.peek(), self.stack[-1]
+            char = self.peek()
+            top = self.stack[-1]
             if top.wants_value:
                 self.member_value(top, char)
             elif char == ",":
@@ -95,7 +96,8 @@ class _Mender(Struct):
             self.fault("extra commas" if top.commas else "missing commas")
         if top.items:
             self.out.append(",")
-        top.items, top.commas = top.items + 1, 0
+        top.items = top.items + 1
+        top.commas = 0
 
     def close(self, top: _Container, char: str) -> None:
         if top.commas:
@@ -110,13 +112,16 @@ class _Mender(Struct):
         self.separate(top)
         clean = _CLEAN_STRING.match(self.text, self.at)
         if clean:
-            top.key, self.at = clean.group(), clean.end()
+            top.key = clean.group()
+            self.at = clean.end()
         else:
             self.fault("stray characters")
-            start = self.at + (char == '"')
+
+            start = self.at + 1 if char == '"' else self.at
             self.at = max(_end(_WORD, self.text, start), self.at + 1)
             top.key = json.dumps(self.text[start : self.at])
-            self.at += self.text.startswith('"', self.at)
+            if self.text.startswith('"', self.at):
+                self.at += 1
         if self.peek() == ":":
             self.at += 1
         else:
@@ -170,21 +175,22 @@ class _Mender(Struct):
         self.at = end
 
     def string_end(self) -> int:
-        text, start = self.text, self.at + 1
+        text = self.text
+        start = self.at + 1
         top = self.stack[-1] if self.stack else _Container("]")
         clean = _CLEAN_STRING.match(text, self.at)
         ends = _ENDS_ITEM if top.closer == "]" else _ENDS_MEMBER
         if top.key == '"name"' and len(self.stack) == 1:
-            found = _ENDS_NAME.search(text, start, start + _LOOKAHEAD)
+            match = _ENDS_NAME.search(text, start, start + _LOOKAHEAD)
             plain_member = clean and _ENDS_PLAIN_NAME.match(text, clean.end() - 1) and not _opens_more(clean.group())
-            if found and not plain_member and not _NEXT_NAME.search(text, start, found.start()):
-                return found.end()
+            if match and not plain_member and not _NEXT_NAME.search(text, start, match.start()):
+                return match.end()
         if clean and ends.match(text, clean.end() - 1):
             return clean.end()
         limit = (clean.end() if clean else start) + _LOOKAHEAD
-        found = ends.search(text, start, limit)
-        if found:
-            return found.end()
+        match = ends.search(text, start, limit)
+        if match:
+            return match.end()
         if limit >= len(text):
             raise CutShort
         quote = text.find('"', start)

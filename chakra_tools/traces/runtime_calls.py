@@ -9,12 +9,24 @@ from collections.abc import Iterator
 from itertools import count
 from operator import attrgetter
 
+from msgspec import Struct
+
 from chakra_tools.notes import Notes
 from chakra_tools.traces import events as ev
 from chakra_tools.traces.events import NONE, DeviceOp, HostEvent, SyncRecord
 
-Call = tuple[str, int, int, int, int | None, int]  # name, thread, start, end, correlation id, external id
-_POLL, _IDLE_LAUNCH = "poll", "idle launch"
+
+class RuntimeCall(Struct, gc=False):
+    name: str
+    thread: int
+    start: int
+    end: int
+    correlation: int | None
+    external_id: int
+
+
+_POLL = "poll"
+_IDLE_LAUNCH = "idle launch"
 _KINDS = (
     (ev.STREAM_WAIT, re.compile(r"StreamWaitEvent|waitOnEvent")),
     (ev.EVENT_RECORD, re.compile(r"EventRecord|recordEvent")),
@@ -28,87 +40,111 @@ _CLOCK_SLACK = 20_000
 
 
 def keep_calls(
-    calls: list[Call],
+    calls: list[RuntimeCall],
     work: list[DeviceOp],
     operators: list[HostEvent],
     syncs: dict[int | None, SyncRecord],
     notes: Notes,
 ) -> list[HostEvent]:
-    notes.count(
-        "repaired",
-        "shared_correlation",
-        "device events with another launch's correlation id, given to their own launch",
-        _part_shared_ids(calls, work),
-    )
-    launched, kept, polls = {op.correlation for op in work}, [], []
-    kinds = {name: next((kind for kind, named in _KINDS if named.search(name)), "") for name in {c[0] for c in calls}}
+    """Return the calls that launch work, record an event or wait."""
+    text = "device events with another launch's correlation id, given to their own launch"
+    notes.count("repaired", "shared_correlation", text, _separate_shared_ids(calls, work))
+
+    launched = {op.correlation for op in work}
+    kind_of_name = {name: _kind_named(name) for name in {call.name for call in calls}}
+    events = []
+    polls = []
     for call in calls:
-        name, thread, start, end, correlation, external_id = call
-        kind = ev.LAUNCH if correlation in launched else kinds[name]
+        kind = ev.LAUNCH if call.correlation in launched else kind_of_name[call.name]
         if kind is _POLL:
             polls.append(call)
         elif kind is _IDLE_LAUNCH:
-            text = "launch calls with no recorded kernel (their host time is kept)"
-            notes.count("left out", "launch_without_kernel", text)
-        elif kind:
-            kept.append(
-                HostEvent(name, kind, thread, start, end, NONE if correlation is None else correlation, external_id)
+            notes.count(
+                "left out", "launch_without_kernel", "launch calls with no recorded kernel (their host time is kept)"
             )
-            kept[-1].sync = syncs.get(correlation) if kind is not ev.LAUNCH else None
-    waits = list(_polling(polls, kept, operators, work)) if len(polls) > 1 else []
+        elif kind:
+            event = HostEvent(call.name, kind, call.thread, call.start, call.end)
+            event.order = NONE if call.correlation is None else call.correlation
+            event.external_id = call.external_id
+            if kind is not ev.LAUNCH:
+                event.sync = syncs.get(call.correlation)
+            events.append(event)
+
+    waits = list(_waits_by_polling(polls, operators + events, work))
     notes.count("inferred", "polling", "runs of queries that end with the device's work, taken as waits", len(waits))
-    return kept + waits
+    return events + waits
 
 
-def _part_shared_ids(calls: list[Call], work: list[DeviceOp]) -> int:
-    """The external id tells whose work it is; in old traces, which only repeat the correlation id there, the time."""
-    shared = {number for number, times in Counter(op.correlation for op in work).items() if times > 1} - {NONE}
-    if not shared:
+def _kind_named(name: str) -> str:
+    return next((kind for kind, pattern in _KINDS if pattern.search(name)), "")
+
+
+def _separate_shared_ids(calls: list[RuntimeCall], work: list[DeviceOp]) -> int:
+    """Give work that shares a correlation id to its own launch. Return how much work was moved.
+
+    The external id tells whose work it is. Old traces only repeat the correlation id there, so the time decides.
+    """
+    counts = Counter(op.correlation for op in work)
+    shared_ids = {correlation for correlation, times in counts.items() if times > 1} - {NONE}
+    if not shared_ids:
         return 0
-    launched, owners, idle = {op.correlation for op in work}, defaultdict(list), defaultdict(list)
-    for place, (name, _, _, _, correlation, external_id) in enumerate(calls):
-        if correlation in shared:
-            owners[correlation].append(place)
-        elif correlation not in launched and external_id and re.search("Launch|Mem(cpy|set)", name):
-            idle[external_id].append(place)
-    spare, moved = count(NONE - 1, -1), 0
-    new_ids = {place: next(spare) for places in owners.values() for place in places[1:]}
-    for op in sorted((op for op in work if op.correlation in owners), key=attrgetter("start")):
-        places = owners[op.correlation]
-        named = op.external_id not in (0, op.correlation)
-        own = [place for place in places if named and calls[place][5] == op.external_id]
-        if not own and named and idle[op.external_id]:
-            op.correlation, moved = calls[idle[op.external_id].pop(0)][4] or NONE, moved + 1
-        elif len(places) > 1:
-            before = [place for place in own or places if calls[place][2] <= op.start + _CLOCK_SLACK]
-            place = max(before or own or places, key=lambda place: calls[place][2])
-            op.correlation, moved = new_ids.get(place, op.correlation), moved + (place in new_ids)
-    for place, number in new_ids.items():
-        calls[place] = *calls[place][:4], number, calls[place][5]
+    claimants = defaultdict(list)  # by correlation id: indexes of calls
+    idle_launches = defaultdict(list)  # by external id: launches with no work of their own
+    for index, call in enumerate(calls):
+        if call.correlation in shared_ids:
+            claimants[call.correlation].append(index)
+        elif call.correlation not in counts and call.external_id and re.search("Launch|Mem(cpy|set)", call.name):
+            idle_launches[call.external_id].append(call)
+
+    unused_ids = count(NONE - 1, -1)
+    new_ids = {index: next(unused_ids) for indexes in claimants.values() for index in indexes[1:]}
+    moved = 0
+    for op in sorted((op for op in work if op.correlation in claimants), key=attrgetter("start")):
+        indexes = claimants[op.correlation]
+        has_external_id = op.external_id not in (0, op.correlation)
+        same_operator = [index for index in indexes if has_external_id and calls[index].external_id == op.external_id]
+        if has_external_id and not same_operator and idle_launches[op.external_id]:
+            op.correlation = idle_launches[op.external_id].pop(0).correlation or NONE
+            moved += 1
+        elif len(indexes) > 1:
+            candidates = same_operator or indexes
+            early_enough = [index for index in candidates if calls[index].start <= op.start + _CLOCK_SLACK]
+            launch = max(early_enough or candidates, key=lambda index: calls[index].start)
+            if launch in new_ids:
+                op.correlation = new_ids[launch]
+                moved += 1
+    for index, correlation in new_ids.items():
+        calls[index].correlation = correlation
     return moved
 
 
-def _polling(
-    polls: list[Call], kept: list[HostEvent], operators: list[HostEvent], work: list[DeviceOp]
-) -> Iterator[HostEvent]:
-    """A thread that only asks, until some work ends, waits for it. The allocator asks within an operator."""
-    by_thread, ends = defaultdict(list), sorted(op.end for op in work)
-    for poll in polls:
-        by_thread[poll[1]].append(poll)
-    for thread, own in by_thread.items():
-        events = sorted([e for e in (*operators, *kept) if e.thread == thread], key=attrgetter("start"))
-        marks = sorted([event.start for event in events] + [event.end for event in events])
-        runs = defaultdict(list)
-        for poll in sorted(own, key=lambda poll: poll[2]) if events else ():
-            runs[bisect_right(marks, poll[2])].append(poll)
+def _waits_by_polling(polls: list[RuntimeCall], events: list[HostEvent], work: list[DeviceOp]) -> Iterator[HostEvent]:
+    """A thread that does nothing but query until some work ends is waiting for it."""
+    work_ends = sorted(op.end for op in work)
+    by_thread = defaultdict(list)
+    for poll in sorted(polls, key=attrgetter("start")):
+        by_thread[poll.thread].append(poll)
+    for thread, thread_polls in by_thread.items():
+        thread_events = sorted([event for event in events if event.thread == thread], key=attrgetter("start"))
+        if not thread_events:
+            continue
+        marks = sorted([event.start for event in thread_events] + [event.end for event in thread_events])
+        runs = defaultdict(list)  # polls with no other event between them
+        for poll in thread_polls:
+            runs[bisect_right(marks, poll.start)].append(poll)
         for run in runs.values():
-            name, _, start, _, correlation, external_id = run[0]
-            if len(run) < 2 or run[-1][3] - start < _LEAST_POLLING:
+            first = run[0]
+            last = run[-1]
+            if len(run) < 2 or last.end - first.start < _LEAST_POLLING:
                 continue
-            ended = bisect_right(ends, run[-1][3]) > bisect_left(ends, run[-2][2] - _CLOCK_SLACK)
-            around = _innermost(events, start)
-            if ended and not around.startswith("aten::") and (len(run) > 2 or around == "record_param_comms"):
-                yield HostEvent(name, ev.SYNC, thread, start, run[-1][3], correlation or NONE, external_id)
+            work_ended = bisect_right(work_ends, last.end) > bisect_left(work_ends, run[-2].start - _CLOCK_SLACK)
+            around = _innermost(thread_events, first.start)
+            is_allocator = around.startswith("aten::")  # the caching allocator queries events within operators
+            if work_ended and not is_allocator and (len(run) > 2 or around == "record_param_comms"):
+                order = first.correlation or NONE
+                yield HostEvent(
+                    first.name, ev.SYNC, thread, first.start, last.end, order=order, external_id=first.external_id
+                )
 
 
 def _innermost(events: list[HostEvent], time: int) -> str:

@@ -15,13 +15,13 @@ _LIBRARY = re.compile(
 
 @lru_cache(maxsize=1 << 14)
 def is_users(frame: str) -> bool:
-    """Kineto names Python's own modules without their folder."""
-    if not (found := _FRAME.match(frame)):
+    """Tell whether a frame is the user's code or an nn.Module. Kineto names Python's own modules without their folder."""
+    if not (match := _FRAME.match(frame)):
         return frame.startswith(MODULE_PREFIX)
-    return not _LIBRARY.search(found["path"]) and found["path"][:-3] not in sys.stdlib_module_names
+    return not _LIBRARY.search(match["path"]) and match["path"][:-3] not in sys.stdlib_module_names
 
 
 @lru_cache(maxsize=1 << 12)
 def innermost_of(stack: str) -> str | None:
-    """Of the call stack that traces before PyTorch 1.11 give each operator."""
+    """Return the user's innermost frame in the call stack that traces before PyTorch 1.11 give each operator."""
     return next(filter(is_users, stack.split(";")), None)

@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-MAIN, AUTOGRAD = 1, 2
+MAIN = 1
+AUTOGRAD = 2
 COMPUTE_STREAM = 7
-LAUNCH_CALL, EVENT_CALL, WAKE_UP = 5_000, 2_000, 3_000
+LAUNCH_CALL = 5_000
+EVENT_CALL = 2_000
+WAKE_UP = 3_000
 Blocked = Iterator[None]  # a host program yields while it waits for the device
 
 
@@ -70,7 +73,8 @@ class Work:
 
 class Machine:
     def __init__(self, rank: int, hardware: Hardware) -> None:
-        self.rank, self.hardware = rank, hardware
+        self.rank = rank
+        self.hardware = hardware
         self.gpu = hardware.gpu / (2 if rank == hardware.slow_rank else 1)
         self.random = random.Random(hardware.seed * 100_003 + rank)
         self.began = self.now = self.random.randrange(200_000)
@@ -142,7 +146,8 @@ class Machine:
         if self._graph:
             call = self.call("cudaGraphLaunch", 2 * LAUNCH_CALL)
             for work in self._graph:
-                work.call, work.graph = call, call if mode == "replay" else None
+                work.call = call
+                work.graph = call if mode == "replay" else None
             self._graph = []
 
     def record_event(self, stream: int) -> tuple[int, int, list[Work]]:
@@ -157,7 +162,8 @@ class Machine:
         self._awaited[stream] += [work for work in held if work.stream != stream]
 
     def synchronize(self) -> Blocked:
-        call, last = self.call("cudaStreamSynchronize", 0), self._tails[COMPUTE_STREAM]
+        call = self.call("cudaStreamSynchronize", 0)
+        last = self._tails[COMPUTE_STREAM]
         call.sync = {"cuda_sync_kind": "Stream Sync", "stream": COMPUTE_STREAM}
         while last.end is None:
             yield
@@ -167,7 +173,8 @@ class Machine:
         self.host_waits.append((call, last))
 
     def _gap_before(self, work: Work) -> int:
-        before, self._last_started[work.stream] = self._last_started.get(work.stream), work
+        before = self._last_started.get(work.stream)
+        self._last_started[work.stream] = work
         in_one_graph = before is not None and work.graph is not None and before.graph is work.graph
         return 0 if in_one_graph else self.hardware.queued_gap
 

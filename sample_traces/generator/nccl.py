@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from sample_traces.generator.machine import COMPUTE_STREAM, Machine, Tensor, Work
 
 ITEM_SIZES = {"c10::BFloat16": 2, "float": 4, "long int": 8}
-BYTES_PER_NANOSECOND, LATENCY = 100, 10_000
+BYTES_PER_NANOSECOND = 100
+LATENCY = 10_000
 # The c10d operator, the record's name, and the share of the input that a ring of n moves.
 _COLLECTIVES = {
     "all_reduce": ("allreduce_", "allreduce", lambda n: 2 * (n - 1) / n),
@@ -46,7 +47,8 @@ class Network:
 
 class Nccl:
     def __init__(self, machine: Machine, network: Network) -> None:
-        self.machine, self.network = machine, network
+        self.machine = machine
+        self.network = network
         self.turns: Counter[object] = Counter()
 
     def _turn(self, key: object) -> int:
@@ -62,8 +64,10 @@ class Nccl:
         return (LATENCY + moved / BYTES_PER_NANOSECOND) / self.machine.hardware.network
 
     def collective(self, kind, group, tensor, on_compute_stream=False, splits=((), ()), heaviest=None) -> Handle | None:
-        m, (operator, name, share) = self.machine, _COLLECTIVES[kind]
-        sequence, handle = self._turn(group), None
+        m = self.machine
+        (operator, name, share) = _COLLECTIVES[kind]
+        sequence = self._turn(group)
+        handle = None
         stream = COMPUTE_STREAM if on_compute_stream else group.stream
         arguments = ([tensor],) if kind == "all_reduce" else (tensor, tensor)
         with m.op(f"c10d::{operator}", *arguments), self._record(name, group, sequence, False, tensor, splits=splits):
@@ -84,7 +88,9 @@ class Nccl:
 
     def exchange(self, group: Group, transfers: list[tuple[str, int, Tensor]]) -> None:
         """batch_isend_irecv, and the wait for it."""
-        m, sequence, meetings = self.machine, self._turn((group, "transfers")), []
+        m = self.machine
+        sequence = self._turn((group, "transfers"))
+        meetings = []
         for kind, peer, tensor in transfers:
             operator = "c10d::send" if kind == "send" else "c10d::recv_"
             with m.op(operator, [tensor], "<Object>", group.ranks.index(peer), 0):  # noqa: SIM117

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from sample_traces.generator.machine import AUTOGRAD, COMPUTE_STREAM, MAIN, Blocked, Hardware, Machine, Tensor
 from sample_traces.generator.nccl import Group, Handle, Nccl, Network, size_of
 
-FLOPS_PER_NANOSECOND, MEMORY_BYTES_PER_NANOSECOND = 200_000, 1_000
+FLOPS_PER_NANOSECOND = 200_000
+MEMORY_BYTES_PER_NANOSECOND = 1_000
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,13 @@ class Job:
 
 class Trainer:
     def __init__(self, job: Job, machine: Machine, network: Network) -> None:
-        self.job, self.m, self.nccl = job, machine, Nccl(machine, network)
+        self.job = job
+        self.m = machine
+        self.nccl = Nccl(machine, network)
         self.groups = job.groups_of(machine.rank)
         self.stage = machine.rank // (job.tensor * job.data)
-        self.storages, self.sequence = itertools.count(10**8), itertools.count()
+        self.storages = itertools.count(10**8)
+        self.sequence = itertools.count()
         self.layers = range(sum(job.stages[: self.stage]), sum(job.stages[: self.stage + 1]))
         hidden = 4 * job.width // job.tensor
         self.weights = {n: (self.new(hidden, job.width), self.new(job.width, hidden)) for n in self.layers}
@@ -100,7 +104,8 @@ class Trainer:
 
     def route_tokens(self) -> None:
         """Each rank sends most to the last member, and later ranks send more."""
-        job, group = self.job, self.groups["data"]
+        job = self.job
+        group = self.groups["data"]
         rows = [[job.tokens // 16 * (1 + source + 2 * to) for to in range(job.data)] for source in range(job.data)]
         own = group.ranks.index(self.m.rank)
         splits = rows[own], [row[own] for row in rows]
@@ -108,12 +113,15 @@ class Trainer:
         self.blocking("all_to_all", "data", self.new(sum(rows[own]), job.width), splits=splits, heaviest=heaviest)
 
     def forward(self) -> None:
-        m, x, tape = self.m, self.activation(), []
+        m = self.m
+        x = self.activation()
+        tape = []
         with m.op("forward"):
             ahead = self.gather(self.layers[0])
             for layer in self.layers:
                 with m.op(f"layer {layer}"):
-                    current, ahead = ahead, self.gather(layer + 1)
+                    current = ahead
+                    ahead = self.gather(layer + 1)
                     self.nccl.wait(current)
                     for weight in self.weights[layer]:
                         m.spend(self.job.python)
@@ -131,7 +139,8 @@ class Trainer:
         self.tapes.append(tape)
 
     def backward(self, last: bool) -> None:
-        m, reductions = self.m, []
+        m = self.m
+        reductions = []
         with m.op("backward"):
             m.thread = AUTOGRAD
             for layer, sequence, x, weight in reversed(self.tapes.popleft()):
@@ -163,7 +172,8 @@ class Trainer:
 
     def exchange(self, *wanted: tuple[str, int]) -> None:
         """Transfers with the stage before (-1) or after (+1), where there is one."""
-        stride, stages = self.job.tensor * self.job.data, range(len(self.job.stages))
+        stride = self.job.tensor * self.job.data
+        stages = range(len(self.job.stages))
         transfers = [
             (kind, self.m.rank + way * stride, self.activation()) for kind, way in wanted if self.stage + way in stages
         ]

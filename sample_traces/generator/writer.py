@@ -55,14 +55,19 @@ def _describe_all(values: Iterable[Any]) -> tuple[list[Any], list[Any], list[str
 
 class _Rank:
     def __init__(self, job: Job, machine: Machine, style: Style) -> None:
-        self.job, self.machine, self.style = job, machine, style
-        self.host, self.pid = machine.rank // style.ranks_per_host, 4000 + machine.rank
+        self.job = job
+        self.machine = machine
+        self.style = style
+        self.host = machine.rank // style.ranks_per_host
+        self.pid = 4000 + machine.rank
         self.operators = [event for event in machine.events if not event.correlation]
 
     def inputs(self, event: Event) -> list[Any]:
         if event.comm is None:
             return list(event.inputs)
-        c, group, waits = event.comm, event.comm["group"], event.comm["name"] == "wait"
+        c = event.comm
+        group = event.comm["group"]
+        waits = event.comm["name"] == "wait"
         data = [] if waits else [[c["tensor"]]]
         middle = [c["local"], c["name"], list(c["splits"][0]), list(c["splits"][1])]
         if self.style.old:
@@ -104,7 +109,8 @@ class _Rank:
 
     def span(self, category: str, name: str, place: tuple[int, int], start: int, end: int, args: dict[str, Any]) -> str:
         shift = START + self.host * self.style.clock_offset
-        start, end = start + shift, end + shift
+        start = start + shift
+        end = end + shift
         if self.style.old:
             times = f'"ts": {(BASE_TIME + start) // 1000}, "dur": {end // 1000 - start // 1000}'
         else:
@@ -125,7 +131,8 @@ class _Rank:
                 for part, key in enumerate(("Concrete Inputs", "Input type", "Input Dims"))
             }
         if event.comm and not self.style.old:
-            group, tensor = event.comm["group"], event.comm["tensor"]
+            group = event.comm["group"]
+            tensor = event.comm["tensor"]
             args |= {
                 "Collective name": event.comm["name"],
                 "dtype": _SCALAR_NAMES[tensor.dtype] if tensor else "Byte",
@@ -138,7 +145,8 @@ class _Rank:
 
     def events(self) -> Iterator[str]:
         for event in self.machine.events:
-            place, times = (self.pid, self.pid + 100_000 * (event.thread - 1)), (event.start, event.end)
+            place = (self.pid, self.pid + 100_000 * (event.thread - 1))
+            times = (event.start, event.end)
             if not event.correlation:
                 category = "user_annotation" if _is_annotation(event) else "cpu_op"
                 yield self.span(category, event.name, place, *times, self.operator_args(event))
@@ -146,7 +154,8 @@ class _Rank:
             args = {"External id": event.parent.number if event.parent else 0, "correlation": event.correlation}
             yield self.span("cuda_runtime", event.name, place, *times, args)
             if event.sync and self.style.sync_records:
-                name, stream = event.sync["cuda_sync_kind"], event.sync["stream"]
+                name = event.sync["cuda_sync_kind"]
+                stream = event.sync["stream"]
                 yield self.span("cuda_sync", name, (0, stream), *times, args | event.sync | {"device": 0})
         for work in self.machine.work:
             args = {"device": 0, "stream": work.stream, "correlation": work.call.correlation}

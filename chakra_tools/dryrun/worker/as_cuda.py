@@ -24,7 +24,8 @@ def act_as_cuda() -> None:
 
 def _fuse_attention() -> None:
     """The CPU's fused kernel takes no dropout, which costs CUDA's little, and stands for all three of CUDA's."""
-    attention, cuda = functional.scaled_dot_product_attention, torch.backends.cuda
+    attention = functional.scaled_dot_product_attention
+    cuda = torch.backends.cuda
 
     def fused(
         query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *rest: Any, **options: Any
@@ -79,7 +80,8 @@ def _fuse_rms_norm() -> None:
 
 def _cast_as_cuda() -> None:
     """Autocast for "cuda" works on these tensors, and runs softmax in float32."""
-    begin, library = torch.autocast.__init__, torch.library.Library("aten", "IMPL")
+    begin = torch.autocast.__init__
+    library = torch.library.Library("aten", "IMPL")
 
     def on_the_cpu(self: Any, device_type: str, dtype: Any = None, *rest: Any, **options: Any) -> None:
         is_cuda = device_type == "cuda"
@@ -119,7 +121,8 @@ def give_the_cpu_streams(log: Log) -> None:
 
     class Stream:
         def __init__(self, *_: Any, own: Any = None, **__: Any) -> None:
-            self.own, self.before = own or log.new_stream(), list[Any]()
+            self.own = own or log.new_stream()
+            self.before = list[Any]()
 
         def __eq__(self, other: object) -> bool:
             return isinstance(other, Stream) and other.own is self.own
@@ -149,7 +152,9 @@ def give_the_cpu_streams(log: Log) -> None:
             log.synchronise("Stream.synchronize", self.own.content)
 
     cpu = torch.cpu
-    cpu.Stream, cpu.Event, cpu.current_stream = Stream, Event, lambda device=None: Stream(own=log.current)
+    cpu.Stream = Stream
+    cpu.Event = Event
+    cpu.current_stream = lambda device=None: Stream(own=log.current)
     cpu.stream = lambda stream: stream or Stream(own=log.current)
     cpu.synchronize = lambda device=None: log.synchronise(
         "synchronize", [at for one in log.streams for at in one.content]

@@ -47,7 +47,8 @@ class _Future(torch.futures.Future):  # type: ignore[misc]
     stream: Stream
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
-        before, self.log.current = self.log.current, self.stream
+        before = self.log.current
+        self.log.current = self.stream
         try:
             return _done(self.log, self.stream, callback(self))
         finally:
@@ -56,7 +57,8 @@ class _Future(torch.futures.Future):  # type: ignore[misc]
 
 def _done(log: Log, stream: Stream, result: Any) -> _Future:
     future = _Future()
-    future.log, future.stream = log, stream
+    future.log = log
+    future.stream = stream
     future.set_result(result)
     return future
 
@@ -64,7 +66,10 @@ def _done(log: Log, stream: Stream, result: Any) -> _Future:
 class _PendingCollective(dist.Work):  # type: ignore[misc]
     def __init__(self, calls: FakeCollectives, stream: Stream, outputs: list[Any], on_wait: Callable[[], None]) -> None:
         super().__init__()
-        self.calls, self.stream, self.outputs, self.on_wait = calls, stream, outputs, on_wait
+        self.calls = calls
+        self.stream = stream
+        self.outputs = outputs
+        self.on_wait = on_wait
 
     def wait(self, timeout: Any = None) -> bool:
         if self.calls.unawaited.pop(id(self), None):
@@ -91,7 +96,9 @@ class _DistributedWithNccl:
 
 class FakeCollectives:
     def __init__(self, log: Log, values: Values, tell: Tell, files: FileView) -> None:
-        self.log, self.values, self.tell = log, values, tell
+        self.log = log
+        self.values = values
+        self.tell = tell
         self.files = files
         self.is_setting_up = True  # until the script enters its training loop
         self.groups: dict[str, Group] = {}
@@ -124,7 +131,8 @@ class FakeCollectives:
 
     def of_c10d(self, operator: Any, kind: str, named: dict[str, Any]) -> Any:
         group = self.groups[dist.ProcessGroup.unbox(named["process_group"]).group_name]
-        inputs, outputs = (list(tensors_in([named.get(name) for name in names])) for names in (_INPUTS, _OUTPUTS))
+        inputs = list(tensors_in([named.get(name) for name in _INPUTS]))
+        outputs = list(tensors_in([named.get(name) for name in _OUTPUTS]))
         outputs = outputs if outputs or kind in ("send", "gather") else inputs
         collective = self._call(kind, group, named, outputs if kind == "scatter" else inputs, outputs)
         receive = self._exchange(collective, group, named, inputs, outputs)
@@ -163,7 +171,8 @@ class FakeCollectives:
 
     def of_functional(self, operator: Any, kind: str, named: dict[str, Any], result: Any) -> None:
         name = named["group_name"]
-        group, inputs = self.groups[getattr(name, "group_name", name)], list(tensors_in(next(iter(named.values()))))
+        group = self.groups[getattr(name, "group_name", name)]
+        inputs = list(tensors_in(next(iter(named.values()))))
         outputs = list(tensors_in(result))
         self._note(operator, named, self._call(kind, group, named, inputs, outputs), inputs, outputs, is_async=True)
 
@@ -177,7 +186,8 @@ class FakeCollectives:
         if kind in ("send", "recv"):
             if collective.local_peer < 0:
                 raise ChakraError("it receives from any rank, and a dry run cannot tell from which", "Name the source.")
-            collective.peer, collective.tag = group.ranks[collective.local_peer], named["tag"]
+            collective.peer = group.ranks[collective.local_peer]
+            collective.tag = named["tag"]
             if collective.peer not in self._peers:
                 self._peers.add(collective.peer)
                 self.tell(Peer(collective.peer))
@@ -195,7 +205,9 @@ class FakeCollectives:
         outputs: list[Any],
         is_async: bool,
     ) -> tuple[list[int], Stream]:
-        log, name, is_transfer = self.log, list(self.groups)[collective.group], collective.peer >= 0
+        log = self.log
+        name = list(self.groups)[collective.group]
+        is_transfer = collective.peer >= 0
         key = (name, collective.kind, collective.peer) if is_transfer else name
         if is_async and key not in self._streams:
             self._streams[key] = log.new_stream(is_unseen=True)
@@ -214,7 +226,8 @@ class FakeCollectives:
         if name in self._latest and not is_transfer:  # a group runs its collectives in order, on whatever stream
             log.wait(stream, [self._latest[name]])
         event = log.operator(operator, named, [])
-        event.collective, place = collective, log.launch(event, stream)
+        event.collective = collective
+        place = log.launch(event, stream)
         if not is_transfer:
             self._latest[name] = place
         for life in lives[len(inputs) :] if is_async else ():
@@ -225,7 +238,8 @@ class FakeCollectives:
         self, collective: Collective, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
     ) -> Callable[[], None]:
         """Give real outputs their values, or forget them. Returns what is left to do when the call is awaited."""
-        rank, are_known = dist.get_rank(), self.values.are_known(inputs)
+        rank = dist.get_rank()
+        are_known = self.values.are_known(inputs)
         if collective.kind in ("send", "recv", "broadcast") and _travels(inputs):
             sender = rank if collective.kind == "send" else group.ranks[collective.local_peer]
             route = (

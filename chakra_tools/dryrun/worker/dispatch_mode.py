@@ -34,7 +34,9 @@ def _is_free(operator: Any) -> bool:
 class DryMode(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, log: Log, values: Values, calls: FakeCollectives) -> None:
         super().__init__()
-        self.log, self.values, self.calls = log, values, calls
+        self.log = log
+        self.values = values
+        self.calls = calls
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -50,7 +52,8 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
         if operator.namespace in ("prim", "profiler") or torch._C._get_dispatch_mode(_FAKE):  # DTensor, finding a shape
             return operator(*args, **kwargs)
         named = arguments_by_name(operator, args, kwargs)
-        inputs, device = list(tensors_in(list(named.values()))), named.get("device")
+        inputs = list(tensors_in(list(named.values())))
+        device = named.get("device")
         if device.type == "meta" if device else any(one.is_meta for one in inputs[:1]):
             return self._on_meta(operator, args, kwargs)
         kind = kind_of(operator._schema.name) if "c10d" in operator.namespace else None
@@ -89,7 +92,8 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
         self.log.wait(self.log.current, [life.pending for life in lives if life.pending is not None])
 
     def _note(self, operator: Any, named: dict[str, Any], inputs: list[Any], result: Any) -> None:
-        log, outputs = self.log, list(result) if isinstance(result, tuple) else [] if result is None else [result]
+        log = self.log
+        outputs = list(result) if isinstance(result, tuple) else [] if result is None else [result]
         touched = [*inputs, *tensors_in(outputs)]
         # Known scalars, such as an optimizer's count of steps, live on the host.
         if _is_free(operator) or not any(

@@ -35,7 +35,9 @@ class Log:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.storages = Storages(self.events)
-        self.operator_infos, self.notes, self.is_on = OperatorTable(self.storages), Notes(), False
+        self.operator_infos = OperatorTable(self.storages)
+        self.notes = Notes()
+        self.is_on = False
         self.streams: list[Stream] = []
         self.current = self.new_stream()
         self.modules: list[str] = []
@@ -58,8 +60,10 @@ class Log:
 
     def launch(self, event: Event, stream: Stream) -> int:
         """`event` must be the latest."""
-        event.stream, event.after = stream.number, tuple(stream.awaited.values())
-        stream.tail, stream.awaited = len(self.events) - 1, {}
+        event.stream = stream.number
+        event.after = tuple(stream.awaited.values())
+        stream.tail = len(self.events) - 1
+        stream.awaited = {}
         return stream.tail
 
     def synchronise(self, name: str, events: Iterable[int]) -> None:
@@ -102,7 +106,8 @@ class Log:
     def _add(self, name: str) -> Event:
         self._follow_autograd()
         event = Event(name, self._open[-1][0] if self._open else NO_EVENT)
-        event.free_operators, event.subclass_operators = self.free_operators, self.subclass_operators
+        event.free_operators = self.free_operators
+        event.subclass_operators = self.subclass_operators
         self.free_operators = self.subclass_operators = 0
         self.events.append(event)
         return event

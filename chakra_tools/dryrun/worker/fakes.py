@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-_CPU, _META = torch.device("cpu"), torch.device("meta")
+_CPU = torch.device("cpu")
+_META = torch.device("meta")
 
 
 class _Layout(NamedTuple):
@@ -60,7 +61,8 @@ class Fakes:
         if recipe.base is None:
             meta = torch.empty_strided(recipe.shape, recipe.stride, dtype=recipe.dtype, device=_META)
         else:
-            base, meta = inputs[recipe.base], torch.empty(0, dtype=recipe.dtype, device=_META)
+            base = inputs[recipe.base]
+            meta = torch.empty(0, dtype=recipe.dtype, device=_META)
             meta.set_(base.untyped_storage(), base.storage_offset() + recipe.offset, recipe.shape, recipe.stride)
         return FakeTensor(self.mode, meta, _CPU)
 

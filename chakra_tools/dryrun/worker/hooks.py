@@ -27,7 +27,8 @@ def follow_annotations(log: Log) -> None:
         log.close(record.handle)
 
     record_function = torch.autograd.profiler.record_function
-    record_function.__enter__, record_function.__exit__ = enter, leave
+    record_function.__enter__ = enter
+    record_function.__exit__ = leave
 
 
 def follow_modules(log: Log) -> None:

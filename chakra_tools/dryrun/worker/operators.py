@@ -110,7 +110,8 @@ def _is_strided(operator: Any, tensors: list[torch.Tensor]) -> bool:
 
 class OperatorTable:
     def __init__(self, storages: Storages) -> None:
-        self.storages, self.places = storages, dict[object, int]()
+        self.storages = storages
+        self.places = dict[object, int]()
         self.all: list[OperatorInfo] = []
 
     def place_of(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> int:
@@ -121,11 +122,11 @@ class OperatorTable:
         return place
 
     def _form(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> OperatorInfo:
-        inputs, name = list(named.values()), operator._schema.name
+        inputs = list(named.values())
+        name = operator._schema.name
         tensors = list(tensors_in([inputs, outputs]))
-        shapes, types = (
-            [_encode(list(map(describe, side))) for side in (inputs, outputs)] for describe in (_shape, _type)
-        )
+        shapes = [_encode(list(map(_shape, side))) for side in (inputs, outputs)]
+        types = [_encode(list(map(_type, side))) for side in (inputs, outputs)]
         dtype = next((one.dtype for one in tensors if one.is_floating_point()), tensors[0].dtype if tensors else "")
         backend = torch.backends.cudnn.conv if "convolution" in name else torch.backends.cuda.matmul
         return OperatorInfo(

@@ -56,7 +56,10 @@ def import_for_all() -> None:
 class _Rank:
     def __init__(self, rank: int, up: Connection, down: Connection, files: FileView) -> None:
         self.files = files
-        self.rank, self.up, self.down, self.log = rank, up, down, Log()
+        self.rank = rank
+        self.up = up
+        self.down = down
+        self.log = Log()
         self.values = Values(self.log)
         self.calls = FakeCollectives(self.log, self.values, self.tell, files)
         self.number = self.skip = self.handle = 0
@@ -72,7 +75,8 @@ class _Rank:
 
     @contextlib.contextmanager
     def capturing(self, skip: int, steps: int | None) -> Iterator[capture.Recorder]:
-        self.skip, self.steps = skip, steps
+        self.skip = skip
+        self.steps = steps
         self.calls.is_setting_up = False
         if not skip:
             text = "capture skips no step, so the first one, in which optimizers and buckets are set up, is recorded"
@@ -110,7 +114,8 @@ class _Rank:
             log.events.pop()
         for value in _parameters():
             log.storages.label([value.grad], GRADIENTS)
-        groups, memory = list(self.calls.groups.values()), log.storages.memory()
+        groups = list(self.calls.groups.values())
+        memory = log.storages.memory()
         program = Program(
             self.rank, log.events, log.operator_infos.all, list(log.sites), groups, memory, list(log.notes)
         )
@@ -136,7 +141,8 @@ def run_rank(script: Script, rank: int, guard: Guard, up: Connection, down: Conn
     places = {"RANK": rank, "WORLD_SIZE": script.ranks, "LOCAL_RANK": rank % local, "LOCAL_WORLD_SIZE": local}
     places |= {"GROUP_RANK": rank // local, "MASTER_PORT": 0}
     os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
-    sys.argv, sys.path[:0] = [script.path, *script.args], [os.path.dirname(os.path.abspath(script.path))]
+    sys.argv = [script.path, *script.args]
+    sys.path[:0] = [os.path.dirname(os.path.abspath(script.path))]
     own = _Rank(rank, up, down, FileView(guard))
     try:
         trackers.switch_off(guard)
@@ -195,12 +201,11 @@ def _failure(error: BaseException, script: str, rank: int) -> Failure:
     causes = list(_chain(error))
     if UnknownInteger.__name__ in str(error):
         causes.append(unknown_shape("an integer that was read from a tensor"))
-    cause, advice = (
-        f"{type(error).__name__}: {error}",
-        "If it runs on the CPU without a dry run, this is a limit of ours.",
-    )
+    cause = f"{type(error).__name__}: {error}"
+    advice = "If it runs on the CPU without a dry run, this is a limit of ours."
     if ours := next((one for one in causes if isinstance(one, ChakraError)), None):
-        cause, advice = ours.cause, ours.advice
+        cause = ours.cause
+        advice = ours.advice
     elif "offline" in cause.lower() or "huggingface.co" in cause:
         advice = (
             "A dry run keeps the Hugging Face Hub offline, so that nothing is uploaded. "

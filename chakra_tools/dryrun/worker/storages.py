@@ -29,7 +29,8 @@ class _Tag:
     """It hangs on a storage, and dies with it."""
 
     def __init__(self, storages: Storages, life: Life) -> None:
-        self.storages, self.life = storages, life
+        self.storages = storages
+        self.life = life
 
     def __del__(self) -> None:
         self.storages.resize(self.life, 0)
@@ -37,7 +38,9 @@ class _Tag:
 
 class Storages:
     def __init__(self, events: list[Any]) -> None:
-        self.events, self.numbers, self.total = events, itertools.count(1), 0
+        self.events = events
+        self.numbers = itertools.count(1)
+        self.total = 0
         self.alive: set[Life] = set()
         self.changes: list[tuple[int, Life, int]] | None = None  # while recording: the event, and the growth
 
@@ -70,7 +73,8 @@ class Storages:
     def memory(self) -> Memory:
         changes = self.changes or [(0, Life(0), 0)]
         totals = list(itertools.accumulate(growth for _, _, growth in changes))
-        parts, curve = Counter[str](), dict[int, int]()
+        parts = Counter[str]()
+        curve = dict[int, int]()
         for _, life, growth in changes[: totals.index(max(totals)) + 1]:
             parts[life.part] += growth
         for (event, _, _), total in zip(changes, totals, strict=True):

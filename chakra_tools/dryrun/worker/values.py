@@ -17,7 +17,8 @@ from chakra_tools.dryrun.worker.operators import tensors_in, written_by
 from chakra_tools.dryrun.worker.source_lines import current_line
 from chakra_tools.errors import ChakraError
 
-_MOST_INTEGERS, _MOST_FLOATS = 1 << 22, 1 << 12
+_MOST_INTEGERS = 1 << 22
+_MOST_FLOATS = 1 << 12
 _COUNTS = re.compile("aten::(arange|linspace|logspace)")
 _TO_DO = (
     "Give it a shape that is the same in each step, such as a fixed capacity for each expert; or, where CUDA is not "
@@ -45,7 +46,9 @@ def is_real(tensor: torch.Tensor) -> bool:
 
 class Values:
     def __init__(self, log: Log) -> None:
-        self.log, self.life_of, self.reads = log, log.storages.life_of, 0
+        self.log = log
+        self.life_of = log.storages.life_of
+        self.reads = 0
         self.fakes = Fakes()
         self.loop_watch = LoopWatch()
 
@@ -53,8 +56,10 @@ class Values:
         return all(is_real(one) and not one.is_meta and self.life_of(one).is_known for one in tensors)
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
-        inputs, written = list(tensors_in(list(named.values()))), written_by(operator, named)
-        are_known, only_relabels = self.are_known(inputs), operator.is_view or torch.Tag.inplace_view in operator.tags
+        inputs = list(tensors_in(list(named.values())))
+        written = written_by(operator, named)
+        are_known = self.are_known(inputs)
+        only_relabels = operator.is_view or torch.Tag.inplace_view in operator.tags
         if (are_known and written) or (only_relabels and all(map(is_real, inputs))):
             return operator(*args, **kwargs)
         try:
@@ -99,7 +104,8 @@ class Values:
     def forget(self, tensor: torch.Tensor, keep_value: bool = False) -> None:
         """It was written from values that are unknown. A flag for overflow stays as it was cleared."""
         if (life := self.life_of(tensor)).is_known:
-            life.is_known, life.stand_in = False, 0 if keep_value else 1
+            life.is_known = False
+            life.stand_in = 0 if keep_value else 1
 
     def _compared(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """What it gives for the stand-ins, so that a loss is finite and no NaN."""
@@ -151,13 +157,17 @@ def _stays_real(operator: Any, output: torch.Tensor, has_inputs: bool) -> bool:
 
 def patch_readers(values: Values) -> None:
     """The ways to read a tensor that bypass the dispatcher, or whose result may become a shape."""
-    item, tolist, numpy, index = (getattr(torch.Tensor, name) for name in ("item", "tolist", "numpy", "__index__"))
+    item = torch.Tensor.item
+    tolist = torch.Tensor.tolist
+    numpy = torch.Tensor.numpy
+    index = torch.Tensor.__index__
 
     def guarded(value: Any) -> Any:
         return UnknownInteger(value) if type(value) is int else value
 
     def read_item(tensor: torch.Tensor) -> Any:
-        before, value = values.reads, item(tensor)
+        before = values.reads
+        value = item(tensor)
         return guarded(value) if values.reads > before else value
 
     def read_list(tensor: torch.Tensor) -> Any:
@@ -180,6 +190,8 @@ def patch_readers(values: Values) -> None:
             raise unknown_shape("a tensor that is used as a size or an index")
         return index(tensor)
 
-    torch.Tensor.item, torch.Tensor.numpy, torch.Tensor.__index__ = read_item, read_array, read_index
+    torch.Tensor.item = read_item
+    torch.Tensor.numpy = read_array
+    torch.Tensor.__index__ = read_index
     torch.Tensor.tolist = fake_tensor.FakeTensor.tolist = read_list
     fake_tensor.FakeTensor.__format__ = lambda one, spec: str(one) if one.dim() else format(one.item(), spec)
