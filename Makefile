@@ -32,7 +32,7 @@ NEWEST := out/newest-torch
 test-newest-torch:
 	$(PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/python -m pip install -q ".[torch]" "torch==2.14.*" pytest hypothesis
-	$(NEWEST)/bin/python -m pytest -q tests/test_readme.py
+	$(NEWEST)/bin/python -m pytest -q tests/test_manual.py -k README
 	$(NEWEST)/bin/python -m pip install -q pandas safetensors
 	$(NEWEST)/bin/python -m pytest -q tests/test_dry_run_against_gloo.py tests/test_dry_run_safety.py \
 		-k "interleaved or (same_calls and autocast) or reads_its_changes"
@@ -43,10 +43,10 @@ bench: $(VENV)/.product
 	$(BIN)/python -m benchmarks.speed $${PEER:+--peer "$$PEER"}
 
 # Both versions are installed alike, since an editable install starts more slowly.
-RELEASE ?= 1930831
+RELEASE ?= 04a7e8b
 bench-commands:
 	rm -rf out/bench && git clone -q . out/bench/release && git -C out/bench/release checkout -q $(RELEASE)
-	$(PYTHON) -m venv out/bench/old && out/bench/old/bin/pip install -q out/bench/release
+	$(PYTHON) -m venv out/bench/old && out/bench/old/bin/pip install -q "out/bench/release[numba,pandas]"
 	$(PYTHON) -m venv out/bench/new && out/bench/new/bin/pip install -q ".[numba,pandas]"
 	out/bench/new/bin/python -m benchmarks.commands out/bench/old/bin $${ASTRA_SIM:+--astra-sim "$$ASTRA_SIM"}
 

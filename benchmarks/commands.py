@@ -23,20 +23,21 @@ def node_count(prefix: Path) -> int:
 class Bench:
     def __init__(self, scratch: Path, other: Path, runs: int) -> None:
         self.scratch = scratch
-        self.other = other
+        self.versions = (BIN, scratch), (other, scratch / "other")
+        (scratch / "other").mkdir()
         self.runs = runs
 
     def ours(self, *args: object) -> Cost:
         return measure([BIN / "chakra", *args], self.scratch)
 
-    def pair(self, name: str, command: str, *args: object, runs: int | None = None) -> Cost:
-        """Returns the other version's median round."""
+    def pair(self, name: str, command: str, *args: object, runs: int | None = None) -> None:
+        """Each version has a folder of its own, since neither takes the other's column files."""
         rounds = []
         for _ in range(runs or self.runs):
             costs = []
-            for folder in (BIN, self.other):
-                shutil.rmtree(self.scratch / "out", ignore_errors=True)
-                costs.append(measure([folder / command, *args], self.scratch))
+            for programs, folder in self.versions:
+                shutil.rmtree(folder / "out", ignore_errors=True)
+                costs.append(measure([programs / command, *args], folder))
             rounds.append(costs)
         ours, theirs = (
             sorted(costs, key=lambda cost: cost.wall)[len(rounds) // 2] for costs in zip(*rounds, strict=True)
@@ -45,7 +46,10 @@ class Bench:
             f"{name}: {ours.wall:.2f} s, {ours.megabytes:.0f} MB; the other {theirs.wall:.2f} s, "
             f"{theirs.megabytes:.0f} MB; {median(old.wall / new.wall for new, old in rounds):.2f} x as fast"
         )
-        return theirs
+
+    def on_both(self, *args: object) -> None:
+        for programs, folder in self.versions:
+            measure([programs / "chakra", *args], folder)
 
     def converting(self, traces: Path) -> None:
         host, device = (next(traces.glob(f"{kind}.0.json*")) for kind in ("host", "device"))
@@ -55,37 +59,37 @@ class Bench:
         self.pair("et_converter", "et_converter", "--input_filename", "linked.json", "--output_filename", "out/0.et")
 
     def megatron(self, traces: Path) -> None:
+        self.on_both("convert", traces, "-o", "megatron")
+        self.pair("check", "chakra", "check", "megatron")
+        self.pair("timeline", "chakra", "timeline", "megatron", "-o", "out/timeline.json")
+        self.pair("replay", "chakra", "replay", "megatron", *FASTER_GPU)
+        self.pair("report", "chakra", "report", "megatron")
+
         small = self.scratch / "megatron"
         large = self.scratch / "large" / "job"
-        self.ours("convert", traces, "-o", small)
-        self.pair("check", "chakra", "check", small)
-        self.pair("timeline", "chakra", "timeline", small, "-o", "out/timeline.json")
         measure([sys.executable, "-m", "benchmarks.side_by_side", small, 1024, large], Path.cwd())
         os.sync()  # or the disk would still be writing those gigabytes during the rounds
-        nodes = node_count(small)
+        nodes = 128 * node_count(small)
         for command, *flags in (("replay", *FASTER_GPU), ("report",)):
-            theirs = self.pair(command, "chakra", command, small, *flags)
-            ours = sorted((self.ours(command, large, *flags) for _ in range(3)), key=lambda cost: cost.wall)[1]
-            print(
-                f"{command}, 1,024 ranks: {ours.wall:.1f} s, {128 * nodes / ours.wall:,.0f} nodes a second, "
-                f"{128 * theirs.wall / ours.wall:.0f} x as fast a node; "
-                f"{ours.megabytes * 1e6 / 128 / nodes:.0f} bytes a node"
-            )
+            costs = [self.ours(command, large, *flags) for _ in range(3)]
+            cost = sorted(costs, key=lambda cost: cost.wall)[1]
+            print(f"{command}, 1,024 ranks with {nodes:,} nodes: {cost.wall:.1f} s, {cost.megabytes:.0f} MB")
         shutil.rmtree(large.parent)
         small.with_name(".megatron.columns").unlink()
         print(f"replay with no column file: {self.ours('replay', small, *FASTER_GPU).wall:.2f} s")
 
     def dlrm(self, traces: Path) -> None:
-        self.ours("convert", traces, "-o", "dlrm")
+        self.on_both("convert", traces, "-o", "dlrm")
         scaling = "scale", "dlrm", "--ranks", 256, "--data-parallel-group", "0", "-o"
         self.pair("scale DLRM to 256 ranks", "chakra", *scaling, "out/job", runs=3)
-        self.ours(*scaling, "wide/job")
-        axes = "--gpu=a100-sxm-80gb,h100-sxm,h200,b200,mi300x", "--ranks=8,64,512,4096", "--data-parallel-group=0"
-        sweeps = (self.ours("sweep", "dlrm", *axes, "--inter-node-bandwidth=6,12.5,25,50,100") for _ in range(3))
-        replays = (measure([self.other / "chakra", "replay", "dlrm"], self.scratch) for _ in range(3))
-        sweep, replay = map(median, zip(*((a.wall, b.wall) for a, b in zip(sweeps, replays, strict=True)), strict=True))
-        print(f"sweep of DLRM, 100 points: {sweep:.2f} s, as long as {sweep / replay:.1f} of the other's replays")
+        self.on_both(*scaling, "wide/job")
         self.pair("replay of those", "chakra", "replay", "wide/job", runs=3)
+        axes = (
+            "--gpu=a100-sxm-80gb,h100-sxm,h200,b200,mi300x",
+            "--ranks=8,64,512,4096",
+            "--inter-node-bandwidth=6,12.5,25,50,100",
+        )
+        self.pair("sweep of DLRM, 100 points", "chakra", "sweep", "dlrm", *axes, "--data-parallel-group=0", runs=3)
 
     def growth(self) -> None:
         measure([sys.executable, "-m", "benchmarks.inputs", "ranks", 8, self.scratch / "tiny"], Path.cwd())

@@ -15,9 +15,9 @@ import psutil
 
 from benchmarks.hardware_tables import measured
 from chakra_tools import ChakraError, WhatIf, convert_job
-from chakra_tools.dryrun import times
+from chakra_tools.dryrun.host_time import host_ns
 from chakra_tools.dryrun.launcher import Recording, record
-from chakra_tools.dryrun.prediction import DryRun, predict, timer_for
+from chakra_tools.dryrun.prediction import DryRunFigures, DryRunPrediction, timer_for
 from chakra_tools.dryrun.program import Script
 from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.notes import Notes
@@ -41,11 +41,11 @@ def recording(script: str, ranks: int, *args: str, as_cuda: bool = True) -> Reco
     return record(Script(str(SCRIPTS / script), args, ranks, 8, as_cuda))
 
 
-def on(gpu: str, recorded: Recording, **cluster: float) -> DryRun:
-    return predict(recorded, timer_for(WhatIf(gpu=gpu, **cluster), None, Notes()), Notes())
+def on(gpu: str, recorded: Recording, **cluster: float) -> DryRunFigures:
+    return DryRunPrediction(recorded, timer_for(WhatIf(gpu=gpu, **cluster), None, Notes()), Notes()).figures
 
 
-def scored(result: DryRun, real_ms: float) -> dict:
+def scored(result: DryRunFigures, real_ms: float) -> dict:
     low, high = result.step_range_us
     return {"real_ms": real_ms, "error": result.step_us / 1000 / real_ms - 1, "in_range": low <= real_ms * 1000 <= high}
 
@@ -105,15 +105,15 @@ def layout_row(row) -> dict:
     options = json.dumps(layout | model | {"sequence_parallel": True})
     recorded = recording.__wrapped__("like_nanotron.py", ranks, options)
     result = on("h100-sxm", recorded, inter_node_bandwidth=NETWORK_GB_S)
-    found = {"billions": row.params_billions, **layout, "ran": ran, "fits": result.fits}
+    figures = {"billions": row.params_billions, **layout, "ran": ran, "fits": result.fits}
     if ran:
         tokens = row.dp * row.microbatch_size * row.microbatches * row.seq_len / ranks
-        found |= scored(result, row.step_s * 1000) | {
+        figures |= scored(result, row.step_s * 1000) | {
             "rate": tokens / row.step_s,
             "ours": tokens / result.step_us * 1e6,
         }
-        found["memory_error"] = recorded.programs[0].memory.peak / 2**30 / row.reserved_gb - 1
-    return found
+        figures["memory_error"] = recorded.programs[0].memory.peak / 2**30 / row.reserved_gb - 1
+    return figures
 
 
 def layouts() -> None:
@@ -128,20 +128,17 @@ def layouts() -> None:
     print(f"{(ran.error < -0.5).sum()} really took over twice as long")
     summary("Rank 0's peak against its reserved memory", ran.memory_error)
     print(f"Fits: {ran.fits.sum()} of {len(ran)} that ran, and {failed.fits.sum()} of {len(failed)} that did not")
-    for billions, own in ran.groupby("billions").filter(lambda own: len(own) > 2).groupby("billions"):
-        order = own.rate.rank().corr(own.ours.rank())
-        chosen = own.rate[own.ours.idxmax()] / own.rate.max()
-        print(f"{billions} B, {len(own)} layouts: rank correlation {order:.2f}; our first is {chosen:.0%} of the best")
+    for billions, rows in ran.groupby("billions").filter(lambda rows: len(rows) > 2).groupby("billions"):
+        order = rows.rate.rank().corr(rows.ours.rank())
+        chosen = rows.rate[rows.ours.idxmax()] / rows.rate.max()
+        print(f"{billions} B, {len(rows)} layouts: rank correlation {order:.2f}; our first is {chosen:.0%} of the best")
 
 
 def host() -> None:
     for model in ("llama", "gpt2", "bert"):
         real_ms = float(subprocess.check_output([sys.executable, SCRIPTS / "tiny_on_cpu.py", model]))
         program = recording("tiny_on_cpu.py", 1, model, "dry", as_cuda=False).programs[0]
-        stated = sum(
-            times.host_ns(one, program.operator_infos[one.info_index] if one.info_index >= 0 else None)
-            for one in program.events
-        )
+        stated = sum(host_ns(program, event) for event in program.events)
         print(f"{model}: {real_ms:.1f} ms; the stated costs give {stated / 1e6 / real_ms - 1:+.0%}")
 
 
@@ -155,7 +152,7 @@ def calibrated() -> None:
             assert convert_job(Path(scratch, str(number)), Path(scratch, "job"), jobs=1).ok
             for case, real_ms in zip(cases, truths, strict=True):
                 recorded = recording("layouts_on_cpu.py", 2, "unused", "1", case, as_cuda=False)
-                result = predict(recorded, timer_for(WhatIf(), Path(scratch, "job"), Notes()), Notes())
+                result = DryRunPrediction(recorded, timer_for(WhatIf(), Path(scratch, "job"), Notes()), Notes()).figures
                 rows.append({"layout": case} | scored(result, real_ms))
     rows.sort(key=lambda row: (row["layout"], row["error"]))
     show(rows[3::7])
@@ -177,7 +174,7 @@ def large() -> None:
         command = psutil.Popen([sys.executable, "-m", "chakra_tools", "dry-run", *flags, *layout])
         while command.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(one.memory_full_info().pss for one in (command, *command.children())))
+                peak = max(peak, sum(process.memory_full_info().pss for process in (command, *command.children())))
             time.sleep(0.5)
     print(f"70B on 1,024 ranks: {time.perf_counter() - start:.0f} s, {peak / 1e9:.2f} GB")
 

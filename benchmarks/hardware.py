@@ -18,8 +18,12 @@ GPUS = {column: gpu_named(name) for column, name in GEMM_GPUS.items()}
 NODE_GB_S = 8  # the network of nccl-two-nodes.csv
 
 
-def median_error(predicted, real) -> float:
-    return float(np.median(np.abs(np.asarray(predicted) / np.asarray(real) - 1)))
+def errors_of(predicted, real) -> np.ndarray:
+    return np.abs(np.asarray(predicted) / np.asarray(real) - 1)
+
+
+def summary(errors: np.ndarray) -> str:
+    return f"median {np.median(errors):.1%}, p90 {np.quantile(errors, 0.9):.1%}"
 
 
 def by_data_sheet(column: str):
@@ -31,13 +35,13 @@ def by_data_sheet(column: str):
     )
 
 
-def gemm_errors(target_of) -> list[float]:
+def gemm_errors(target_of) -> list[np.ndarray]:
     table = gemms(for_the_fit=False)
     errors = []
     for old, new in permutations(GPUS, 2):
         before = kernel_time(GPUS[old], "bfloat16", table.flops.values, table.bytes.values)
         after = kernel_time(target_of(new), "bfloat16", table.flops.values, table.bytes.values)
-        errors.append(median_error(table[f"{old}_us"] * after / before, table[f"{new}_us"]))
+        errors.append(errors_of(table[f"{old}_us"] * after / before, table[f"{new}_us"]))
     return errors
 
 
@@ -48,16 +52,16 @@ def modelled(column: str, kind: str, ranks: int, total: int, fabric: str | None 
     ).total()
 
 
-def size_error() -> float:
+def size_error() -> np.ndarray:
     """Anchored on the measured call of a quarter of the size."""
     times = collectives(for_the_fit=False).set_index(["gpu", "collective", "ranks", "total_bytes"]).time_us
     pairs = [(key, (*key[:3], key[3] // 4)) for key in times.index if (*key[:3], key[3] // 4) in times.index]
-    return median_error(
+    return errors_of(
         [times[old] * modelled(*new) / modelled(*old) for new, old in pairs], [times[new] for new, _ in pairs]
     )
 
 
-def ranks_error(ranks: int, borrowed: bool) -> float:
+def ranks_error(ranks: int, borrowed: bool) -> np.ndarray:
     times = collectives(for_the_fit=False).set_index(["gpu", "collective", "ranks", "total_bytes"]).time_us
     predicted = []
     real = []
@@ -66,20 +70,20 @@ def ranks_error(ranks: int, borrowed: bool) -> float:
         growth = modelled(gpu, kind, 8, total, fabric) / modelled(gpu, kind, ranks, total, fabric)
         predicted.append(times[gpu, kind, ranks, total] * growth)
         real.append(times[gpu, kind, 8, total])
-    return median_error(predicted, real)
+    return errors_of(predicted, real)
 
 
-def two_nodes_error() -> float:
+def two_nodes_error() -> np.ndarray:
+    """Each prediction keeps the factor by which one node's measured time missed the model."""
     table = pd.read_csv(measured() / "tables" / "nccl-two-nodes.csv").query("gpus_per_node == 8 and bytes >= 2**24")
     times = table.pivot_table(index="bytes", columns="ranks", values="time_us")
     network = Network("a100", 8, 300, NODE_GB_S / 8)
-    predicted = [
-        collective_time(network, "all_reduce", size, Placement(16, 2, 8)).total(
-            one / collective_time(network, "all_reduce", size, Placement(8, 1, 8)).total()
-        )
-        for size, one in times[8].items()
-    ]
-    return median_error(predicted, times[16])
+    predicted = []
+    for size, one_node_us in times[8].items():
+        factor = one_node_us / collective_time(network, "all_reduce", size, Placement(8, 1, 8)).total()
+        two_nodes = collective_time(network, "all_reduce", size, Placement(16, 2, 8))
+        predicted.append(two_nodes._replace(within=two_nodes.within * factor).total())
+    return errors_of(predicted, times[16])
 
 
 def device_time(run) -> float:
@@ -90,13 +94,13 @@ def device_time(run) -> float:
 def main() -> None:
     for name, target_of in (("from another GPU", GPUS.get), ("the target known by its data sheet", by_data_sheet)):
         errors = gemm_errors(target_of)
-        print(f"bf16 GEMM, {name}: {np.median(errors):.1%}; the 20 pairs from {min(errors):.1%} to {max(errors):.1%}")
-    print(f"A collective at four times the size: {size_error():.1%}")
+        pairs = [np.median(of_pair) for of_pair in errors]
+        print(f"bf16 GEMM, {name}: {summary(np.concatenate(errors))}; pairs from {min(pairs):.1%} to {max(pairs):.1%}")
+    print(f"A collective at four times the size: {summary(size_error())}")
     for ranks in (2, 4):
-        own = ranks_error(ranks, False)
-        borrowed = ranks_error(ranks, True)
-        print(f"{ranks} to 8 ranks: {own:.1%}; with another GPU's fabric {borrowed:.1%}")
-    print(f"8 to 16 ranks over two nodes: {two_nodes_error():.1%}")
+        print(f"{ranks} to 8 ranks: {summary(ranks_error(ranks, borrowed=False))}")
+        print(f"{ranks} to 8 ranks, with another GPU's fabric: {summary(ranks_error(ranks, borrowed=True))}")
+    print(f"8 to 16 ranks over two nodes: {summary(two_nodes_error())}")
     for folder in sorted((measured() / "h100-mi300x").iterdir()):
         with tempfile.TemporaryDirectory() as scratch:
             for gpu in ("h100", "mi300x"):

@@ -32,7 +32,7 @@ RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 GIGABYTE_STEPS = 590
 GROWTH = {  # the kind of input, and its smaller size
     "events": ("steps", 20),
-    "events, twins without ids": ("steps-without-ids", 20),
+    "events, matched without ids": ("steps-without-ids", 20),
     "depth of nesting": ("depth", 10_000),
     "host steps beside one device step": ("long-host", 20),
     "ranks": ("ranks", 100),
@@ -89,8 +89,8 @@ class Bench:
         peak = max(cost.megabytes for _, cost in rounds)
         rank = sum(f.stat().st_size for f in folder.glob("*.0.json")) / 1e6
         print(f"{name}: {cpu:.2f} s of CPU, json.load {base:.2f} s")
-        print(f"{name}: {median(ratios):.2f} x json.load, from {min(ratios):.2f} to {max(ratios):.2f} (target 2 x)")
-        print(f"{name}: peak {peak:.0f} MB for a rank of {rank:.1f} MB (target {2 * rank + 60:.0f} MB)")
+        print(f"{name}: {median(ratios):.2f} x json.load, from {min(ratios):.2f} to {max(ratios):.2f}")
+        print(f"{name}: peak {peak:.0f} MB for a rank of {rank:.1f} MB")
 
     def two_commands(self, folder: Path, peer: str | None) -> None:
         host = folder / "host.0.json"
@@ -105,9 +105,7 @@ class Bench:
             theirs = min(
                 (measure(["sh", "-c", line], self.scratch) for _ in range(self.runs)), key=lambda cost: cost.cpu
             )
-            print(
-                f"the peer: {theirs.cpu:.2f} s, {theirs.megabytes:.0f} MB; {theirs.cpu / ours:.1f} x ours (target 5 x)"
-            )
+            print(f"the peer: {theirs.cpu:.2f} s, {theirs.megabytes:.0f} MB; {theirs.cpu / ours:.1f} x ours")
 
     def growth(self) -> None:
         for name, (kind, size) in GROWTH.items():
@@ -115,7 +113,7 @@ class Bench:
             for count in (size, 10 * size):
                 folder = self.generate(kind, count)
                 costs.append(min(self.convert(folder).cpu for _ in range(3)))
-            print(f"10 x the {name}: {costs[0]:.2f} s to {costs[1]:.2f} s, {costs[1] / costs[0]:.1f} x (target 12 x)")
+            print(f"10 x the {name}: {costs[0]:.2f} s to {costs[1]:.2f} s, {costs[1] / costs[0]:.1f} x")
 
     def parent_memory(self, norms: int) -> None:
         folder = self.generate("norms-on-1024-ranks", norms)
@@ -127,7 +125,7 @@ class Bench:
     def help(self) -> None:
         for command in ("chakra", "trace_link", "et_converter"):
             wall = min(measure([BIN / command, "--help"], self.scratch).wall for _ in range(self.runs))
-            print(f"{command} --help: {wall:.3f} s (target 0.15 s)")
+            print(f"{command} --help: {wall:.3f} s")
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -51,7 +51,17 @@ class Operator(msgspec.Struct, gc=False):
     signature: Signature
 
 
-NO_OPERATOR = Operator(0, "", 0, 0, 0, -1, EMPTY_LIST, EMPTY_LIST, Signature())
+NO_OPERATOR = Operator(
+    id=0,
+    name="",
+    parent=0,
+    rf_id=0,
+    fw_parent=0,
+    seq_id=-1,
+    inputs=EMPTY_LIST,
+    outputs=EMPTY_LIST,
+    signature=Signature(),
+)
 
 
 class Group(msgspec.Struct, omit_defaults=True):
@@ -124,3 +134,19 @@ def int_list(value: Any) -> tuple[int, ...]:
     if isinstance(items, list) and all(type(item) is int and 0 <= item < 1 << 62 for item in items):
         return tuple(items)
     return ()
+
+
+class Kernel(NamedTuple):
+    """The description of a kernel or a copy. An empty field is unknown."""
+
+    family: str = ""
+    dtype: str = ""
+    grid: tuple[int, ...] = ()
+
+
+class OperatorCall(NamedTuple):
+    """An operator on tensors of certain shapes and types. Both lists are text, as Python prints them."""
+
+    name: str
+    shapes: str
+    types: str

@@ -3,6 +3,7 @@ import dataclasses
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -164,15 +165,31 @@ def test_long_work_shows_its_progress(sample, monkeypatch):
     assert "Loading: 7 of 8" in chakra("check", sample)
 
 
+def imports_by_package():
+    """Which other packages each package names in its imports."""
+    packages = {path.parent.name for path in ROOT.glob("chakra_tools/*/__init__.py")}
+    imports = {package: set() for package in packages}
+    for package in packages:
+        for path in ROOT.glob(f"chakra_tools/{package}/**/*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("chakra_tools."):
+                    imports[package] |= {node.module.split(".")[1]} & packages
+    return imports
+
+
 def test_imports_point_one_way():
-    table = (ROOT / "docs" / "code.md").read_text().splitlines()
-    order = [
-        line.split("`")[1].strip("/").removesuffix(".py")
-        for line in table
-        if line.startswith("| `") and "/`" in line[:16]
-    ]
-    assert set(order) == {path.parent.name for path in ROOT.glob("chakra_tools/*/__init__.py")}
-    for path in ROOT.glob("chakra_tools/*/**/*.py"):
-        modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        used = {module.split(".")[1] for module in modules if module.startswith("chakra_tools.")}
-        assert not used & set(order[order.index(path.relative_to(ROOT).parts[1]) + 1 :]), path
+    order = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs" / "code.md").read_text(), re.MULTILINE)
+    imports = imports_by_package()
+    assert sorted(order) == sorted(imports)
+    for position, package in enumerate(order):
+        assert imports[package] <= set(order[: position + 1]), package
+
+
+@pytest.mark.parametrize("package", ["predict", "edits", "plan", "analysis", "dryrun"])
+def test_prediction_imports_nothing_of_conversion(package):
+    imports = imports_by_package()
+    reached = {package}
+    for _ in imports:
+        reached = reached.union(*(imports[name] for name in reached))
+    assert "model" in reached
+    assert not reached & {"traces", "link", "convert", "pipeline"}

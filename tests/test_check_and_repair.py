@@ -66,12 +66,12 @@ BROKEN = [
 @pytest.mark.parametrize(("code", "ranks", "groups"), BROKEN, ids=[case[0] for case in BROKEN])
 def test_check_finds_it_and_repair_mends_it(tmp_path, code, ranks, groups):
     prefix = foreign_job(tmp_path / "in" / "job", *ranks, groups=groups)
-    before = {path: path.read_bytes() for path in prefix.parent.iterdir()}
+    before = {path: path.read_bytes() for path in prefix.parent.glob("job.*")}
     fault = next(fault for fault in chakra_json("check", prefix, status=1)["faults"] if fault["code"] == code)
     assert None not in (fault["rank"], fault["node"])
     assert chakra_json("repair", prefix, "-o", tmp_path / "out")["changes"]
     assert check_job(tmp_path / "out").faults == []
-    assert before == {path: path.read_bytes() for path in prefix.parent.iterdir()}
+    assert before == {path: path.read_bytes() for path in prefix.parent.glob("job.*")}
 
 
 def test_a_deadlock_shows_who_waits_for_whom(tmp_path):

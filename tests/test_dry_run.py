@@ -6,6 +6,7 @@ import sys
 import pytest
 from helpers import ROOT, Trace, chakra, chakra_json, dry_run, gpu_file, loaded, tensor, training_script
 
+import chakra_tools
 from chakra_tools import check_job, load
 
 pytest.importorskip("torch")
@@ -161,3 +162,15 @@ def test_balance_counts_gradients_optimizer_state_and_one_microbatchs_activation
         assert state == pytest.approx(2, rel=0.01 if is_dry else 0.25)  # a real trace's parts are estimates
     assert "fits nowhere" in chakra(*plan, status=1)
     assert chakra_json(*plan, "--weights-only")["balanced"]["peak_memory_bytes"] == weights
+
+
+def test_the_python_api_gives_the_commands_figures_and_a_job(tmp_path):
+    script = training_script(tmp_path, "torch.ones(4096, 4096) @ torch.ones(4096, 4096)")
+    result = chakra_tools.dry_run(script, gpu="h100-sxm")
+    assert result.flops == {"float32": 2 * 4096**3}
+    assert result.step_us == dry_run("--gpu", "h100-sxm", script)["step_us"]
+    assert result.job.replay().step_us == pytest.approx(result.step_us)
+    result.save(tmp_path / "job")
+    assert chakra_tools.load(tmp_path / "job").replay().step_us == pytest.approx(result.step_us)
+    with pytest.raises(chakra_tools.ChakraError, match="args"):
+        chakra_tools.dry_run(script, "--steps 3", gpu="h100-sxm")

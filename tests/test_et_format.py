@@ -18,7 +18,7 @@ from chakra_tools.formats.writer import write_graph
 from chakra_tools.link.linker import link_files
 from chakra_tools.link.reader import read_linked
 from chakra_tools.link.writer import write_linked
-from chakra_tools.model.python_lists import python_lists
+from chakra_tools.python_lists import python_lists
 
 
 def attrs(one):

@@ -95,17 +95,18 @@ def test_a_printed_gpu_is_a_gpu_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size", "spread", "on_a_card", "hops"),
+    ("kind", "size", "placement", "on_a_card", "hops"),
     [
         ("all_reduce", 8e9, Placement(16, 2, 8), 1e9, 2),  # an eighth on each card, half of it there and back
         ("all_gather", 1e9, Placement(4, 4, 1), 3e9, 3),
+        ("reduce_scatter", 4e9, Placement(4, 4, 1), 3e9, 3),
         ("all_to_all", 1e9, Placement(4, 4, 1), 0.75e9, 1),
         ("send", 1e9, Placement(2, 2, 1), 1e9, 1),
     ],
 )
-def test_between_nodes_bandwidth_and_latency_count_apart(kind, size, spread, on_a_card, hops):
+def test_between_nodes_bandwidth_and_latency_count_apart(kind, size, placement, on_a_card, hops):
     near, far = (
-        collective_time(Network("a100", 8, 300, 10, latency), kind, size, spread).total() for latency in (0, 100)
+        collective_time(Network("a100", 8, 300, 10, latency), kind, size, placement).total() for latency in (0, 100)
     )
     assert near == pytest.approx(on_a_card / 9500, rel=1e-4)
     assert far - near == pytest.approx(100 * hops, abs=0.5)
@@ -221,3 +222,50 @@ def test_a_sweep_gives_what_single_predictions_give(tmp_path):
     assert [row["gpu"] for row in rows] == ["h200"] * 4 + ["'=2+2"] * 4
     frame = job.sweep(gpu=["h200"], ranks=[2, 16], inter_node_bandwidth=[5, 10]).frame()
     assert list(frame.step_us) == [float(row["step_us"]) for row in rows[:4]]
+
+
+def test_a_latency_of_zero_still_crosses_nodes(tmp_path):
+    changes = WhatIf(gpus_per_node=1, inter_node_bandwidth=10, inter_node_latency=0)
+    result = reducing(tmp_path).replay(changes)
+    assert [rank.simulated_us for rank in result.ranks] == [100 + 100_000] * 2
+    assert "no_effect" not in keys(result.notes)
+
+
+def test_a_sweep_s_point_has_the_range_that_replay_gives(tmp_path):
+    """The trace has an unexplained stall and a peer that was not traced, and each widens the range."""
+    trace = Trace(tmp_path, devices=[A100]).op("ProfilerStep#1", 0, 1700)
+    launch = trace.call("cudaLaunchKernel", 1, 2)
+    trace.work("first", 3, 100, launch)
+    trace.work("second", 913, 100, launch)
+    trace.collective("allreduce", 10, 1015, 100).collective("allreduce", 20, 1115, 500, seq=2)
+    trace.call("cudaDeviceSynchronize", 40, 1600)
+    job = loaded(trace)
+    (point,) = job.sweep(gpu=["b200"]).points
+    replayed = job.replay(WhatIf(gpu="b200"))
+    assert {"stalls", "untraced_peers"} <= {doubt.cause for doubt in replayed.doubts}
+    assert point.step_range_us == replayed.step_range_us
+
+
+def test_a_float32_kernel_that_is_named_for_tf32_goes_with_that_rate(tmp_path):
+    def with_tf32(name, rate):
+        path = gpu_file(tmp_path, name)
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"tflops": {"float32": 10, "tf32": rate}}))
+        return path
+
+    gpus = {"traced_gpu": with_tf32("old", 50), "gpu": with_tf32("new", 200)}
+    for name, time in (("sm80_xmma_gemm_f32f32_tf32f32_f32", 2500), ("ampere_sgemm_128x64_nn", 10_000)):
+        job = one_kernel(tmp_path / name, name, tensor(8192, 8192), tensor(8192, 8192))
+        assert windows(job, **gpus) == pytest.approx([10 + time], rel=0.02)
+
+
+def test_more_ranks_gather_smaller_shards(tmp_path):
+    """Among two ranks each shard has 475 MB. Among four it has half, and a card carries three of them."""
+    traces = [Trace(tmp_path, rank, 2, {"0": (0, 1)}, devices=[A100]) for rank in range(2)]
+    for trace in traces:
+        trace.op("autograd::engine::evaluate_function: Sum", 0, 90).launch("mul", 1, 10, 80)
+        trace.collective("_allgather_base", 10, 100, 3000, tensor(475 * MB))
+        trace.collective("_reduce_scatter_base", 30, 3100, 3000, tensor(950 * MB), seq=2)
+    wider = loaded(*traces).scale(4, WhatIf(gpus_per_node=1, inter_node_bandwidth=10, inter_node_latency=0))
+    rank_0 = wider.collectives().query("rank == 0").set_index("kind")
+    assert rank_0.bytes.to_dict() == {"all_gather": 237_500_000, "reduce_scatter": 950_000_000}
+    assert rank_0.transfer_us.to_dict() == {"all_gather": 75_000, "reduce_scatter": 75_000}

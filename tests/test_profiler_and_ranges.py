@@ -163,3 +163,14 @@ def test_a_diff_of_collectives(sample):
     job = load(sample)
     changes = job.diff(job.replay(WhatIf(group_speeds={"data_parallel_group": 0.01}))).collectives
     assert changes[0].name == "all_reduce in DATA_PARALLEL_GROUP" and changes[0].b_us > 50 * changes[0].a_us
+
+
+def test_the_finding_about_the_profiler_has_the_range_of_its_command(tmp_path):
+    trace = Trace(tmp_path, world=1).op("ProfilerStep#1", 0, 1000)
+    for at in range(0, 600, 30):
+        trace.op("aten::view", at, 30, tensor(4))
+    report = chakra_json("report", loaded(trace.op("aten::mm", 600, 400, tensor(4))).prefix)
+    finding = report["findings"][0]
+    low, high = chakra_json(*shlex.split(finding["command"])[1:])["step_range_us"]
+    assert finding["topic"] == "profiler" and high - low > 50
+    assert finding["saving_range_us"] == pytest.approx([1000 - high, 1000 - low], abs=0.001)

@@ -159,3 +159,15 @@ def test_a_job_replayed_in_parts_takes_as_long_as_whole(sample, monkeypatch, par
     in_parts = load(sample).replay(what_if)
     assert (in_parts.step_us, in_parts.baseline_step_us) == (whole.step_us, whole.baseline_step_us)
     assert in_parts.steps().equals(whole.steps())
+
+
+def test_a_clock_is_corrected_through_a_rank_that_it_shares_a_group_with(tmp_path):
+    """Rank 1 meets only rank 2, which also meets rank 0. Their clocks are 2,000 and 7,000 ahead of rank 0's."""
+    groups = {"1": (0, 2), "2": (1, 2)}
+    traces = [Trace(tmp_path, rank, 3, groups, late=late) for rank, late in enumerate((0, 2000, 7000))]
+    for trace in traces:
+        trace.op("ProfilerStep#1", 0, 500)
+    for rank, group in ((0, "1"), (2, "1"), (1, "2"), (2, "2")):
+        traces[rank].collective("allreduce", 20 * int(group), 200 * int(group), 100, group=group)
+    ranks = loaded(*traces).replay().ranks
+    assert [(rank.clock_offset_us, rank.start_us) for rank in ranks] == [(0, 0), (2000, 0), (7000, 0)]

@@ -102,3 +102,16 @@ def test_an_operators_time_around_its_children_is_its_own(tmp_path):
     first = job.operators().iloc[0]
     assert (first["name"], first["host_us"], first["self_us"], first["flops"]) == ("aten::mm", 800, 790, 2 * 8 * 4 * 2)
     assert job.replay(WhatIf(op_speeds={"as_strided": 5})).step_us == 992
+
+
+def test_periods_that_alternate_are_averaged(tmp_path):
+    """One chain of kernels leads from stream 1 to stream 2 and takes 660, and another leads back and takes 470.
+
+    Played again and again, each follows the other after a lag of 1, so two steps take 1,132.
+    """
+    trace = Trace(tmp_path, world=1).op("ProfilerStep#1", 0, 30)
+    there = [(1, 3, 50), (3, 53, 300), (4, 353, 300), (2, 653, 10)]  # stream, start and length
+    back = [(2, 5, 60), (5, 65, 200), (6, 265, 200), (1, 465, 10)]
+    for number, (stream, start, length) in enumerate(sorted(there + back, key=lambda kernel: kernel[1])):
+        trace.launch(f"kernel {number}", 1 + 2 * number, start, length, stream)
+    assert loaded(trace).replay().step_us == pytest.approx(566, abs=1)

@@ -153,7 +153,9 @@ class Activity:
         rows = rank_rows.start + np.flatnonzero(nodes.on_host[rank_rows])
         pieces = split_by_owner(self.job, self.step.waits, rows)
         computes = (pieces.owner != NO_ROW) & is_any_of(nodes.role[pieces.owner], Role.OPERATOR, Role.UNKNOWN)
-        start, end = (times[computes] for times in times_of(self.schedule, rows, pieces))
+        start, end = times_of(self.schedule, rows, pieces)
+        start = start[computes]
+        end = end[computes]
         return Stretches(start, end, np.full(len(start), COMPUTE), np.full(len(start), NO_ROW))
 
     def _host_phases(self, rank_index: int) -> tuple[Array, Array]:

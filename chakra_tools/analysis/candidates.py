@@ -54,7 +54,14 @@ def of_any_job(
         caveat = "some peers were not traced, so part of this may be waiting, which no network shortens"
         warnings = () if all(traffic.waiting_known for traffic in collectives) else (caveat,)
         place = max(collectives, key=lambda traffic: traffic.transfer_us).place if collectives else place
-        yield Candidate("network", text, WhatIf(network_speed=2), ["--network-speed", "2"], place, warnings)
+        yield Candidate(
+            topic="network",
+            text=text,
+            what_if=WhatIf(network_speed=2),
+            flags=["--network-speed", "2"],
+            place=place,
+            warnings=warnings,
+        )
 
 
 def of_the_loader(step: TypicalStep) -> Iterator[Candidate]:
@@ -95,7 +102,14 @@ def of_slow_ranks(step: TypicalStep) -> Iterator[Candidate]:
         )
         rows = rows[nodes.on_host[rows] == (part == "host")]
         warnings = () if len(job.steps) > 1 else ("only one step was traced, so it may have been chance",)
-        yield Candidate("stragglers", text, what_if, flags, step.longest(rows, timing.work[rows]), warnings)
+        yield Candidate(
+            topic="stragglers",
+            text=text,
+            what_if=what_if,
+            flags=flags,
+            place=step.longest(rows, timing.work[rows]),
+            warnings=warnings,
+        )
 
 
 def pattern_for(name: str, names: tuple[str, ...]) -> str:

@@ -23,7 +23,7 @@ class Straggler:
     others_lose_us: float  # summed over the ranks that wait for it
     waiting_us: float  # what it loses itself
     in_communication: float  # share of its step
-    place: NodeRef | None  # its call that others waited longest for
+    place: NodeRef | None  # the comm op that others waited longest for
 
 
 @dataclass
@@ -32,7 +32,7 @@ class GroupTraffic:
     description: str
     kind: str
     ranks: int
-    callers: int  # the traced ranks that make such calls
+    callers: int  # the traced ranks that take part
     calls: int  # this and the next three are means over them
     bytes: int | None  # None unless all are known
     waiting_us: float

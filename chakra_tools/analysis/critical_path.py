@@ -135,8 +135,12 @@ def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
     nodes = step.job.nodes
     path = Path(*(column[nodes.on_host[path.row]] for column in path))
     pieces = split_by_owner(job, step.waits, path.row)
-    start, end, earlier_by = (column[pieces.place] for column in path[1:])
-    began, ended = (np.clip(times - earlier_by, start, end) for times in times_of(step.schedule, path.row, pieces))
+    start = path.start[pieces.place]
+    end = path.end[pieces.place]
+    earlier_by = path.earlier_by[pieces.place]
+    piece_start, piece_end = times_of(step.schedule, path.row, pieces)
+    began = np.clip(piece_start - earlier_by, start, end)
+    ended = np.clip(piece_end - earlier_by, start, end)
     rank_index = nodes.rank_index(path.row[pieces.place])
     is_gap = (pieces.owner == NO_ROW) | nodes.names_where(STEP_RECORD.search)[nodes.name[pieces.owner]]
     computes = ~is_gap & (nodes.role[pieces.owner] == Role.OPERATOR) & job.computes_on_host[rank_index]

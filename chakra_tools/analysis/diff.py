@@ -140,6 +140,12 @@ def _changes(a: Times, b: Times) -> list[Change]:
         before = round(a.get(name, 0), 3) or None
         after = round(b.get(name, 0), 3) or None
         if before or after:
-            status = "came" if before is None else "went" if after is None else "stayed"
+            status = _status(before, after)
             changes.append(Change(name, before, after, round((after or 0) - (before or 0), 3), status))
     return sorted(changes, key=lambda change: (-abs(change.change_us), change.name))
+
+
+def _status(before: float | None, after: float | None) -> str:
+    if before is None:
+        return "came"
+    return "went" if after is None else "stayed"

@@ -44,7 +44,14 @@ def try_out(
     for candidate in tracked(candidates, "Trying what-ifs"):
         to_beat_ns = best[candidate.topic].saving_us * 1000 if candidate.topic in best else negligible_ns
         believable_ns = (to_beat_ns, most_saved_share * before_ns)
-        if opportunity := _try_one(run, candidate, command, step_index, before_ns, believable_ns):
+        if opportunity := _try_one(
+            run=run,
+            candidate=candidate,
+            command=command,
+            step_index=step_index,
+            before_ns=before_ns,
+            believable_ns=believable_ns,
+        ):
             best[candidate.topic] = opportunity
     return sorted(best.values(), key=lambda opportunity: -opportunity.saving_us)[:_MOST_FINDINGS]
 

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from chakra_tools.kernels.catalogue import UNKNOWN_COST, flops_from_shapes
-from chakra_tools.model.info import OperatorCall
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.phases import PHASES, Phases
 from chakra_tools.model.tables import Array
 from chakra_tools.predict.replay_figures import ReplayedStep
+from chakra_tools.records import OperatorCall
 from chakra_tools.replay.schedule import Schedule
 
 
@@ -58,7 +58,7 @@ class Frames:
         )
 
     def collectives(self) -> pd.DataFrame:
-        """A row for each rank's part. The parts of one call share a number in `collective`."""
+        """A row for each rank's part. The parts of one collective share a number in `collective`."""
         job = self.job
         records = self.job.comm_ops.records
         number = np.full(len(records), NO_ROW)

@@ -58,12 +58,12 @@ def _tally(step: TypicalStep, rows: Array, names: Array, details: Array, times: 
     examples = step.examples(rows, names, times)
     spots = [
         HotSpot(
-            texts[name],
-            texts[detail],
-            int(np.ceil(calls[name])),
-            totals[name],
-            float(calls[name]) / ranks,
-            examples[name],
+            name=texts[name],
+            detail=texts[detail],
+            calls=int(np.ceil(calls[name])),
+            time_us=totals[name],
+            calls_per_rank=float(calls[name]) / ranks,
+            place=examples[name],
         )
         for name, detail in commonest.items()
     ]

@@ -61,7 +61,7 @@ def always_slower(job: Job, times: Array) -> tuple[Array, float]:
 
 
 def helps_each_step(before: Array, after: Array) -> bool:
-    """Tell whether nearly every step is shorter. The first is left out if there are others, since it holds the start."""
+    """Tell whether nearly every step is shorter. The first holds the start, so it counts only if it is alone."""
     before = before.max(axis=0)[min(1, before.shape[1] - 1) :]
     after = after.max(axis=0)[min(1, after.shape[1] - 1) :]
     return bool((after < before * 0.998).mean() >= _NEARLY_ALL)

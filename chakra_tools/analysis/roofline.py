@@ -14,9 +14,9 @@ from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.kernels.catalogue import UNKNOWN_COST, arithmetic_of, flops_from_shapes, operator_dtype
 from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, family_named
-from chakra_tools.model.info import OperatorCall
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.tables import Array
+from chakra_tools.records import OperatorCall
 
 _ENOUGH = 0.5  # of their time must have known FLOPs, for a utilisation to mean much
 _NO_OPERATOR = OperatorCall("", "", "")

@@ -74,7 +74,7 @@ class TypicalStep(Replayed):
         return node_ref_of(self.job, int(rows[times.argmax()]) if len(rows) else NO_ROW)
 
     def examples(self, rows: Array, keys: Array, times: Array) -> dict[int, NodeRef | None]:
-        """Return the longest node for each key. It is on the slowest rank if possible, so that a page needs few ranks."""
+        """Return the longest node for each key. Prefer the slowest rank, so that a page needs few ranks."""
         if not len(rows):
             return {}
         is_on_slowest = self.job.nodes.rank_index(rows) == self.periods.slowest

@@ -95,7 +95,8 @@ def _stalls_dominate(profiled: StepOutline, command: list[str]) -> Opportunity:
         hint = "Another process, or a wait that was not recorded, may hold it up."
     else:
         hint = f"Most likely it is {stall.operator.strip('[]')}."
-    text = f"{profiled.unexplained:.0%} of this step is unexplained: the device had work, and the trace shows nothing running."
+    share = profiled.unexplained
+    text = f"{share:.0%} of this step is unexplained: the device had work, and the trace shows nothing running."
     return Opportunity(
         text=f"{text} {hint}",
         saving_us=0.0,

@@ -17,7 +17,7 @@ from chakra_tools.ranks.matching import Match, Matches, match_collectives
 from chakra_tools.ranks.membership import resolve_groups
 from chakra_tools.ranks.view import JobView, world_size
 
-Obstacles = dict[int, str]  # by id() of a call: why ASTRA-sim cannot model it
+Obstacles = dict[int, str]  # by id() of a comm op: why ASTRA-sim cannot model it
 
 
 class Agreement(Struct):
@@ -30,7 +30,7 @@ def agree(view: JobView, given: Groups, notes: Notes) -> Agreement:
     members = resolve_groups(view, given, notes)
     matches = match_collectives(view, members)
     obstacles = _obstacles(view, members, matches)
-    comm_ops = [comm for one in view.values() for comm in one.comm_ops]
+    comm_ops = [comm for rank_view in view.values() for comm in rank_view.comm_ops]
     numbers, groups = _group_numbers(comm_ops, members, obstacles, world_size(view))
     for comm in comm_ops:
         size = len(members.get(comm.group, ()))
@@ -54,8 +54,8 @@ def _obstacles(view: JobView, members: Members, matches: Matches) -> Obstacles:
             obstacles.update(dict.fromkeys(map(id, match.values()), obstacle))
     # ASTRA-sim cannot run a part of a job, so there a stand-in for a collective would gain nothing.
     needs_group = (*MODELLED, "broadcast") if len(view) == world_size(view) else ("broadcast",)
-    for rank, one in view.items():
-        for comm in one.comm_ops:
+    for rank, rank_view in view.items():
+        for comm in rank_view.comm_ops:
             if comm.kind in needs_group and comm.group not in members:
                 obstacles[id(comm)] = lowering.UNKNOWN_GROUP
             elif comm.kind in TRANSFER_KINDS and comm.peer == rank:
@@ -114,7 +114,7 @@ def _even_sizes(match: Match) -> None:
 
 
 def agree_on_transfers(transfers: list[Match]) -> None:
-    """Give both ends the sender's size and one tag. Tags that agree stay, up to the first on their route that does not."""
+    """Give both ends the sender's size and one tag. A route keeps its tags up to the first that differ."""
     turns: Counter[tuple[object, ...]] = Counter()
     retagged = set()
     for match in transfers:
@@ -123,6 +123,7 @@ def agree_on_transfers(transfers: list[Match]) -> None:
         route = (*match, send.group, send.channel)
         tag = send.simulated.comm_tag
         if tag is None or tag != receive.simulated.comm_tag or not 0 <= tag < TAG_LIMIT or route in retagged:
-            send.simulated.comm_tag = receive.simulated.comm_tag = lowering.transfer_tag(send, turns[route])
+            send.simulated.comm_tag = lowering.transfer_tag(send, turns[route])
+            receive.simulated.comm_tag = send.simulated.comm_tag
             retagged.add(route)
         turns[route] += 1

@@ -15,7 +15,7 @@ Expansions = dict[int, dict[int, list[Node]]]  # by rank and id: the transfers t
 
 
 def lower_to_transfers(nodes: dict[int, list[Node]], agreement: Agreement, last_ids: dict[int, int]) -> Expansions:
-    """Put sends and receives before each all-to-all's node. That node stays, with no length, so its followers stay too."""
+    """Put sends and receives before each all-to-all's node. That node stays, with no length, for its followers."""
     by_id = {(rank, node.id): node for rank, rank_nodes in nodes.items() for node in rank_nodes}
     expansions: Expansions = {rank: {} for rank in nodes}
     last_ids = dict(last_ids)
@@ -87,7 +87,9 @@ def _become_end(node: Node, transfers: list[Node]) -> None:
         node.start = node.end
         node.after = tuple(transfer.id for transfer in transfers)
         node.edges = ()
-        node.duration = node.inclusive = node.exclusive = 0
+        node.duration = 0
+        node.inclusive = 0
+        node.exclusive = 0
     node.type = COMPUTE
     node.comm = None
     node.num_ops = 1

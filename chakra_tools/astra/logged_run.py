@@ -39,4 +39,6 @@ def logged_schedule(job: Job, log: PathLike, notes: Notes) -> Schedule:
     transfer = work[comm_ops]
     work[comm_ops] = 0
     release = StartTimes(np.zeros_like(job.offsets))
-    return Schedule(job, job.collectives, timing_of(job, work, transfer), release, end, start[comm_ops])
+    return Schedule(
+        job, job.collectives, timing_of(job, work, transfer), release=release, end=end, arrival=start[comm_ops]
+    )

@@ -33,7 +33,7 @@ MODELLED = {
     "barrier": ALL_REDUCE,
 }
 
-# Why a call keeps its measured duration in ASTRA-sim, as a broadcast does.
+# Why a comm op keeps its measured duration in ASTRA-sim, as a broadcast does.
 UNMODELLED = "ASTRA-sim has no model of it"
 UNKNOWN_CALL = "its call was not recorded"
 UNKNOWN_SIZE = "its size was not recorded"

@@ -1,4 +1,4 @@
-"""Lay ASTRA-sim's network out so that the calls which go between nodes feel the slow link.
+"""Lay ASTRA-sim's network out so that the collectives which go between nodes feel the slow link.
 
 It charges a hop to the first dimension in which two ranks differ, and runs a subgroup as one flat ring. So a hop is
 slow only between ranks that agree in the first dimension, whatever nodes they are on.
@@ -74,11 +74,9 @@ def dimensions_for(ranks: int, network: Network, traffic: list[Traffic], notes: 
         if len({rank // per_node for rank in route.members}) > 1 and not route.is_world
     ]
     too_fast = sum(route.comm_ops for route in crossing)
-    text = (
-        "calls between nodes that will not feel --inter-node-bandwidth in ASTRA-sim, in the best layout of its network"
-    )
+    text = "collectives between nodes that will not feel --inter-node-bandwidth in ASTRA-sim's best layout"
     notes.count("warning", "slow_link_unfelt", text, too_fast)
-    text = "calls that ASTRA-sim will charge to the link between nodes for hops within a node"
+    text = "collectives that ASTRA-sim will charge to the link between nodes for hops within a node"
     notes.count("warning", "slow_link_overfelt", text, sum(route.comm_ops for route in misjudged[first]) - too_fast)
     if 1 < first < per_node:
         text = f"the network's first dimension has {first} ranks, not {per_node}, so that subgroups feel the slow link"

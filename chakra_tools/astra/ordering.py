@@ -16,9 +16,9 @@ from chakra_tools.notes import Notes
 from chakra_tools.ranks.matching import Matches
 from chakra_tools.ranks.view import JobView, world_size
 
-Key = tuple[int, ...]  # a rank and a node id; or a rank, a count, and _ENDED for "so many of its calls have ended"
+Key = tuple[int, ...]  # a rank and a node id; or a rank, a count, and _ENDED for "so many of its comm ops have ended"
 Constraint = tuple[Key, Key]  # the first must come before the second
-Spans = dict[int, tuple[int, int]]  # by node id: when a call was ready, and when it ended
+Spans = dict[int, tuple[int, int]]  # by node id: when a comm op was ready, and when it ended
 _ENDED = 0
 
 
@@ -32,8 +32,8 @@ def needs_chain(matches: Matches) -> bool:
 
 
 def drop_order_edges(view: JobView) -> None:
-    for one in view.values():
-        for comm in one.comm_ops:
+    for rank_view in view.values():
+        for comm in rank_view.comm_ops:
             comm.simulated.follows = ()
 
 

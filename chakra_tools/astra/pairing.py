@@ -1,4 +1,4 @@
-"""Match calls as ASTRA-sim does: by their turn in a group, and by route, tag and size."""
+"""Match comm ops as ASTRA-sim does: by their turn in a group, and by route, tag and size."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Route = tuple[int | None, int | None, int | None, int | None]  # source, destina
 
 class Pairing:
     def __init__(self, graphs: Graphs, starts: Array, world: int) -> None:
-        """`starts` are when each rank, left alone, reaches its calls."""
+        """`starts` are when each rank, left alone, reaches its comm ops."""
         self.graphs = graphs
         self.world = world
         self.present = set(graphs.ranks)
@@ -100,7 +100,8 @@ class Pairing:
                 yield self._about(comm, "collectives_disagree", f"{text}; ASTRA-sim deadlocks")
                 return
         if len(rank_ops) < len(other_ops):
-            text = f"is collective {len(rank_ops) + 1} of group {name}; it waits forever, as rank {rank} has {len(rank_ops)}"
+            count = len(rank_ops)
+            text = f"is collective {count + 1} of group {name}; it waits forever, as rank {rank} has {count}"
             yield self._about(other_ops[len(rank_ops)], "unmatched_collective", text)
 
     def _told(self, comm: int) -> str:

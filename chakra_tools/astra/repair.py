@@ -45,7 +45,9 @@ def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Find
 
     view = view_of_files(files)
     ends = _sort_comm_ops(view, tables)
-    before = {(rank, comm.node): comm.copy().simulated for rank, one in view.items() for comm in one.comm_ops}
+    before = {
+        (rank, comm.node): comm.copy().simulated for rank, rank_view in view.items() for comm in rank_view.comm_ops
+    }
     adopt_foreign(view, defined)
     agreement = agree(view, defined, notes)
     _update_comm_nodes(files)
@@ -56,9 +58,9 @@ def repair_graphs(files: Files, groups: Groups, notes: Notes) -> tuple[list[Find
     for name, ranks in agreement.groups.items():
         if groups.get(name) != ranks:
             changes.append(Finding("group", f"group {name} is listed in the groups file as ranks {rank_list(ranks)}"))
-    for rank, one in view.items():
+    for rank, rank_view in view.items():
         changes += _changed_comm_ops(rank, files[rank], before)
-        one.info.account.notes = note_stand_ins(one.info.account.notes, one.comm_ops)
+        rank_view.info.account.notes = note_stand_ins(rank_view.info.account.notes, rank_view.comm_ops)
     return changes, agreement.groups
 
 
@@ -78,10 +80,10 @@ def _sort_comm_ops(view: JobView, tables: Graphs) -> dict[Key, int]:
     ranks = [tables.ranks[index] for index in tables.nodes.rank_index(rows).tolist()]
     keys: list[Key] = [(rank, comm.node) for rank, comm in zip(ranks, tables.comm_ops.records, strict=True)]
     starts = dict(zip(keys, alone.start[rows].tolist(), strict=True))
-    for rank, one in view.items():
-        if one.info.origin is None:
-            reached = {comm.node: starts[rank, comm.node] for comm in one.comm_ops}
-            one.comm_ops.sort(key=lambda comm, reached=reached: reached[comm.node])  # type: ignore[misc]
+    for rank, rank_view in view.items():
+        if rank_view.info.origin is None:
+            reached = {comm.node: starts[rank, comm.node] for comm in rank_view.comm_ops}
+            rank_view.comm_ops.sort(key=lambda comm, reached=reached: reached[comm.node])  # type: ignore[misc]
     return {key: (view[key[0]].info.origin or 0) + end for key, end in zip(keys, alone.end[rows].tolist(), strict=True)}
 
 
@@ -102,7 +104,8 @@ def _changed_comm_ops(rank: int, graph: Graph, before: dict[tuple[int, int], Sim
 
 def _described(simulated: SimulatedComm) -> str:
     if simulated.type == COLLECTIVE:
-        return f"{collective_name(simulated.comm_type)} of {simulated.comm_size} bytes in group {simulated.pg_name or DEFAULT_GROUP}"
+        group = simulated.pg_name or DEFAULT_GROUP
+        return f"{collective_name(simulated.comm_type)} of {simulated.comm_size} bytes in group {group}"
     if simulated.type not in COMM_TYPES:
         return "a compute node"
     kind, peer = ("send", simulated.comm_dst) if simulated.type == SEND else ("recv", simulated.comm_src)
@@ -125,7 +128,7 @@ def _put_in_order(files: Files, view: JobView, agreement: Agreement, ends: dict[
 
 
 def _unchain(files: Files, cycle: list[Key]) -> Finding | None:
-    """Where one call follows another directly and that closes a cycle across ranks, make the two siblings."""
+    """Where one comm op follows another directly and that closes a cycle across ranks, make the two siblings."""
     for rank, node_id in cycle:
         by_id = {node.id: node for node in files[rank].nodes}
         node = by_id[node_id]

@@ -30,7 +30,9 @@ def agreed(graphs: Graphs, notes: Notes) -> Graphs:
     agreement = agree(view, {}, Notes())
     timed = np.where(comm_ops.carrier == NO_ROW, comm_ops.node, comm_ops.carrier)
     times = iter(zip((nodes.end(timed) - nodes.duration[timed]).tolist(), nodes.end(timed).tolist(), strict=True))
-    spans: dict[int, Spans] = {rank: {comm.node: next(times) for comm in one.comm_ops} for rank, one in view.items()}
+    spans: dict[int, Spans] = {
+        rank: {comm.node: next(times) for comm in rank_view.comm_ops} for rank, rank_view in view.items()
+    }
     order_by_times(view, agreement.matches, spans, notes)
     types = nodes.type.copy()
     types[comm_ops.node] = [comm.simulated.type for comm in comm_ops.records]

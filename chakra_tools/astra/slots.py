@@ -37,8 +37,8 @@ def order_edges(graphs: Graphs) -> Links:
     """Return the order edges that the comm ops hold."""
     sources = [NO_LINKS[0]]
     targets = [NO_LINKS[1]]
-    for index, one in enumerate(view_of(graphs).values()):
-        if pairs := [(source, comm.node) for comm in one.comm_ops for source in comm.simulated.follows]:
+    for index, rank_view in enumerate(view_of(graphs).values()):
+        if pairs := [(source, comm.node) for comm in rank_view.comm_ops for source in comm.simulated.follows]:
             rows = graphs.nodes.rows_of(index, [node for pair in pairs for node in pair])
             sources.append(rows[::2])
             targets.append(rows[1::2])
@@ -82,10 +82,10 @@ class SlotReplayer:
         nodes = graphs.nodes
         edges = graphs.edges
         order = order_edges(graphs)
-        kept = edges.kind != int(EdgeKind.REMOVED)
+        is_in_force = edges.kind != int(EdgeKind.REMOVED)
         children = rows_where(nodes.parent != NO_ROW)
-        sources = np.concatenate([edges.source[kept], nodes.parent[children], order[0]])
-        targets = np.concatenate([edges.target[kept], children, order[1]])
+        sources = np.concatenate([edges.source[is_in_force], nodes.parent[children], order[0]])
+        targets = np.concatenate([edges.target[is_in_force], children, order[1]])
         self.missing = np.bincount(targets, minlength=len(nodes))
         self.followers = targets[np.argsort(sources, kind="stable")]
         self.first_follower = np.concatenate([[0], np.cumsum(np.bincount(sources, minlength=len(nodes)))])
@@ -103,7 +103,7 @@ class SlotReplayer:
         if len(stuck := np.flatnonzero(end == NEVER)):
             raise DeadlockError([graphs.ranks[index] for index in set(graphs.nodes.rank_index(stuck).tolist())])
         arrival = start[graphs.comm_ops.node] + self.timing.work[graphs.comm_ops.node]
-        return Schedule(graphs, self.collectives, self.timing, release, end, arrival)
+        return Schedule(graphs, self.collectives, self.timing, release=release, end=end, arrival=arrival)
 
     def ends(self, release: StartTimes, rows: Array) -> Array:
         end_times: Array = self.schedule(release).end[rows]

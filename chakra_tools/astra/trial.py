@@ -40,7 +40,7 @@ class AstraTrial:
         return self._run(self._plan_alone, self._timing(1))
 
     def deadlocks(self, collectives: Collectives) -> Iterator[Finding]:
-        """The order in which a rank reaches its calls can change with the bandwidth, so try three."""
+        """The order in which a rank reaches its comm ops can change with the bandwidth, so try three."""
         plan = make_plan(self.graphs, collectives, self.order)
         if not len(collectives) or (not len(plan.stuck) and self._calls_form_chains()):
             return

@@ -26,9 +26,9 @@ class RankAccount:
     costed_share: float | None = None
 
     def lines(self) -> Iterable[str]:
-        twins = f"{self.matched:,} matched by {self.match_method}" if self.match_method else "no host trace to match"
+        matched = f"{self.matched:,} matched by {self.match_method}" if self.match_method else "no host trace to match"
         yield (
-            f"{self.output}: {self.operators:,} operators ({twins}), {self.device_events:,} device events kept, "
+            f"{self.output}: {self.operators:,} operators ({matched}), {self.device_events:,} device events kept, "
             f"profiled {self.profiled_us / 1000:,.3f} ms"
         )
         if self.simulated_us is not None:
@@ -38,10 +38,10 @@ class RankAccount:
         yield from (f"  {note}" for note in self.notes)
 
     def show(self, as_json: bool, log_level: str = "INFO") -> None:
-        aside = self.output is STANDARD_OUTPUT
+        to_stderr = self.output is STANDARD_OUTPUT
         if as_json:
-            say_json(replace(self, output=str(self.output)), err=aside)
+            say_json(replace(self, output=str(self.output)), err=to_stderr)
         elif log_level.upper() in ("DEBUG", "INFO"):
-            say("\n".join(self.lines()), err=aside)  # in one piece, since ranks share a terminal
+            say("\n".join(self.lines()), err=to_stderr)  # in one piece, since ranks share a terminal
         elif self.notes:
             say("\n".join(f"{self.output}: {note}" for note in self.notes), err=True)

@@ -33,7 +33,10 @@ def trace_link(
     as_json: bool,
 ) -> None:
     """Join one rank's two traces, as trace_link does."""
-    link_to_file(chakra_host_trace, chakra_device_trace, output_file, None, log_level, strict, max_size, as_json, rank)
+    account = link_to_file(
+        chakra_host_trace, chakra_device_trace, output_file, rank=rank, strict=strict, max_size=max_size
+    )
+    account.show(as_json, log_level)
 
 
 @click.group(context_settings=HELP)
@@ -55,7 +58,7 @@ def _pytorch(
     log: str | None, source: str, output: str, simulate: bool, strict: bool, max_size: int | None, as_json: bool
 ) -> None:
     """From linked JSON."""
-    convert_linked(source, output, None, log, strict, max_size, as_json, simulate)
+    convert_linked(source, output, log=log, strict=strict, max_size=max_size, as_json=as_json, simulate=simulate)
 
 
 @converter.command("Text", cls=Command)
@@ -67,7 +70,7 @@ def _pytorch(
 @click.pass_obj
 def _text(log: str | None, source: str, output: str, num_npus: int, num_passes: int, as_json: bool) -> None:
     """From a text workload."""
-    convert_workload(source, output, num_npus, num_passes, None, log, as_json)
+    convert_workload(source, output, ranks=num_npus, passes=num_passes, dims=None, log=log, as_json=as_json)
 
 
 @click.command(context_settings=HELP, cls=Command)

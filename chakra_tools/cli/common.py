@@ -94,13 +94,16 @@ def byte_size(text: str) -> int:
 
 
 def rank_set(text: str) -> set[int]:
+    malformed = click.BadParameter(f"{text!r} is not a list of ranks such as 0,2-5.")
     ranks: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,7})(?:-(\d{1,7}))?\s*", part)
-        first = int(match.group(1)) if match else 0
-        last = int(match.group(2) or first) if match else 0
-        if not match or first > last:
-            raise click.BadParameter(f"{text!r} is not a list of ranks such as 0,2-5.")
+        if not match:
+            raise malformed
+        first = int(match.group(1))
+        last = int(match.group(2) or first)
+        if first > last:
+            raise malformed
         if last >= MOST_RANKS:
             raise click.BadParameter(f"{part!r} goes past the limit of {MOST_RANKS:,} ranks.")
         ranks.update(range(first, last + 1))

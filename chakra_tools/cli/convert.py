@@ -48,16 +48,20 @@ def command(cluster: str | None, as_json: bool, **options: Any) -> None:
     from chakra_tools.pipeline.conversion import convert_job
 
     guard([cluster], [])
-    planned = cluster_given(cluster, Cluster(*(options.pop(field.name) for field in fields(Cluster))))
-    tell = progress.listener.get()
-    result = convert_job(cluster=planned, progress=partial(tell, "Converting") if tell else None, **options)
+    cluster_flags = {field.name: options.pop(field.name) for field in fields(Cluster)}
+    planned = cluster_given(cluster, Cluster(**cluster_flags))
+    listener = progress.listener.get()
+    on_progress = partial(listener, "Converting") if listener else None
+    result = convert_job(cluster=planned, progress=on_progress, **options)
     if as_json:
         say_json(result)
     else:
         say_all(_lines(result))
     failed: dict[str, list[int]] = defaultdict(list)
     for failure in result.failures:
-        failed[failure.message] += [] if failure.rank is None else [failure.rank]
+        ranks = failed[failure.message]
+        if failure.rank is not None:
+            ranks.append(failure.rank)
     for message, ranks in failed.items():
         say(f"Error: rank {rank_list(ranks)}: {message}" if ranks else f"Error: {message}", err=True)
     sys.exit(0 if result.ok else 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from chakra_tools.cli.common import Command, json_option, page_option
-from chakra_tools.cli.terminal import say_all, say_json
+from chakra_tools.cli.terminal import say, say_all, say_json
 
 
 @click.command("diff", cls=Command)
@@ -22,4 +22,6 @@ def command(a: str, b: str, output: str | None, as_json: bool) -> None:
     if as_json:
         say_json(diff)
     else:
-        say_all([*as_text(diff), *([f"\nThe page is {output}"] if output else [])])
+        say_all(as_text(diff))
+        if output:
+            say(f"\nThe page is {output}")

@@ -55,10 +55,12 @@ def command(script: str, args: tuple[str, ...], output: str | None, as_json: boo
 
 
 def _lines(result: DryRunFigures, output: str | None) -> Iterator[str]:
-    low, high = (ms(us * 1000) for us in result.step_range_us)
+    low_us, high_us = result.step_range_us
     ranks = f"{result.ranks:,} {'rank' if result.ranks == 1 else 'ranks'}"
     yield f"Predicted step time: {ms(result.step_us * 1000)}, on {ranks} of {result.gpu or 'the traced machine'}"
-    yield f"Range: {low} to {high}" + (f", mainly from {result.doubts[0].text}" if result.doubts else "")
+    yield f"Range: {ms(low_us * 1000)} to {ms(high_us * 1000)}" + (
+        f", mainly from {result.doubts[0].text}" if result.doubts else ""
+    )
     parts = ", ".join(f"{size(count)} of {part.replace('_', ' ')}" for part, count in result.memory_parts.items())
     yield f"Peak memory: {size(result.peak_bytes)} ({parts})"
     if result.capacity_bytes is not None:

@@ -55,23 +55,29 @@ def main(
         convert_linked(
             input_filename,
             output_filename,
-            num_dims,
-            log_filename,
-            strict,
-            max_size,
-            as_json,
+            num_dims=num_dims,
+            log=log_filename,
+            strict=strict,
+            max_size=max_size,
+            as_json=as_json,
             comm_kernels=comm_kernels,
         )
     elif num_npus is None:
         raise click.UsageError("--input_type Text needs --num_npus.")
     else:
         convert_workload(
-            input_named(input_filename), output_filename, num_npus, num_passes, num_dims, log_filename, as_json
+            input_named(input_filename),
+            output_filename,
+            ranks=num_npus,
+            passes=num_passes,
+            dims=num_dims,
+            log=log_filename,
+            as_json=as_json,
         )
 
 
 def convert_workload(
-    source: str, prefix: str, ranks: int, passes: int, dims: int | None, log: str | None, as_json: bool
+    source: str, prefix: str, *, ranks: int, passes: int, dims: int | None, log: str | None, as_json: bool
 ) -> None:
     from chakra_tools.compat.text_graph import convert_text
     from chakra_tools.files import write_text
@@ -90,7 +96,8 @@ def convert_workload(
 def convert_linked(
     source: str,
     output: str,
-    num_dims: int | None,
+    *,
+    num_dims: int | None = None,
     log: str | None,
     strict: bool,
     max_size: int | None,
@@ -111,7 +118,7 @@ def convert_linked(
     graph = convert(read_linked(source, ReadOptions(strict, max_size)), num_dims, comm_kernels)
     times = write_graph(graph, output)
     info = graph.info
-    figures = graph.info.account
+    figures = info.account
     account = RankAccount(
         output=output,
         rank=info.rank,
@@ -140,7 +147,7 @@ def _simulation(graph: Graph) -> list[str]:
 
     graphs = tables_of({0: graph}, {})
     nodes = graphs.nodes
-    (starts, ends) = AstraTrial(graphs).alone
+    starts, ends = AstraTrial(graphs).alone
     lines = [
         f"node {nodes.id_of(row)} runs from {starts[row] / 1000:.3f} to {ends[row] / 1000:.3f} us: "
         f"{short(nodes.name_of(row))}"

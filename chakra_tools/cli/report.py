@@ -8,7 +8,7 @@ import click
 
 from chakra_tools.cli.common import Command, groups_option, json_option, page_option, rank_set, step_option
 from chakra_tools.cli.hardware_options import traced_gpu_option
-from chakra_tools.cli.terminal import say_all, say_json
+from chakra_tools.cli.terminal import say, say_all, say_json
 
 
 @click.command("report", cls=Command)
@@ -29,4 +29,6 @@ def command(prefix: str, output: str | None, brief: bool, groups: str | None, as
     if as_json:
         say_json(report)
     else:
-        say_all([*(summary if brief else as_text)(report), *([f"\nThe page is {output}"] if output else [])])
+        say_all(summary(report) if brief else as_text(report))
+        if output:
+            say(f"\nThe page is {output}")

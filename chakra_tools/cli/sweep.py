@@ -14,7 +14,7 @@ from chakra_tools.cli.hardware_options import (
     profiler_options,
     traced_gpu_option,
 )
-from chakra_tools.cli.terminal import say_all, say_json
+from chakra_tools.cli.terminal import say, say_all, say_json
 
 
 @click.command("sweep", cls=Command)
@@ -46,4 +46,6 @@ def command(
     if as_json:
         say_json(result)
     else:
-        say_all([*map(str, result.notes), "", as_table(result), *([f"\nWritten to {output}"] if output else [])])
+        say_all([*map(str, result.notes), "", as_table(result)])
+        if output:
+            say(f"\nWritten to {output}")

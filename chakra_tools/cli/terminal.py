@@ -16,9 +16,8 @@ from chakra_tools import progress
 from chakra_tools.text import Table
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# Seconds; quick work shows no progress.
-BAR_AFTER = 1.0
-LINE_EVERY = 15.0
+BAR_AFTER = 1.0  # seconds; quick work shows no progress
+LINE_EVERY = 15.0  # seconds, where standard error is no terminal
 
 
 def harmless(text: str) -> str:
@@ -77,7 +76,7 @@ def say_json(value: object, err: bool = False) -> None:
 
 
 def _in_ascii(value: Any) -> Any:
-    """Escaped, a name can neither steer the terminal nor depend on its encoding."""
+    """Escape all text, so that a name can neither steer the terminal nor depend on its encoding."""
     import json
 
     import orjson
@@ -86,13 +85,17 @@ def _in_ascii(value: Any) -> Any:
         return {key: _in_ascii(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_in_ascii, value))
-    is_odd_text = isinstance(value, str) and not (value.isascii() and value.isprintable())
-    return orjson.Fragment(json.dumps(value)) if is_odd_text or (isinstance(value, int) and abs(value) >> 63) else value
+    needs_escapes = isinstance(value, str) and not (value.isascii() and value.isprintable())
+    is_too_large_for_orjson = isinstance(value, int) and abs(value) >= 1 << 63
+    if needs_escapes or is_too_large_for_orjson:
+        return orjson.Fragment(json.dumps(value))
+    return value
 
 
 class _Progress:
     def __init__(self) -> None:
-        self.began = self.last_line = time.monotonic()
+        self.began = time.monotonic()
+        self.last_line = self.began
         self.bar: Any = None
 
     def advance(self, label: str, done: int, total: int) -> None:

@@ -34,19 +34,19 @@ def command(
     guard([*job_files(prefix, groups), astra_log], [output])
     job = load_job(prefix, groups)
     notes = Notes(job.notes)
-    place = step_index_of(job, step)
+    step_index = step_index_of(job, step)
     if not (replayed or astra_log or job.nodes.start.any()):
         replayed = True
         notes.say("warning", "no_start_times", "these graphs record no start times, so the replay is shown")
     if astra_log:
         source = "ASTRA-sim's"
-        events = timeline.logged_events(job, logged_schedule(job, astra_log, notes), place)
+        events = timeline.logged_events(job, logged_schedule(job, astra_log, notes), step_index)
     elif replayed:
         source = "replayed"
-        events = timeline.replayed_events(job, measured_run(job).schedule(), place)
+        events = timeline.replayed_events(job, measured_run(job).schedule(), step_index)
     else:
         source = "measured"
-        events = timeline.measured_events(job, measured_run(job).schedule(), place)
+        events = timeline.measured_events(job, measured_run(job).schedule(), step_index)
     count = write_chrome_trace(events, output, {"chakra_tools": "timeline", "displayTimeUnit": "ms"})
     if as_json:
         say_json({"output": output, "ranks": len(job.ranks), "events": count, "notes": list(notes)})

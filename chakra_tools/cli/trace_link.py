@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import click
 
+from chakra_tools.cli.account import RankAccount
 from chakra_tools.cli.common import (
     HELP,
     LOG_LEVELS,
@@ -35,21 +36,20 @@ def main(
     as_json: bool,
 ) -> None:
     """Join one rank's execution trace and Kineto trace. Inputs may be gzipped; - is standard input or output."""
-    link_to_file(pytorch_et_file, kineto_file, output_file, step, log_level, strict, max_size, as_json)
+    account = link_to_file(pytorch_et_file, kineto_file, output_file, step=step, strict=strict, max_size=max_size)
+    account.show(as_json, log_level)
 
 
 def link_to_file(
     host: str | None,
     kineto: str,
     output: str,
-    step: int | None,
-    log_level: str,
+    *,
+    step: int | None = None,
+    rank: int | None = None,
     strict: bool,
     max_size: int | None,
-    as_json: bool,
-    rank: int | None = None,
-) -> None:
-    from chakra_tools.cli.account import RankAccount
+) -> RankAccount:
     from chakra_tools.formats.byte_stream import ReadOptions
     from chakra_tools.link.linker import link_files
     from chakra_tools.link.writer import write_linked
@@ -72,7 +72,7 @@ def link_to_file(
     write_linked(trace, output)
     matching = trace.matching
     profiled = trace.window.end - trace.window.start
-    RankAccount(
+    return RankAccount(
         output=output,
         rank=trace.placement.rank,
         match_method=matching.method,
@@ -81,4 +81,4 @@ def link_to_file(
         device_events=len(trace.work),
         profiled_us=profiled / 1000,
         notes=list(trace.notes),
-    ).show(as_json, log_level)
+    )

@@ -49,5 +49,12 @@ def write_examples(ranks: int, runtime: int, tensor_size: int, comm_size: int) -
     next_id = 0
     with atomic_batch() as batch:
         for prefix, nodes in graphs.items():
-            next_id = add_ranks(batch, prefix, ranks, message("GlobalMetadata")(version="1.0.0"), nodes, next_id)
+            next_id = add_ranks(
+                batch=batch,
+                prefix=prefix,
+                ranks=ranks,
+                metadata=message("GlobalMetadata")(version="1.0.0"),
+                nodes=nodes,
+                first_id=next_id,
+            )
     return list(graphs)

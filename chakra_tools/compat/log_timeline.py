@@ -9,7 +9,11 @@ from chakra_tools.model import kinds
 from chakra_tools.notes import Notes
 from chakra_tools.render.chrome_trace import write_chrome_trace
 
-_LOCAL_MEMORY, _REMOTE_MEMORY, _COMPUTE, _COMMUNICATION = range(1, 5)
+# The tracks' numbers.
+_LOCAL_MEMORY = 1
+_REMOTE_MEMORY = 2
+_COMPUTE = 3
+_COMMUNICATION = 4
 
 
 def _track(node: LoggedNode) -> int:

@@ -14,10 +14,10 @@ Attr = tuple[str, str, Any]  # name, type, value
 
 
 def with_attrs(kind: str, attrs: list[Attr], **fields: Any) -> Any:
-    made = message(kind)(**fields)
+    built = message(kind)(**fields)
     for attr in attrs:
-        made.attr.add().MergeFromString(encode_attribute.__wrapped__(*attr))
-    return made
+        built.attr.add().MergeFromString(encode_attribute.__wrapped__(*attr))
+    return built
 
 
 def add_ranks(batch: Batch, prefix: PathLike, ranks: int, metadata: Any, nodes: list[Any], first_id: int = 0) -> int:

@@ -40,35 +40,35 @@ class _Passes:
         return len(self.nodes) - 1
 
     def compute(self, layer: int, part: str, *sources: int | None) -> int:
-        own = self.workload.layers[layer]
-        return self._add(f"COMP_NODE_{own.name}_{part}", COMPUTE, own.parts[part].time, [], sources)
+        described = self.workload.layers[layer]
+        return self._add(f"COMP_NODE_{described.name}_{part}", COMPUTE, described.parts[part].time, [], sources)
 
     def collective(self, layer: int, part: str, *sources: int | None) -> int:
-        own = self.workload.layers[layer]
+        described = self.workload.layers[layer]
         parallelism = self.workload.parallelism
-        call = own.parts[part]
+        work = described.parts[part]
         infix = "_IG_COMM_" if (parallelism, part) == ("HYBRID_DATA_MODEL", INPUT_GRADIENT) else ""
-        name = f"COMM_COLL_NODE_{own.name}{infix}_{call.collective}"
+        name = f"COMM_COLL_NODE_{described.name}{infix}_{work.collective}"
         attrs: list[Attr] = [
-            ("comm_type", "int64", COLLECTIVES[call.collective]),
-            ("comm_size", "int64", max(call.bytes, MIN_BYTES)),
+            ("comm_type", "int64", COLLECTIVES[work.collective]),
+            ("comm_size", "int64", max(work.bytes, MIN_BYTES)),
         ]
         involved = [True] * (self.dims or 0)
         if len(involved) > 1 and parallelism in ("HYBRID_DATA_MODEL", "HYBRID_MODEL_DATA"):
             # One kind of parallelism has the first dimension, and the other kind has the rest.
             on_first = (part == WEIGHT_GRADIENT) == (parallelism == "HYBRID_MODEL_DATA")
             involved = [on_first, *[not on_first] * (len(involved) - 1)]
-        attrs += [("involved_dim", "bool_list", involved)] if involved else []
-        if call.collective == "NONE" or not call.bytes:
+        if involved:
+            attrs.append(("involved_dim", "bool_list", involved))
+        if work.collective == "NONE" or not work.bytes:
             self.notes.count(
                 "replaced",
                 "empty_collectives",
                 "NONE or empty collectives, on which ASTRA-sim hangs, by nodes of no length",
             )
             return self._add(name, COMPUTE, 0, [], sources)
-        self.notes.count(
-            "replaced", "collectives_padded", f"collectives of under {MIN_BYTES} bytes, padded", call.bytes < MIN_BYTES
-        )
+        if work.bytes < MIN_BYTES:
+            self.notes.count("replaced", "collectives_padded", f"collectives of under {MIN_BYTES} bytes, padded")
         return self._add(name, COLLECTIVE, 0, attrs, sources)
 
     def micro(self) -> None:
@@ -80,17 +80,19 @@ class _Passes:
         layers = self.workload.layers
         dlrm = "DLRM" in self.workload.parallelism
         top = self.workload.last_bottom_layer if dlrm else None
-        last = embeddings = embedding_gradients = None
+        last = None
+        embeddings = None
+        embedding_gradients = None
         for layer in self.layers:
             sources = (self.updated.get(layer), last) if dlrm else (last, self.updated.get(layer))
             last = self.compute(layer, FORWARD, *sources, embeddings if layer == top else None)
             if dlrm and layers[layer].parts[FORWARD].collective == "ALLTOALL":
                 exchanged = self.collective(layer, FORWARD, last)
-                embeddings = embeddings if layer else exchanged
+                if layer == 0:
+                    embeddings = exchanged
         for layer in reversed(self.layers):
-            weights = self.updated[layer] = self.compute(
-                layer, WEIGHT_GRADIENT, last, None if layer else embedding_gradients
-            )
+            weights = self.compute(layer, WEIGHT_GRADIENT, last, embedding_gradients if layer == 0 else None)
+            self.updated[layer] = weights
             if not dlrm or layers[layer].parts[WEIGHT_GRADIENT].collective != "NONE":
                 self.updated[layer] = self.collective(layer, WEIGHT_GRADIENT, weights)
             if layer:
@@ -119,12 +121,13 @@ def convert_text(path: PathLike, prefix: PathLike, ranks: int, passes: int, dims
     notes = Notes()
     workload = read_workload(path, notes)
     builder = _Passes(workload, dims, notes)
-    kind = workload.parallelism
-    add_pass = (
-        builder.micro if kind == "MICRO" else builder.model_parallel if "MODEL" in kind else builder.data_parallel
-    )
     for _ in range(passes):
-        add_pass()
+        if workload.parallelism == "MICRO":
+            builder.micro()
+        elif "MODEL" in workload.parallelism:
+            builder.model_parallel()
+        else:
+            builder.data_parallel()
     metadata = with_attrs(
         "GlobalMetadata", [("schema", "string", "1.0.2-chakra.1.0.0"), ("input_file", "string", workload.text)]
     )

@@ -12,9 +12,12 @@ from chakra_tools.model import kinds
 from chakra_tools.notes import Notes
 
 COLLECTIVES = {
-    "NONE": None, "ALLREDUCE": kinds.ALL_REDUCE, "ALLTOALL": kinds.ALL_TO_ALL, "ALLGATHER": kinds.ALL_GATHER,
+    "NONE": None,
+    "ALLREDUCE": kinds.ALL_REDUCE,
+    "ALLTOALL": kinds.ALL_TO_ALL,
+    "ALLGATHER": kinds.ALL_GATHER,
     "REDUCESCATTER": kinds.REDUCE_SCATTER,
-}  # fmt: skip
+}
 PARALLELISMS = (
     "MICRO",
     "DATA",
@@ -24,7 +27,10 @@ PARALLELISMS = (
     "HYBRID_DLRM",
     "HYBRID_DLRM_ENHANCED",
 )
-FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = PASSES = "FWD", "BWD_IG", "BWD_WG"
+FORWARD = "FWD"
+INPUT_GRADIENT = "BWD_IG"
+WEIGHT_GRADIENT = "BWD_WG"
+PASSES = FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT
 _COLUMNS = 12
 _LAYOUT = "A layer has a name, an unused column, three times (time, collective, bytes), and an update time."
 
@@ -60,7 +66,8 @@ def read_workload(path: PathLike, notes: Notes) -> Workload:
             f"{path} is not a text workload: it needs a parallelism, a layer count and layers.",
             f"Its first line must be one of {', '.join(PARALLELISMS)}.",
         )
-    (first, words), (second, count) = lines[:2]
+    first, words = lines[0]
+    second, count = lines[1]
     layers = [_layer(path, number, columns) for number, columns in lines[2:]]
     if _whole_number(path, second, count[0]) != len(layers):
         raise ChakraError(

@@ -190,7 +190,8 @@ def _splits_from_operator(arguments: Arguments, args: list[Argument], is_single:
         received = Splits.of(args[3].value if len(args) > 3 else None)
         sent = Splits.of(args[4].value if len(args) > 4 else None)
     else:
-        received, sent = (Splits(tuple(tensor.elements for tensor in arg.tensors)) for arg in args[:2])
+        received = Splits(tuple(tensor.elements for tensor in args[0].tensors))
+        sent = Splits(tuple(tensor.elements for tensor in args[1].tensors))
         arguments.row_elements = 1
     arguments.out_splits = arguments.out_splits.or_else(received)
     arguments.in_splits = arguments.in_splits.or_else(sent)

@@ -20,9 +20,22 @@ _BACKEND = "backend"
 _BACKEND_NAME = re.compile(r"(\w*ccl|ucc):(?!:)")
 _COMM_KERNEL = re.compile(r"nccl|rccl|msccl|oneccl", re.IGNORECASE)
 _KINDS = (
-    "reduce_scatter", "all_gather", "all_reduce", "all_to_all", "broadcast", "barrier", "gather", "scatter", "reduce",
-    "send", "recv", "wait", "init", "coalesced", "split",
-)  # fmt: skip
+    "reduce_scatter",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "barrier",
+    "gather",
+    "scatter",
+    "reduce",
+    "send",
+    "recv",
+    "wait",
+    "init",
+    "coalesced",
+    "split",
+)
 _NO_DATA = ("wait", "init", "split")
 
 
@@ -65,7 +78,9 @@ def _layer(name: str) -> str:
         return _C10D if kind_named(name) else ""
     if name.startswith(GROUP_NOTE):
         return GROUP_NOTE
-    return RECORD if name == RECORD else _BACKEND if _BACKEND_NAME.match(name) else ""
+    if name == RECORD:
+        return RECORD
+    return _BACKEND if _BACKEND_NAME.match(name) else ""
 
 
 def find_calls(trace: LinkedTrace) -> CommCalls:

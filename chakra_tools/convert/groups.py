@@ -41,7 +41,7 @@ class GroupRegistry:
         return group
 
     def group_of_kernel(self, kernel: CommKernel, size: int) -> str:
-        """Return the group of a library that communicates without c10d, or "". It most likely mirrors one of PyTorch's."""
+        """Return the group of a library that communicates without c10d, or "". It most likely mirrors PyTorch's."""
         name = f"@{kernel.library} of {size}"
         if name not in self.groups:
             world = tuple(range(self.placement.world_size or 0))

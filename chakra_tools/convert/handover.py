@@ -114,7 +114,7 @@ def _inside_any(calls: list[HostEvent], time: int) -> bool:
 
 
 def _bursts(events: list[HostEvent], indexes: list[int], marks: list[int]) -> list[Burst]:
-    """Between two of its operators, a thread was idle if the main thread ran meanwhile, and otherwise it was working."""
+    """Between two of its operators, a thread was idle if the main thread ran meanwhile, and else it was working."""
     bursts: list[Burst] = []
     for index in indexes:
         event = events[index]

@@ -117,7 +117,8 @@ def _lifetimes(events: list[HostEvent], phases: list[int], tensor: re.Pattern[by
         for storage, extent in tensor.findall(operator.inputs):
             lifetime = current.get(storage)
             if lifetime is None:
-                lifetime = current[storage] = _Lifetime(born=_BEFORE_THE_TRACE)
+                lifetime = _Lifetime(born=_BEFORE_THE_TRACE)
+                current[storage] = lifetime
                 lifetimes.append(lifetime)
             if lifetime.born == _BEFORE_THE_TRACE and (size := _bytes_up_to(extent)) > lifetime.size:
                 lifetime.size = size
@@ -126,7 +127,8 @@ def _lifetimes(events: list[HostEvent], phases: list[int], tensor: re.Pattern[by
         for storage, extent in tensor.findall(operator.outputs):
             lifetime = current.get(storage)
             if lifetime is None or (lifetime.last != index and lifetime.promised_until < event.end):
-                lifetime = current[storage] = _Lifetime(born=index, phases=phases[index], promised_until=event.end)
+                lifetime = _Lifetime(born=index, phases=phases[index], promised_until=event.end)
+                current[storage] = lifetime
                 lifetimes.append(lifetime)
             lifetime.last = index
             if (size := _bytes_up_to(extent)) > lifetime.size:

@@ -34,7 +34,8 @@ class HostProgram:
     def __init__(
         self, trace: LinkedTrace, builder: EventGraphBuilder, calls: CommCalls, communication: Communication
     ) -> None:
-        events = self.events = trace.events
+        events = trace.events
+        self.events = events
         self.builder = builder
         self.calls = calls
         self.communication = communication
@@ -150,7 +151,9 @@ class HostProgram:
                 thread.clock = start
             else:
                 thread.advance(start)
-            node = Node(len(nodes) + 1, event.name, kind, True, thread.lane, start - zero)
+            node = Node(
+                id=len(nodes) + 1, name=event.name, role=kind, on_host=True, lane=thread.lane, start=start - zero
+            )
             node.inclusive = event.end - start
             node.exclusive = event.exclusive
             node.parents = node_of_event[event.parent]
@@ -161,7 +164,8 @@ class HostProgram:
                 node.edges = thread.edges
                 thread.edges = ()
             nodes.append(node)
-            node_of_event[index] = thread.last = (node.id,)
+            node_of_event[index] = (node.id,)
+            thread.last = node_of_event[index]
             thread.open = node
             thread.open_end = event.end
 

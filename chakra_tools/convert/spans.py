@@ -49,7 +49,7 @@ class _Caller:
         return max(gaps, key=lambda gap: min(gap[1], time) - gap[0], default=None)
 
     def gap_at(self, time: int) -> tuple[int, int] | None:
-        """Return the interval around `time` in which the caller recorded nothing. An operator that computes is no gap."""
+        """Return the interval around `time` in which the caller recorded nothing. Computing is no gap."""
         index = bisect_left(self.marks, time)
         if not 0 < index < len(self.marks):
             return self.gap_ending_near(time)
@@ -73,11 +73,19 @@ def plan_spans(
         event = events[index]
         call = None if described_comm.call == NONE else events[described_comm.call]
         issued = min(call.end, event.start) if call else event.start
-        span = Span(index, event, described_comm, call.thread if call else main, issued, event.start)
+        span = Span(
+            index=index,
+            event=event,
+            described=described_comm,
+            caller=call.thread if call else main,
+            issued=issued,
+            start=event.start,
+        )
         if (
             call and described_comm.comm.kind in TRANSFER_KINDS
         ):  # its data can move within the call, before the span opens
-            span.issued = span.start = min(call.start, event.start)
+            span.issued = min(call.start, event.start)
+            span.start = span.issued
         if span.caller not in callers:
             callers[span.caller] = _Caller(events, span.caller, window)
         _find_wait(span, event, call, callers[span.caller])

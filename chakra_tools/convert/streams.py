@@ -9,11 +9,10 @@ from chakra_tools.convert.device import DEVICE_SLACK, Device, QueuedWork, Stream
 from chakra_tools.convert.event_builder import EventGraphBuilder
 from chakra_tools.convert.stream_waits import StreamWaits
 from chakra_tools.kernels.catalogue import COPY_KERNEL, describe_kernel
-from chakra_tools.model.info import Kernel
 from chakra_tools.model.kinds import MARK, MAX_DISPATCH, OPERATOR, STREAM_WAIT
 from chakra_tools.model.node import Edge, Node
 from chakra_tools.notes import NoteKind
-from chakra_tools.records import Operator
+from chakra_tools.records import Kernel, Operator
 from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, DeviceOp, HostEvent
 
 BEFORE_ALL = -1  # the issue point of work that was launched before the window

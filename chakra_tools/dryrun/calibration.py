@@ -15,13 +15,13 @@ from chakra_tools.edits.remove_profiler import without_profiler
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.kernels.catalogue import flops_from_shapes, operator_dtype
-from chakra_tools.model.info import OperatorCall
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.structure import outermost
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Notes
 from chakra_tools.predict.traced_network import TracedNetwork
 from chakra_tools.ranks.machine import gpus_of
+from chakra_tools.records import OperatorCall
 from chakra_tools.replay.retiming import event_times
 from chakra_tools.replay.run import Baseline, Run
 

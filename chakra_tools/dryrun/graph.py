@@ -10,14 +10,14 @@ from chakra_tools.dryrun.program import NO_EVENT, Collective, Event
 from chakra_tools.dryrun.timer import TimedProgram, Timer
 from chakra_tools.hardware.gpu import as_device
 from chakra_tools.kernels.catalogue import UNKNOWN_COST
+from chakra_tools.model import kinds
 from chakra_tools.model.builder import GraphBuilder
 from chakra_tools.model.comm import CommOp
-from chakra_tools.model.info import Account, Info, Kernel
+from chakra_tools.model.info import Account, Info
 from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, HOST_WAIT, LAUNCH, STREAM_WAIT, WAIT
 from chakra_tools.model.node import Edge, Graph, Node
 from chakra_tools.model.record_names import BACKWARD_PREFIX
-from chakra_tools.records import Group, Memory, Profiling, Site
-from chakra_tools.traces import events as roles
+from chakra_tools.records import Group, Kernel, Memory, Profiling, Site
 
 _THREAD = 1
 _DEFAULT_STREAM = 7  # as Kineto numbers it
@@ -80,7 +80,7 @@ class _RankRun:
 
         has_info = event.info_index >= 0
         is_operator = has_info or event.awaits is not None or event.name.startswith(BACKWARD_PREFIX)
-        role = roles.OPERATOR if is_operator else roles.ANNOTATION
+        role = kinds.OPERATOR if is_operator else kinds.ANNOTATION
         node = self._add_host_node(event.name, role, host_ns(self._program, event), parent)
         node.payload = self._program.operator_of(event, node.id)
         self.node_of_event.append(node)
@@ -121,7 +121,9 @@ class _RankRun:
 
     def _synchronize(self, sources: Iterable[Node | None], parent: Node) -> None:
         if awaited := [source for source in sources if source]:
-            self._block(self._add_host_node("cudaStreamSynchronize", roles.SYNC, SYNC_NS, parent), awaited, HOST_WAIT)
+            self._block(
+                self._add_host_node("cudaStreamSynchronize", kinds.SYNC_CALL, SYNC_NS, parent), awaited, HOST_WAIT
+            )
 
     def _block(self, node: Node, awaited: list[Node], edge_kind: str) -> None:
         node.edges = tuple(Edge(source.id, edge_kind) for source in awaited)
@@ -131,14 +133,14 @@ class _RankRun:
     def _launch(self, index: int, event: Event, operator: Node) -> None:
         on_cpu = self._timer.on_host
         stream = event.stream or 0
-        launch = operator if on_cpu else self._add_host_node("cudaLaunchKernel", roles.LAUNCH, LAUNCH_NS, operator)
+        launch = operator if on_cpu else self._add_host_node("cudaLaunchKernel", kinds.LAUNCH_CALL, LAUNCH_NS, operator)
         awaited = [self.launched[source] for source in event.after if source in self.launched]
         ahead = self._last_on_stream.get(stream)
         start = max([self.clock, *(source.end for source in awaited), ahead.end if ahead else 0])
         length = _UNTIMED_NS if event.collective else self._kernels[event.info_index].ns
         node, _ = self.builder.add_device_work(
             self._kernel_name(event),
-            roles.SPAN if on_cpu else roles.KERNEL,
+            kinds.SPAN if on_cpu else kinds.KERNEL,
             device=CPU_DEVICE if on_cpu else 0,
             stream=_DEFAULT_STREAM + stream,
             ready=start,

@@ -1,6 +1,6 @@
 """What each event of a dry run costs the host, in nanoseconds.
 
-These are round figures for eager PyTorch on a server's CPU. benchmarks/dry_runs.py holds them against real traces,
+These are round figures for eager PyTorch on a server's CPU. benchmarks/dry_runs.py holds them against real steps,
 and --timings-from scales them to a user's own host.
 """
 

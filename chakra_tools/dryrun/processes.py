@@ -130,7 +130,7 @@ class Processes:
         self._from_caller.close()
         self._to_caller.close()
         progress.listener.set(None)
-        run_rank(self.script, rank, self._guard, sends, receives, prints)
+        run_rank(script=self.script, rank=rank, guard=self._guard, up=sends, down=receives, prints=prints)
 
     def _listen(self) -> list[int]:
         """Wait for the ranks' next messages, and return the peers that they named."""

@@ -19,7 +19,7 @@ _ALIKE = 0.02  # the last shard of a weight is often a little smaller
 
 
 def find_representatives(processes: Processes, every_rank: bool, notes: Notes) -> list[int]:
-    """For each rank, the one whose program it has."""
+    """Return, for each rank, the rank that was run in its place."""
     world = processes.script.ranks
     programs = processes.programs
     processes.run(range(world) if every_rank else [0])
@@ -36,7 +36,8 @@ def find_representatives(processes: Processes, every_rank: bool, notes: Notes) -
                 for rank, representative in enumerate(representatives)
             ]
         if not _all_alike(programs, representatives, [last]) and world > MOST_PROCESSES:
-            text = f"rank {last} differs from rank {representatives[last]}, which stands for it; --every-rank runs them all"
+            stand_in = representatives[last]
+            text = f"rank {last} differs from rank {stand_in}, which stands for it; --every-rank runs them all"
             notes.say("warning", "ranks_differ", text)
         elif not _all_alike(programs, representatives, [last]):
             representatives = None
@@ -66,28 +67,29 @@ def _tiled(chain: list[int], world: int) -> list[int] | None:
 
 def _all_alike(programs: dict[int, Program], representatives: list[int], ranks: Iterable[int]) -> bool:
     for rank in ranks:
-        (own, own_amounts) = _outline(programs[rank])
-        (other, amounts) = _outline(programs[representatives[rank]])
-        if own != other or any(abs(a - b) > _ALIKE * a for a, b in zip(own_amounts, amounts, strict=True)):
+        structure, amounts = _outline(programs[rank])
+        expected_structure, expected_amounts = _outline(programs[representatives[rank]])
+        if structure != expected_structure:
             return False
+        for amount, expected in zip(amounts, expected_amounts, strict=True):
+            if abs(amount - expected) > _ALIKE * amount:
+                return False
     return True
 
 
 def _outline(program: Program) -> tuple[object, tuple[int, ...]]:
-    """What must be equal, and what must be near."""
-    calls = [event.collective for event in program.events if event.collective]
-    launched = [
-        program.operator_infos[event.info_index]
-        for event in program.events
-        if event.stream is not None and not event.collective
-    ]
-    own_groups = [place for place, group in enumerate(program.groups) if program.rank in group.ranks]
-    exact = (
-        [
-            (c.kind, c.bytes, c.in_splits, own_groups.index(c.group), c.peer >= 0 and c.peer - program.rank)
-            for c in calls
-        ],
-        Counter((info.name, info.signature.input_shapes) for info in launched if info.name.endswith("mm")),
-        sum(event.awaits is not None for event in program.events),
-    )
-    return exact, (sum(info.bytes for info in launched), program.memory.peak)
+    """Return what must be equal between like ranks, and the amounts that must be near."""
+    member_of = [index for index, group in enumerate(program.groups) if program.rank in group.ranks]
+    collectives = []
+    launched = []
+    for event in program.events:
+        if collective := event.collective:
+            peer_offset = collective.peer - program.rank if collective.peer >= 0 else 0
+            group = member_of.index(collective.group)
+            collectives.append((collective.kind, collective.bytes, collective.in_splits, group, peer_offset))
+        elif event.stream is not None:
+            launched.append(program.operator_infos[event.info_index])
+    matmuls = Counter((info.name, info.signature.input_shapes) for info in launched if info.name.endswith("mm"))
+    syncs = sum(event.awaits is not None for event in program.events)
+    bytes_moved = sum(info.bytes for info in launched)
+    return (collectives, matmuls, syncs), (bytes_moved, program.memory.peak)

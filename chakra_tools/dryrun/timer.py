@@ -15,8 +15,8 @@ from chakra_tools.hardware.cluster import Cluster, cluster_of, network_of
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.operator_time import Workload, operator_us
 from chakra_tools.kernels.catalogue import may_hide_flops, operator_cost, operator_family
-from chakra_tools.model.info import OperatorCall
 from chakra_tools.notes import Notes
+from chakra_tools.records import OperatorCall
 
 _HOST_SCALE_WORTH_A_WARNING = 5
 

@@ -41,7 +41,9 @@ def time_job(graphs: Graphs, rank_map: RankMap, timer: Timer, notes: Notes) -> T
     plan = make_plan(job, job.collectives)
     if len(plan.stuck):
         rank = job.ranks[plan.rank_index[plan.stuck[0]]]
-        raise ChakraError(f"The ranks wait for each other's calls in a circle, rank {rank} among them.", _WOULD_HANG)
+        raise ChakraError(
+            f"The ranks wait for each other's collectives in a circle, rank {rank} among them.", _WOULD_HANG
+        )
 
     messages = _messages(job, rank_map, timer.network.gpus_per_node)
     modelled = model_collectives(timer.network, messages)

@@ -44,7 +44,7 @@ def copied_ranks(traced: tuple[int, ...], layout: Layout) -> list[tuple[int, int
 
 
 def add_replicas(graphs: Graphs, members: Members, layout: Layout) -> Graphs:
-    """`graphs` must have the wider job's times already. The result's comm ops still need the agreement for ASTRA-sim."""
+    """`graphs` must have the wider job's times already. The result is not yet agreed for ASTRA-sim."""
     refuse_too_large(graphs, layout.ranks)
     origins = copied_ranks(graphs.ranks, layout)
     wider = copy_ranks(graphs, np.searchsorted(graphs.ranks, [original for original, _ in origins]))
@@ -86,7 +86,8 @@ def _regroup(
     groups = []
     for group in rank_view.info.groups:
         if group.name in members:
-            name = names[group.name] = group.name + ("" if group.name in layout.widened else suffix)
+            name = group.name + ("" if group.name in layout.widened else suffix)
+            names[group.name] = name
             ranks = layout.widened.get(group.name) or tuple(in_this_replica[rank] for rank in members[group.name])
             groups.append(Group(name, len(ranks), ranks, group.description))
     rank_view.info.groups = groups
@@ -94,7 +95,8 @@ def _regroup(
         before = len(members.get(comm.group, ()))
         after = len(layout.widened.get(comm.group, ()))
         if after > before and comm.kind in RING_KINDS:
-            comm.in_splits = comm.out_splits = ()
+            comm.in_splits = ()
+            comm.out_splits = ()
             if comm.bytes > 0:
                 comm.bytes = math.ceil(comm.bytes * layout.input_share(comm.kind, comm.group))
         comm.group = names.get(comm.group, comm.group)

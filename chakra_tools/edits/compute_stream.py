@@ -71,7 +71,7 @@ def _awaited_at_once(job: Job, chosen: Array) -> Array:
 
 
 def _callers_work(job: Job, waits: Array, rows: Array) -> Array:
-    """Return, for each collective, work on the stream that it waits for, or else on one that waits for it, or NO_ROW."""
+    """Return, for each collective, the work that it waits for, or else work that waits for it, or NO_ROW."""
     if not len(waits):
         return np.full(len(rows), NO_ROW)
     sources = job.edges.source[waits]
@@ -110,7 +110,8 @@ def _drop_host_calls(job: Job, work: Array, comm_ops: Array) -> None:
     nodes = job.nodes
     waits = Waits(job)
     is_waiter, is_issuer = np.zeros((2, len(nodes) + 1), dtype=bool)  # the spare place answers for NO_ROW
-    is_waiter[job.comm_ops.waiter[comm_ops]] = is_issuer[job.comm_ops.issuer[comm_ops]] = True
+    is_waiter[job.comm_ops.waiter[comm_ops]] = True
+    is_issuer[job.comm_ops.issuer[comm_ops]] = True
     waiters = rows_where(is_waiter)
     inside = rows_where(is_waiter[nodes.parent] & nodes.on_host)
     for rows, around in ((waiters, waiters), (inside, nodes.parent[inside])):

@@ -80,7 +80,7 @@ def find_replicas(job: Job, name: str | None, notes: Notes) -> Replicas:
     except ChakraError as error:
         if not any(comm.bytes < 0 and comm.group in roles for comm in job.comm_ops.records):
             raise
-        advice = f"{error.advice} The calls' sizes would tell more: trace with record_shapes=True."
+        advice = f"{error.advice} The collectives' sizes would tell more: trace with record_shapes=True."
         raise ChakraError(error.cause, advice) from error
     peers: dict[int, tuple[int, ...]] = {}
     for group in sorted(data_parallel):

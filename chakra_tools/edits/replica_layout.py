@@ -54,8 +54,10 @@ def lay_out(job: Job, replicas: Replicas, ranks: int) -> Layout:
     if ranks % ranks_per_replica or ranks < world:
         fitting = max(world, ranks // ranks_per_replica * ranks_per_replica)
         raise ChakraError(
-            f"{ranks} ranks do not fit: the job has {replica_count} replicas of {ranks_per_replica} ranks, and replicas can only be added.",
-            f"Choose a multiple of {ranks_per_replica} from {world} up, such as {fitting} or {fitting + ranks_per_replica}.",
+            f"{ranks} ranks do not fit: the job has {replica_count} replicas of {ranks_per_replica} ranks, "
+            "and replicas can only be added.",
+            f"Choose a multiple of {ranks_per_replica} from {world} up, "
+            f"such as {fitting} or {fitting + ranks_per_replica}.",
         )
     replica_of = {rank: replica for same_part in set(peers.values()) for replica, rank in enumerate(same_part)}
     layout = Layout(ranks, peers, replica_of, {rank: {replica_of[rank]: rank} for rank in peers})

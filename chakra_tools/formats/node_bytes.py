@@ -20,9 +20,9 @@ from chakra_tools.formats import wire
 from chakra_tools.formats.attributes import COMM_ATTRS, KERNEL_ATTRS, SIMULATED_ATTRS, TIME_ATTRS
 from chakra_tools.formats.schema import message
 from chakra_tools.model.comm import CommOp, SimulatedComm
-from chakra_tools.model.info import Kernel
 from chakra_tools.model.kinds import EdgeKind, Role
 from chakra_tools.model.rank_columns import NOT_RECORDED, RankColumns
+from chakra_tools.records import Kernel
 
 # The keys of Node's fields.
 _CTRL_DEPS_KEY = b"\x22"

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from chakra_tools.formats import wire
 from chakra_tools.formats.schema import message
 from chakra_tools.model.node import Stored
-from chakra_tools.model.python_lists import cached_python_list, python_lists
+from chakra_tools.python_lists import cached_python_list, python_lists
 from chakra_tools.records import Operator, Signature
 
 Payload = Operator | Stored | None

@@ -27,11 +27,11 @@ from chakra_tools.formats.schema import message, shallow_node
 from chakra_tools.formats.seal import SEAL_ATTRS
 from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.comm import CommOp, SimulatedComm
-from chakra_tools.model.info import Account, Info, Kernel
+from chakra_tools.model.info import Account, Info
 from chakra_tools.model.kinds import COMM_TYPES, OPERATOR
 from chakra_tools.model.node import Edge, Graph, Node, Stored, step_numbers
-from chakra_tools.model.python_lists import python_literal_list
-from chakra_tools.records import MAX_WORLD, DeviceProperties, Memory, Profiling, Site
+from chakra_tools.python_lists import python_literal_list
+from chakra_tools.records import MAX_WORLD, DeviceProperties, Kernel, Memory, Profiling, Site
 
 _SHARED_ATTRS = {"is_cpu_op", "num_ops", "tensor_size"}
 _OUR_ATTRS = {"role", "tid", "stream", "device", "edge_sources", "edge_kinds", "edge_inferred", *KERNEL_ATTRS}
@@ -157,7 +157,8 @@ class _NodeDecoder:
         node.after = tuple(raw.data_deps)
         if self.origin is None:
             node.start = raw.start_time_micros * 1000
-            node.duration = node.inclusive = raw.duration_micros * 1000
+            node.duration = raw.duration_micros * 1000
+            node.inclusive = node.duration
         else:
             self.set_ours(node, attrs, self.origin)
         if not (0 <= node.duration < _LATEST and 0 <= node.inclusive < _LATEST and abs(node.start) < _LATEST):

@@ -18,12 +18,13 @@ _ATTENTION_SHARE = 0.6
 _ATTENTION_SHARE_FROM_HOPPER = 0.35
 _FLOAT64_SLOWDOWN = 2  # against float32, by the data sheets of the A100 and the H100
 
-# The sides of the tiles in which cuBLAS computes a float32 matmul. benchmarks/fit_constants.py finds them again.
+# The sides of the tiles in which cuBLAS computes a float32 matmul, as its kernels' names give them: volta_sgemm_64x64
+# is the commonest in the public traces, and attention's batched matmuls on Ampere run ampere_sgemm_128x128.
 TILE = 64
 BATCHED_TILE_ON_CAPABILITY_8 = 128
 
-# The most elements that one SM handles in a microsecond, were memory no limit. benchmarks/fit_constants.py measures
-# them again in the public traces.
+# The most elements that one SM handles in a microsecond, were memory no limit. They are round figures near the middle
+# of what single kernels attain in the public traces, which benchmarks/fit_constants.py measures again.
 STRIDED_ELEMENTS_PER_US = 4500  # elementwise work on tensors whose layouts differ
 ROW_ELEMENTS_PER_US = 1700  # softmax and normalization
 

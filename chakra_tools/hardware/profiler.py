@@ -16,10 +16,11 @@ _AROUND_ONE_CHILD = frozenset(f"aten::{name}" for name in _WRAPPERS)
 # Their own time is nearly all the profiler's, so up to CHEAP_MARGIN times the usual cost is taken out of them.
 CHEAP_OPERATORS = IDLE_OPERATORS | {f"aten::{name}" for name in ("to", "_to_copy", "empty", "empty_strided", "reshape")}
 CHEAP_MARGIN = 2.5
-# Beyond the latter, it is the observer.
+# Kineto's cost for each event. What an event costs beyond the most is the observer's.
 _USUAL_KINETO = 2000
 _MOST_KINETO = 3000
-# Cold caches and freed records slow the code between events too.
+# Cold caches and freed records also slow the code between events, so the cost is this many times what events show.
+# Both factors were set on CPU runs of an MLP and a convolutional network, with and without the profiler.
 _UNSEEN = 1.4
 _UNSEEN_OBSERVER = 1.1
 OUTER_WEIGHT = 1  # what the observer spends around an operator

@@ -14,9 +14,8 @@ from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, dtype_named, dtyp
 from chakra_tools.kernels.flops import FlopCount, count_flops, formula_for
 from chakra_tools.kernels.sparse import is_sparse, touched
 from chakra_tools.kernels.tensors import Argument, Tensor, inputs_of, outputs_of
-from chakra_tools.model.info import Kernel, OperatorCall
-from chakra_tools.model.python_lists import python_literal_list
-from chakra_tools.records import Operator, parse_list
+from chakra_tools.python_lists import python_literal_list
+from chakra_tools.records import Kernel, Operator, OperatorCall, parse_list
 
 UNKNOWN_COST = 1  # stands for unknown FLOPs or bytes in a graph, since ASTRA-sim divides by both
 COPY_KERNEL = Kernel("copy")

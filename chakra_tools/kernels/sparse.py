@@ -33,7 +33,9 @@ def _embedding(args: list[Argument]) -> Touched:
 
 
 def _embedding_bag(args: list[Argument]) -> Touched:
-    table, indices, bags = (_first(args, index) for index in range(3))
+    table = _first(args, 0)
+    indices = _first(args, 1)
+    bags = _first(args, 2)
     return indices.elements * table.shape[1], (indices.elements + bags.elements) * table.shape[1] * table.item_size
 
 

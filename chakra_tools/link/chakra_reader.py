@@ -63,12 +63,23 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
         elif node.cat and node.cat not in ("cpu_op", "user_annotation"):
             kind = {"gpu_memcpy": ev.COPY, "gpu_memset": ev.MEMSET}.get(node.cat, ev.KERNEL)
             stream = integer((node.args or {}).get("stream", node.stream), NONE)
-            work.append((DeviceOp(op.name, kind, 0, stream, start, start + length), op.parent))
+            work.append(
+                (DeviceOp(name=op.name, kind=kind, device=0, stream=stream, start=start, end=start + length), op.parent)
+            )
         else:
             kind = ev.ANNOTATION if op.signature.scope == _ANNOTATION_SCOPE else ev.OPERATOR
             kind = ev.SPAN if op.name.startswith("gloo:") else kind
             operators[op.id] = HostEvent(
-                op.name, kind, op.signature.tid, start, start + length, op.id, 0, op.rf_id, op.seq_id, op
+                name=op.name,
+                kind=kind,
+                thread=op.signature.tid,
+                start=start,
+                end=start + length,
+                order=op.id,
+                external_id=0,
+                rf_id=op.rf_id,
+                sequence=op.seq_id,
+                operator=op,
             )
     if not operators:
         raise ChakraError(
@@ -90,7 +101,15 @@ def read_chakras(document: Document, notes: Notes) -> LinkedTrace:
     header = host_header(document)
     matching = Matching("Chakra", len(operators) + lost, len(operators))
     return LinkedTrace(
-        0, window, read_distributed_info({}, untimed, (), notes), matching, events, device, header, untimed, notes
+        origin=0,
+        window=window,
+        placement=read_distributed_info({}, untimed, (), notes),
+        matching=matching,
+        events=events,
+        work=device,
+        host_header=header,
+        untimed=untimed,
+        notes=notes,
     )
 
 
@@ -130,7 +149,16 @@ def _with_launches(
         op.correlation = number
         if owner := operators.get(parent):
             launch_time = max(owner.start, min(owner.end - 1, op.start - _LAUNCH_DELAY))
-            launches.append(HostEvent("[launch]", ev.LAUNCH, owner.thread, launch_time, launch_time + 1, number))
+            launches.append(
+                HostEvent(
+                    name="[launch]",
+                    kind=ev.LAUNCH,
+                    thread=owner.thread,
+                    start=launch_time,
+                    end=launch_time + 1,
+                    order=number,
+                )
+            )
     _queue_up([op for op, _ in work], notes)
     work.sort(key=lambda pair: pair[0].start)
     ordered = list(operators.values())

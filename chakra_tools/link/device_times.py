@@ -147,7 +147,7 @@ def _shift(work: list[DeviceOp], offset: int) -> None:
 
 
 def _mend_between_syncs(launched: list[Launched], syncs: list[_Sync], notes: Notes) -> list[tuple[DeviceOp, int]]:
-    """Mend a drifting clock, which has another offset after each sync that drains the device. Return what was clipped."""
+    """Mend a drifting clock, whose offset changes at each sync that drains the device. Return what was clipped."""
     clipped = []
     first = 0
     reach = -(1 << 62)

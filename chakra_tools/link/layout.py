@@ -36,7 +36,7 @@ class NodeLink(msgspec.Struct, gc=False, omit_defaults=True):
     start_ns: int
     end_ns: int
     thread: int = 0
-    twin: bool = False
+    twin: bool = False  # whether the execution trace has a matching record
     correlation: int = NONE
     sequence: int = NONE
     device: int = 0

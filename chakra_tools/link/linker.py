@@ -78,7 +78,16 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     frames = kineto.frames * len(operators) // max(1, len(kineto.operators))
     profiling = Profiling(unprofiled if 0 < unprofiled < 1 << 60 else None, frames)
     trace = LinkedTrace(
-        kineto.origin, window, placement, matching, events, work, host.header if host else {}, untimed, notes, profiling
+        origin=kineto.origin,
+        window=window,
+        placement=placement,
+        matching=matching,
+        events=events,
+        work=work,
+        host_header=host.header if host else {},
+        untimed=untimed,
+        notes=notes,
+        profiling=profiling,
     )
     trace.sites = find_sites(events, kineto.users_frames)
     trace.memory = recorded_memory(kineto.allocations, events, window, on_host=not work)
@@ -111,7 +120,7 @@ def _host_nodes_within(
             notes.count(
                 "left out",
                 "operators_without_twin",
-                "host trace operators with no twin, so no time (in the linked JSON, not the graph)",
+                "host trace operators with no Kineto record, so no time (in the linked JSON, not the graph)",
             )
         else:
             outside += 1

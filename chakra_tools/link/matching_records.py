@@ -1,4 +1,4 @@
-"""Match each operator of the execution trace with its record in the Kineto trace, or show that the files are unrelated."""
+"""Match each operator of the execution trace with its Kineto record, or show that the files are unrelated."""
 
 from __future__ import annotations
 
@@ -191,7 +191,8 @@ def _respelled(pairs: list[Pair], left: list[Operator], right: list[HostEvent]) 
 
 
 def _compare_shapes(matches: MatchedRecords) -> tuple[int, int]:
-    compared = different = 0
+    compared = 0
+    different = 0
     for op, event in matches[:: max(1, len(matches) // _SHAPE_SAMPLE)]:
         if event.operator is not None:
             first = [parse_list(side.signature.input_shapes)[:1] for side in (op, event.operator)]

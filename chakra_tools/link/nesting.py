@@ -69,7 +69,8 @@ def nest(events: list[HostEvent]) -> None:
         stack = stacks[event.thread]
         start = event.start
         kind = event.kind
-        event.exclusive = length = event.end - start
+        length = event.end - start
+        event.exclusive = length
         while stack:
             around = events[stack[-1]]
             if start < around.end or event.end <= around.end:

@@ -51,4 +51,11 @@ def _of_device(
     ]
     reserved = min(max(allocation.reserved for allocation, _ in inside), _LARGEST)
     peak = max(size for _, size in curve)
-    return Memory("kineto", peak, thinned(curve), {}, reserved if reserved > 0 else None, on_host or not has_totals)
+    return Memory(
+        found_by="kineto",
+        peak=peak,
+        curve=thinned(curve),
+        parts={},
+        reserved=reserved if reserved > 0 else None,
+        is_partial=on_host or not has_totals,
+    )

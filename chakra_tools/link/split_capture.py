@@ -40,7 +40,7 @@ def match_in_each_step(host: HostTrace, kineto: KinetoTrace, notes: Notes) -> Ma
                 differing += 1
             elif not _has_its_own_steps_arguments(event):
                 matches.append((msgspec.structs.replace(op, id=next(ids), rf_id=0, seq_id=event.sequence), event))
-    notes.count("left out", "twins_differ", "twins whose shapes differ in the execution trace's step", differing)
+    notes.count("left out", "twins_differ", "operators that have other shapes in the execution trace's step", differing)
     host.operators = bookkeeping + [op for op, _ in matches]
     return matches
 

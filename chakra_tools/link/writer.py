@@ -38,12 +38,22 @@ class _Writer:
         for op in self.untimed:
             if op.name.startswith(BOOKKEEPING) and op.name.endswith(f"{what}]") and tid in (0, op.signature.tid):
                 return op.id
-        made = self.new_id()
+        node_id = self.new_id()
         name = f"{BOOKKEEPING}execution_trace|{what}]"
         self.untimed.append(
-            Operator(made, name, parent or made, 0, 0, NONE, EMPTY_LIST, EMPTY_LIST, Signature(tid=tid))
+            Operator(
+                id=node_id,
+                name=name,
+                parent=parent or node_id,
+                rf_id=0,
+                fw_parent=0,
+                seq_id=NONE,
+                inputs=EMPTY_LIST,
+                outputs=EMPTY_LIST,
+                signature=Signature(tid=tid),
+            )
         )
-        return made
+        return node_id
 
     def nodes(self) -> Iterator[LinkedNode]:
         trace = self.trace
@@ -56,9 +66,16 @@ class _Writer:
             node = self.copy_of(event, node_id, event.name, parent)
             self.set_times(node, event.start, event.end, event.exclusive)
             node.link = NodeLink(
-                event.kind, event.start, event.end, event.thread, bool(event.operator and event.operator.id),
-                event.order if event.kind in CALL_KINDS else NONE, event.sequence, comm=event.comm, sync=event.sync,
-            )  # fmt: skip
+                kind=event.kind,
+                start_ns=event.start,
+                end_ns=event.end,
+                thread=event.thread,
+                twin=bool(event.operator and event.operator.id),
+                correlation=event.order if event.kind in CALL_KINDS else NONE,
+                sequence=event.sequence,
+                comm=event.comm,
+                sync=event.sync,
+            )
             yield node
         for work in trace.work:
             if work.operator == NONE:
@@ -70,10 +87,17 @@ class _Writer:
             node.ph = "X"
             node.stream = work.stream
             node.link = NodeLink(
-                work.kind, work.start, work.end, correlation=work.correlation, device=work.device,
-                launch=None if work.launch == NONE else ids[work.launch], inherited=work.inherited,
-                bytes=work.bytes, comm=work.comm, grid=work.grid,
-            )  # fmt: skip
+                kind=work.kind,
+                start_ns=work.start,
+                end_ns=work.end,
+                correlation=work.correlation,
+                device=work.device,
+                launch=None if work.launch == NONE else ids[work.launch],
+                inherited=work.inherited,
+                bytes=work.bytes,
+                comm=work.comm,
+                grid=work.grid,
+            )
             yield node
 
     def copy_of(self, event: HostEvent, node_id: int, name: str, parent: int) -> LinkedNode:
@@ -102,10 +126,14 @@ class _Tensors(msgspec.Struct, gc=False):
 def _node(node_id: int, name: str, parent: int, op: Operator, tid: int) -> LinkedNode:
     signature = op.signature
     attrs = [
-        Attr("rf_id", "uint64", op.rf_id), Attr("fw_parent", "uint64", op.fw_parent),
-        Attr("seq_id", "int64", op.seq_id), Attr("scope", "uint64", signature.scope), Attr("tid", "uint64", tid),
-        Attr("fw_tid", "uint64", signature.fw_tid), Attr("op_schema", "string", signature.schema),
-    ]  # fmt: skip
+        Attr("rf_id", "uint64", op.rf_id),
+        Attr("fw_parent", "uint64", op.fw_parent),
+        Attr("seq_id", "int64", op.seq_id),
+        Attr("scope", "uint64", signature.scope),
+        Attr("tid", "uint64", tid),
+        Attr("fw_tid", "uint64", signature.fw_tid),
+        Attr("op_schema", "string", signature.schema),
+    ]
     attrs += [Attr(*attr) for attr in signature.extra]
     inputs: Any = _Tensors(
         Raw(op.inputs),
@@ -119,16 +147,25 @@ def _node(node_id: int, name: str, parent: int, op: Operator, tid: int) -> Linke
         Raw(signature.output_types),
         Raw(signature.output_strides or EMPTY_LIST),
     )
-    return LinkedNode(node_id, name, parent, inputs, outputs, attrs)
+    return LinkedNode(node_id, name, parent, inputs=inputs, outputs=outputs, attrs=attrs)
 
 
 def write_linked(trace: LinkedTrace, path: PathLike) -> None:
     writer = _Writer(trace)
     count = len(writer.untimed) + len(trace.events) + len(trace.work)
     link = FileLink(
-        FORMAT_VERSION, trace.origin, trace.window, trace.placement, trace.matching, trace.host_header,
-        list(trace.notes), count, trace.profiling, trace.sites, trace.memory,
-    )  # fmt: skip
+        format_version=FORMAT_VERSION,
+        origin_ns=trace.origin,
+        window_ns=trace.window,
+        placement=trace.placement,
+        matching=trace.matching,
+        host_header=trace.host_header,
+        notes=list(trace.notes),
+        node_count=count,
+        profiling=trace.profiling,
+        sites=trace.sites,
+        memory=trace.memory,
+    )
     header = {"pid": 0, "time": "", "start_ts": 0, "finish_ts": 0} | trace.host_header
     encoder = msgspec.json.Encoder()
     nodes = writer.nodes()

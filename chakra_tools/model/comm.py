@@ -7,7 +7,7 @@ import msgspec
 from chakra_tools.model.kinds import ALL_TO_ALL_CHANNEL, COMPUTE
 
 Groups = dict[str, list[int]]  # a groups file: the members of each pg_name
-Members = dict[str, tuple[int, ...]]  # the ranks of each group, by the name that its calls use
+Members = dict[str, tuple[int, ...]]  # the ranks of each group, by the name that its collectives use
 
 
 class SimulatedComm(msgspec.Struct, gc=False, array_like=True):
@@ -35,7 +35,7 @@ class CommOp(msgspec.Struct, gc=False, array_like=True):
     kind: str = ""
     bytes: int = -1  # of this rank's input; -1: unknown
     group: str = ""  # names one of the graph's groups
-    sequence: int = -1  # PyTorch's count of the group's calls
+    sequence: int = -1  # PyTorch's count of the group's collectives
     peer: int = -1  # global rank
     local_peer: int = -1  # the peer, or the root, in the group's own numbering
     channel: int = 0  # the caller's tag

@@ -1,8 +1,8 @@
-"""A rank's metadata, and the small records that a job's tables share."""
+"""A rank's metadata."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
@@ -54,19 +54,3 @@ class Info(msgspec.Struct):
     def copy(self) -> Info:
         replace = msgspec.structs.replace
         return replace(self, groups=[replace(group) for group in self.groups], account=replace(self.account))
-
-
-class Kernel(NamedTuple):
-    """The description of a kernel or a copy. An empty field is unknown."""
-
-    family: str = ""
-    dtype: str = ""
-    grid: tuple[int, ...] = ()
-
-
-class OperatorCall(NamedTuple):
-    """An operator on tensors of certain shapes and types. Both lists are text, as Python prints them."""
-
-    name: str
-    shapes: str
-    types: str

@@ -11,11 +11,12 @@ import numpy as np
 
 from chakra_tools.model.comm import Groups, Members
 from chakra_tools.model.finding import Finding
-from chakra_tools.model.info import Info, OperatorCall
+from chakra_tools.model.info import Info
 from chakra_tools.model.kinds import FILLERS, NO_ROW, EdgeKind, Role
 from chakra_tools.model.node import Graph
 from chakra_tools.model.tables import Array, Collectives, CommOps, Costs, Edges, Nodes, Steps, is_any_of
 from chakra_tools.notes import Note
+from chakra_tools.records import OperatorCall
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,6 +43,10 @@ ANNOTATION = "annotation"
 # These stand for no event.
 GAP = "gap"
 WAIT = "wait"
+SPAN = "span"  # a CPU backend's communication, which outlasts the call that began it
+LAUNCH_CALL = "launch"
+SYNC_CALL = "sync"  # the host waits for the device
+KERNEL = "kernel"
 STALL = "stall"
 MARK = "mark"
 END = "end"

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import msgspec
 
 from chakra_tools.model.comm import CommOp
-from chakra_tools.model.info import Info, Kernel
+from chakra_tools.model.info import Info
 from chakra_tools.model.kinds import ANNOTATION, COMPUTE, END, GAP, MARK, OPERATOR, ORDER, STALL, WAIT
 from chakra_tools.model.record_names import NUMBERED_STEP, STEP_PREFIX
-from chakra_tools.records import Operator
+from chakra_tools.records import Kernel, Operator
 
 NodeIds = tuple[int, ...]
 

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from chakra_tools.hardware.profiler import IDLE_OPERATORS, OUTER_WEIGHT, Overhead, Sample, overhead_from, weight_of
-from chakra_tools.model.info import Info, OperatorCall
+from chakra_tools.model.info import Info
 from chakra_tools.model.kinds import NO_ROW
+from chakra_tools.records import OperatorCall
 
 _MOST_SAMPLES = 500
 

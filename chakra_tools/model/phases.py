@@ -65,7 +65,7 @@ class Phases:
         return phases
 
     def _find(self, name: str) -> list[Spans]:
-        """Prefer an annotation of exactly that name; then PyTorch's own records, or an annotation that holds the name."""
+        """Prefer an annotation of exactly that name, then PyTorch's records or an annotation that holds it."""
         exact = self._annotated(re.compile(rf"^\W*{re.escape(name)}([\W_]+(step|pass|\d+))?\W*$", re.IGNORECASE))
         from_records = {
             "data": self._data,

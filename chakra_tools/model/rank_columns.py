@@ -17,13 +17,13 @@ import msgspec
 from chakra_tools.model.comm import CommOp
 from chakra_tools.model.defects import find_defects, is_in_order
 from chakra_tools.model.finding import Finding
-from chakra_tools.model.info import Info, OperatorCall
+from chakra_tools.model.info import Info
 from chakra_tools.model.kinds import INVALID, NO_ROW, OPERATOR, ORDER, EdgeKind, Role
 from chakra_tools.model.node import Graph, Node, Stored, comm_ops_of
 from chakra_tools.model.node_order import topological
 from chakra_tools.model.overhead import estimate_overhead
-from chakra_tools.model.python_lists import cached_python_list
-from chakra_tools.records import Operator
+from chakra_tools.python_lists import cached_python_list
+from chakra_tools.records import Operator, OperatorCall
 
 # Each column's type, in the codes that `struct` and NumPy share. Rows count within the rank.
 COLUMN_TYPES = {
@@ -231,7 +231,8 @@ def _distinct_operators(nodes: list[Node]) -> tuple[list[OperatorCall], list[int
             if index is None:
                 shapes = cached_python_list(payload.signature.input_shapes).decode()
                 types = cached_python_list(payload.signature.input_types).decode()
-                index = index_by_signature[key] = index_of[OperatorCall(node.name, shapes, types)]
+                index = index_of[OperatorCall(node.name, shapes, types)]
+                index_by_signature[key] = index
             column[row] = index
         elif type(payload) is Stored:
             column[row] = index_of[OperatorCall(node.name, payload.input_shapes, payload.input_types)]

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chakra_tools.model.comm import CommOp
-from chakra_tools.model.info import Kernel
 from chakra_tools.model.kinds import CPU_DEVICE, NO_ROW, EdgeKind, Role
+from chakra_tools.records import Kernel
 
 Array = NDArray[Any]
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from chakra_tools.model.comm import CommOp, Groups
 from chakra_tools.model.finding import Finding
-from chakra_tools.model.info import Info, Kernel, OperatorCall
+from chakra_tools.model.info import Info
 from chakra_tools.model.job import Graphs, Source
 from chakra_tools.model.kinds import INVALID, NO_ROW
 from chakra_tools.model.node import Graph
 from chakra_tools.model.rank_columns import COLUMN_TYPES, RankColumns, columns_of_any
 from chakra_tools.model.tables import Array, CommOps, Costs, Edges, Lanes, Nodes
+from chakra_tools.records import Kernel, OperatorCall
 
 Item = TypeVar("Item", bound=Hashable)
 ROW_COLUMNS = ("edge_target", "edge_source", "comm_node", "cost_node")

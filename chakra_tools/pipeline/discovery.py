@@ -67,7 +67,7 @@ def discover(paths: list[PathLike], step: int | None, options: ReadOptions, note
             "Each rank needs its Kineto trace, from torch.profiler.",
         )
     devices_of_rank, hosts_of_rank = _by_rank(devices, hosts, traces, result, notes)
-    keep_one_cycle(devices_of_rank, hosts_of_rank, traces, step, options, notes)
+    keep_one_cycle(devices=devices_of_rank, hosts=hosts_of_rank, traces=traces, step=step, options=options, notes=notes)
     _pair(devices_of_rank, hosts_of_rank, result)
     return result
 
@@ -139,7 +139,7 @@ def _pair(devices_of_rank: Files, hosts_of_rank: Files, result: Discovery) -> No
 def _rank_of_host(
     host: Path, ranks: set[int], named: int | None, devices: dict[int, list[Path]], sharing_pid: int
 ) -> int | None:
-    """Return the rank of an execution trace, by its pid. Machines can repeat pids; then its name or its folder decides."""
+    """Return the rank of an execution trace, by its pid. Where pids repeat, its name or its folder decides."""
     if len(ranks) == 1 and (sharing_pid == 1 or named is None or named in devices):
         return next(iter(ranks))
     beside = [rank for rank in ranks if devices[rank][0].parent == host.parent]

@@ -31,5 +31,5 @@ def replayed_lengths(agreed: AgreedJob, prefix: PathLike, notes: Notes) -> dict[
     worst = max(errors, key=abs, default=0.0)
     if len(lengths) > 1 and abs(worst) > _ERROR_WORTH_A_WARNING:
         text = f"replayed together, the ranks are off by up to {percent(worst)}"
-        notes.say("warning", "replay_off", f"{text}: their calls' times do not fit each other")
+        notes.say("warning", "replay_off", f"{text}: their collectives' times do not fit each other")
     return lengths

@@ -74,7 +74,8 @@ def balance(units: list[Unit], ranks: int, memory: int | None, tolerance: float)
     if memory is not None and total > memory * ranks:
         cause = f"The units do not fit: they need {size(total)}, and {ranks} ranks have {size(memory * ranks)}."
         raise ChakraError(cause, "Raise --memory or --ranks.")
-    greedy = best = place_greedily(units, ranks, memory)
+    greedy = place_greedily(units, ranks, memory)
+    best = greedy
     if greedy is None or best is None:
         cause = f"Found no way to fit the units in {size(memory or 0)} a rank; greedy may miss one that exists."
         raise ChakraError(cause, "Raise --memory or --ranks.")

@@ -28,7 +28,9 @@ class Storages:
         self.clock += 1
         read = {tensor.storage for tensor in inputs}
         allocations = {
-            one.storage: Allocation(self.clock, one.bytes) for one in outputs if one.storage and one.storage not in read
+            output.storage: Allocation(self.clock, output.bytes)
+            for output in outputs
+            if output.storage and output.storage not in read
         }
         self.latest |= allocations
         return list(allocations.values())

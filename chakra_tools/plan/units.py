@@ -123,7 +123,8 @@ class _Finder:
         sequence = stored_attributes(node).get("seq_id", -1)
         sides = [[tensor for arg in _Tensors.of(node, outputs) for tensor in arg.tensors] for outputs in (False, True)]
         if parent in self.wrapper_of or node.name.startswith(BACKWARD_PREFIX):
-            wrapper = self.wrapper_of[node.id] = self.wrapper_of.get(parent, node.id)
+            wrapper = self.wrapper_of.get(parent, node.id)
+            self.wrapper_of[node.id] = wrapper
             if sequence >= 0 and wrapper in (node.id, parent):
                 self.unit_of.setdefault(wrapper, self.by_sequence.get(sequence))
             if trained := self.unit_of.get(wrapper):

@@ -45,7 +45,7 @@ def op_speed(job: Job, timing: Timing, chosen: Array, regex: str, speed: float) 
 
 
 def _within(job: Job, rank_index: int, regions: Array) -> tuple[Array, Array]:
-    """Return the host nodes that start in a region, and when that region ends. An annotation also covers other threads."""
+    """Return the host nodes that start in a region, and when that region ends. An annotation covers all threads."""
     nodes = job.nodes
     rank_rows = job.nodes.by_rank[rank_index]
     host = rank_rows.start + np.flatnonzero(nodes.on_host[rank_rows])

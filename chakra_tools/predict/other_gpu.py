@@ -16,9 +16,9 @@ from chakra_tools.hardware.arithmetic import arithmetic_on_target, arithmetic_ra
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import bytes_per_us, time_at_rate, time_on_target
 from chakra_tools.kernels.catalogue import UNKNOWN_COST, Arithmetic, arithmetic_of
-from chakra_tools.model.info import Kernel
 from chakra_tools.model.job import Job
 from chakra_tools.model.tables import Array
+from chakra_tools.records import Kernel
 
 
 class Method(IntEnum):

@@ -138,17 +138,17 @@ def _note_assumptions(traced: TracedNetwork, notes: Notes) -> None:
 
     is_unsized = [key.bytes < 0 and key.kind != "barrier" for key in collectives.classes]
     count = np.count_nonzero(moves_data & collectives.for_each_comm_op(is_unsized))
-    notes.count("guessed", "sizes_from_times", "calls of unknown size, sized by their time", int(count))
+    notes.count("guessed", "sizes_from_times", "collectives of unknown size, sized by their time", int(count))
 
     lacks_group = [not key.ends and key.group not in collectives.job.members for key in collectives.classes]
     count = np.count_nonzero(moves_data & collectives.for_each_comm_op(lacks_group))
-    notes.count("guessed", "group_as_world", "calls of an unknown group, taken to be among all ranks", int(count))
+    notes.count("guessed", "group_as_world", "collectives of an unknown group, taken to be among all ranks", int(count))
 
     slowdown = traced.unshared_ns[moves_data].sum() / max(1.0, traced.modelled.total()[moves_data].sum())
     if slowdown > _SLOWDOWN_WORTH_A_WARNING and traced.gpu:
         text = (
-            f"the traced calls took {slowdown:.1f} times as long as {traced.gpu.name}'s links need, through slower "
-            "links, waiting or a busy GPU; the prediction keeps that factor within nodes"
+            f"the traced collectives took {slowdown:.1f} times as long as {traced.gpu.name}'s links need, through "
+            "slower links, waiting or a busy GPU; the prediction keeps that factor within nodes"
         )
         notes.say("warning", "calls_slow", text)
 
@@ -156,6 +156,6 @@ def _note_assumptions(traced: TracedNetwork, notes: Notes) -> None:
 def _note_no_effect(traced: TracedNetwork, asked: Cluster, any_crosses_nodes: bool, notes: Notes) -> None:
     asks_about_inter = asked.inter_node_bandwidth or asked.inter_node_latency is not None
     if asks_about_inter and not any_crosses_nodes:
-        notes.say("warning", "no_effect", "no call goes between nodes, so that network changes nothing")
+        notes.say("warning", "no_effect", "nothing is sent between nodes, so that network changes nothing")
     elif asked.intra_node_bandwidth and not traced.collectives.moves_data.any():
         notes.say("warning", "no_effect", "the job does not communicate, so its links change nothing")

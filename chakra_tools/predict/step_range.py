@@ -25,8 +25,8 @@ CAUSES = {
     "gpu_model": "the model of kernels on another GPU",
     "kernel_model": "the model of kernels",
     "host_model": "the host's time for each operator",
-    "interference": "ranks that lag, and calls that slow the kernels beside them",
-    "network_model": "the model of calls on another network",
+    "interference": "ranks that lag, and collectives that slow the kernels beside them",
+    "network_model": "the model of collectives on another network",
     "bandwidth": "the bandwidth between nodes, which was not given",
 }
 

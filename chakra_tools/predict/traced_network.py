@@ -69,5 +69,7 @@ class TracedNetwork:
     def _fitted(self, link: LinkName, where: str) -> float | None:
         bandwidth = self.collectives.fitted_bandwidth(self.network, link, self.unshared_ns)
         if bandwidth:
-            self.notes.say("inferred", f"traced_{link}", f"the traced calls show {bandwidth:g} GB/s a GPU {where}")
+            self.notes.say(
+                "inferred", f"traced_{link}", f"the traced collectives show {bandwidth:g} GB/s a GPU {where}"
+            )
         return bandwidth

@@ -24,9 +24,9 @@ def assemble(graphs: Graphs) -> Job:
     adopt_foreign(view, graphs.groups)
     members = resolve_groups(view, graphs.groups, notes)
     matches = match_collectives(view, members)
-    text = "calls whose peers were not traced, and keep their measured time"
+    text = "collectives and transfers whose peers were not traced, which keep their measured time"
     notes.count("warning", "peers_untraced", text, len(matches.untraced))
-    text = "calls whose other side is not in the window, and keep their measured time"
+    text = "collectives and transfers whose other side is not in the window, which keep their measured time"
     notes.count("warning", "calls_unmatched", text, len(matches.unmatched))
 
     waiting = find_waiting(view, matches, notes)

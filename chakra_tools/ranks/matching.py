@@ -138,7 +138,7 @@ class _Aligner:
         if side is self.reference or not count:
             return list(range(count))
         if side.steps and side.steps == self.reference.steps and side.keys(True) == self.keys[True]:
-            return list(range(count))  # the same calls in the same steps: order outranks numbers and times
+            return list(range(count))  # the same comm ops in the same steps: order outranks numbers and times
         kinds = side.keys(False)
         if counterparts := self._by_sequence(side, kinds):
             return counterparts

@@ -67,7 +67,7 @@ def resolve_groups(view: JobView, given: Groups, notes: Notes) -> Members:
             "warning",
             "groups_undecided",
             f"cannot decide the members of groups of {f'{size} ranks' if size else 'unknown size'} used by ranks "
-            f"{rank_list(ranks)}, so their calls keep their measured time; list the groups with --groups FILE",
+            f"{rank_list(ranks)}, so their collectives keep their measured time; list the groups with --groups FILE",
         )
     return members
 
@@ -165,7 +165,7 @@ def _by_name(uses: list[_Use], world: tuple[int, ...], notes: Notes) -> None:
 
 
 def _by_behaviour(uses: list[_Use], world: tuple[int, ...], view: JobView, notes: Notes) -> None:
-    """Old traces know a group only by a pointer, which differs from rank to rank. Its members make the same comm ops."""
+    """Old traces know a group only by a pointer, which differs from rank to rank. Match by comm ops."""
     groups_of_rank: dict[int, int] = defaultdict(int)
     for use in uses:
         if len(use.group.ranks) != 1:
@@ -246,7 +246,7 @@ def _by_timing(cluster: list[_Use], size: int) -> list[list[_Use]]:
 
 
 def _name_alike(uses: list[_Use]) -> None:
-    """Groups with the same members are told apart by their calls, or else by the order of their first use."""
+    """Groups with the same members are told apart by their collectives, or else by the order of their first use."""
     by_members: dict[tuple[int, ...], dict[int, list[_Use]]] = defaultdict(lambda: defaultdict(list))
     for use in uses:
         by_members[use.group.ranks][use.rank].append(use)

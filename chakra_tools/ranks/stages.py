@@ -11,8 +11,8 @@ def stages_of(graphs: Graphs) -> list[int] | None:
     from.
     """
     follows = {}
-    for rank, one in view_of(graphs).items():
-        transfers = [comm for comm in one.comm_ops if comm.peer >= 0 and not comm.is_from_all_to_all]
+    for rank, rank_view in view_of(graphs).items():
+        transfers = [comm for comm in rank_view.comm_ops if comm.peer >= 0 and not comm.is_from_all_to_all]
         first = min(transfers, key=lambda comm: comm.end if comm.kind == "recv" else comm.start, default=None)
         if first is not None and first.kind == "recv":
             follows[rank] = first.peer

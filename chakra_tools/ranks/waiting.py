@@ -46,13 +46,13 @@ def find_waiting(view: JobView, matches: Matches, notes: Notes) -> Waiting:
 
 
 def _start_offsets(view: JobView, clocks: dict[int, int]) -> dict[int, int]:
-    starts = {rank: (one.info.origin or 0) - clocks[rank] for rank, one in view.items()}
+    starts = {rank: (rank_view.info.origin or 0) - clocks[rank] for rank, rank_view in view.items()}
     first = min(starts.values())
     return {rank: start - first for rank, start in starts.items()}
 
 
 def _as_measured(match: Match, offsets: dict[int, int]) -> tuple[Match, list[int]]:
-    """Return the members in order of arrival, and how many each waits for. None waits for one that came after it ended."""
+    """Return the members in order of arrival, and how many each waits for. None waits past its own end."""
     kind = kind_of(match)
     if kind == "send":
         (sender, send), (receiver, receive) = match.items()

@@ -48,8 +48,10 @@ def capture(
     if skip < 0 or (steps is not None and steps < 1):
         raise ValueError("skip must be 0 or more, and steps 1 or more")
     require(detail in ("full", "split", "light"), "detail", detail, '"full", "split" or "light"')
+    if detail == "split":
+        skip = max(skip, 1)  # the execution trace is of the last skipped step
     if dry_run is not None:
-        with dry_run(max(skip, int(detail == "split")), steps) as recorder:
+        with dry_run(skip, steps) as recorder:
             yield recorder
         return
     import torch
@@ -62,9 +64,10 @@ def capture(
     if rank is None:
         rank = torch.distributed.get_rank() if distributed else int(os.environ.get("RANK", "0"))
     os.makedirs(folder, exist_ok=True)
-    host, device = (os.path.join(folder, f"{kind}.{rank}.json") for kind in ("host", "device"))
+    host = os.path.join(folder, f"host.{rank}.json")
+    device = os.path.join(folder, f"device.{rank}.json")
     _remove(host, device)  # an earlier run's would pair with a new one
-    loop = _Loop(torch, host, device, max(skip, int(detail == "split")), steps, detail, distributed)
+    loop = _Loop(torch, host, device, skip=skip, steps=steps, detail=detail, distributed=distributed)
     try:
         with loop.profile:
             loop.begin()
@@ -85,7 +88,7 @@ def _remove(*paths: str) -> None:
 
 class _Loop:
     def __init__(
-        self, torch: Any, host: str, device: str, skip: int, steps: int | None, detail: Detail, distributed: bool
+        self, torch: Any, host: str, device: str, *, skip: int, steps: int | None, detail: Detail, distributed: bool
     ) -> None:
         self.torch = torch
         self.device = device
@@ -136,11 +139,10 @@ class _Loop:
 
     def warn_if_slowed(self) -> None:
         watch = self.stopwatch
-        if (
-            watch.plain
-            and watch.profiled
-            and (ratio := watch.typical(watch.profiled) / watch.typical(watch.plain)) > _TOO_SLOW
-        ):
+        if not watch.plain or not watch.profiled:
+            return
+        ratio = watch.typical(watch.profiled) / watch.typical(watch.plain)
+        if ratio > _TOO_SLOW:
             remedy = 'Capture with detail="split", or take' if self.detail == "full" else "Take"
             remedy += " that out with `chakra replay --without-profiler`."
             warnings.warn(f"Profiling made the step {ratio - 1:.0%} longer. {remedy}", stacklevel=4)
@@ -159,7 +161,7 @@ class _Loop:
         profile.export_chrome_trace(self.device)
 
     def _wait_for_device(self) -> bool:
-        """Returns whether there is one in use."""
+        """Wait for the GPU, and tell whether one is in use."""
         devices = (getattr(self.torch, name, None) for name in ("cuda", "xpu", "mtia"))
         used = [device for device in devices if device is not None and device.is_initialized()]
         for device in used:

@@ -26,10 +26,10 @@ def groups_noted(torch: Any) -> Iterator[None]:
     library = torch.library.Library("c10d", "IMPL")
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def noting(operator: Any, place: int) -> Callable[..., Any]:
+    def noting(operator: Any, group_argument: int) -> Callable[..., Any]:
         def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if keys.has(torch._C.DispatchKey.CPU):
-                group = torch.distributed.ProcessGroup.unbox(args[place])
+                group = torch.distributed.ProcessGroup.unbox(args[group_argument])
                 with torch.profiler.record_function(GROUP_NOTE + group.group_name):
                     pass
             return operator.redispatch(keys & below, *args, **kwargs)

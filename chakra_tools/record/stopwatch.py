@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from statistics import median
 
 
 class Stopwatch:
@@ -26,11 +27,13 @@ class Stopwatch:
     def end(self, step: int) -> None:
         if self.timed and step == self.timed[-1]:
             self.has_device = self.wait_for_device()
-        if step in self.timed or step >= self.skip:
-            (self.plain if step < self.skip else self.profiled).append(time.perf_counter_ns() - self.began)
+        if step in self.timed:
+            self.plain.append(time.perf_counter_ns() - self.began)
+        elif step >= self.skip:
+            self.profiled.append(time.perf_counter_ns() - self.began)
 
     def typical(self, times: list[int]) -> int:
-        """A host that runs ahead of its device shows the step time only in the mean."""
-        ordered = sorted(times)
-        middle = ordered if self.has_device else ordered[(len(times) - 1) // 2 : len(times) // 2 + 1]
-        return sum(middle) // len(middle)
+        """Return the median; with a GPU the mean, since the host runs ahead of it and single steps say nothing."""
+        if self.has_device:
+            return sum(times) // len(times)
+        return int(median(times))

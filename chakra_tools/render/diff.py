@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from chakra_tools.analysis.diff import Change, Diff
 from chakra_tools.files import PathLike
@@ -16,19 +16,21 @@ _PARTS = {"overlapped_comm": "overlapped", "exposed_comm": "transfer"}
 def _lines(diff: Diff) -> Iterator[str]:
     yield f"Step time: {time_of(diff.a.step_us)} in A, {time_of(diff.b.step_us)} in B ({percent(diff.change)})"
     for label, side in (("A", diff.a), ("B", diff.b)):
-        how = f"predicted for {'; '.join(side.changes)}" if side.changes else "as measured"
-        yield f"{label} is {side.prefix}: {side.ranks:,} {'rank' if side.ranks == 1 else 'ranks'}, {how}"
+        origin = f"predicted for {'; '.join(side.changes)}" if side.changes else "as measured"
+        noun = "rank" if side.ranks == 1 else "ranks"
+        yield f"{label} is {side.prefix}: {side.ranks:,} {noun}, {origin}"
     if bool(diff.a.changes) != bool(diff.b.changes):
         predicted, measured = (diff.a, diff.b) if diff.a.changes else (diff.b, diff.a)
         error = percent(predicted.step_us / measured.step_us - 1 if measured.step_us else None)
         yield f"If the measured job is the one that was predicted, the prediction erred by {error}."
-    yield from (*map(str, diff.notes), _MEANING)
+    yield from map(str, diff.notes)
+    yield _MEANING
 
 
 def _row(change: Change) -> list[str]:
-    by = Figure(f"{change.change_us / 1000:+,.3f} ms", change.change_us)
+    difference = Figure(f"{change.change_us / 1000:+,.3f} ms", change.change_us)
     status = "" if change.status == "stayed" else change.status
-    return [change.name, time_of(change.a_us), time_of(change.b_us), by, status]
+    return [change.name, time_of(change.a_us), time_of(change.b_us), difference, status]
 
 
 def _sections(diff: Diff) -> Iterator[tuple[Section, list[Change]]]:
@@ -41,13 +43,16 @@ def _sections(diff: Diff) -> Iterator[tuple[Section, list[Change]]]:
     ):
         if changes := getattr(diff, key):
             header = subject, "A", "B", "change", "came or went"
-            yield Section(key, title, "", header, list(map(_row, changes)), bar_column=3), changes
+            rows: list[Sequence[str]] = [_row(change) for change in changes]
+            yield Section(key=key, title=title, lead="", header=header, rows=rows, bar_column=3), changes
 
 
 def as_text(diff: Diff) -> Iterator[str | Table]:
     yield from _lines(diff)
     for section, changes in _sections(diff):
-        yield from ("", Table(section.header, [[*map(short, row)] for row in section.rows[:FOLDED_ROWS]]))
+        rows = [[short(cell) for cell in row] for row in section.rows[:FOLDED_ROWS]]
+        yield ""
+        yield Table(section.header, rows)
         if rest := changes[FOLDED_ROWS:]:
             came = sum(change.status == "came" for change in rest)
             went = sum(change.status == "went" for change in rest)
@@ -58,14 +63,20 @@ def write_diff_page(diff: Diff, path: PathLike) -> None:
     from chakra_tools.render.html import MOST_ROWS, write_html
     from chakra_tools.render.sections import PARTS
 
-    changes = {_PARTS.get(one.name, one.name.removeprefix("idle_")): one for one in diff.breakdown}
-    parts = {part: label for part, label in (PARTS | {"transfer": "exposed comm."}).items() if part in changes}
+    changes = {}
+    for change in diff.breakdown:
+        part = _PARTS.get(change.name, change.name.removeprefix("idle_"))
+        changes[part] = change
+    labels = PARTS | {"transfer": "exposed comm."}
+    parts = {part: label for part, label in labels.items() if part in changes}
+    bar_a = {part: changes[part].a_us or 0 for part in parts}
+    bar_b = {part: changes[part].b_us or 0 for part in parts}
     write_html(
         "diff.html",
         path,
         diff=diff,
         lines=list(_lines(diff)),
         parts=parts,
-        bars=[(side.upper(), {part: getattr(changes[part], f"{side}_us") or 0 for part in parts}) for side in "ab"],
+        bars=[("A", bar_a), ("B", bar_b)],
         sections=[section.cut(MOST_ROWS) for section, _ in _sections(diff)],
     )

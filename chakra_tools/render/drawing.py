@@ -26,7 +26,9 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ufffe\uffff]")
 
 
 def kind_of(node: Node) -> str:
-    return "host" if node.on_host else "communication" if node.comm else "compute"
+    if node.on_host:
+        return "host"
+    return "communication" if node.comm else "compute"
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,15 @@ class Region:
             and (self.from_us is None or node.start - first >= self.from_us * 1000)
             and (self.to_us is None or node.start - first <= self.to_us * 1000)
         }
-        usual_hops = 3 if self.around else int(bool(self.match))
-        chosen = _widened(graph, chosen, usual_hops if self.hops is None else self.hops)
+        chosen = _widened(graph, chosen, self._hops())
         return [node for node in graph.nodes if node.id in chosen]
+
+    def _hops(self) -> int:
+        if self.hops is not None:
+            return self.hops
+        if self.around:
+            return 3
+        return 1 if self.match else 0
 
 
 def _widened(graph: Graph, chosen: set[int], hops: int) -> set[int]:
@@ -81,13 +89,14 @@ def _edges(nodes: list[Node]) -> Iterator[tuple[int, int, str, bool]]:
     """Source, target, kind, and whether it is inferred. The kind is "control" for nesting, and "" for plain order."""
     shown = {node.id for node in nodes}
     for node in nodes:
-        edges = [(source, "", False) for source in node.after] + [(e.source, e.kind, e.inferred) for e in node.edges]
+        edges = [(source, "", False) for source in node.after]
+        edges += [(edge.source, edge.kind, edge.inferred) for edge in node.edges]
         edges += [(source, "control", False) for source in node.parents]
         yield from ((source, node.id, kind, inferred) for source, kind, inferred in edges if source in shown)
 
 
 def _printable(name: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: found.group().encode("unicode_escape").decode(), name)
+    return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), name)
 
 
 def _quoted(*lines: str) -> str:
@@ -103,10 +112,21 @@ def as_dot(nodes: list[Node]) -> Iterator[str]:
         label = _quoted(short(node.name, 70), f"{node.id}: {node.duration / 1000:,.1f} us")
         yield f'  {node.id} [id="{node.id}", label={label}, fillcolor="{_FILLS[kind_of(node)]}"];'
     for source, target, kind, inferred in _edges(nodes):
-        style = "dotted" if kind == ORDER else "dashed" if inferred else "solid"
-        looks = 'arrowhead=tee, color="#9aa6b2"' if kind == "control" else f"label={_quoted(kind)}, style={style}"
-        yield f"  {source} -> {target} [{looks}];" if kind else f"  {source} -> {target};"
+        yield f"  {source} -> {target}{_edge_style(kind, inferred)};"
     yield "}"
+
+
+def _edge_style(kind: str, inferred: bool) -> str:
+    if not kind:
+        return ""
+    if kind == "control":
+        return ' [arrowhead=tee, color="#9aa6b2"]'
+    style = "solid"
+    if kind == ORDER:
+        style = "dotted"
+    elif inferred:
+        style = "dashed"
+    return f" [label={_quoted(kind)}, style={style}]"
 
 
 def as_graphml(nodes: list[Node]) -> Iterator[str]:
@@ -140,7 +160,8 @@ def draw(path: PathLike, output: PathLike, region: Region, most_laid_out: int | 
     nodes = region.pick(graph)
     if not nodes and graph.nodes:
         raise ChakraError(f"No node of {path} lies in that region.", "`chakra dump` lists ids, names and times.")
-    data = "".join(f"{line}\n" for line in (as_graphml if suffix == ".graphml" else as_dot)(nodes)).encode()
+    lines = as_graphml(nodes) if suffix == ".graphml" else as_dot(nodes)
+    data = "".join(f"{line}\n" for line in lines).encode()
     if suffix in (".svg", ".pdf"):
         if most_laid_out is not None and len(nodes) > most_laid_out:
             raise ChakraError(
@@ -160,10 +181,10 @@ def _lay_out(dot: bytes, file_format: str, output: PathLike) -> bytes:
             f"Cannot draw {output}: Graphviz is not installed (there is no `dot` on the PATH).",
             "Install it, as with `apt install graphviz`, or write .dot or .graphml, which need nothing.",
         )
-    done = subprocess.run([program, f"-T{file_format}"], input=dot, capture_output=True, check=False)
-    if done.returncode:
+    process = subprocess.run([program, f"-T{file_format}"], input=dot, capture_output=True, check=False)
+    if process.returncode:
         raise ChakraError(
-            f"Graphviz could not draw {output}: {done.stderr.decode(errors='replace').strip()}",
+            f"Graphviz could not draw {output}: {process.stderr.decode(errors='replace').strip()}",
             "Pick a smaller region.",
         )
-    return done.stdout
+    return process.stdout

@@ -19,12 +19,16 @@ def _plain(value: Any) -> Any:
 
 
 def _attributes(message: Any) -> dict[str, Any]:
-    found = {}
+    attributes: dict[str, Any] = {}
     for attr in message.attr:
-        kind = attr.WhichOneof("value")
-        value = kind and getattr(attr, kind)
-        found[str(attr.name)] = [*map(_plain, value.values)] if kind and kind.endswith("_list") else _plain(value)
-    return found
+        value_field = attr.WhichOneof("value")
+        if value_field is None:
+            attributes[str(attr.name)] = None
+        elif value_field.endswith("_list"):
+            attributes[str(attr.name)] = [_plain(value) for value in getattr(attr, value_field).values]
+        else:
+            attributes[str(attr.name)] = _plain(getattr(attr, value_field))
+    return attributes
 
 
 def json_lines(path: PathLike) -> Iterator[str]:
@@ -33,11 +37,11 @@ def json_lines(path: PathLike) -> Iterator[str]:
     metadata = next(stream)
     yield json.dumps({"version": _plain(metadata.version), "attr": _attributes(metadata)})
     for node in stream:
-        known = node.DESCRIPTOR.fields_by_name["type"].enum_type.values_by_number.get(node.type)
+        node_type = node.DESCRIPTOR.fields_by_name["type"].enum_type.values_by_number.get(node.type)
         line = {
             "id": node.id,
             "name": _plain(node.name),
-            "type": known.name if known else node.type,
+            "type": node_type.name if node_type else node.type,
             "ctrl_deps": list(node.ctrl_deps),
             "data_deps": list(node.data_deps),
             "start_time_micros": node.start_time_micros,

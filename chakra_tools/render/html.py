@@ -22,13 +22,14 @@ class Column(NamedTuple):
 
 
 def columns_of(section: Section) -> list[Column]:
-    found = []
+    columns = []
     for name, *cells in zip(section.header, *section.rows, strict=True):
         figures = [cell for cell in cells if isinstance(cell, Figure)]
         known = [figure for figure in figures if figure.value is not None]
         unit = "ms" if known and all(figure.endswith(" ms") for figure in known) else ""
-        found.append(Column(name, bool(figures), unit, max((abs(one.value or 0) for one in known), default=0) or 1))
-    return found
+        largest = max((abs(figure.value or 0) for figure in known), default=0)
+        columns.append(Column(name=name, is_numeric=bool(figures), unit=unit, largest=largest or 1))
+    return columns
 
 
 @cache

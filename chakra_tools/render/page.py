@@ -9,6 +9,7 @@ import numpy as np
 
 from chakra_tools.analysis.rank_work import against_the_others, rank_work
 from chakra_tools.analysis.report import Report
+from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.files import PathLike
 from chakra_tools.render.html import MOST_ROWS, write_html
 from chakra_tools.render.page_timeline import timeline_of
@@ -32,10 +33,13 @@ def write_page(report: Report, run: Run, step: int | None, ranks: Collection[int
     tables = [section.cut(MOST_ROWS) for section in sections(report, _MOST_RANK_ROWS)]
     plots = plots_of(report, job)
     maps = _heat_maps(run, report.step_us * 1000)
-    wanted = [finding.place for finding in report.findings] + [place for one in tables for place in one.places]
-    wanted += [dot.place for plot in plots.values() for series in plot.series for dot in series.dots]
-    drawn = _drawn_ranks(report, [one["odd"] for one in maps]) if ranks is None else sorted(ranks)
-    timeline = timeline_of(report, run, step_index_of(job, step), drawn, [one for one in wanted if one is not None])
+    links: list[NodeRef | int | None] = [finding.place for finding in report.findings]
+    links += [place for table in tables for place in table.places]
+    links += [dot.place for plot in plots.values() for series in plot.series for dot in series.dots]
+    link_targets = [target for target in links if target is not None]
+    outliers = [heat_map["odd"] for heat_map in maps]
+    drawn = _drawn_ranks(report, outliers) if ranks is None else sorted(ranks)
+    timeline = timeline_of(report, run, step_index_of(job, step), drawn, link_targets)
     write_html(
         "report.html",
         path,
@@ -57,37 +61,43 @@ def _label(rank: int, stage: int | None) -> str:
     return f"rank {rank}" + ("" if stage is None else f", stage {stage}")
 
 
-def _drawn_ranks(report: Report, odd: list[int | None]) -> list[int]:
-    """The slowest, the odd ones, those of the findings, the worst stragglers, one of each stage, and a spread."""
+def _drawn_ranks(report: Report, outliers: list[int | None]) -> list[int]:
+    """Choose the slowest rank, outliers, those of the findings, the worst stragglers, one of each stage, and others."""
     ranks = [time.rank for time in report.ranks]
-    wanted = [max(report.ranks, key=lambda time: time.step_us).rank, *odd]
+    first_of_stage: dict[int | None, int] = {}
+    for time in report.ranks:
+        first_of_stage.setdefault(time.stage, time.rank)
+    wanted = [max(report.ranks, key=lambda time: time.step_us).rank]
+    wanted += [rank for rank in outliers if rank is not None]
     wanted += [finding.place.rank for finding in report.findings if finding.place]
-    wanted += [one.rank for one in report.stragglers[:2]]
-    wanted += reversed({time.stage: time.rank for time in reversed(report.ranks)}.values())
-    wanted += [*ranks[:: max(1, len(ranks) // 8)], *ranks]
-    return sorted([rank for rank in dict.fromkeys(wanted) if rank is not None][:_USUALLY_DRAWN])
+    wanted += [straggler.rank for straggler in report.stragglers[:2]]
+    wanted += first_of_stage.values()
+    wanted += ranks[:: max(1, len(ranks) // 8)]
+    wanted += ranks
+    return sorted(list(dict.fromkeys(wanted))[:_USUALLY_DRAWN])
 
 
-def _heat_maps(run: Run, step: float) -> list[dict[str, Any]]:
+def _heat_maps(run: Run, step_ns: float) -> list[dict[str, Any]]:
     job = run.job
-    found = []
+    maps = []
     if len(job.ranks) < _FEWEST_FOR_A_MAP:
         return []
     for part, times in zip(("device", "host"), rank_work(job, run.timing), strict=True):
-        if times.max() <= _SLIGHT * step:
+        if times.max() <= _SLIGHT * step_ns:
             continue
         ratios = against_the_others(job, times)
-        index, place = np.unravel_index(ratios.argmax(), ratios.shape)
+        rank_index, step_index = np.unravel_index(ratios.argmax(), ratios.shape)
         count = max(1, _MOST_CELLS // len(job.ranks))
-        shown = slice(first := max(0, min(int(place) - count // 2, len(job.steps) - count)), first + count)
-        odd = job.ranks[index] if ratios.max() > _STANDS_OUT else None
+        first = max(0, min(int(step_index) - count // 2, len(job.steps) - count))
+        shown = slice(first, first + count)
+        outlier = job.ranks[rank_index] if ratios.max() > _STANDS_OUT else None
         caption = f"No rank's {part} work is over {_STANDS_OUT - 1:.0%} above the others'."
-        if odd is not None:
-            caption = f"Rank {odd} stands out most: its {part} work in step {job.steps.numbers[place]} takes "
+        if outlier is not None:
+            caption = f"Rank {outlier} stands out most: its {part} work in step {job.steps.numbers[step_index]} takes "
             caption += f"{ratios.max():.2f} times as long as the others'."
         if count < len(job.steps):
             caption += f" Shown: {count:,} of {len(job.steps):,} steps."
         cells = {"ranks": job.ranks, "steps": job.steps.numbers[shown], "part": part}
         cells["percent"] = np.rint(ratios[:, shown] * 100).astype(int).tolist()
-        found.append({"odd": odd, "step": job.steps.numbers[place], "caption": caption, "cells": cells})
-    return found
+        maps.append({"odd": outlier, "step": job.steps.numbers[step_index], "caption": caption, "cells": cells})
+    return maps

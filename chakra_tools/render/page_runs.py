@@ -30,29 +30,34 @@ class Leg(NamedTuple):
 class ShownRun:
     """Times count from the first rank's start."""
 
-    def __init__(self, label: str, run: Run, place: int | None) -> None:
+    def __init__(self, label: str, run: Run, step_index: int | None) -> None:
         self.label = label
         self.job = run.job
-        self.place = place
+        self.step_index = step_index
         self.schedule = run.schedule()
         self.activity = Activity(Replayed(run.job, self.schedule))
 
     @cached_property
     def all_legs(self) -> list[Leg]:
-        path = path_in_window(self.job, self.schedule, self.place)
-        row, start, end = (column[path.end > path.start] for column in path[:3])
-        parts = np.split(np.arange(len(row)), np.flatnonzero(np.diff(self.job.nodes.lane[row])) + 1)
-        return [
-            Leg(int(row[own[(end[own] - start[own]).argmax()]]), len(own), int(start[own[0]]), int(end[own[-1]]))
-            for own in parts
-            if len(own)
-        ]
+        path = path_in_window(self.job, self.schedule, self.step_index)
+        takes_time = path.end > path.start
+        rows = path.row[takes_time]
+        start = path.start[takes_time]
+        end = path.end[takes_time]
+        lane_changes = np.flatnonzero(np.diff(self.job.nodes.lane[rows])) + 1
+        legs = []
+        for leg in np.split(np.arange(len(rows)), lane_changes):
+            if len(leg):
+                longest = leg[(end[leg] - start[leg]).argmax()]
+                legs.append(
+                    Leg(row=int(rows[longest]), nodes=len(leg), start=int(start[leg[0]]), end=int(end[leg[-1]]))
+                )
+        return legs
 
     @cached_property
     def legs(self) -> list[Leg]:
-        return sorted(
-            sorted(self.all_legs, key=lambda leg: leg.start - leg.end)[:_MOST_LEGS], key=lambda leg: leg.start
-        )
+        longest_first = sorted(self.all_legs, key=lambda leg: leg.start - leg.end)
+        return sorted(longest_first[:_MOST_LEGS], key=lambda leg: leg.start)
 
     @cached_property
     def step_bounds(self) -> Array:
@@ -62,28 +67,27 @@ class ShownRun:
 
     @cached_property
     def last_to_arrive(self) -> Array:
-        """For each call: a rank index, or NO_ROW where its peers were not traced."""
+        """For each comm op: the index of the rank that came last, or NO_ROW where its peers were not traced."""
         job = self.job
-        found = np.full(len(self.job.comm_ops), NO_ROW)
+        last_ranks = np.full(len(self.job.comm_ops), NO_ROW)
         members = job.collectives
-        last = members.comm_op[
-            np.lexsort((self.schedule.arrival[members.comm_op], members.of_member))[members.first[1:] - 1]
-        ]
-        found[members.comm_op] = job.nodes.rank_index(job.comm_ops.node[last])[members.of_member]
-        return found
+        by_arrival = np.lexsort((self.schedule.arrival[members.comm_op], members.of_member))
+        last = members.comm_op[by_arrival[members.first[1:] - 1]]
+        last_ranks[members.comm_op] = job.nodes.rank_index(job.comm_ops.node[last])[members.of_member]
+        return last_ranks
 
     def event_times(self, rows: Array) -> tuple[Array, Array]:
-        """The start and the end of each."""
+        """Return the start and the end of each row."""
         indexes = self.job.nodes.rank_index(rows)
         start, length = event_times(self.schedule, np.unique(indexes).tolist())
         return start[rows] + self.job.offsets[indexes], (start + length)[rows] + self.job.offsets[indexes]
 
     def strip(self, index: int, most: int) -> tuple[Array, Array]:
-        """When what a rank does changes, and what to; sampled, where it changes more often than `most`."""
+        """Return the times at which a rank's activity changes, and the new activities: `most` at most, by sampling."""
         start = int(self.job.offsets[index])
         end = int(self.schedule.end[self.job.nodes.by_rank[index]].max())
-        if self.place is not None:
-            start, end = self.step_bounds[index, self.place : self.place + 2].tolist()
+        if self.step_index is not None:
+            start, end = self.step_bounds[index, self.step_index : self.step_index + 2].tolist()
         moments = self.activity.moments(index, start, max(end, start + 1))
         times = moments.start
         kinds = moments.kind
@@ -95,7 +99,7 @@ class ShownRun:
 
 
 def as_profiled(times: Array, replayed: Array, measured: Array) -> Array:
-    """Replayed times, moved as much as the events around them; both lists are of one rank's events' starts."""
+    """Shift replayed `times` as far as the events around them are shifted. Both arrays hold one rank's event starts."""
     if not len(replayed):
         return times
     order = np.argsort(replayed, kind="stable")

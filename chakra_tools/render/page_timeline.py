@@ -42,52 +42,58 @@ class Timeline(NamedTuple):
 
 
 def timeline_of(
-    report: Report, run: Run, place: int | None, drawn: list[int], wanted: Sequence[NodeRef | int]
+    report: Report, run: Run, step_index: int | None, drawn: list[int], link_targets: Sequence[NodeRef | int]
 ) -> Timeline:
-    """Of the whole window, or of the step at `place`. A rank that is only `wanted` has just its outline."""
+    """Return the timeline of one step, or of the whole window. A rank that is only a link's target has just a strip."""
     job = run.job
-    runs = [ShownRun("replayed", run, place)]
+    runs = [ShownRun("replayed", run, step_index)]
     if report.unprofiled_step_us is not None:
-        runs.append(ShownRun("without the profiler", without_profiler(run, None, Notes()).run, place))
+        runs.append(ShownRun("without the profiler", without_profiler(run, None, Notes()).run, step_index))
     index_of = {rank: index for index, rank in enumerate(job.ranks)}
-    ids: dict[int, list[int]] = {index_of[rank]: [] for rank in drawn}
-    for one in wanted:
-        rank, nodes = (one.rank, [one.node]) if isinstance(one, NodeRef) else (one, [])
-        ids.setdefault(index_of[rank], []).extend(nodes)
-    legs = np.array([leg.row for one in runs for leg in one.legs], dtype=np.int64)
-    needed = np.concatenate([legs, *(job.nodes.rows_of(index, own) for index, own in ids.items())])
+    drawn_indexes = [index_of[rank] for rank in drawn]
+    linked_ids: dict[int, list[int]] = {index: [] for index in drawn_indexes}
+    for target in link_targets:
+        if isinstance(target, NodeRef):
+            linked_ids.setdefault(index_of[target.rank], []).append(target.node)
+        else:
+            linked_ids.setdefault(index_of[target], [])
+    leg_rows = np.array([leg.row for shown in runs for leg in shown.legs], dtype=np.int64)
+    linked_rows = [job.nodes.rows_of(index, ids) for index, ids in linked_ids.items()]
+    needed = np.concatenate([leg_rows, *linked_rows])
+    needed = needed[needed != NO_ROW]
     budget = _MOST_EVENTS
-    whole = [index_of[rank] for rank in drawn]
     while True:
-        rows, left_out = chosen_events(job, whole, needed[needed != NO_ROW], place, budget)
-        data = _Writer(report, job, runs, rows, budget / _MOST_EVENTS).data(set(ids), whole)
-        if (size := _size_of(data)) <= _MOST_BYTES or budget < _FEWEST_EVENTS:
+        rows, left_out = chosen_events(job, drawn_indexes, needed, step_index, budget)
+        writer = _Writer(report, job, runs, rows, room=budget / _MOST_EVENTS)
+        data = writer.data(set(linked_ids), drawn_indexes)
+        size = _size_of(data)
+        if size <= _MOST_BYTES or budget < _FEWEST_EVENTS:
             return Timeline(data, _limits(len(drawn), len(job.ranks), left_out, runs[0]))
         budget = int(budget * min(0.9, _MOST_BYTES / size))
 
 
 def _size_of(data: dict[str, Any]) -> int:
-    """As the page holds it: with what HTML could misread escaped."""
+    """Return the size in the page, where each character that HTML could misread takes six."""
     text = json.dumps(data, separators=(",", ":"))
     return len(text) + 5 * sum(map(text.count, "<>&'"))
 
 
 def _limits(drawn: int, ranks: int, events: int, run: ShownRun) -> list[str]:
-    found = []
+    lines = []
     if drawn < ranks:
-        found.append(f"It draws {drawn} of {ranks:,} ranks, and others in outline where a link leads; --ranks chooses.")
+        lines.append(f"It draws {drawn} of {ranks:,} ranks, and others in outline where a link leads; --ranks chooses.")
     if events:
-        found.append(
+        lines.append(
             f"{events:,} short events are left out; --step or fewer --ranks make room, and chakra timeline has all."
         )
     if legs := len(run.all_legs) - len(run.legs):
-        found.append(f"The critical path skips its {legs:,} shortest legs.")
-    if ranks > 1 and (len(run.job.steps) == 1 or run.place == 0):
-        found.append(
+        lines.append(f"The critical path skips its {legs:,} shortest legs.")
+    if ranks > 1 and (len(run.job.steps) == 1 or run.step_index == 0):
+        lines.append(
             "Here each rank starts when it did. The tables play this step behind itself, without that skew, so their "
             "waiting and their critical path can lie on other ranks."
         )
-    return found
+    return lines
 
 
 def _ticks(times: Array) -> Array:
@@ -111,28 +117,28 @@ class _Writer:
         self.bounds = np.searchsorted(rows, job.nodes.first).tolist()
         self.measured = job.start_in_rank[rows] + job.offsets[job.nodes.rank_index(rows)]
 
-    def data(self, wanted: set[int], whole: list[int]) -> dict[str, Any]:
+    def data(self, linked: set[int], drawn: list[int]) -> dict[str, Any]:
         job = self.job
         nodes = self.job.nodes
         rows = self.rows
-        indexes = sorted(wanted.union(nodes.rank_index(rows).tolist()))
-        most = int(self.room * _MOST_CHANGES) // len(whole) + 1
-        strips = [{i: run.strip(i, most if i in whole else _COARSE_STRIP) for i in indexes} for run in self.runs]
-        runs = [self._run(*one) for one in zip(self.runs, self.times, strips, strict=True)]
+        indexes = sorted(linked.union(nodes.rank_index(rows).tolist()))
+        most = int(self.room * _MOST_CHANGES) // len(drawn) + 1
+        strips = [{i: run.strip(i, most if i in drawn else _COARSE_STRIP) for i in indexes} for run in self.runs]
+        runs = [self._run(run, times, strip) for run, times, strip in zip(self.runs, self.times, strips, strict=True)]
         if job.changes:
             runs[0]["label"] = "predicted"
         elif job.is_ours.all():
             times = self.measured, self.measured + nodes.length[rows]
             runs.insert(0, self._run(self.runs[0], times, strips[0], is_measured=True) | {"label": "profiled"})
         lanes, lane_of = np.unique(nodes.lane[rows], return_inverse=True)
-        ids = [nodes.ids[index][rows[self._own(index)] - nodes.first[index]] for index in indexes]
+        ids = [nodes.ids[index][rows[self._of_rank(index)] - nodes.first[index]] for index in indexes]
         data = {
             "tickUs": _TICK / 1000,
             "steps": job.steps.numbers,
-            "shownStep": self.runs[0].place,
+            "shownStep": self.runs[0].step_index,
             "slowest": max(self.report.ranks, key=lambda time: time.step_us).rank,
             "ranks": [
-                {"rank": job.ranks[i], "stage": self.report.ranks[i].stage, "whole": i in whole} for i in indexes
+                {"rank": job.ranks[i], "stage": self.report.ranks[i].stage, "whole": i in drawn} for i in indexes
             ],
             "lanes": [self._lane(lane) for lane in lanes.tolist()],
             "id": _differences(np.concatenate(ids).astype(np.int64) & ((1 << 52) - 1)),  # exact in JavaScript
@@ -140,23 +146,27 @@ class _Writer:
             "name": self._numbered(nodes.name[rows], nodes.names.__getitem__),
             "kind": self._kinds().tolist(),
             "detail": self._details(),
-            "calls": self._calls(),
+            "calls": self._comm_ops(),
             "runs": runs,
         }
         width = max(24, min(600, int(self.room * _TEXT_BUDGET) // len(self.texts)))
         return data | {"texts": [short(text, width) for text in self.texts]}
 
-    def _own(self, index: int) -> slice:
+    def _of_rank(self, index: int) -> slice:
         return slice(*self.bounds[index : index + 2])
 
     def _numbered(self, keys: Array, text_of: Callable[[int], str]) -> list[int]:
-        distinct, places = np.unique(keys, return_inverse=True)
+        distinct, positions = np.unique(keys, return_inverse=True)
         numbers = [self.texts.setdefault(text_of(key), len(self.texts)) for key in distinct.tolist()]
-        return list(np.array(numbers, dtype=np.int64)[places].tolist())
+        return list(np.array(numbers, dtype=np.int64)[positions].tolist())
 
     def _lane(self, lane: int) -> dict[str, Any]:
         lanes = self.job.nodes.lanes
-        kind = "thread" if lanes.on_host[lane] else "worker" if lanes.device[lane] == CPU_DEVICE else "stream"
+        kind = "stream"
+        if lanes.on_host[lane]:
+            kind = "thread"
+        elif lanes.device[lane] == CPU_DEVICE:
+            kind = "worker"
         return {"rank": self.job.ranks[lanes.rank_index[lane]], "kind": kind, "number": str(lanes.number[lane])}
 
     def _kinds(self) -> Array:
@@ -166,44 +176,46 @@ class _Writer:
         return np.select(tests, [_COMM, _SYNC, _STALL, _HOST], _COMPUTE)
 
     def _details(self) -> list[int]:
-        """Its operator, with the shapes, the module and the source line."""
+        """Return each event's text: its operator with the shapes, its module and its source line."""
         nodes = self.job.nodes
         sites = Sites(self.job)
         operators = self.job.operators
-        is_own = nodes.on_host[self.rows] | (nodes.parent[self.rows] == NO_ROW)
-        operator = nodes.operator[np.where(is_own, self.rows, nodes.parent[self.rows])].astype(np.int64)
+        has_operator = nodes.on_host[self.rows] | (nodes.parent[self.rows] == NO_ROW)
+        operator = nodes.operator[np.where(has_operator, self.rows, nodes.parent[self.rows])].astype(np.int64)
 
         def text_of(key: int) -> str:
-            place, site = divmod(key, len(sites.names))
-            shapes = "" if place == NO_ROW else tidy_shapes(operators[place].shapes)
-            return "\t".join([shapes and f"{operators[place].name}: {shapes}", *sites.names[site]]).rstrip()
+            operator_index, site = divmod(key, len(sites.names))
+            shapes = "" if operator_index == NO_ROW else tidy_shapes(operators[operator_index].shapes)
+            return "\t".join([shapes and f"{operators[operator_index].name}: {shapes}", *sites.names[site]]).rstrip()
 
         keys = operator * len(sites.names) + sites.of(self.rows) % len(sites.names)
         return self._numbered(keys, text_of)
 
-    def _calls(self) -> list[list[Any]]:
+    def _comm_ops(self) -> list[list[Any]]:
         job = self.job
         events = np.flatnonzero(self.job.is_comm[self.rows])
-        calls = np.searchsorted(job.comm_ops.node, self.rows[events])
+        comm_ops = np.searchsorted(job.comm_ops.node, self.rows[events])
         collective = np.full(len(job.comm_ops), NO_ROW)
         collective[job.collectives.comm_op] = job.collectives.of_member
         described = {group.name: group.description for info in job.infos for group in info.groups}
         groups = {
-            name: f"{name} {described.get(name, '')}".strip() for name in {call.group for call in job.comm_ops.records}
+            name: f"{name} {described.get(name, '')}".strip()
+            for name in {comm_op.group for comm_op in job.comm_ops.records}
         }
         groups |= {
             name: f"{groups[name]} (ranks {short(rank_list(job.members[name]))})"
             for name in groups.keys() & job.members
         }
-        found = []
-        for event, call in zip(events.tolist(), calls.tolist(), strict=True):
-            record = job.comm_ops.records[call]
-            kind = record.kind + (
-                f" {'to' if record.kind == 'send' else 'from'} rank {record.peer}" * (record.peer >= 0)
-            )
+        entries = []
+        for event, comm_op in zip(events.tolist(), comm_ops.tolist(), strict=True):
+            record = job.comm_ops.records[comm_op]
+            kind = record.kind
+            if record.peer >= 0:
+                direction = "to" if record.kind == "send" else "from"
+                kind += f" {direction} rank {record.peer}"
             texts = (self.texts.setdefault(text, len(self.texts)) for text in (kind, groups[record.group]))
-            found.append([event, *texts, record.bytes, int(collective[call]), bool(record.batch)])
-        return found
+            entries.append([event, *texts, record.bytes, int(collective[comm_op]), bool(record.batch)])
+        return entries
 
     def _run(
         self,
@@ -214,29 +226,30 @@ class _Writer:
     ) -> dict[str, Any]:
         """The profiled run borrows its outlines, its waiting and its critical path from the replay."""
         job = self.job
-        (start, end) = map(_ticks, times)
+        start = _ticks(times[0])
+        end = _ticks(times[1])
 
         def shown(index: int, replayed: Array) -> Array:
             if not is_measured:
                 return _ticks(replayed)
-            own = self._own(index)
-            is_event = ~is_any_of(job.nodes.role[self.rows[own]], *FILLERS)
-            return _ticks(as_profiled(replayed, self.times[0][0][own][is_event], self.measured[own][is_event]))
+            of_rank = self._of_rank(index)
+            is_event = ~is_any_of(job.nodes.role[self.rows[of_rank]], *FILLERS)
+            return _ticks(as_profiled(replayed, self.times[0][0][of_rank][is_event], self.measured[of_rank][is_event]))
 
-        calls = np.searchsorted(job.comm_ops.node, self.rows[job.is_comm[self.rows]])
-        last = np.append(job.ranks, NO_ROW)[run.last_to_arrive[calls]]
-        legs = [
-            [event, leg.nodes, *shown(int(job.nodes.rank_index(np.array(leg.row))), np.array(leg[2:])).tolist()]
-            for leg, event in zip(
-                run.legs, positions_in(self.rows, np.array([leg.row for leg in run.legs])).tolist(), strict=True
-            )
-        ]
+        comm_ops = np.searchsorted(job.comm_ops.node, self.rows[job.is_comm[self.rows]])
+        last = np.append(job.ranks, NO_ROW)[run.last_to_arrive[comm_ops]]
+        leg_events = positions_in(self.rows, np.array([leg.row for leg in run.legs])).tolist()
+        legs = []
+        for leg, event in zip(run.legs, leg_events, strict=True):
+            rank_index = int(job.nodes.rank_index(np.array(leg.row)))
+            leg_start, leg_end = shown(rank_index, np.array([leg.start, leg.end])).tolist()
+            legs.append([event, leg.nodes, leg_start, leg_end])
         return {
             "label": run.label,
             "start": _differences(start),
             "length": (end - start).tolist(),
-            "waiting": _ticks(run.schedule.waiting[calls]).tolist(),
-            "transfer": _ticks(run.schedule.timing.transfer[calls]).tolist(),
+            "waiting": _ticks(run.schedule.waiting[comm_ops]).tolist(),
+            "transfer": _ticks(run.schedule.timing.transfer[comm_ops]).tolist(),
             "last": last.tolist(),
             "legs": legs,
             "strips": [[_differences(shown(index, at)), kinds.tolist()] for index, (at, kinds) in strips.items()],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
+from chakra_tools.analysis.memory import RankMemory
 from chakra_tools.analysis.report import Report
 from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.model.job import Job
@@ -22,9 +23,9 @@ _WORTH_SHOWING = 0.25  # of a GPU's memory
 
 
 def plots_of(report: Report, job: Job) -> dict[str, Plot]:
-    """By the key of the table that each goes with."""
-    found = {"families": _roofline(report), "sizes": _messages(report), "memory": _memory(report, job)}
-    return {key: plot for key, plot in found.items() if plot}
+    """Return the plots, by the key of the table that each goes with."""
+    plots = {"families": _roofline(report), "sizes": _messages(report), "memory": _memory(report, job)}
+    return {key: plot for key, plot in plots.items() if plot}
 
 
 def _radius(share: float) -> float:
@@ -35,24 +36,24 @@ def _roofline(report: Report) -> Plot | None:
     costed = [(work, work.tflops, work.tb_per_s) for work in report.shapes if work.tflops and work.tb_per_s]
     if not costed:
         return None
+    longest_us = costed[0][0].time_us
     families: dict[str, list[Dot]] = defaultdict(list)
     for work, tflops, tb_per_s in costed[:_MOST_DOTS]:
         title = f"{short(work.operator)} {short(tidy_shapes(work.shapes))}: {time_of(work.time_us)}"
         title += f", {rate_of(tflops)} TFLOP/s, {rate_of(tb_per_s)} TB/s"
         family = work.family if work.family in families or len(families) < _MOST_SERIES else "the rest"
-        families[family].append(
-            Dot(tflops / tb_per_s, tflops, title, work.place, _radius(work.time_us / costed[0][0].time_us))
-        )
+        radius = _radius(work.time_us / longest_us)
+        families[family].append(Dot(x=tflops / tb_per_s, y=tflops, title=title, place=work.place, radius=radius))
     series = [Series(*item) for item in families.items()]
     x = Axis("FLOPs a byte", is_log=True)
     if limits := report.limits:
         ridges = {dtype: rate / limits.tb_per_s for dtype, rate in limits.tflops.items()}
-        x.fit([*(dot.x for one in series for dot in one.dots), *ridges.values()])
+        x.fit([*(dot.x for line in series for dot in line.dots), *ridges.values()])
         left = x.ticks[0]
         right = x.ticks[-1]
         for dtype, ridge in ridges.items() or [("memory", right)]:
             corners = (left, left), (ridge, ridge), (right, ridge)
-            dots = [Dot(at, height * limits.tb_per_s, radius=0) for at, height in corners]
+            dots = [Dot(intensity, height * limits.tb_per_s, radius=0) for intensity, height in corners]
             series.append(Series(f"{dtype} limit", dots, "dashed"))
     title = f"Roofline: the {min(len(costed), _MOST_DOTS)} costliest shapes; a larger dot takes more time"
     return Plot(title, x, Axis("TFLOP/s", is_log=True), series)
@@ -60,26 +61,28 @@ def _roofline(report: Report) -> Plot | None:
 
 def _messages(report: Report) -> Plot | None:
     kinds: dict[str, list[Dot]] = defaultdict(list)
-    for calls in report.message_sizes[:_MOST_DOTS]:
-        if calls.bytes and (rate := calls.bus_bandwidth_gbs):
-            each = calls.bytes / calls.calls
-            bound = "at least " * (not calls.waiting_known)
-            title = f"{calls.kind} in {short(group_of(calls))}: {calls.calls:,} of {size(each)}"
+    for traffic in report.message_sizes[:_MOST_DOTS]:
+        if traffic.bytes and (rate := traffic.bus_bandwidth_gbs):
+            message_bytes = traffic.bytes / traffic.calls
+            bound = "" if traffic.waiting_known else "at least "
+            title = f"{traffic.kind} in {short(group_of(traffic))}: {traffic.calls:,} of {size(message_bytes)}"
             title += f", {bound}{rate_of(rate)} GB/s"
-            kinds[calls.kind].append(Dot(each, rate, title, calls.place, 4.5, is_hollow=bool(bound)))
+            dot = Dot(x=message_bytes, y=rate, title=title, place=traffic.place, radius=4.5, is_hollow=bool(bound))
+            kinds[traffic.kind].append(dot)
     if not kinds:
         return None
     series = [Series(*item) for item in kinds.items()]
     x = Axis("bytes a call", is_log=True, write=_round_size)
-    x.fit([dot.x for one in series for dot in one.dots])
+    x.fit([dot.x for line in series for dot in line.dots])
     links = (
         {"within a node": report.limits.link_gbs, "between nodes": report.limits.network_gbs} if report.limits else {}
     )
     for name, rate in links.items():
         if rate:
             series.append(Series(f"link {name}", [Dot(x.ticks[end], rate, radius=0) for end in (0, -1)], "dashed"))
-    is_bound = any(dot.is_hollow for one in series for dot in one.dots)
-    title = "Bus bandwidth by message size" + "; a hollow dot is at least that" * is_bound
+    title = "Bus bandwidth by message size"
+    if any(dot.is_hollow for line in series for dot in line.dots):
+        title += "; a hollow dot is at least that"
     return Plot(title, x, Axis("GB/s", is_log=True), series)
 
 
@@ -88,27 +91,39 @@ def _round_size(count: float) -> str:
 
 
 def _memory(report: Report, job: Job) -> Plot | None:
-    """Of the fullest ranks that differ."""
-    unlike = {f"{one.peak_bytes:.2e}": one for one in reversed(fullest_first(report.memory))}
-    shown = fullest_first(list(unlike.values()))[:_MOST_CURVES]
+    """Plot the fullest ranks whose peaks differ."""
+    by_peak = {f"{memory.peak_bytes:.2e}": memory for memory in reversed(fullest_first(report.memory))}
+    shown = fullest_first(list(by_peak.values()))[:_MOST_CURVES]
     series = []
-    for one in shown:
-        index = job.ranks.index(one.rank)
-        curve = memory.curve if (memory := job.infos[index].memory) else []
-        rows = job.nodes.rows_of(index, [node for node, _ in curve])
-        dots = list[Dot]()
-        points = [
-            (job.start_in_rank[row] / 1e6, *point) for row, point in zip(rows, curve, strict=True) if row != NO_ROW
-        ]
-        for time, node, used in sorted(points):
-            dots += [Dot(time, dots[-1].y, radius=0)] if dots else []
-            is_peak = NodeRef(one.rank, node) == one.place
-            dots.append(Dot(time, used, f"peak: {size(used)}", one.place) if is_peak else Dot(time, used, radius=0))
-        series += [Series(f"rank {one.rank}", dots, "solid")] if dots else []
+    for memory in shown:
+        dots = _memory_curve(memory, job)
+        if dots:
+            series.append(Series(f"rank {memory.rank}", dots, "solid"))
     if not series:
         return None
     x = Axis("ms")
-    x.fit([dot.x for one in series for dot in one.dots])
-    if (room := shown[0].capacity_bytes) and (shown[0].peak_bytes or 0) > _WORTH_SHOWING * room:
-        series.append(Series("the GPU's room", [Dot(x.ticks[end], room, radius=0) for end in (0, -1)], "dashed"))
+    x.fit([dot.x for line in series for dot in line.dots])
+    capacity = shown[0].capacity_bytes
+    if capacity and (shown[0].peak_bytes or 0) > _WORTH_SHOWING * capacity:
+        series.append(Series("the GPU's room", [Dot(x.ticks[end], capacity, radius=0) for end in (0, -1)], "dashed"))
     return Plot("Memory over time", x, Axis("memory", write=_round_size), series)
+
+
+def _memory_curve(memory: RankMemory, job: Job) -> list[Dot]:
+    index = job.ranks.index(memory.rank)
+    recorded = job.infos[index].memory
+    curve = recorded.curve if recorded else []
+    rows = job.nodes.rows_of(index, [node for node, _ in curve])
+    points = []
+    for row, (node, used) in zip(rows, curve, strict=True):
+        if row != NO_ROW:
+            points.append((job.start_in_rank[row] / 1e6, node, used))
+    dots: list[Dot] = []
+    for time_ms, node, used in sorted(points):
+        if dots:
+            dots.append(Dot(time_ms, dots[-1].y, radius=0))  # the corner of the stair
+        if NodeRef(memory.rank, node) == memory.place:
+            dots.append(Dot(time_ms, used, title=f"peak: {size(used)}", place=memory.place))
+        else:
+            dots.append(Dot(time_ms, used, radius=0))
+    return dots

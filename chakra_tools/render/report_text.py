@@ -17,9 +17,18 @@ _MOST_STEPS = 20
 
 
 def headline(report: Report) -> str:
-    steps = report.of_steps
-    which = f"step {steps[0]}" if len(steps) == 1 else f"the mean of steps {rank_list(steps)}"
-    return f"Step time: {time_of(report.step_us)} ({which}, of {len(report.steps):,} in the trace)"
+    return f"Step time: {time_of(report.step_us)} ({_which_steps(report)})"
+
+
+def _which_steps(report: Report) -> str:
+    chosen = report.of_steps
+    count = len(report.steps)
+    verb = "predicted" if report.trust.changes else "traced"
+    if count == 1:
+        return f"step {chosen[0]}, the only step {verb}"
+    if len(chosen) == 1:
+        return f"step {chosen[0]}; {count:,} steps were {verb}"
+    return f"the mean of steps {rank_list(chosen)}; {count:,} steps were {verb}"
 
 
 def profiler_line(report: Report) -> str:
@@ -54,8 +63,13 @@ def trust_lines(trust: Trust) -> list[str]:
 
 
 def summary(report: Report) -> Iterator[str]:
-    yield from (report.verdict.text, "", headline(report), *filter(None, [profiler_line(report)]))
-    yield from ("", "Findings (predictions)")
+    yield report.verdict.text
+    yield ""
+    yield headline(report)
+    if warning := profiler_line(report):
+        yield warning
+    yield ""
+    yield "Findings (predictions)"
     for number, finding in enumerate(report.findings, 1):
         yield f"{number}. {finding.text}"
         yield from (f"     warning: {warning}" for warning in finding.warnings)

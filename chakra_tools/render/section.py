@@ -45,14 +45,16 @@ def size_of(count: float | None) -> Figure:
 def rate_of(rate: float | None) -> Figure:
     if rate is None:
         return NONE
-    return Figure(f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" if rate >= 1 else f"{rate:.3f}", rate)
+    if rate >= 100:
+        return Figure(f"{rate:,.0f}", rate)
+    return Figure(f"{rate:.3g}" if rate >= 1 else f"{rate:.3f}", rate)
 
 
 def at_least(figure: Figure, is_bound: bool = True) -> Figure:
     return Figure(f"at least {figure}", figure.value) if is_bound and figure.value is not None else figure
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Section:
     key: str
     title: str
@@ -68,9 +70,26 @@ class Section:
         left_out = self.left_out + max(0, len(self.rows) - most)
         return replace(self, rows=self.rows[:most], places=self.places[:most], left_out=left_out)
 
+    def without_column(self, name: str) -> Section:
+        index = self.header.index(name)
+
+        def shortened(cells: Sequence[str]) -> list[str]:
+            return [*cells[:index], *cells[index + 1 :]]
+
+        bar_column = self.bar_column
+        if bar_column is not None and bar_column > index:
+            bar_column -= 1
+        return replace(
+            self,
+            header=shortened(self.header),
+            rows=[shortened(row) for row in self.rows],
+            footer=shortened(self.footer),
+            bar_column=bar_column,
+        )
+
     def as_text(self, most: int = FOLDED_ROWS) -> Iterator[str | Table]:
         shown = self.cut(most)
-        rows = [*shown.rows, *filter(None, [self.footer])]
+        rows = [*shown.rows, self.footer] if self.footer else shown.rows
         yield from ("", self.title, self.lead)
         yield Table(self.header, [[*map(short, row)] for row in rows])
         if shown.left_out:

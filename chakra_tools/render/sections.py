@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 from statistics import fmean
 
 from chakra_tools.analysis.breakdown import RankTime
@@ -37,55 +37,64 @@ PARTS = {
 }
 
 
+_COST_COLUMNS = "waiting", "transfer", "bus bandwidth"
+
+
 def parts_of(time: RankTime) -> dict[str, float]:
     bubble = time.phases_us.get("bubble", 0)
     transfer = time.exposed_comm_us - time.waiting_us
-    busy = time.compute_us, time.overlapped_comm_us, transfer, time.waiting_us - bubble, bubble
-    return dict(zip(PARTS, (*busy, *time.idle_us.values()), strict=True))
+    busy = [time.compute_us, time.overlapped_comm_us, transfer, time.waiting_us - bubble, bubble]
+    return dict(zip(PARTS, [*busy, *time.idle_us.values()], strict=True))
 
 
 def parts_in(report: Report) -> dict[str, str]:
-    """The labels of those that take any time."""
+    """Return the labels of the parts that take any time."""
     totals: Counter[str] = Counter()
     for time in report.ranks:
         totals.update(parts_of(time))
     labels = {part: label for part, label in PARTS.items() if totals[part] > 0 or part == "compute"}
-    if "transfer" in labels and not all(calls.waiting_known for calls in report.collectives):
+    if "transfer" in labels and not all(traffic.waiting_known for traffic in report.collectives):
         labels["transfer"] = "exposed comm."
     return labels
 
 
 def extremes(times: list[RankTime], most: int) -> list[RankTime]:
+    """Return the ranks with the least and the most exposed communication, `most` in all."""
+    if len(times) <= most:
+        return times
     by_exposure = sorted(times, key=lambda time: time.exposed_comm_us)
-    kept = by_exposure[: most // 2] + by_exposure[-most // 2 :]
-    return times if len(times) <= most else sorted(kept, key=lambda time: time.rank)
+    both_ends = by_exposure[: most // 2] + by_exposure[-most // 2 :]
+    return sorted(both_ends, key=lambda time: time.rank)
 
 
 def _ranks(report: Report, most: int) -> Section:
     times = report.ranks
     labels = parts_in(report)
     shown = extremes(times, most)
-    has_stages = times[0].stage is not None
 
     def figures(time: RankTime) -> list[float]:
-        return [time.step_us, *map(parts_of(time).__getitem__, labels)]
+        parts = parts_of(time)
+        return [time.step_us, *(parts[part] for part in labels)]
 
     lead = "The parts add up to the step."
-    if not all(calls.waiting_known for calls in report.collectives):
+    if not all(traffic.waiting_known for traffic in report.collectives):
         lead += " Some peers were not traced, so communication includes an unknown time of waiting for them."
-    if shown is not times:
+    if len(shown) < len(times):
         lead += " Shown: the ranks with the least and the most exposed communication."
-    means = map(fmean, zip(*map(figures, times), strict=True))
-    return Section(
-        "ranks",
-        "Where each rank's step goes",
-        lead,
-        ["rank", *["stage"] * has_stages, "step", *labels.values()],
-        [[Figure(str(t.rank), t.rank), *[count_of(t.stage)] * has_stages, *map(time_of, figures(t))] for t in shown],
-        [time.rank for time in shown],
+    means = [fmean(column) for column in zip(*map(figures, times), strict=True)]
+    section = Section(
+        key="ranks",
+        title="Where each rank's step goes",
+        lead=lead,
+        header=["rank", "stage", "step", *labels.values()],
+        rows=[
+            [Figure(str(time.rank), time.rank), count_of(time.stage), *map(time_of, figures(time))] for time in shown
+        ],
+        places=[time.rank for time in shown],
         left_out=len(times) - len(shown),
-        footer=["mean", *[NONE] * has_stages, *map(time_of, means)] if len(times) > 1 else (),
+        footer=["mean", NONE, *map(time_of, means)] if len(times) > 1 else (),
     )
+    return section.without_column("stage") if times[0].stage is None else section
 
 
 def _phases(report: Report) -> Section:
@@ -95,25 +104,25 @@ def _phases(report: Report) -> Section:
     if not report.has_backward:
         lead += " This trace has no backward pass."
     return Section(
-        "phases",
-        "Phases",
-        lead,
-        ("phase", "time", "share"),
-        [(one.phase, time_of(one.time_us), share_of(one.share)) for one in report.phases],
-        [one.place for one in report.phases],
+        key="phases",
+        title="Phases",
+        lead=lead,
+        header=("phase", "time", "share"),
+        rows=[(phase.phase, time_of(phase.time_us), share_of(phase.share)) for phase in report.phases],
+        places=[phase.place for phase in report.phases],
         bar_column=1,
     )
 
 
 def _steps(report: Report) -> Section:
     return Section(
-        "steps",
-        "Each step",
-        "On the slowest rank, from the end of the step before. The first counts from its own start.",
-        ("step", "profiled", "simulated"),
-        [
-            (Figure(str(one.step), one.step), time_of(one.profiled_us), time_of(one.simulated_us))
-            for one in report.steps
+        key="steps",
+        title="Each step",
+        lead="On the slowest rank, from the end of the step before. The first counts from its own start.",
+        header=("step", "profiled", "simulated"),
+        rows=[
+            (Figure(str(step.step), step.step), time_of(step.profiled_us), time_of(step.simulated_us))
+            for step in report.steps
         ],
         bar_column=2,
     )
@@ -122,97 +131,119 @@ def _steps(report: Report) -> Section:
 def _path(report: Report) -> Section:
     path = report.critical_path
     kinds = ("host", "compute", "communication", "stall")
-    mix = ", ".join(f"{sum(p.share for p in path if p.kind == kind):.0%} {kind}" for kind in kinds)
+    mix = ", ".join(f"{sum(part.share for part in path if part.kind == kind):.0%} {kind}" for kind in kinds)
     return Section(
-        "path",
-        "The critical path",
-        f"Through the slowest rank's step: {mix}.",
-        ("operator", "kind", "time", "share", "ranks"),
-        [(p.operator, p.kind, time_of(p.time_us), share_of(p.share), short(rank_list(p.ranks), 24)) for p in path],
-        [share.place for share in path],
+        key="path",
+        title="The critical path",
+        lead=f"Through the slowest rank's step: {mix}.",
+        header=("operator", "kind", "time", "share", "ranks"),
+        rows=[
+            (part.operator, part.kind, time_of(part.time_us), share_of(part.share), short(rank_list(part.ranks), 24))
+            for part in path
+        ],
+        places=[part.place for part in path],
         bar_column=2,
     )
 
 
 def _stragglers(report: Report) -> Section:
     return Section(
-        "stragglers",
-        "Who arrives last",
-        "At collectives and transfers, and what the others lose in all. A late rank is not always a slow one.",
-        ("rank", "times last", "others lose", "waits itself", "step in communication"),
-        [
+        key="stragglers",
+        title="Who arrives last",
+        lead="At collectives and transfers, and what the others lose in all. A late rank is not always a slow one.",
+        header=("rank", "times last", "others lose", "waits itself", "step in communication"),
+        rows=[
             (
-                Figure(str(one.rank), one.rank),
-                count_of(one.times_last),
-                time_of(one.others_lose_us),
-                time_of(one.waiting_us),
-                share_of(one.in_communication),
+                Figure(str(straggler.rank), straggler.rank),
+                count_of(straggler.times_last),
+                time_of(straggler.others_lose_us),
+                time_of(straggler.waiting_us),
+                share_of(straggler.in_communication),
             )
-            for one in report.stragglers
+            for straggler in report.stragglers
         ],
-        [one.place or one.rank for one in report.stragglers],
+        places=[straggler.place or straggler.rank for straggler in report.stragglers],
         bar_column=2,
     )
 
 
-def group_of(calls: GroupTraffic) -> str:
-    return f"{calls.group} {calls.description}".strip() or "unknown"
+def group_of(traffic: GroupTraffic) -> str:
+    return f"{traffic.group} {traffic.description}".strip() or "unknown"
 
 
-def _costs(calls: GroupTraffic) -> list[Figure]:
-    rate = calls.bus_bandwidth_gbs
+def _costs(traffic: GroupTraffic) -> list[Figure]:
+    rate = traffic.bus_bandwidth_gbs
     bandwidth = NONE if rate is None else Figure(f"{size(rate * 1e9)}/s", rate)
-    waiting = time_of(calls.waiting_us) if calls.waiting_known else UNKNOWN
-    return [waiting, time_of(calls.transfer_us), at_least(bandwidth, not calls.waiting_known)]
+    waiting = time_of(traffic.waiting_us) if traffic.waiting_known else UNKNOWN
+    return [waiting, time_of(traffic.transfer_us), at_least(bandwidth, not traffic.waiting_known)]
 
 
-def _collectives(report: Report) -> Iterator[Section]:
+def _collectives(report: Report) -> Section:
     lead = "By group and type; figures are for one rank, on average."
-    if not all(calls.waiting_known for calls in report.collectives):
+    if not all(traffic.waiting_known for traffic in report.collectives):
         lead += " Where peers were not traced, the transfer includes waiting for them."
-    costs = "waiting", "transfer", "bus bandwidth"
-    yield Section(
-        "collectives",
-        "Collectives and transfers",
-        lead,
-        ("group", "type", "ranks", "calls", "bytes", *costs),
-        [
-            (group_of(c), c.kind, count_of(c.ranks or None), count_of(c.calls), size_of(c.bytes), *_costs(c))
-            for c in report.collectives
-        ],
-        [calls.place for calls in report.collectives],
+    rows: list[Sequence[str]] = []
+    for traffic in report.collectives:
+        amounts = [count_of(traffic.ranks or None), count_of(traffic.calls), size_of(traffic.bytes)]
+        rows.append([group_of(traffic), traffic.kind, *amounts, *_costs(traffic)])
+    return Section(
+        key="collectives",
+        title="Collectives and transfers",
+        lead=lead,
+        header=("group", "type", "ranks", "calls", "bytes", *_COST_COLUMNS),
+        rows=rows,
+        places=[traffic.place for traffic in report.collectives],
         bar_column=6,
     )
-    sized = [calls for calls in report.message_sizes if calls.bytes is not None]
-    link = f" The link within a node carries {report.limits.link_gbs:,.0f} GB/s." if report.limits else ""
-    yield Section(
-        "sizes",
-        "Messages by size",
-        f"Small messages are bound by latency, and large ones by the link.{link}",
-        ("group", "type", "bytes a call", "calls", *costs),
-        [(group_of(c), c.kind, size_of((c.bytes or 0) / c.calls), count_of(c.calls), *_costs(c)) for c in sized],
-        [calls.place for calls in sized],
+
+
+def _message_sizes(report: Report) -> Section:
+    lead = "Small messages are bound by latency, and large ones by the link."
+    if report.limits:
+        lead += f" The link within a node carries {report.limits.link_gbs:,.0f} GB/s."
+    sized = [traffic for traffic in report.message_sizes if traffic.bytes is not None]
+    rows: list[Sequence[str]] = []
+    for traffic in sized:
+        message_size = size_of((traffic.bytes or 0) / traffic.calls)
+        rows.append([group_of(traffic), traffic.kind, message_size, count_of(traffic.calls), *_costs(traffic)])
+    return Section(
+        key="sizes",
+        title="Messages by size",
+        lead=lead,
+        header=("group", "type", "bytes a call", "calls", *_COST_COLUMNS),
+        rows=rows,
+        places=[traffic.place for traffic in sized],
         bar_column=5,
     )
 
 
 def _syncs(report: Report) -> Section:
-    has_source = any(spot.source for spot in report.host_syncs)
-    return Section(
-        "syncs",
-        "Blocking host syncs",
-        "Calls and time are for one rank, on average.",
-        ("operator", "call", *["source"] * has_source, "calls", "blocked"),
-        [
-            (s.name, s.detail, *[s.source] * has_source, count_of(s.calls_per_rank), time_of(s.time_us))
-            for s in report.host_syncs
+    syncs = report.host_syncs
+    section = Section(
+        key="syncs",
+        title="Blocking host syncs",
+        lead="Calls and time are for one rank, on average.",
+        header=("operator", "call", "source", "calls", "blocked"),
+        rows=[
+            (sync.name, sync.detail, sync.source, count_of(sync.calls_per_rank), time_of(sync.time_us))
+            for sync in syncs
         ],
-        [spot.place for spot in report.host_syncs],
-        bar_column=3 + has_source,
+        places=[sync.place for sync in syncs],
+        bar_column=4,
     )
+    return section if any(sync.source for sync in syncs) else section.without_column("source")
 
 
 def sections(report: Report, most_ranks: int) -> list[Section]:
-    found = [_ranks(report, most_ranks), _phases(report), _steps(report), _path(report)]
-    found += [_stragglers(report).cut(most_ranks), *_collectives(report), _syncs(report)]
-    return [section for section in (*found, *work_sections(report, most_ranks)) if section.rows]
+    all_sections = [
+        _ranks(report, most_ranks),
+        _phases(report),
+        _steps(report),
+        _path(report),
+        _stragglers(report).cut(most_ranks),
+        _collectives(report),
+        _message_sizes(report),
+        _syncs(report),
+        *work_sections(report, most_ranks),
+    ]
+    return [section for section in all_sections if section.rows]

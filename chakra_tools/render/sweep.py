@@ -25,7 +25,9 @@ AXIS_NAMES = {
 
 def setting(point: Point, axis: str) -> str:
     value = getattr(point, axis)
-    return NONE if value is None else value if isinstance(value, str) else Figure(f"{value:,.10g}", value)
+    if value is None:
+        return NONE
+    return value if isinstance(value, str) else Figure(f"{value:,.10g}", value)
 
 
 def section_of(sweep: Sweep) -> Section:
@@ -37,7 +39,7 @@ def section_of(sweep: Sweep) -> Section:
             *map(time_of, (point.step_us, *point.step_range_us)),
             Figure(f"{point.scaling_efficiency:.0%}", point.scaling_efficiency),
             f"{point.limited_by} ({point.limit_share:.0%})",
-            *[{True: "yes", False: "NO", None: "unknown"}[point.fits]] * has_memory,
+            {True: "yes", False: "NO", None: "unknown"}[point.fits],
         )
         for point in sweep.points
     ]
@@ -48,10 +50,11 @@ def section_of(sweep: Sweep) -> Section:
         "high",
         "efficiency",
         "limited by",
-        *["fits"] * has_memory,
+        "fits",
     )
     lead = "Efficiency is the step with as many ranks as were traced, on the same machine, over this step."
-    return Section("points", "Each point", lead, header, rows, bar_column=len(axes))
+    section = Section(key="points", title="Each point", lead=lead, header=header, rows=rows, bar_column=len(axes))
+    return section if has_memory else section.without_column("fits")
 
 
 def as_table(sweep: Sweep) -> Table:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 from chakra_tools.analysis.sweep import MOST_POINTS, Point, Sweep
@@ -24,12 +25,19 @@ def write_sweep_page(sweep: Sweep, path: PathLike) -> None:
 
 
 def _label(point: Point, axes: list[str]) -> str:
-    named = (setting(point, axis) + f" {AXIS_NAMES[axis]}" * (axis != "gpu") for axis in axes)
-    return short(", ".join(named))
+    settings = []
+    for axis in axes:
+        value = setting(point, axis)
+        settings.append(value if axis == "gpu" else f"{value} {AXIS_NAMES[axis]}")
+    return short(", ".join(settings))
 
 
 def _plots(sweep: Sweep) -> tuple[list[Plot], int]:
-    """The ranks, or else the setting with the most values, go across. The next makes lines, and the rest make plots."""
+    """Return the plots, and how many points they leave out.
+
+    The x axis is the ranks, or else the setting with the most values. The next setting gives a line for each of its
+    values, and the rest give a plot for each of theirs.
+    """
     values = {axis: list(dict.fromkeys(getattr(point, axis) for point in sweep.points)) for axis in sweep.axes}
     varied = sorted((axis for axis in values if len(values[axis]) > 1), key=lambda axis: -len(values[axis]))
     if not varied:
@@ -44,8 +52,9 @@ def _plots(sweep: Sweep) -> tuple[list[Plot], int]:
     for title, lines in list(panels.items())[:_MOST_PLOTS]:
         shown = dict(list(lines.items())[:_MOST_SERIES])
         drawn += sum(map(len, shown.values()))
-        for figure in ("Step time", "Scaling efficiency")[: 1 + (across == "ranks")]:
-            plots.append(_plot(figure, title, shown, across, values[across]))
+        plots.append(_plot("Step time", title, shown, across, values[across]))
+        if across == "ranks":
+            plots.append(_plot("Scaling efficiency", title, shown, across, values[across]))
     return plots, len(sweep.points) - drawn
 
 
@@ -53,20 +62,24 @@ def _plot(figure: str, title: str, lines: dict[str, list[Point]], across: str, v
     """Settings stand evenly apart, in order."""
     order = values if across == "gpu" else sorted(values, key=lambda value: float(str(value or 0)))
     labels = {order.index(getattr(point, across)): setting(point, across) for line in lines.values() for point in line}
-    ticks = [
-        -0.5,
-        *list(range(len(order)))[:: -(-len(order) // (5 if across == "gpu" else _MOST_TICKS))],
-        len(order) - 0.5,
-    ]
+    most_ticks = 5 if across == "gpu" else _MOST_TICKS
+    stride = math.ceil(len(order) / most_ticks)
+    ticks = [-0.5, *range(0, len(order), stride), len(order) - 0.5]
     x = Axis(AXIS_NAMES[across], write=lambda at: short(labels.get(at, ""), 15), ticks=ticks)  # type: ignore[call-overload]
 
     def dot(point: Point) -> Dot:
-        at, low, high = order.index(getattr(point, across)), *(us / 1000 for us in point.step_range_us)
+        position = order.index(getattr(point, across))
         text = f"{_label(point, [across])}: {time_of(point.step_us)}, limited by {point.limited_by}"
-        text += ", does not fit" * (point.fits is False)
-        y, y_range = (point.step_us / 1000, (low, high)) if figure == "Step time" else (point.scaling_efficiency, None)
-        return Dot(at, y, text, is_hollow=point.fits is False, y_range=y_range)
+        is_too_large = point.fits is False
+        if is_too_large:
+            text += ", does not fit"
+        if figure != "Step time":
+            return Dot(position, point.scaling_efficiency, text, is_hollow=is_too_large)
+        low_us, high_us = point.step_range_us
+        y_range = low_us / 1000, high_us / 1000
+        return Dot(position, point.step_us / 1000, text, is_hollow=is_too_large, y_range=y_range)
 
-    series = [Series(label, sorted(map(dot, line)), "solid" * (across != "gpu")) for label, line in lines.items()]
+    style = "" if across == "gpu" else "solid"
+    series = [Series(label, sorted(map(dot, line)), style) for label, line in lines.items()]
     y = Axis("ms") if figure == "Step time" else Axis("efficiency", write="{:.0%}".format)
     return Plot(f"{figure}, at {title}" if title else figure, x, y, series)

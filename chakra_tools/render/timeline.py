@@ -22,33 +22,32 @@ _PATH_TRACK = 0
 _ROLES = [role.name.lower() for role in Role]
 
 
-def measured_events(job: Job, schedule: Schedule, place: int | None) -> Iterator[Event]:
-    return _nested(job, schedule, job.start_in_rank, job.nodes.length).events(place)
+def measured_events(job: Job, schedule: Schedule, step_index: int | None) -> Iterator[Event]:
+    return _nested(job, schedule, job.start_in_rank, job.nodes.length).events(step_index)
 
 
-def replayed_events(job: Job, schedule: Schedule, place: int | None) -> Iterator[Event]:
-    return _nested(job, schedule, *event_times(schedule, range(len(job.ranks)))).events(place)
+def replayed_events(job: Job, schedule: Schedule, step_index: int | None) -> Iterator[Event]:
+    return _nested(job, schedule, *event_times(schedule, range(len(job.ranks)))).events(step_index)
 
 
-def logged_events(job: Job, schedule: Schedule, place: int | None) -> Iterator[Event]:
-    """Each node as ASTRA-sim ran it, gaps too."""
-    return _Timeline(job, schedule, schedule.start(np.arange(len(job.nodes))), schedule.end, with_gaps=True).events(
-        place
-    )
+def logged_events(job: Job, schedule: Schedule, step_index: int | None) -> Iterator[Event]:
+    """Yield each node as ASTRA-sim ran it, gaps too."""
+    start = schedule.start(np.arange(len(job.nodes)))
+    return _Timeline(job, schedule, start, schedule.end, with_gaps=True).events(step_index)
 
 
-def drawn_rows(job: Job, rank_index: int, place: int | None, with_gaps: bool = False) -> Array:
-    """A gap belongs to no event, and would not nest."""
-    own = job.nodes.by_rank[rank_index]
-    drawn = ~is_any_of(job.nodes.role[own], Role.GAP, Role.END) | with_gaps
-    if place is not None:
-        drawn &= job.steps.of_node[own] == place
-    drawn_rows: Array = own.start + np.flatnonzero(drawn)
-    return drawn_rows
+def drawn_rows(job: Job, rank_index: int, step_index: int | None, with_gaps: bool = False) -> Array:
+    """Return a rank's rows to draw. Gaps are left out by default: they belong to no event, and would not nest."""
+    of_rank = job.nodes.by_rank[rank_index]
+    is_drawn = ~is_any_of(job.nodes.role[of_rank], Role.GAP, Role.END) | with_gaps
+    if step_index is not None:
+        is_drawn &= job.steps.of_node[of_rank] == step_index
+    rows: Array = of_rank.start + np.flatnonzero(is_drawn)
+    return rows
 
 
 def _nested(job: Job, schedule: Schedule, start: Array, length: Array) -> _Timeline:
-    """Rounding can leave a child past its parent's end."""
+    """Return the timeline with each child cut at its parent's end, which rounding can make it pass."""
     nodes = job.nodes
     start = start + np.repeat(job.offsets, np.diff(nodes.first))
     end = start + length
@@ -66,15 +65,15 @@ class _Timeline:
     end: Array  # NEVER for a node that did not run
     with_gaps: bool = False
 
-    def events(self, place: int | None) -> Iterator[Event]:
+    def events(self, step_index: int | None) -> Iterator[Event]:
         job = self.job
-        path = path_in_window(self.job, self.schedule, place)
+        path = path_in_window(self.job, self.schedule, step_index)
         path = Path(*(column[path.end > path.start] for column in path))
         is_critical = np.zeros(len(job.nodes), dtype=bool)
         arrows = itertools.count(1)
         is_critical[path.row] = True
         for index, rank in enumerate(tracked(job.ranks, "Writing")):
-            rows = drawn_rows(job, index, place, self.with_gaps)
+            rows = drawn_rows(job, index, step_index, self.with_gaps)
             rows = rows[self.end[rows] != NEVER]
             tracks = {"critical path": _PATH_TRACK}
             track_of = [tracks.setdefault(name, len(tracks)) for name in self._track_names(rows)]
@@ -86,31 +85,41 @@ class _Timeline:
             yield from self._arrows(index, rows, track_of, arrows)
         columns = job.nodes.name[path.row], job.nodes.rank_index(path.row), path.start, path.end
         for name, index, start, end in zip(*(column.tolist() for column in columns), strict=True):
-            event = _slice(job.nodes.names[name], "critical path", job.ranks[index], _PATH_TRACK, start, end)
+            event = _slice(
+                name=job.nodes.names[name],
+                category="critical path",
+                rank=job.ranks[index],
+                track=_PATH_TRACK,
+                start=start,
+                end=end,
+            )
             yield event | {"cname": "terrible"}
 
-    def _calls(self, rows: Array) -> Iterator[tuple[int, CommOp]]:
-        """The place among `rows` of each call, and its record."""
-        places = np.flatnonzero(self.job.is_comm[rows])
+    def _comm_ops(self, rows: Array) -> Iterator[tuple[int, CommOp]]:
+        """Yield the position in `rows` of each comm op, and its record."""
+        positions = np.flatnonzero(self.job.is_comm[rows])
         records = [
-            self.job.comm_ops.records[call] for call in np.searchsorted(self.job.comm_ops.node, rows[places]).tolist()
+            self.job.comm_ops.records[comm_op]
+            for comm_op in np.searchsorted(self.job.comm_ops.node, rows[positions]).tolist()
         ]
-        return zip(places.tolist(), records, strict=True)
+        return zip(positions.tolist(), records, strict=True)
 
     def _kind(self, row: int) -> str:
-        return "host" if self.job.nodes.on_host[row] else "communication" if self.job.is_comm[row] else "compute"
+        if self.job.nodes.on_host[row]:
+            return "host"
+        return "communication" if self.job.is_comm[row] else "compute"
 
     def _track_names(self, rows: Array) -> list[str]:
         nodes = self.job.nodes
         lanes = nodes.lane[rows].tolist()
         of_lane = {lane: self._lane_name(lane) for lane in set(lanes)}
         names = [of_lane[lane] for lane in lanes]
-        for place in np.flatnonzero(~nodes.on_host[rows] & (nodes.role[rows] == Role.UNKNOWN)).tolist():
-            names[place] = self._kind(rows[place])
-        for place, call in self._calls(rows):
-            side_by_side = call.batch or nodes.lanes.device[lanes[place]] == CPU_DEVICE
-            if side_by_side and call.peer >= 0 and not nodes.on_host[rows[place]]:
-                names[place] = f"{call.kind} with rank {call.peer}"
+        for position in np.flatnonzero(~nodes.on_host[rows] & (nodes.role[rows] == Role.UNKNOWN)).tolist():
+            names[position] = self._kind(rows[position])
+        for position, comm_op in self._comm_ops(rows):
+            side_by_side = comm_op.batch or nodes.lanes.device[lanes[position]] == CPU_DEVICE
+            if side_by_side and comm_op.peer >= 0 and not nodes.on_host[rows[position]]:
+                names[position] = f"{comm_op.kind} with rank {comm_op.peer}"
         return names
 
     def _lane_name(self, lane: int) -> str:
@@ -130,25 +139,32 @@ class _Timeline:
         for track, row, node_id, name, role, start, end, critical in zip(
             track_of, *(column.tolist() for column in columns), strict=True
         ):
-            event = _slice(nodes.names[name], _ROLES[role] if role else self._kind(row), rank, track, start, end)
+            event = _slice(
+                name=nodes.names[name],
+                category=_ROLES[role] if role else self._kind(row),
+                rank=rank,
+                track=track,
+                start=start,
+                end=end,
+            )
             event["args"] = {"id": node_id, "critical": critical}
             events.append(event)
-        for place, call in self._calls(rows):
-            events[place]["args"] |= {
-                "call": call.kind,
-                "bytes": call.bytes if call.bytes >= 0 else None,
-                "group": call.group,
+        for position, comm_op in self._comm_ops(rows):
+            events[position]["args"] |= {
+                "call": comm_op.kind,
+                "bytes": comm_op.bytes if comm_op.bytes >= 0 else None,
+                "group": comm_op.group,
             }
         return events
 
     def _arrows(self, index: int, rows: Array, track_of: list[int], numbers: Iterator[int]) -> Iterator[Event]:
-        """From each launch to its work, past any stall in front of that."""
+        """Yield an arrow from each launch to its kernel, past any stall in front of that."""
         job = self.job
-        own = self.job.edges.into(self.job.nodes.by_rank[index])
-        is_launch = job.edges.kind[own] == int(EdgeKind.LAUNCH)
+        edges = self.job.edges.into(self.job.nodes.by_rank[index])
+        is_launch = job.edges.kind[edges] == int(EdgeKind.LAUNCH)
         work = rows[~job.nodes.on_host[rows] & (job.nodes.role[rows] != Role.STALL)]
-        launch = positions_in(job.edges.target[own][is_launch], job.stall_before(work))
-        sources = positions_in(rows, job.edges.source[own][is_launch][launch[launch != NO_ROW]])
+        launch = positions_in(job.edges.target[edges][is_launch], job.stall_before(work))
+        sources = positions_in(rows, job.edges.source[edges][is_launch][launch[launch != NO_ROW]])
         starts = (self.start[rows] / 1000).tolist()
         targets = np.searchsorted(rows, work[launch != NO_ROW])
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):

@@ -21,12 +21,15 @@ _NEARLY_ALL = 0.95
 
 def _kernels(report: Report) -> Section:
     return Section(
-        "kernels",
-        "The costliest kernels",
-        "Calls and time are for one rank, on average.",
-        ("kernel", "operator", "calls", "time"),
-        [(s.name, s.detail, count_of(s.calls_per_rank), time_of(s.time_us)) for s in report.kernels],
-        [spot.place for spot in report.kernels],
+        key="kernels",
+        title="The costliest kernels",
+        lead="Calls and time are for one rank, on average.",
+        header=("kernel", "operator", "calls", "time"),
+        rows=[
+            (kernel.name, kernel.detail, count_of(kernel.calls_per_rank), time_of(kernel.time_us))
+            for kernel in report.kernels
+        ],
+        places=[kernel.place for kernel in report.kernels],
         bar_column=3,
     )
 
@@ -38,63 +41,74 @@ def _limits_text(limits: Limits | None) -> str:
     text = f"{limits.gpu} peaks at {peaks}{limits.tb_per_s:g} TB/s."
     if limits.flop_utilisation is None:
         return f"{text} Model FLOP utilisation is unknown: the trace lacks the shapes of its matmuls."
-    bound = "at least " * ((limits.flops_known_share or 0) < _NEARLY_ALL)
+    bound = "at least " if (limits.flops_known_share or 0) < _NEARLY_ALL else ""
     return f"{text} Model FLOP utilisation is {bound}{100 * limits.flop_utilisation:.3g}%, recomputation included."
 
 
-def _rates(work: RooflineRow, has_limits: bool) -> list[Figure]:
+def _rates(work: RooflineRow) -> list[Figure]:
     shares = [share for share in (work.share_of_peak_flops, work.share_of_peak_bandwidth) if share is not None]
-    nearest = [share_of(max(shares, default=None))] * has_limits
-    return [count_of(work.calls), time_of(work.time_us), rate_of(work.tflops), rate_of(work.tb_per_s), *nearest]
+    nearer_limit = share_of(max(shares, default=None))
+    return [count_of(work.calls), time_of(work.time_us), rate_of(work.tflops), rate_of(work.tb_per_s), nearer_limit]
 
 
 def tidy_shapes(shapes: str) -> str:
-    """Such as 8x64, 64x32."""
+    """Return shapes in the form "8x64, 64x32"."""
     return ", ".join(sides.replace(" ", "").replace(",", "x") for sides in re.findall(r"\[(\d[\d, ]*)\]", shapes))
 
 
 def _work(report: Report) -> list[Section]:
-    has_limits = report.limits is not None
-    rates = "calls", "time", "TFLOP/s", "TB/s", *["of the nearer limit"] * has_limits
+    rates = "calls", "time", "TFLOP/s", "TB/s", "of the nearer limit"
     lead = "For one rank, on average. Rates are of the part whose shapes are known."
     families = Section(
-        "families",
-        "Work by family",
-        f"{lead} {_limits_text(report.limits)}" if report.kernels else lead,
-        ("family", *rates, "shapes known"),
-        [(work.family, *_rates(work, has_limits), share_of(work.costed_share)) for work in report.families],
-        [work.place for work in report.families],
+        key="families",
+        title="Work by family",
+        lead=f"{lead} {_limits_text(report.limits)}" if report.kernels else lead,
+        header=("family", *rates, "shapes known"),
+        rows=[(work.family, *_rates(work), share_of(work.costed_share)) for work in report.families],
+        places=[work.place for work in report.families],
         bar_column=2,
     )
     shapes = Section(
-        "shapes",
-        "Operators by shape",
-        lead,
-        ("operator", "family", "inputs", *rates),
-        [(w.operator, w.family, f"{tidy_shapes(w.shapes)} {w.dtype}", *_rates(w, has_limits)) for w in report.shapes],
-        [work.place for work in report.shapes],
+        key="shapes",
+        title="Operators by shape",
+        lead=lead,
+        header=("operator", "family", "inputs", *rates),
+        rows=[
+            (work.operator, work.family, f"{tidy_shapes(work.shapes)} {work.dtype}", *_rates(work))
+            for work in report.shapes
+        ],
+        places=[work.place for work in report.shapes],
         bar_column=4,
     )
+    if report.limits is None:
+        return [section.without_column("of the nearer limit") for section in (families, shapes)]
     return [families, shapes]
 
 
 def _modules(report: Report) -> Section:
     return Section(
-        "modules",
-        "Modules and source lines",
-        "The innermost nn.Module and line of your own code around each operator; for one rank, on average.",
-        ("module", "source", "operators", "host", "device"),
-        [
-            (s.module or "-", s.source or "-", count_of(s.operators), time_of(s.host_us), time_of(s.device_us))
-            for s in report.modules
+        key="modules",
+        title="Modules and source lines",
+        lead="The innermost nn.Module and line of your own code around each operator; for one rank, on average.",
+        header=("module", "source", "operators", "host", "device"),
+        rows=[
+            (
+                site.module or "-",
+                site.source or "-",
+                count_of(site.operators),
+                time_of(site.host_us),
+                time_of(site.device_us),
+            )
+            for site in report.modules
         ],
-        [site.place for site in report.modules],
+        places=[site.place for site in report.modules],
         bar_column=4 if report.kernels else 3,
     )
 
 
-def fullest_first(memory: list[RankMemory]) -> list[RankMemory]:
-    return sorted((one for one in memory if one.peak_bytes is not None), key=lambda one: -(one.peak_bytes or 0))
+def fullest_first(ranks: list[RankMemory]) -> list[RankMemory]:
+    known = [memory for memory in ranks if memory.peak_bytes is not None]
+    return sorted(known, key=lambda memory: -(memory.peak_bytes or 0))
 
 
 def memory_line(fullest: RankMemory) -> str:
@@ -108,22 +122,22 @@ def memory_line(fullest: RankMemory) -> str:
 
 def _memory(report: Report) -> Section:
     known = fullest_first(report.memory)
-    parts = [part for part in MEMORY_PARTS if any(part in one.parts for one in known)]
+    parts = [part for part in MEMORY_PARTS if any(part in memory.parts for memory in known)]
     return Section(
-        "memory",
-        "Peak memory",
-        memory_line(known[0]) if known else "",
-        ("rank", "peak", *(part.replace("_", " ") for part in parts), "fits"),
-        [
+        key="memory",
+        title="Peak memory",
+        lead=memory_line(known[0]) if known else "",
+        header=("rank", "peak", *(part.replace("_", " ") for part in parts), "fits"),
+        rows=[
             (
-                Figure(str(one.rank), one.rank),
-                at_least(size_of(one.peak_bytes), one.at_least),
-                *(size_of(one.parts[part]) if part in one.parts else NONE for part in parts),
-                {True: "yes", False: "no", None: "unknown"}[one.fits],
+                Figure(str(memory.rank), memory.rank),
+                at_least(size_of(memory.peak_bytes), memory.at_least),
+                *(size_of(memory.parts[part]) if part in memory.parts else NONE for part in parts),
+                {True: "yes", False: "no", None: "unknown"}[memory.fits],
             )
-            for one in known
+            for memory in known
         ],
-        [one.place or one.rank for one in known],
+        places=[memory.place or memory.rank for memory in known],
         bar_column=1,
     )
 

@@ -65,7 +65,7 @@ def _wait_starts(job: Job, waiters: Array) -> Array:
 
 
 def _usual_times(sizes: Array, times: Array, is_seen: Array) -> Array:
-    """Return the median time of the transfers of the nearest size whose end was seen, or else the quickest time of all."""
+    """Return the median time of the transfers of the nearest size whose end was seen, or else the shortest time."""
     if not is_seen.any():
         return np.full(len(sizes), times.min())
     seen_sizes = np.unique(sizes[is_seen])

@@ -63,7 +63,7 @@ class LongestPath:
         for first in range(0, len(end), _BLOCK):
             end[first : first + _BLOCK] += times[self.plan.end_row[first : first + _BLOCK]]
         arrival = times[self.plan.start_rows(comm_ops)] + self.timing.work[comm_ops]
-        return Schedule(self.graphs, self.plan.collectives, self.timing, release, end, arrival)
+        return Schedule(self.graphs, self.plan.collectives, self.timing, release=release, end=end, arrival=arrival)
 
     def _elapsed(self, first: int, stop: int) -> Array:
         """Return the time from its plan row's start to its own end, for each node of some whole ranks."""

@@ -159,7 +159,7 @@ def _first_nodes_of_lanes(job: Job) -> Array:
 
 
 def _is_serial(job: Job, rows: Array) -> Array:
-    """A CPU backend's calls, and calls with no kernel, do not queue behind those of the step before."""
+    """A CPU backend's comm ops, and those with no kernel, do not queue behind those of the step before."""
     nodes = job.nodes
     is_unqueued = (nodes.role[rows] == Role.MARK) & (nodes.length[rows] == 0)
     is_serial: Array = ~is_unqueued & (nodes.lanes.device[nodes.lane[rows]] != CPU_DEVICE)
@@ -183,7 +183,9 @@ def _behind_itself(job: Job, timing: Timing, replayer_of: Callable[[Timing], Rep
     end = np.repeat(turns.most_of_each_rank(ends[-1], turns.ends_step), 2).reshape(-1, 2)
     last = turns.last_exits(ends[-2])
     carry = Carry(turns.exits[last], (ends[-1] - ends[-2])[last])
-    return Periods(replayer, release, np.zeros_like(end), end - period[:, None], end, carry)
+    return Periods(
+        replayer=replayer, release=release, steps=np.zeros_like(end), start=end - period[:, None], end=end, carry=carry
+    )
 
 
 def _is_steady(ends: list[Array]) -> bool:

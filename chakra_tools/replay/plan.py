@@ -71,7 +71,8 @@ def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | Non
 
     member_nodes = graphs.comm_ops.node[collectives.comm_op]
     member_rows = row[member_nodes]
-    row[member_nodes] = transfer_rows = first_transfer_row + np.arange(len(member_nodes), dtype=np.int32)
+    transfer_rows = first_transfer_row + np.arange(len(member_nodes), dtype=np.int32)
+    row[member_nodes] = transfer_rows
     (meeting_sources, meeting_targets), join_members = _meeting_edges(collectives, member_rows, transfer_rows)
     source = np.concatenate([row[source_nodes], meeting_sources], dtype=np.int32)
     target = np.concatenate([targets, meeting_targets], dtype=np.int32)

@@ -45,7 +45,9 @@ def _kernel_ends(schedule: Schedule) -> Array:
     off_host = schedule.graphs.nodes.off_host
     rows = positions_in(off_host, comm_ops.node[comm_ops.carrier != NO_ROW])
     carriers = positions_in(off_host, comm_ops.carrier[comm_ops.carrier != NO_ROW])
-    rows, carriers = (column[(rows != NO_ROW) & (carriers != NO_ROW)] for column in (rows, carriers))
+    is_carried = (rows != NO_ROW) & (carriers != NO_ROW)
+    rows = rows[is_carried]
+    carriers = carriers[is_carried]
     ends: Array = schedule.end[off_host]
     np.maximum.at(ends, carriers, ends[rows])
     ends[rows] = ends[carriers]

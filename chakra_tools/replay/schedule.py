@@ -32,7 +32,7 @@ class Schedule(Table):
     timing: Timing
     release: StartTimes
     end: Array  # for each node
-    arrival: Array  # for each call
+    arrival: Array  # for each comm op
 
     def start(self, rows: Array) -> Array:
         """When each node's work begins."""
@@ -74,7 +74,7 @@ class Schedule(Table):
 
     @cached_property
     def waiting(self) -> Array:
-        """For each call: from its arrival to the start of its transfer."""
+        """For each comm op: from its arrival to the start of its transfer."""
         waiting: Array = self.end[self.graphs.comm_ops.node] - self.timing.transfer - self.arrival
         return waiting
 

@@ -20,7 +20,7 @@ class Timing(Table):
     """
 
     work: Array  # for each node
-    transfer: Array  # for each call
+    transfer: Array  # for each comm op
     lag: Array  # for each edge
     lead: Array  # for each of `nodes.off_host`: the part of its work that passes before the device is busy
     queue_lag: Array  # for each of `nodes.off_host`: the lag that it has after any work on its own stream
@@ -33,7 +33,7 @@ def timing_of(graphs: Graphs, work: Array, transfer: Array) -> Timing:
 
 
 def measured_timing(job: Job) -> Timing:
-    """A call's measured time is waiting plus transfer. The waiting is taken out, and arises again in a replay."""
+    """A comm op's measured time is waiting plus transfer. The waiting is taken out, and arises again in a replay."""
     nodes = job.nodes
     comm_ops = job.comm_ops
     lead = np.maximum(0, nodes.duration[nodes.off_host] - nodes.length[nodes.off_host])

@@ -42,11 +42,13 @@ def caller_rank(named: dict[str, Any]) -> int | None:
     stride = rank_number(named.get("Global rank stride"))
     if local is None:
         return None
-    return ranks[local] if local < len(ranks) else first + local * stride if first is not None and stride else None
+    if local < len(ranks):
+        return ranks[local]
+    return first + local * stride if first is not None and stride else None
 
 
 def is_on_demand(info: Any) -> bool:
-    """Tell whether the trace was taken on demand. Its rank then comes from its first collective, and may be the root's."""
+    """Tell whether the trace was taken on demand. Its rank may then be its first collective's root."""
     groups = info.get("pg_config") if isinstance(info, dict) else None
     return isinstance(groups, list) and any(
         isinstance(group, dict) and isinstance(group.get("ranks"), str) for group in groups

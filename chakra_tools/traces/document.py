@@ -56,7 +56,8 @@ class Document:
         self._buffer = b""
         self._offset = 0
         self._at_end = False
-        self._bare = self._closed = False
+        self._bare = False
+        self._closed = False
         self._records = 0
         self._faults: Counter[tuple[NoteKind, str]] = Counter()
         self._first_places: dict[str, int] = {}
@@ -254,17 +255,17 @@ class Document:
         if self._source.gzip_cut_short:
             self._damage("warning", "its gzip stream is cut short after the last record, so its checksum is gone")
 
-    def _end_early(self, lost: int, kept: int) -> None:
+    def _end_early(self, lost: int, complete: int) -> None:
         self._closed = True
         size = self._offset + len(self._buffer)
         if lost or self._source.gzip_cut_short or self.key == "traceEvents":
             self._damage(
                 "warning",
-                f"it is cut short at byte {size:,}: {kept:,} whole records are kept; "
+                f"it is cut short at byte {size:,}: {complete:,} whole records are kept; "
                 f"{lost:,} bytes of the next one, and all that followed, are gone",
             )
         else:
-            self._damage("repaired", f"it was never closed (it ends at byte {size:,}); all {kept:,} nodes are kept")
+            self._damage("repaired", f"it was never closed (it ends at byte {size:,}); all {complete:,} nodes are kept")
 
     def _fault(self, kind: NoteKind, what: str, offset_in_file: int) -> None:
         if self._options.strict:

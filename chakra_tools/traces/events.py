@@ -12,15 +12,15 @@ from chakra_tools.records import Operator
 # What a host event is.
 OPERATOR = kinds.OPERATOR
 ANNOTATION = kinds.ANNOTATION
-SPAN = "span"  # a CPU backend's communication, which outlasts the call that began it
-LAUNCH = "launch"
-SYNC = "sync"  # the host waits for the device
+SPAN = kinds.SPAN
+LAUNCH = kinds.LAUNCH_CALL
+SYNC = kinds.SYNC_CALL
 STREAM_WAIT = "stream_wait"
 EVENT_RECORD = "event_record"
 CALL_KINDS = frozenset({LAUNCH, SYNC, STREAM_WAIT, EVENT_RECORD})
 
 # What device work is.
-KERNEL = "kernel"
+KERNEL = kinds.KERNEL
 COPY = "gpu_memcpy"
 MEMSET = "gpu_memset"
 

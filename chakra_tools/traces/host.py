@@ -96,7 +96,8 @@ class OperatorReader(Struct):
             key = (lists, node.op_schema, node.scope, node.tid, node.fw_tid)
             signature = self.signatures.get(key)
             if signature is None:
-                signature = self.signatures[key] = self._signature(*key)
+                signature = self._signature(*key)
+                self.signatures[key] = signature
             name = self.texts.setdefault(node.name, node.name)
             parent = node.parent or 0
             rf_id = node.rf_id or 0
@@ -104,7 +105,19 @@ class OperatorReader(Struct):
             seq_id = -1 if node.seq_id is None else node.seq_id
             inputs = b"" + node.inputs  # a copy, so that the batch's buffer can be freed
             outputs = b"" + node.outputs
-            operators.append(Operator(node.id, name, parent, rf_id, fw_parent, seq_id, inputs, outputs, signature))
+            operators.append(
+                Operator(
+                    id=node.id,
+                    name=name,
+                    parent=parent,
+                    rf_id=rf_id,
+                    fw_parent=fw_parent,
+                    seq_id=seq_id,
+                    inputs=inputs,
+                    outputs=outputs,
+                    signature=signature,
+                )
+            )
         return operators
 
     def from_nested(self, nodes: Iterable[NestedNode]) -> list[Operator]:
@@ -131,7 +144,8 @@ class OperatorReader(Struct):
                 key = (lists, *map(str, key[1:]))
                 signature = self.signatures.get(key)
             if signature is None:
-                signature = self.signatures[key] = self._nested_signature(lists, attrs)
+                signature = self._nested_signature(lists, attrs)
+                self.signatures[key] = signature
 
             name = self.texts.setdefault(node.name, node.name)
             parent = node.ctrl_deps or 0
@@ -139,7 +153,19 @@ class OperatorReader(Struct):
                 parent = parent[0]
             inputs = b"" + read.values  # a copy, so that the batch's buffer can be freed
             outputs = b"" + written.values
-            operators.append(Operator(node.id, name, parent, rf_id, fw_parent, seq_id, inputs, outputs, signature))
+            operators.append(
+                Operator(
+                    id=node.id,
+                    name=name,
+                    parent=parent,
+                    rf_id=rf_id,
+                    fw_parent=fw_parent,
+                    seq_id=seq_id,
+                    inputs=inputs,
+                    outputs=outputs,
+                    signature=signature,
+                )
+            )
         return operators
 
     def _nested_signature(self, lists: bytes, attrs: list[Attr]) -> Signature:

@@ -26,11 +26,19 @@ _CALL = "call"
 _SYNC_RECORD = "sync record"
 _NOT_WORK = "not work"
 _CATEGORIES = {
-    "cpu_op": ev.OPERATOR, "operator": ev.OPERATOR, "user_annotation": ev.ANNOTATION, "runtime": _CALL,
-    "kernel": ev.KERNEL, "gpu_memcpy": ev.COPY, "memcpy": ev.COPY, "gpu_memset": ev.MEMSET, "memset": ev.MEMSET,
-    "cuda_sync": _SYNC_RECORD, "xpu_sync": _SYNC_RECORD,
+    "cpu_op": ev.OPERATOR,
+    "operator": ev.OPERATOR,
+    "user_annotation": ev.ANNOTATION,
+    "runtime": _CALL,
+    "kernel": ev.KERNEL,
+    "gpu_memcpy": ev.COPY,
+    "memcpy": ev.COPY,
+    "gpu_memset": ev.MEMSET,
+    "memset": ev.MEMSET,
+    "cuda_sync": _SYNC_RECORD,
+    "xpu_sync": _SYNC_RECORD,
     **dict.fromkeys(("gpu_user_annotation", "cuda_event", "python_function", "trace", "overhead"), _NOT_WORK),
-}  # fmt: skip
+}
 _DEVICE_KINDS = (ev.KERNEL, ev.COPY, ev.MEMSET)
 _VENDORS_WAITS = ("event_wait", "event_record")
 _SPAN_PREFIXES = ("gloo:", "mpi:")
@@ -125,7 +133,16 @@ class _Reader:
             thread = self.threads.get(event.tid) or self.thread(event.tid)
             external_id = args.external_id or args.old_external_id or 0
             if kind is _CALL:
-                self.calls.append(RuntimeCall(name, thread, start, end, args.correlation, external_id))
+                self.calls.append(
+                    RuntimeCall(
+                        name=name,
+                        thread=thread,
+                        start=start,
+                        end=end,
+                        correlation=args.correlation,
+                        external_id=external_id,
+                    )
+                )
             elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
                 pids = self.processes if kind is ev.OPERATOR else self.trace.pids
                 pids.add(event.pid)
@@ -192,7 +209,17 @@ class _Reader:
         (dims, types, concrete) = key[0].split(b"\0")
         fw_tid = key[1]
         signature = Signature(fw_tid=fw_tid or 0, input_shapes=dims or EMPTY_LIST, input_types=types)
-        self.shapes[key] = Operator(0, "", 0, 0, 0, NONE, concrete or EMPTY_LIST, EMPTY_LIST, signature)
+        self.shapes[key] = Operator(
+            id=0,
+            name="",
+            parent=0,
+            rf_id=0,
+            fw_parent=0,
+            seq_id=NONE,
+            inputs=concrete or EMPTY_LIST,
+            outputs=EMPTY_LIST,
+            signature=signature,
+        )
         return self.shapes[key]
 
     def device_record(self, event: Event, args: Args, op: DeviceOp) -> None:
@@ -228,7 +255,9 @@ def _start_of(ts: Any, exact: bool) -> int | None:
 
 def _small(value: Any, default: int) -> int:
     number = integer(value, default)
-    return NONE if number == 0xFFFFFFFF else number if abs(number) < _LATEST else default
+    if number == 0xFFFFFFFF:
+        return NONE
+    return number if abs(number) < _LATEST else default
 
 
 def _comm_args(args: Args) -> dict[str, Any]:

@@ -9,22 +9,46 @@ from msgspec import Raw
 
 _ABSENT = Raw(b"")
 COMM_ARGS = {
-    "collective": "Collective name", "dtype": "dtype", "in_elements": "In msg nelems",
+    "collective": "Collective name",
+    "dtype": "dtype",
+    "in_elements": "In msg nelems",
     "out_elements": "Out msg nelems",
-    "in_splits": "In split size", "out_splits": "Out split size", "group_size": "Group size",
-    "group_name": "Process Group Name", "group_id": "Process Group ID",
-    "group_description": "Process Group Description", "group_ranks": "Process Group Ranks",
-    "rank_start": "Global rank start", "rank_stride": "Global rank stride",
-    "source": "Src Rank", "destination": "Dst Rank", "local_rank": "Rank", "comm_sequence": "Seq",
-}  # fmt: skip
+    "in_splits": "In split size",
+    "out_splits": "Out split size",
+    "group_size": "Group size",
+    "group_name": "Process Group Name",
+    "group_id": "Process Group ID",
+    "group_description": "Process Group Description",
+    "group_ranks": "Process Group Ranks",
+    "rank_start": "Global rank start",
+    "rank_stride": "Global rank stride",
+    "source": "Src Rank",
+    "destination": "Dst Rank",
+    "local_rank": "Rank",
+    "comm_sequence": "Seq",
+}
 _OTHER_ARGS = {
-    "external_id": "External id", "old_external_id": "external id", "rf_id": "Record function id", "index": "Ev Idx",
-    "old_index": "Profiler Event Index", "sequence": "Sequence number", "fw_tid": "Fwd thread id",
-    "dims": "Input Dims", "old_dims": "Input dims", "types": "Input type", "concrete": "Concrete Inputs",
-    "on_stream": "wait_on_stream", "on_record": "wait_on_cuda_event_record_corr_id", "size": "bytes",
-    "stack": "Call stack", "allocated": "Total Allocated", "reserved": "Total Reserved", "growth": "Bytes",
-    "device_type": "Device Type", "device_id": "Device Id",
-}  # fmt: skip
+    "external_id": "External id",
+    "old_external_id": "external id",
+    "rf_id": "Record function id",
+    "index": "Ev Idx",
+    "old_index": "Profiler Event Index",
+    "sequence": "Sequence number",
+    "fw_tid": "Fwd thread id",
+    "dims": "Input Dims",
+    "old_dims": "Input dims",
+    "types": "Input type",
+    "concrete": "Concrete Inputs",
+    "on_stream": "wait_on_stream",
+    "on_record": "wait_on_cuda_event_record_corr_id",
+    "size": "bytes",
+    "stack": "Call stack",
+    "allocated": "Total Allocated",
+    "reserved": "Total Reserved",
+    "growth": "Bytes",
+    "device_type": "Device Type",
+    "device_id": "Device Id",
+}
 
 
 class Args(msgspec.Struct, gc=False, rename=COMM_ARGS | _OTHER_ARGS):

@@ -159,7 +159,7 @@ class _Mender(Struct):
             special = _NOT_FINITE.fullmatch(word)
             self.fault("bare nan or inf" if special else "stray characters")
             if special:  # spelled as the host trace spells them when it gets it right
-                word = "nan" if "nan" in word.lower() else "-inf" if word[0] == "-" else "inf"
+                word = _number_word(word)
             word = json.dumps(word)
         self.out.append(word)
         self.at = end
@@ -211,3 +211,9 @@ def _end(pattern: re.Pattern[str], text: str, at: int) -> int:
 def mend_value(text: str, at: int = 0) -> Mended:
     """Mend the value that starts at `at`. Raises CutShort if the text ends first, or TooDeep."""
     return _Mender(text, at).run()
+
+
+def _number_word(word: str) -> str:
+    if "nan" in word.lower():
+        return "nan"
+    return "-inf" if word[0] == "-" else "inf"

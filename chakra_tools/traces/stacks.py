@@ -15,7 +15,7 @@ _LIBRARY = re.compile(
 
 @lru_cache(maxsize=1 << 14)
 def is_users(frame: str) -> bool:
-    """Tell whether a frame is the user's code or an nn.Module. Kineto names Python's own modules without their folder."""
+    """Tell whether a frame is the user's code or an nn.Module. Kineto names Python's modules with no folder."""
     if not (match := _FRAME.match(frame)):
         return frame.startswith(MODULE_PREFIX)
     return not _LIBRARY.search(match["path"]) and match["path"][:-3] not in sys.stdlib_module_names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def act_as_cuda() -> None:
 
 
 def _fuse_attention() -> None:
-    """The CPU's fused kernel takes no dropout, which costs CUDA's little, and stands for all three of CUDA's."""
+    """Run the CPU's fused attention in place of CUDA's three. It takes no dropout, which costs CUDA's little."""
     attention = functional.scaled_dot_product_attention
     cuda = torch.backends.cuda
 
@@ -84,8 +85,10 @@ def _cast_as_cuda() -> None:
     library = torch.library.Library("aten", "IMPL")
 
     def on_the_cpu(self: Any, device_type: str, dtype: Any = None, *rest: Any, **options: Any) -> None:
-        is_cuda = device_type == "cuda"
-        begin(self, "cpu" if is_cuda else device_type, dtype or torch.float16 if is_cuda else dtype, *rest, **options)
+        if device_type == "cuda":
+            device_type = "cpu"
+            dtype = dtype or torch.float16  # CUDA's default; the CPU's is bfloat16
+        begin(self, device_type, dtype, *rest, **options)
 
     def in_float32(operator: Any) -> Any:
         def run(x: Any, dim: int, dtype: Any = None) -> Any:
@@ -108,10 +111,10 @@ def give_the_cpu_streams(log: Log) -> None:
             self.content: list[int] = []
 
         def record(self, stream: Stream | None = None) -> None:
-            self.content = (stream.own if stream else log.current).content
+            self.content = (stream.logged if stream else log.current).content
 
         def wait(self, stream: Stream | None = None) -> None:
-            log.wait(stream.own if stream else log.current, self.content)
+            log.wait(stream.logged if stream else log.current, self.content)
 
         def synchronize(self) -> None:
             log.synchronise("Event.synchronize", self.content)
@@ -120,25 +123,25 @@ def give_the_cpu_streams(log: Log) -> None:
             return True
 
     class Stream:
-        def __init__(self, *_: Any, own: Any = None, **__: Any) -> None:
-            self.own = own or log.new_stream()
+        def __init__(self, *_: Any, logged: Any = None, **__: Any) -> None:
+            self.logged = logged or log.new_stream()
             self.before = list[Any]()
 
         def __eq__(self, other: object) -> bool:
-            return isinstance(other, Stream) and other.own is self.own
+            return isinstance(other, Stream) and other.logged is self.logged
 
         def __hash__(self) -> int:
-            return id(self.own)
+            return id(self.logged)
 
         def __enter__(self) -> None:
             self.before.append(log.current)
-            log.current = self.own
+            log.current = self.logged
 
         def __exit__(self, *_: object) -> None:
             log.current = self.before.pop()
 
         def wait_stream(self, other: Stream) -> None:
-            log.wait(self.own, other.own.content)
+            log.wait(self.logged, other.logged.content)
 
         def wait_event(self, event: Event) -> None:
             event.wait(self)
@@ -149,13 +152,15 @@ def give_the_cpu_streams(log: Log) -> None:
             return event
 
         def synchronize(self) -> None:
-            log.synchronise("Stream.synchronize", self.own.content)
+            log.synchronise("Stream.synchronize", self.logged.content)
 
     cpu = torch.cpu
     cpu.Stream = Stream
     cpu.Event = Event
-    cpu.current_stream = lambda device=None: Stream(own=log.current)
-    cpu.stream = lambda stream: stream or Stream(own=log.current)
-    cpu.synchronize = lambda device=None: log.synchronise(
-        "synchronize", [at for one in log.streams for at in one.content]
-    )
+    cpu.current_stream = lambda device=None: Stream(logged=log.current)
+    cpu.stream = lambda stream: stream or Stream(logged=log.current)
+    cpu.synchronize = partial(_synchronize, log)
+
+
+def _synchronize(log: Log, device: Any = None) -> None:
+    log.synchronise("synchronize", [event for stream in log.streams for event in stream.content])

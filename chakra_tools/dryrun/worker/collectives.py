@@ -1,4 +1,4 @@
-"""Collectives and transfers: noted, and put on the streams that NCCL would use. Only small integers really travel."""
+"""Record collectives and transfers on the streams that NCCL would use. Only small integer tensors really travel."""
 
 from __future__ import annotations
 
@@ -64,15 +64,17 @@ def _done(log: Log, stream: Stream, result: Any) -> _Future:
 
 
 class _PendingCollective(dist.Work):  # type: ignore[misc]
-    def __init__(self, calls: FakeCollectives, stream: Stream, outputs: list[Any], on_wait: Callable[[], None]) -> None:
+    def __init__(
+        self, collectives: FakeCollectives, stream: Stream, outputs: list[Any], on_wait: Callable[[], None]
+    ) -> None:
         super().__init__()
-        self.calls = calls
+        self.collectives = collectives
         self.stream = stream
         self.outputs = outputs
         self.on_wait = on_wait
 
     def wait(self, timeout: Any = None) -> bool:
-        if self.calls.unawaited.pop(id(self), None):
+        if self.collectives.unawaited.pop(id(self), None):
             self.on_wait()
         return True
 
@@ -80,8 +82,8 @@ class _PendingCollective(dist.Work):  # type: ignore[misc]
         return self.wait()
 
     def get_future(self) -> Any:
-        self.calls.unawaited.pop(id(self), None)
-        return _done(self.calls.log, self.stream, self.outputs)
+        self.collectives.unawaited.pop(id(self), None)
+        return _done(self.collectives.log, self.stream, self.outputs)
 
 
 class _DistributedWithNccl:
@@ -109,20 +111,20 @@ class FakeCollectives:
         self._peers: set[int] = set()
 
     def use_fake_groups(self, rank: int, world: int) -> None:
-        """Whatever backend the script names."""
+        """Give the script fake process groups, whatever backend it names."""
         from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
-        make = c10d._new_process_group_helper
+        new_group = c10d._new_process_group_helper
 
-        def made(size: int, place: int, ranks: list[int], _: str, store: Any, name: str, **options: Any) -> Any:
-            description = options.get("group_desc") or ""
-            self.groups[name] = Group(name, size, tuple(ranks or range(size)), description.replace("undefined", ""))
+        def new_fake_group(
+            size: int, group_rank: int, ranks: list[int], _backend: str, store: Any, group_name: str, **options: Any
+        ) -> Any:
+            description = (options.get("group_desc") or "").replace("undefined", "")
+            self.groups[group_name] = Group(group_name, size, tuple(ranks or range(size)), description)
             options |= {"backend_options": None, "device_id": None}
-            return make(size, place, ranks, dist.Backend("fake"), store, name, **options)
+            return new_group(size, group_rank, ranks, dist.Backend("fake"), store, group_name, **options)
 
-        c10d._new_process_group_helper = lambda *args, **options: made(
-            *args[:5], *args[5:] or [options.pop("group_name")], **options
-        )
+        c10d._new_process_group_helper = new_fake_group
         c10d.rendezvous = lambda *_, **__: iter([(dist.HashStore(), rank, world)])
 
         # From PyTorch 2.14 on, a schedule that sees "fake" will not send its stages' shapes, which we do carry.
@@ -133,11 +135,13 @@ class FakeCollectives:
         group = self.groups[dist.ProcessGroup.unbox(named["process_group"]).group_name]
         inputs = list(tensors_in([named.get(name) for name in _INPUTS]))
         outputs = list(tensors_in([named.get(name) for name in _OUTPUTS]))
-        outputs = outputs if outputs or kind in ("send", "gather") else inputs
-        collective = self._call(kind, group, named, outputs if kind == "scatter" else inputs, outputs)
+        if not outputs and kind not in ("send", "gather"):  # it works in place
+            outputs = inputs
+        collective = self._describe(kind, group, named, outputs if kind == "scatter" else inputs, outputs)
         receive = self._exchange(collective, group, named, inputs, outputs)
         self._share_files(kind, group)
-        event, stream = self._note(operator, named, collective, inputs, outputs, named.get("async_op", True))
+        is_async = named.get("async_op", True)
+        event, stream = self._record(operator, named, collective, inputs=inputs, outputs=outputs, is_async=is_async)
 
         def on_wait() -> None:
             with _disable_current_modes():
@@ -148,10 +152,13 @@ class FakeCollectives:
 
         work = _PendingCollective(self, stream, outputs, on_wait)
         self.unawaited[id(work)] = work
+        first_argument = next(iter(named.values()))
         results = [
-            work.boxed() if "Work" in str(one.type) else next(iter(named.values())) for one in operator._schema.returns
+            work.boxed() if "Work" in str(result.type) else first_argument for result in operator._schema.returns
         ]
-        return tuple(results) if len(results) > 1 else results[0] if results else None
+        if len(results) > 1:
+            return tuple(results)
+        return results[0] if results else None
 
     def _share_files(self, kind: str, group: Group) -> None:
         """After a barrier, or any collective of the set-up, a rank may count on the files that rank 0 wrote."""
@@ -174,14 +181,14 @@ class FakeCollectives:
         group = self.groups[getattr(name, "group_name", name)]
         inputs = list(tensors_in(next(iter(named.values()))))
         outputs = list(tensors_in(result))
-        self._note(operator, named, self._call(kind, group, named, inputs, outputs), inputs, outputs, is_async=True)
+        collective = self._describe(kind, group, named, inputs, outputs)
+        self._record(operator, named, collective, inputs=inputs, outputs=outputs, is_async=True)
 
-    def _call(
+    def _describe(
         self, kind: str, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
     ) -> Collective:
-        collective = Collective(
-            kind, sum(one.numel() * one.element_size() for one in inputs), list(self.groups).index(group.name)
-        )
+        size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in inputs)
+        collective = Collective(kind=kind, bytes=size_bytes, group=list(self.groups).index(group.name))
         collective.local_peer = next((named[name] for name in ("root_rank", "src", "dst") if name in named), -1)
         if kind in ("send", "recv"):
             if collective.local_peer < 0:
@@ -192,11 +199,14 @@ class FakeCollectives:
                 self._peers.add(collective.peer)
                 self.tell(Peer(collective.peer))
         elif kind == "all_to_all":
-            splits = _splits(inputs, named.get("input_split_sizes")), _splits(outputs, named.get("output_split_sizes"))
-            collective.in_splits, collective.out_splits = splits if len({*splits[0], *splits[1]}) > 1 else ((), ())
+            in_splits = _splits(inputs, named.get("input_split_sizes"))
+            out_splits = _splits(outputs, named.get("output_split_sizes"))
+            if len({*in_splits, *out_splits}) > 1:  # even splits say nothing new
+                collective.in_splits = in_splits
+                collective.out_splits = out_splits
         return collective
 
-    def _note(
+    def _record(
         self,
         operator: Any,
         named: dict[str, Any],
@@ -227,12 +237,13 @@ class FakeCollectives:
             log.wait(stream, [self._latest[name]])
         event = log.operator(operator, named, [])
         event.collective = collective
-        place = log.launch(event, stream)
+        event_index = log.launch(event, stream)
         if not is_transfer:
-            self._latest[name] = place
-        for life in lives[len(inputs) :] if is_async else ():
-            life.pending = place
-        return [place], stream
+            self._latest[name] = event_index
+        if is_async:
+            for life in lives[len(inputs) :]:
+                life.pending = event_index
+        return [event_index], stream
 
     def _exchange(
         self, collective: Collective, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
@@ -242,11 +253,10 @@ class FakeCollectives:
         are_known = self.values.are_known(inputs)
         if collective.kind in ("send", "recv", "broadcast") and _travels(inputs):
             sender = rank if collective.kind == "send" else group.ranks[collective.local_peer]
-            route = (
-                ("to", collective.tag, (collective.peer - rank) * (1 if sender == rank else -1))
-                if collective.peer >= 0
-                else (group.size,)
-            )
+            route: tuple[object, ...] = (group.size,)
+            if collective.peer >= 0:
+                receiver = collective.peer if sender == rank else rank
+                route = "to", collective.tag, receiver - sender
             self._turns[sender, route] += 1
             key = *route, self._turns[sender, route]
             if sender != rank:
@@ -266,10 +276,10 @@ class FakeCollectives:
             self.log.notes.say(
                 "guessed", "values_alike", "small values that ranks exchange are taken to be alike on all"
             )
-        for place, output in enumerate(outputs):
-            own = inputs[place * len(inputs) // len(outputs)].reshape(-1)
-            if kind == "all_gather" and own.numel():
-                output.copy_(own.repeat(output.numel() // own.numel()).view(output.shape))
+        for index, output in enumerate(outputs):
+            source = inputs[index * len(inputs) // len(outputs)].reshape(-1)
+            if kind == "all_gather" and source.numel():
+                output.copy_(source.repeat(output.numel() // source.numel()).view(output.shape))
             elif kind == "all_reduce" and named["reduce_op"].op() == int(dist.ReduceOp.SUM):
                 output.mul_(size if output.dtype != torch.bool else True)
 
@@ -283,7 +293,7 @@ class FakeCollectives:
 
 
 def _travels(tensors: list[Any]) -> bool:
-    """By what both sides can see."""
+    """Tell whether the values are really sent. It uses only what the sender and the receiver can both see."""
     return len(tensors) == 1 and not tensors[0].is_floating_point() and 0 < tensors[0].numel() <= _LARGEST_MESSAGE
 
 
@@ -292,5 +302,8 @@ def _bytes_of(tensor: torch.Tensor) -> bytes:
 
 
 def _splits(tensors: list[Any], rows: list[int] | None) -> tuple[int, ...]:
-    sizes = tuple(one.numel() * one.element_size() for one in tensors)
-    return tuple(count * sizes[0] // max(1, sum(rows)) for count in rows) if rows else sizes if len(sizes) > 1 else ()
+    """Return the bytes for each peer, from the split sizes or from a list of tensors."""
+    sizes = tuple(tensor.numel() * tensor.element_size() for tensor in tensors)
+    if rows:
+        return tuple(count * sizes[0] // max(1, sum(rows)) for count in rows)
+    return sizes if len(sizes) > 1 else ()

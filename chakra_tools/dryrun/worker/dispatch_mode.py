@@ -32,11 +32,11 @@ def _is_free(operator: Any) -> bool:
 
 
 class DryMode(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, log: Log, values: Values, calls: FakeCollectives) -> None:
+    def __init__(self, log: Log, values: Values, collectives: FakeCollectives) -> None:
         super().__init__()
         self.log = log
         self.values = values
-        self.calls = calls
+        self.collectives = collectives
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -47,27 +47,29 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
             return args[0].fake_device
         kwargs = kwargs or {}
         if any(kind is not FakeTensor and kind is not torch.Tensor for kind in types):
-            self.log.subclass_operators += self.log.is_on
+            if self.log.is_on:
+                self.log.subclass_operators += 1
             return NotImplemented  # it comes back as operators on plain tensors
         if operator.namespace in ("prim", "profiler") or torch._C._get_dispatch_mode(_FAKE):  # DTensor, finding a shape
             return operator(*args, **kwargs)
         named = arguments_by_name(operator, args, kwargs)
         inputs = list(tensors_in(list(named.values())))
         device = named.get("device")
-        if device.type == "meta" if device else any(one.is_meta for one in inputs[:1]):
+        is_meta = device.type == "meta" if device else any(tensor.is_meta for tensor in inputs[:1])
+        if is_meta:
             return self._on_meta(operator, args, kwargs)
         kind = kind_of(operator._schema.name) if "c10d" in operator.namespace else None
         if kind and operator.namespace == "c10d":
-            return self.calls.of_c10d(operator, kind, named)
+            return self.collectives.of_c10d(operator, kind, named)
         if "batch_p2p" in operator._schema.name or kind in ("send", "recv"):
             raise ChakraError(
                 "a dry run cannot follow functional sends", "Use torch.distributed's own isend and irecv."
             )
         result = self._run(operator, args, kwargs, named, inputs)
         if kind:
-            self.calls.of_functional(operator, kind, named, result)
+            self.collectives.of_functional(operator, kind, named, result)
         elif self.log.is_on and not self.log.loading:
-            self._note(operator, named, inputs, result)
+            self._record(operator, named, inputs, result)
         for tensor in tensors_in(result):
             self.log.storages.life_of(tensor)
         return result
@@ -91,17 +93,23 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
         lives = map(self.log.storages.life_of, tensors)
         self.log.wait(self.log.current, [life.pending for life in lives if life.pending is not None])
 
-    def _note(self, operator: Any, named: dict[str, Any], inputs: list[Any], result: Any) -> None:
+    def _record(self, operator: Any, named: dict[str, Any], inputs: list[Any], result: Any) -> None:
         log = self.log
-        outputs = list(result) if isinstance(result, tuple) else [] if result is None else [result]
+        outputs = []
+        if isinstance(result, tuple):
+            outputs = list(result)
+        elif result is not None:
+            outputs = [result]
         touched = [*inputs, *tensors_in(outputs)]
-        # Known scalars, such as an optimizer's count of steps, live on the host.
-        if _is_free(operator) or not any(
-            one.numel() and (one.dim() or not self.values.are_known([one])) for one in touched
-        ):
+        if _is_free(operator) or not any(map(self._is_on_gpu, touched)):
             log.free_operators += 1
             return
         self._wait_for(inputs)
-        place = log.launch(log.operator(operator, named, outputs), log.current)
-        for tensor in [*written_by(operator, named), *tensors_in(outputs)] if log.current.is_unseen else ():
-            log.storages.life_of(tensor).pending = place
+        event_index = log.launch(log.operator(operator, named, outputs), log.current)
+        if log.current.is_unseen:
+            for tensor in [*written_by(operator, named), *tensors_in(outputs)]:
+                log.storages.life_of(tensor).pending = event_index
+
+    def _is_on_gpu(self, tensor: Any) -> bool:
+        """Known scalars, such as an optimizer's count of steps, live on the host."""
+        return bool(tensor.numel() and (tensor.dim() or not self.values.are_known([tensor])))

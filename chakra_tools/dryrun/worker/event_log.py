@@ -42,7 +42,8 @@ class Log:
         self.current = self.new_stream()
         self.modules: list[str] = []
         self.sites: dict[tuple[str, str], int] = {("", ""): 0}
-        self.free_operators = self.subclass_operators = 0
+        self.free_operators = 0
+        self.subclass_operators = 0
         self.loading = 0  # how many data loaders' annotations are open
         self._open: list[tuple[int, object]] = []  # annotations, each with its handle or its autograd node
         self._site_of_sequence: dict[int, int] = {}
@@ -56,10 +57,11 @@ class Log:
         for event in events:
             source = self.events[event].stream or 0
             if source != stream.number and event > stream.followed.get(source, NO_EVENT):
-                stream.awaited[source] = stream.followed[source] = event
+                stream.awaited[source] = event
+                stream.followed[source] = event
 
     def launch(self, event: Event, stream: Stream) -> int:
-        """`event` must be the latest."""
+        """Put the latest event on a stream, and return its index."""
         event.stream = stream.number
         event.after = tuple(stream.awaited.values())
         stream.tail = len(self.events) - 1
@@ -71,12 +73,11 @@ class Log:
             self._add(name).awaits = tuple(events)
 
     def operator(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> Event:
-        info = self.operator_infos.place_of(operator, named, outputs)
+        info = self.operator_infos.index_of(operator, named, outputs)
         event = self._add(self.operator_infos.all[info].name)
-        event.info_index, event.inputs, event.outputs = (
-            info,
-            *map(self.operator_infos.values, (list(named.values()), outputs)),
-        )
+        event.info_index = info
+        event.inputs = self.operator_infos.values(list(named.values()))
+        event.outputs = self.operator_infos.values(outputs)
         if (node := torch._C._current_autograd_node()) is not None:
             event.site = self._site_of_sequence.get(node._sequence_nr(), 0)
         else:
@@ -84,7 +85,7 @@ class Log:
         return event
 
     def note_site(self) -> tuple[int, int]:
-        """Also returns autograd's number for the operator, if it has one: its backward will have the same site."""
+        """Return the operator's site, and autograd's sequence number or -1. Its backward gets the same site."""
         site = self.sites.setdefault((" > ".join(self.modules[-_MODULES_NAMED:]), current_line()), len(self.sites))
         sequence = torch.autograd._get_sequence_nr() - 1
         if sequence in self._site_of_sequence:
@@ -94,12 +95,13 @@ class Log:
 
     def open(self, name: str) -> int:
         self._add(name)
-        self._open.append((len(self.events) - 1, handle := next(self._handles)))
+        handle = next(self._handles)
+        self._open.append((len(self.events) - 1, handle))
         return handle
 
     def close(self, handle: int) -> None:
-        """And all that was opened within it."""
-        handles = [own for _, own in self._open]
+        """Close an annotation, and all that was opened within it."""
+        handles = [owner for _, owner in self._open]
         if handle in handles:
             del self._open[handles.index(handle) :]
 
@@ -108,7 +110,8 @@ class Log:
         event = Event(name, self._open[-1][0] if self._open else NO_EVENT)
         event.free_operators = self.free_operators
         event.subclass_operators = self.subclass_operators
-        self.free_operators = self.subclass_operators = 0
+        self.free_operators = 0
+        self.subclass_operators = 0
         self.events.append(event)
         return event
 
@@ -118,7 +121,7 @@ class Log:
         key = node and (node.name(), node._sequence_nr())
         if self._open and isinstance(self._open[-1][1], tuple) and self._open[-1][1] != key:
             self._open.pop()
-        if key and not any(isinstance(own, tuple) for _, own in self._open):
+        if key and not any(isinstance(owner, tuple) for _, owner in self._open):
             sequence = key[1] if key[1] in self._site_of_sequence else -1
             parent = self._open[-1][0] if self._open else NO_EVENT
             self.events.append(Event(_BACKWARD + key[0], parent, sequence=sequence))

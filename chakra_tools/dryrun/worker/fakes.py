@@ -45,10 +45,10 @@ class Fakes:
         key = operator, _key(args), *((name, _key(value)) for name, value in kwargs.items())
         if key in self._recipes and (not operator.is_view or inputs[0].untyped_storage().nbytes()):  # FSDP frees some
             return self._made(self._recipes[key], inputs)
-        shapes = [one.shape for one in inputs]
+        shapes = [tensor.shape for tensor in inputs]
         with self.mode:
             result = operator(*args, **kwargs)
-        if torch.Tag.inplace_view not in operator.tags and shapes == [one.shape for one in inputs]:
+        if torch.Tag.inplace_view not in operator.tags and shapes == [tensor.shape for tensor in inputs]:
             with suppress(_Unusual):
                 self._recipes[key] = _recipe(result, inputs, operator)
         return result
@@ -57,7 +57,7 @@ class Fakes:
         if isinstance(recipe, _Same):
             return inputs[recipe.input]
         if not isinstance(recipe, _Layout):
-            return recipe and type(recipe)(self._made(one, inputs) for one in recipe)
+            return recipe and type(recipe)(self._made(part, inputs) for part in recipe)
         if recipe.base is None:
             meta = torch.empty_strided(recipe.shape, recipe.stride, dtype=recipe.dtype, device=_META)
         else:
@@ -69,18 +69,22 @@ class Fakes:
 
 def _recipe(result: Any, inputs: list[FakeTensor], operator: Any) -> Any:
     if type(result) in (list, tuple):
-        return type(result)(_recipe(one, inputs, operator) for one in result)
+        return type(result)(_recipe(part, inputs, operator) for part in result)
     if result is None:
         return None
     if not isinstance(result, FakeTensor) or result.layout != torch.strided or result.is_conj() or result.is_neg():
         raise _Unusual
     if len(set(map(id, inputs))) < len(inputs) or "as_strided" in operator._schema.name:  # its offset is absolute
         raise _Unusual
-    for place, one in enumerate(inputs):
-        if one is result:
-            return _Same(place)
-    base = next((at for at, one in enumerate(inputs) if one.untyped_storage() is result.untyped_storage()), None)
+    for index, tensor in enumerate(inputs):
+        if tensor is result:
+            return _Same(index)
+    base = next(
+        (index for index, tensor in enumerate(inputs) if tensor.untyped_storage() is result.untyped_storage()), None
+    )
     offset = result.storage_offset() - (0 if base is None else inputs[base].storage_offset())
-    if offset if base is None else result.dtype != inputs[base].dtype:
+    if base is None and offset:
+        raise _Unusual
+    if base is not None and result.dtype != inputs[base].dtype:
         raise _Unusual
     return _Layout(tuple(result.shape), result.stride(), result.dtype, offset, base)

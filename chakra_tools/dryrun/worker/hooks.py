@@ -19,11 +19,13 @@ from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 def follow_annotations(log: Log) -> None:
     def enter(record: Any) -> Any:
         record.handle = log.open(record.name) if log.is_on else None
-        log.loading += "DataLoader" in record.name
+        if "DataLoader" in record.name:
+            log.loading += 1
         return record
 
     def leave(record: Any, *_: object) -> None:
-        log.loading -= "DataLoader" in record.name
+        if "DataLoader" in record.name:
+            log.loading -= 1
         log.close(record.handle)
 
     record_function = torch.autograd.profiler.record_function
@@ -32,13 +34,16 @@ def follow_annotations(log: Log) -> None:
 
 
 def follow_modules(log: Log) -> None:
-    """They also tell which storages are weights, gradients and the optimizer's."""
+    """Track the current module, and label storages as weights, gradients or optimizer state."""
     label = log.storages.label
 
     def enter(called: Any, _: Any) -> None:
         log.modules.append(type(called).__name__)
         if log.is_on:
             label([*called._parameters.values(), *called._buffers.values()], WEIGHTS)
+
+    def leave(*_: Any) -> None:
+        del log.modules[-1:]
 
     def stepped(optimizer: Any, *_: Any) -> None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -47,7 +52,7 @@ def follow_modules(log: Log) -> None:
         label(weights, WEIGHTS)
 
     module.register_module_forward_pre_hook(enter)
-    module.register_module_forward_hook(lambda *_: log.modules.__delitem__(slice(-1, None)), always_call=True)
+    module.register_module_forward_hook(leave, always_call=True)
     register_optimizer_step_post_hook(stepped)
     resize = torch.UntypedStorage.resize_
 

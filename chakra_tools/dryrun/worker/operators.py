@@ -43,34 +43,38 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 @cache
 def parameters_of(operator: Any) -> list[tuple[str, Any, bool]]:
-    """The name and the default of each, and whether it is written to."""
+    """Return each parameter's name, its default, and whether it is written to."""
     return [
-        (one.name, one.default_value, bool(one.alias_info and one.alias_info.is_write))
-        for one in operator._schema.arguments
+        (argument.name, argument.default_value, bool(argument.alias_info and argument.alias_info.is_write))
+        for argument in operator._schema.arguments
     ]
 
 
 def arguments_by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: args[place] if place < len(args) else kwargs.get(name, default)
-        for place, (name, default, _) in enumerate(parameters_of(operator))
+        name: args[position] if position < len(args) else kwargs.get(name, default)
+        for position, (name, default, _) in enumerate(parameters_of(operator))
     }
 
 
 def written_by(operator: Any, named: dict[str, Any]) -> list[torch.Tensor]:
-    return [one for name, _, is_written in parameters_of(operator) if is_written for one in tensors_in(named[name])]
+    return [
+        tensor for name, _, is_written in parameters_of(operator) if is_written for tensor in tensors_in(named[name])
+    ]
 
 
-def _likeness(value: Any) -> Any:
+def _signature_key(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
-        return tuple(map(_likeness, value))
+        return tuple(map(_signature_key, value))
     return value if isinstance(value, int) else type(value)
 
 
 def _shape(value: Any) -> list[Any]:
-    return list(value.shape) if isinstance(value, torch.Tensor) else [*map(_shape, value)] if _is_list(value) else []
+    if isinstance(value, torch.Tensor):
+        return list(value.shape)
+    return [_shape(item) for item in value] if _is_list(value) else []
 
 
 def _type(value: Any) -> str:
@@ -84,7 +88,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _footprint(tensor: torch.Tensor) -> int:
-    """An expanded side is read once."""
+    """Return the bytes behind a tensor. An expanded dimension has stride 0, and is read once."""
     sides = (side for side, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
     return int(math.prod(sides) * tensor.element_size())
 
@@ -96,14 +100,19 @@ def _bytes_moved(operator: Any, named: dict[str, Any], outputs: list[Any]) -> in
     if name.endswith("all_gather_copy_in"):  # it fills only its own part of the output
         return 2 * sum(map(_footprint, read))
     written = [*written_by(operator, named), *tensors_in(outputs)]
-    return sum(_footprint(one) for side in (read, written) for one in {id(one): one for one in side}.values())
+    return _distinct_bytes(read) + _distinct_bytes(written)
+
+
+def _distinct_bytes(tensors: list[torch.Tensor]) -> int:
+    distinct = {id(tensor): tensor for tensor in tensors}
+    return sum(map(_footprint, distinct.values()))
 
 
 def _is_strided(operator: Any, tensors: list[torch.Tensor]) -> bool:
     layouts = {
-        tuple((side, stride) for side, stride in zip(one.shape, one.stride(), strict=True) if side > 1)
-        for one in tensors
-        if one.dim()
+        tuple((side, stride) for side, stride in zip(tensor.shape, tensor.stride(), strict=True) if side > 1)
+        for tensor in tensors
+        if tensor.dim()
     }
     return len(layouts) > 1 and (torch.Tag.pointwise in operator.tags or operator._schema.name in _COPIES)
 
@@ -111,33 +120,44 @@ def _is_strided(operator: Any, tensors: list[torch.Tensor]) -> bool:
 class OperatorTable:
     def __init__(self, storages: Storages) -> None:
         self.storages = storages
-        self.places = dict[object, int]()
+        self.indexes = dict[object, int]()
         self.all: list[OperatorInfo] = []
 
-    def place_of(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> int:
+    def index_of(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> int:
         inputs = list(named.values())
-        place = self.places.setdefault((operator, _likeness(inputs)), len(self.places))
-        if place == len(self.all):
-            self.all.append(self._form(operator, named, outputs))
-        return place
+        index = self.indexes.setdefault((operator, _signature_key(inputs)), len(self.indexes))
+        if index == len(self.all):
+            self.all.append(self._describe(operator, named, outputs))
+        return index
 
-    def _form(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> OperatorInfo:
+    def _describe(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> OperatorInfo:
         inputs = list(named.values())
         name = operator._schema.name
         tensors = list(tensors_in([inputs, outputs]))
         shapes = [_encode(list(map(_shape, side))) for side in (inputs, outputs)]
         types = [_encode(list(map(_type, side))) for side in (inputs, outputs)]
-        dtype = next((one.dtype for one in tensors if one.is_floating_point()), tensors[0].dtype if tensors else "")
+        dtype = next(
+            (tensor.dtype for tensor in tensors if tensor.is_floating_point()), tensors[0].dtype if tensors else ""
+        )
         backend = torch.backends.cudnn.conv if "convolution" in name else torch.backends.cuda.matmul
         return OperatorInfo(
             name=name.replace("_for_cpu", ""),
-            signature=Signature(str(operator._schema), 0, 1, 0, shapes[0], types[0], shapes[1], types[1]),
+            signature=Signature(
+                schema=str(operator._schema),
+                scope=0,
+                tid=1,
+                fw_tid=0,
+                input_shapes=shapes[0],
+                input_types=types[0],
+                output_shapes=shapes[1],
+                output_types=types[1],
+            ),
             bytes=_bytes_moved(operator, named, outputs),
             dtype=str(dtype).removeprefix("torch."),
             uses_tf32=dtype == torch.float32 and backend.fp32_precision == "tf32",
             is_causal=bool(named.get("is_causal")),
             tensors=len(tensors),
-            elements=max((one.numel() for one in tensors), default=0),
+            elements=max((tensor.numel() for tensor in tensors), default=0),
             is_strided=_is_strided(operator, tensors),
         )
 

@@ -33,7 +33,7 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.record import capture
 from chakra_tools.records import GRADIENTS
 
-_UNLESS_TOLD = 2  # steps
+_DEFAULT_STEPS = 2  # steps
 _HOW_TO_CAPTURE = "Put its loop in `with chakra_tools.capture(...) as recorder:`, and call recorder.step()."
 _PR_SET_PDEATHSIG = 1
 _REFUSED_WRITES = (errno.EACCES, errno.EROFS, errno.EOVERFLOW)
@@ -61,8 +61,10 @@ class _Rank:
         self.down = down
         self.log = Log()
         self.values = Values(self.log)
-        self.calls = FakeCollectives(self.log, self.values, self.tell, files)
-        self.number = self.skip = self.handle = 0
+        self.collectives = FakeCollectives(self.log, self.values, self.tell, files)
+        self.number = 0
+        self.skip = 0
+        self.handle = 0
         self.steps: int | None = None
 
     def tell(self, message: Any) -> Any:
@@ -77,7 +79,7 @@ class _Rank:
     def capturing(self, skip: int, steps: int | None) -> Iterator[capture.Recorder]:
         self.skip = skip
         self.steps = steps
-        self.calls.is_setting_up = False
+        self.collectives.is_setting_up = False
         if not skip:
             text = "capture skips no step, so the first one, in which optimizers and buckets are set up, is recorded"
             self.log.notes.say("warning", "first_step_recorded", text)
@@ -100,10 +102,10 @@ class _Rank:
         self.log.close(self.handle)
         self.values.loop_watch.reset()
         self.number += 1
-        if self.number == self.skip + (self.steps or _UNLESS_TOLD):
+        if self.number == self.skip + (self.steps or _DEFAULT_STEPS):
             if self.steps is None:
                 self.log.notes.say(
-                    "left out", "later_steps", f"steps after the first {_UNLESS_TOLD}; capture's `steps` chooses"
+                    "left out", "later_steps", f"steps after the first {_DEFAULT_STEPS}; capture's `steps` chooses"
                 )
             self._finish()
         self._begin_step()
@@ -114,17 +116,25 @@ class _Rank:
             log.events.pop()
         for value in _parameters():
             log.storages.label([value.grad], GRADIENTS)
-        groups = list(self.calls.groups.values())
+        groups = list(self.collectives.groups.values())
         memory = log.storages.memory()
         program = Program(
-            self.rank, log.events, log.operator_infos.all, list(log.sites), groups, memory, list(log.notes)
+            rank=self.rank,
+            events=log.events,
+            operator_infos=log.operator_infos.all,
+            sites=list(log.sites),
+            groups=groups,
+            memory=memory,
+            notes=list(log.notes),
         )
         self.leave(Finished(msgspec.msgpack.encode(program), self.files.changes()))
 
 
 def _parameters() -> list[Any]:
     return [
-        one for one in gc.get_objects() if issubclass(type(one), torch.Tensor) and one.is_leaf and one.requires_grad
+        value
+        for value in gc.get_objects()
+        if issubclass(type(value), torch.Tensor) and value.is_leaf and value.requires_grad
     ]
 
 
@@ -136,35 +146,38 @@ def run_rank(script: Script, rank: int, guard: Guard, up: Connection, down: Conn
     os.dup2(prints, 1)
     os.dup2(prints, 2)
     os.close(prints)
-    sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    sys.stdout = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.stdout
     local = min(script.gpus_per_node, script.ranks)
-    places = {"RANK": rank, "WORLD_SIZE": script.ranks, "LOCAL_RANK": rank % local, "LOCAL_WORLD_SIZE": local}
-    places |= {"GROUP_RANK": rank // local, "MASTER_PORT": 0}
-    os.environ.update({name: str(value) for name, value in places.items()}, MASTER_ADDR="localhost")
+    variables = {"RANK": rank, "WORLD_SIZE": script.ranks, "LOCAL_RANK": rank % local, "LOCAL_WORLD_SIZE": local}
+    variables |= {"GROUP_RANK": rank // local, "MASTER_PORT": 0}
+    os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR="localhost")
     sys.argv = [script.path, *script.args]
     sys.path[:0] = [os.path.dirname(os.path.abspath(script.path))]
-    own = _Rank(rank, up, down, FileView(guard))
+    worker = _Rank(rank, up, down, FileView(guard))
     try:
         trackers.switch_off(guard)
-        own.files.enter()
-        _report_hard_exits(own, script)
-        _prepare(own, script)
-        with DryMode(own.log, own.values, own.calls):
+        worker.files.enter()
+        _report_hard_exits(worker, script)
+        _prepare(worker, script)
+        with DryMode(worker.log, worker.values, worker.collectives):
             _run(os.path.abspath(script.path))
-        own.leave(Failure(f"{script.path} ended on rank {rank} without calling chakra_tools.capture.", _HOW_TO_CAPTURE))
+        worker.leave(
+            Failure(f"{script.path} ended on rank {rank} without calling chakra_tools.capture.", _HOW_TO_CAPTURE)
+        )
     except BaseException as error:  # whatever it is, this process must not return into the one that it was forked from
-        own.leave(_failure(error, script.path, rank))
+        worker.leave(_failure(error, script.path, rank))
 
 
-def _report_hard_exits(own: _Rank, script: Script) -> None:
+def _report_hard_exits(worker: _Rank, script: Script) -> None:
     rank_process = os.getpid()
 
     def exit_reported(status: int) -> NoReturn:
         if os.getpid() != rank_process:  # multiprocessing ends its workers so
             _exit(status)
         caller = traceback.extract_stack(limit=2)[0]
-        cause = f"{script.path} called os._exit({status}) on rank {own.rank}, before its steps were recorded."
-        own.leave(Failure(f"{cause}\n  {caller.filename}, line {caller.lineno}: {caller.line}", ""))
+        cause = f"{script.path} called os._exit({status}) on rank {worker.rank}, before its steps were recorded."
+        worker.leave(Failure(f"{cause}\n  {caller.filename}, line {caller.lineno}: {caller.line}", ""))
 
     os._exit = exit_reported
 
@@ -177,19 +190,19 @@ def _run(path: str) -> None:
             raise
 
 
-def _prepare(own: _Rank, script: Script) -> None:
+def _prepare(worker: _Rank, script: Script) -> None:
     gc.enable()  # a script's tensors can be in cycles
     torch.set_num_threads(1)
-    capture.dry_run = own.capturing
-    own.calls.use_fake_groups(own.rank, script.ranks)
-    patch_readers(own.values)
-    hooks.accept_fakes(own.values)
-    Checkpoints(own.values, own.files).accept_fakes()
+    capture.dry_run = worker.capturing
+    worker.collectives.use_fake_groups(worker.rank, script.ranks)
+    patch_readers(worker.values)
+    hooks.accept_fakes(worker.values)
+    Checkpoints(worker.values, worker.files).accept_fakes()
     for patch in (hooks.follow_annotations, hooks.follow_modules, hooks.turn_off_side_effects):
-        patch(own.log)
+        patch(worker.log)
     if script.as_cuda:
         as_cuda.act_as_cuda()
-        as_cuda.give_the_cpu_streams(own.log)
+        as_cuda.give_the_cpu_streams(worker.log)
 
 
 def _failure(error: BaseException, script: str, rank: int) -> Failure:
@@ -203,7 +216,7 @@ def _failure(error: BaseException, script: str, rank: int) -> Failure:
         causes.append(unknown_shape("an integer that was read from a tensor"))
     cause = f"{type(error).__name__}: {error}"
     advice = "If it runs on the CPU without a dry run, this is a limit of ours."
-    if ours := next((one for one in causes if isinstance(one, ChakraError)), None):
+    if ours := next((link for link in causes if isinstance(link, ChakraError)), None):
         cause = ours.cause
         advice = ours.advice
     elif "offline" in cause.lower() or "huggingface.co" in cause:

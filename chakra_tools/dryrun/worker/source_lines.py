@@ -12,7 +12,7 @@ import torch
 
 import chakra_tools
 
-_NOT_THEIRS = (*(os.path.dirname(one.__file__ or "") + os.sep for one in (torch, chakra_tools)), "<")
+_NOT_THEIRS = (*(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, chakra_tools)), "<")
 _PYTHONS = sysconfig.get_paths()["stdlib"]
 
 

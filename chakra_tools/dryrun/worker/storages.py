@@ -47,8 +47,10 @@ class Storages:
     def life_of(self, tensor: torch.Tensor) -> Life:
         storage = tensor.untyped_storage()
         if (tag := vars(storage).get("dry_run")) is None:
-            tag = storage.dry_run = _Tag(self, Life(next(self.numbers), is_known=storage.device.type != "meta"))
-            self.resize(tag.life, storage.nbytes() * bool(tensor.dim() or not tag.life.is_known))  # else the host's
+            tag = _Tag(self, Life(next(self.numbers), is_known=storage.device.type != "meta"))
+            storage.dry_run = tag
+            is_host_scalar = tag.life.is_known and not tensor.dim()
+            self.resize(tag.life, 0 if is_host_scalar else storage.nbytes())
         life: Life = tag.life
         return life
 
@@ -57,9 +59,13 @@ class Storages:
             self.resize(tag.life, storage.nbytes())
 
     def resize(self, life: Life, size: int) -> None:
-        growth = -(-size // _BLOCK) * _BLOCK - life.size
+        blocks = (size + _BLOCK - 1) // _BLOCK
+        growth = blocks * _BLOCK - life.size
         life.size += growth
-        (self.alive.add if life.size else self.alive.discard)(life)
+        if life.size:
+            self.alive.add(life)
+        else:
+            self.alive.discard(life)
         if growth and self.changes is not None:
             self.changes.append((max(0, len(self.events) - 1), life, growth))
 
@@ -80,7 +86,10 @@ class Storages:
         for (event, _, _), total in zip(changes, totals, strict=True):
             curve[event] = max(total, curve.get(event, 0))
         return Memory(
-            "dry_run", max(totals), thinned(list(curve.items())), {p: parts[p] for p in MEMORY_PARTS if parts[p]}
+            "dry_run",
+            max(totals),
+            thinned(list(curve.items())),
+            {part: parts[part] for part in MEMORY_PARTS if parts[part]},
         )
 
 

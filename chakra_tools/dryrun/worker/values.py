@@ -53,7 +53,7 @@ class Values:
         self.loop_watch = LoopWatch()
 
     def are_known(self, tensors: list[torch.Tensor]) -> bool:
-        return all(is_real(one) and not one.is_meta and self.life_of(one).is_known for one in tensors)
+        return all(is_real(tensor) and not tensor.is_meta and self.life_of(tensor).is_known for tensor in tensors)
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
         inputs = list(tensors_in(list(named.values())))
@@ -71,7 +71,7 @@ class Values:
                 raise unknown_shape(operator._schema.name) from None
             return operator(*args, **kwargs)
         outputs = list(tensors_in(result))
-        if are_known and all(_stays_real(operator, one, bool(inputs)) for one in outputs):
+        if are_known and all(_stays_real(operator, tensor, bool(inputs)) for tensor in outputs):
             return operator(*args, **kwargs)
         for tensor in written:
             self.forget(tensor, keep_value="non_finite" in operator._schema.name)
@@ -102,13 +102,13 @@ class Values:
             yield from index.nonzero(as_tuple=True) if is_mask else [index]
 
     def forget(self, tensor: torch.Tensor, keep_value: bool = False) -> None:
-        """It was written from values that are unknown. A flag for overflow stays as it was cleared."""
+        """Mark a tensor as written from unknown values. With `keep_value` it reads 0, like an overflow flag."""
         if (life := self.life_of(tensor)).is_known:
             life.is_known = False
             life.stand_in = 0 if keep_value else 1
 
     def _compared(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """What it gives for the stand-ins, so that a loss is finite and no NaN."""
+        """Return what a comparison gives for the stand-ins, so that a loss is finite and no NaN."""
 
         def one_element(tensor: torch.Tensor) -> torch.Tensor:
             is_known = tensor.numel() and self.are_known([tensor])
@@ -124,16 +124,21 @@ class Values:
             return True
 
     def _read_by(self, operator: Any, inputs: list[torch.Tensor]) -> Any:
-        return self.read(inputs[0]) if operator is torch.ops.aten._local_scalar_dense.default else self._said(True)
+        return (
+            self.read(inputs[0])
+            if operator is torch.ops.aten._local_scalar_dense.default
+            else self._note_stand_in(True)
+        )
 
     def read(self, tensor: torch.Tensor) -> Any:
         life = self.life_of(tensor)
         if life.pending is not None:
             self.log.wait(self.log.current, [life.pending])
-        kind = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
-        return self._said(kind(life.stand_in))
+        if tensor.dtype == torch.bool:
+            return self._note_stand_in(bool(life.stand_in))
+        return self._note_stand_in(float(life.stand_in) if tensor.is_floating_point() else int(life.stand_in))
 
-    def _said(self, value: bool | int | float) -> Any:
+    def _note_stand_in(self, value: bool | int | float) -> Any:
         self.reads += 1
         self.loop_watch.note_read()
         self.log.synchronise("aten::item", self.log.current.content)
@@ -173,10 +178,10 @@ def patch_readers(values: Values) -> None:
     def read_list(tensor: torch.Tensor) -> Any:
         if values.are_known([tensor]):
             return tolist(tensor)
-        found = guarded(values.read(tensor))
+        stand_in = guarded(values.read(tensor))
         for side in reversed(tensor.shape):
-            found = [found] * side
-        return found
+            stand_in = [stand_in] * side
+        return stand_in
 
     def read_array(tensor: torch.Tensor, **options: Any) -> Any:
         import numpy as np
@@ -193,5 +198,8 @@ def patch_readers(values: Values) -> None:
     torch.Tensor.item = read_item
     torch.Tensor.numpy = read_array
     torch.Tensor.__index__ = read_index
-    torch.Tensor.tolist = fake_tensor.FakeTensor.tolist = read_list
-    fake_tensor.FakeTensor.__format__ = lambda one, spec: str(one) if one.dim() else format(one.item(), spec)
+    torch.Tensor.tolist = read_list
+    fake_tensor.FakeTensor.tolist = read_list
+    fake_tensor.FakeTensor.__format__ = lambda tensor, spec: (
+        str(tensor) if tensor.dim() else format(tensor.item(), spec)
+    )

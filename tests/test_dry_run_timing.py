@@ -1,0 +1,286 @@
+"""How a dry run is timed, on recordings written by hand, so without PyTorch. Times are microseconds.
+
+The GPU is made up. It attains 75 bfloat16 TFLOP/s, 37.5 in tf32 and 7.5 in float32, moves 1 TB/s, and has 100 SMs.
+"""
+
+import json
+from math import prod
+
+import pytest
+from helpers import Trace, gpu_file, keys, loaded, tensor
+
+from chakra_tools import ChakraError, WhatIf
+from chakra_tools.dryrun.launcher import Recording
+from chakra_tools.dryrun.prediction import DryRunPrediction, timer_for
+from chakra_tools.dryrun.program import NO_EVENT, Collective, Event, OperatorInfo, Program, Script
+from chakra_tools.notes import Notes
+from chakra_tools.records import Group, Memory, Signature
+
+TYPES = {"bfloat16": "c10::BFloat16", "float32": "float", "float64": "double"}
+RATES = {"bfloat16": 100, "tf32": 50, "float32": 10}
+
+
+class Rank:
+    """One step of a rank, which the recording holds twice."""
+
+    def __init__(self, rank=0, groups=(), peak=1000):
+        self.rank = rank
+        self.groups = [Group(str(number), len(ranks), ranks) for number, ranks in enumerate(groups)]
+        self.peak = peak
+        self.infos = []
+        self.events = []
+
+    def op(self, name, *shapes, output=(1,), dtype="bfloat16", size=0, event=None, **facts):
+        def encoded(value):
+            return json.dumps(value, separators=(",", ":")).encode()
+
+        kind = f"Tensor({TYPES[dtype]})"
+        signature = Signature(
+            input_shapes=encoded(shapes),
+            input_types=encoded([kind] * len(shapes)),
+            output_shapes=encoded([output]),
+            output_types=encoded([kind]),
+        )
+        facts = {"uses_tf32": False, "is_causal": False, "tensors": 3, "elements": 0, "is_strided": False} | facts
+        self.infos.append(OperatorInfo(name, signature, bytes=size, dtype=dtype, **facts))
+        inputs, outputs = ([[1, 1, 0, prod(shape), 2, "cuda:0"] for shape in side] for side in (shapes, [output]))
+        fields = {"info_index": len(self.infos) - 1, "inputs": encoded(inputs), "outputs": encoded(outputs)}
+        self.events.append({"name": name, "stream": 0} | fields | (event or {}))
+        return self
+
+    def matmul(self, rows=6400, inner=1500, columns=6400, **facts):
+        """By default it has 122.88 GFLOPs."""
+        return self.op("aten::mm", (rows, inner), (inner, columns), output=(rows, columns), **facts)
+
+    def streams(self, us, **event):
+        return self.op("aten::add", (8,), size=us * 1_000_000, event=event)
+
+    def collective(self, kind, size, group=0, stream=0, **more):
+        return self.op(
+            f"c10d::{kind}", (8,), event={"collective": Collective(kind, size, group, **more), "stream": stream}
+        )
+
+    def sync(self, awaited):
+        self.events.append({"name": "aten::item", "awaits": (awaited,)})
+        return self
+
+    def program(self):
+        events = []
+        for step in range(2):
+            first = len(events)
+            events.append(Event(f"ProfilerStep#{step}", NO_EVENT))
+            for fields in self.events:
+                links = {
+                    key: tuple(first + 1 + at for at in fields[key]) for key in ("after", "awaits") if key in fields
+                }
+                events.append(Event(parent=first, **fields | links))
+        memory = Memory("dry_run", self.peak, [(0, self.peak)], {"weights": self.peak})
+        return Program(self.rank, events, self.infos, [("", "")], self.groups, memory, [])
+
+
+@pytest.fixture
+def predict(tmp_path):
+    def predict(*ranks, representatives=None, gpu=None, timings_from=None, **hardware):
+        representatives = representatives or [rank.rank for rank in ranks]
+        script = Script("train.py", (), len(representatives), 8, as_cuda=True)
+        recording = Recording(script, {rank.rank: rank.program() for rank in ranks}, representatives, Notes(), {})
+        if gpu is not None or timings_from is None:
+            path = gpu_file(tmp_path, "paper", **(gpu or {}))
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"tflops": RATES}))
+            hardware["gpu"] = path
+        notes = Notes()
+        return DryRunPrediction(recording, timer_for(WhatIf(**hardware), timings_from, notes), notes).figures
+
+    return predict
+
+
+def close(value):
+    return pytest.approx(value, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("facts", "us"),
+    [
+        ({}, 1638.4),
+        ({"size": 1_228_800_000}, 2048),  # 1,638.4 of arithmetic and 1,228.8 of memory are as 4 to 3
+        ({"dtype": "float32", "uses_tf32": True}, 3276.8),
+        ({"dtype": "float32"}, 16_384 + 4.5 * 128),  # the ramp grows with the root of the time
+        ({"dtype": "float64", "inner": 750}, 16_384 + 4.5 * 128),
+        ({"dtype": "float32", "rows": 96, "inner": 75_000}, 16_384 + 4.5 * 128),  # 96 rows cost what 128 do
+        ({"dtype": "float32", "rows": 16, "inner": 600_000}, 16_384 + 4.5 * 128),  # a thin one has no tiles
+    ],
+)
+def test_a_matmul_runs_at_the_rate_of_its_type(predict, facts, us):
+    assert predict(Rank().matmul(**facts)).step_us == close(us)
+
+
+@pytest.mark.parametrize(("capability", "us"), [("8.0", 16_384 + 4.5 * 128), ("9.0", 4096 + 4.5 * 64)])
+def test_batched_float32_matmuls_have_wider_tiles_on_ampere(predict, capability, us):
+    """30.72 GFLOPs in results of 64 x 64, which fill a quarter of a tile of 128."""
+    rank = Rank().op("aten::bmm", (2500, 64, 1500), (2500, 1500, 64), output=(2500, 64, 64), dtype="float32")
+    assert predict(rank, gpu={"capability": capability}).step_us == close(us)
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_causal", "us"),
+    [("8.0", False, 1400), ("8.0", True, 700), ("9.0", False, 2400), ("9.0", True, 1200)],
+)
+def test_causal_attention_takes_half_as_long(predict, capability, is_causal, us):
+    """Two products of 2 x 210 x 1000 x 1000 x 100 FLOPs, at 60% or 35% of 100 TFLOP/s."""
+    shape = (10, 21, 1000, 100)
+    rank = Rank().op("aten::_scaled_dot_product_flash_attention", shape, shape, shape, is_causal=is_causal)
+    figures = predict(rank, gpu={"capability": capability})
+    assert figures.step_us == close(us)
+    assert figures.flops == {"bfloat16": 84e9}
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "us"),
+    [
+        ("aten::add", {"elements": 10**9}, 300),
+        ("aten::add", {"elements": 4500 * 100 * 400, "is_strided": True}, 500),
+        ("aten::_softmax", {"elements": 1700 * 100 * 400}, 500),
+    ],
+)
+def test_other_kernels_are_bound_by_memory_or_by_their_sms(predict, name, facts, us):
+    assert predict(Rank().op(name, (8,), size=300_000_000, **facts)).step_us == close(us)
+
+
+def test_elementwise_kernels_reach_the_streaming_share_of_the_bandwidth(predict):
+    assert predict(Rank().streams(400), gpu={"streaming": 0.8}).step_us == close(500)
+
+
+def test_the_host_bounds_a_step_of_tiny_kernels(predict):
+    """An annotation of 3, three operators of 6 with launches of 4, two views, a DTensor and ten more tensors."""
+    rank = Rank().streams(0, free_operators=2).streams(0, subclass_operators=1).op("aten::cat", (8,), tensors=14)
+    figures = predict(rank)
+    assert figures.step_us == close(3 + 3 * 10 + 2 * 1.5 + 20 + 10 * 0.5)
+    assert figures.step_range_us == close([30.5, 122])
+    assert figures.doubts[0].cause == "host_model"
+
+
+def test_a_sync_keeps_the_host_from_running_ahead(predict):
+    """The annotation, the operator and its launch, the kernel, and the sync's 10 follow each other."""
+    assert predict(Rank().streams(1000)).step_us == close(1000)
+    assert predict(Rank().streams(1000).sync(0)).step_us == close(3 + 6 + 4 + 1000 + 10)
+
+
+def test_streams_overlap_unless_one_waits_for_the_other(predict):
+    assert predict(Rank().streams(1000).streams(600, stream=1).sync(0)).step_us == close(1023)
+    assert predict(Rank().streams(1000).streams(600, stream=1, after=(0,)).sync(1)).step_us == close(1623)
+
+
+def pair(step):
+    return [step(Rank(rank, groups=[(0, 1), (0, 1)])) for rank in range(2)]
+
+
+TWO_NODES = {"gpus_per_node": 1, "inter_node_bandwidth": 10}  # a card moves 9,500 bytes a microsecond
+
+
+@pytest.mark.parametrize(
+    ("kind", "us"),
+    [("all_reduce", 10_000 + 2 * 5), ("all_gather", 10_000 + 5), ("reduce_scatter", 5000 + 5), ("all_to_all", 5005.6)],
+)
+def test_a_collective_between_nodes_takes_its_time_on_the_cards(predict, kind, us):
+    assert predict(*pair(lambda rank: rank.collective(kind, 95_000_000)), **TWO_NODES).step_us == close(us)
+
+
+def test_collectives_on_two_streams_share_the_link(predict):
+    def step(rank):
+        return rank.collective("all_reduce", 950_000_000).collective("all_reduce", 950_000_000, group=1, stream=1)
+
+    assert predict(*pair(step), **TWO_NODES).step_us == pytest.approx(200_000, rel=0.005)
+
+
+def test_a_collective_waits_for_its_slowest_member(predict):
+    ranks = pair(lambda rank: rank.streams(1000 + 2000 * rank.rank).collective("all_reduce", 95_000_000))
+    assert predict(*ranks, **TWO_NODES).step_us == close(3000 + 10_010)
+
+
+def test_the_range_adds_up_what_each_cause_can_cost(predict):
+    """Kernels of 6,000 may be 20% off, a collective of 10,010 35%, and the whole step of 16,010 another 20%."""
+    figures = predict(*pair(lambda rank: rank.streams(6000).collective("all_reduce", 95_000_000)), **TWO_NODES)
+    extremes = {doubt.cause: [doubt.low_us, doubt.high_us] for doubt in figures.doubts}
+    assert list(extremes) == ["network_model", "interference", "kernel_model"]
+    assert extremes["kernel_model"] == close([15_010, 17_210])
+    assert extremes["network_model"] == close([13_414.8, 19_513.5])
+    assert extremes["interference"] == close([16_010, 19_212])
+    assert figures.step_range_us == close([15_010 * 13_414.81 / 16_010, 16_010 + 1200 + 3503.5 + 3202])
+
+
+def test_a_bandwidth_that_nobody_gave_may_be_a_quarter_or_twice(predict):
+    """At the guess of 50 GB/s, 95 MB take 2,000."""
+    figures = predict(*pair(lambda rank: rank.collective("all_reduce", 95_000_000)), gpus_per_node=1)
+    assert "inter_node_bandwidth" in keys(figures.notes)
+    assert (figures.doubts[0].cause, figures.doubts[0].low_us, figures.doubts[0].high_us) == ("bandwidth", 1005, 8040)
+
+
+def test_a_rank_stands_for_the_one_whose_group_spans_the_most_nodes(predict):
+    """In nodes of three, ranks 0 and 1 share a node, and ranks 2 and 3 do not."""
+    rank = Rank(groups=[(0, 1), (2, 3)]).matmul().collective("all_reduce", 95_000_000)
+    figures = predict(rank, representatives=[0] * 4, gpus_per_node=3, inter_node_bandwidth=10)
+    assert figures.step_us == close(1638.4 + 10_010)
+    assert figures.flops == {"bfloat16": 4 * 122.88e9}
+
+
+def test_a_send_crosses_nodes_if_any_pipeline_s_does(predict):
+    """Ranks 0 and 1 stand for 2 and 3, which nodes of three part."""
+    world = [(0, 1, 2, 3)]
+    sender = Rank(0, world).collective("send", 95_000_000, peer=1, local_peer=1)
+    receiver = Rank(1, world).collective("recv", 95_000_000, peer=0, local_peer=0)
+    figures = predict(sender, receiver, representatives=[0, 1, 0, 1], gpus_per_node=3, inter_node_bandwidth=10)
+    assert figures.step_us == close(10_005)
+
+
+def test_a_group_of_one_sends_nothing(predict):
+    assert predict(Rank(groups=[(0,)]).streams(1000).collective("all_reduce", 10**9)).step_us == close(1000)
+
+
+def test_ranks_whose_collectives_differ_would_hang(predict):
+    with pytest.raises(ChakraError, match="not met by the same call"):
+        predict(*pair(lambda rank: rank.collective("all_reduce", 1000 + rank.rank)))
+
+
+def test_the_fullest_rank_must_fit_92_percent_of_the_memory(predict):
+    capacity = 79_027_398_246  # of 80 GiB
+    for peak, fits in ((capacity, True), (capacity + 1, False)):
+        figures = predict(Rank(0).streams(10), Rank(1, peak=peak).streams(10))
+        assert (figures.peak_bytes, figures.capacity_bytes, figures.fits) == (peak, capacity, fits)
+
+
+def test_an_operator_with_unknown_flops_is_warned_of_and_widens_the_range(predict):
+    figures = predict(Rank().streams(3000).op("mine::fused", (8,), size=10**9))
+    assert "flops_unknown" in keys(figures.notes)
+    assert figures.timed_by == pytest.approx({"modelled": 0.75, "unknown": 0.25}, abs=1e-4)
+    assert figures.step_range_us[1] == close(4000 * (1 + 0.75 * 0.2 + 0.25))
+
+
+@pytest.fixture
+def traced(tmp_path):
+    """A real job in which the default matmul took 5,002, and the host 400 for it."""
+    trace = Trace(tmp_path / "t", world=1).op("ProfilerStep#1", 0, 400)
+    operands = (tensor(*shape, dtype="c10::BFloat16", size=2) for shape in ((6400, 1500), (1500, 6400)))
+    job = loaded(trace.op("aten::mm", 0, 400, *operands).launch("gemm", 10, 12, 5002))
+    return job.prefix
+
+
+def test_a_traced_operator_keeps_its_time_and_a_like_one_is_scaled_from_it(predict, traced):
+    same = predict(Rank().matmul(), timings_from=traced)
+    twice = predict(Rank().matmul(inner=3000), timings_from=traced)
+    assert (same.step_us, same.timed_by) == (5002, {"measured": 1})
+    assert (twice.step_us, twice.timed_by) == (2 + 2 * 5000, {"scaled": 1})  # a floor of 2 does not grow
+    assert same.step_range_us[1] == close(5002 * 1.03)
+    assert twice.step_range_us[1] == close(10_002 * 1.15)
+
+
+def test_the_traced_host_sets_the_pace_of_small_operators(predict, traced):
+    """It took 400 for one operator, of which a few are the profiler's."""
+    assert predict(Rank().matmul(inner=1), timings_from=traced).step_us == pytest.approx(396, abs=3.9)
+
+
+def test_a_traced_time_moves_to_another_gpu_by_the_models_ratio(predict, traced, tmp_path):
+    slower = gpu_file(tmp_path, "slower", tflops=50)
+    figures = predict(Rank().matmul(), timings_from=traced, traced_gpu=slower, gpu={})
+    assert (figures.step_us, figures.timed_by) == (close(2501), {"scaled": 1})
+    with pytest.raises(ChakraError, match="an unknown GPU"):
+        predict(Rank().matmul(), timings_from=traced, gpu={})
