@@ -13,7 +13,8 @@ from chakra_tools.link.linker import link_files
 from chakra_tools.link.reader import read_linked
 from chakra_tools.link.writer import write_linked
 from chakra_tools.render.dump import json_lines
-from chakra_tools.traces.mend import CutShort, TooDeep, mend_value
+from chakra_tools.traces.mend import mend_value
+from chakra_tools.traces.mend_errors import CutShort, TooDeep
 from sample_traces.generator import Job, Style, run, write_traces
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import click
 
-from chakra_tools.cli.account import RankAccount
 from chakra_tools.cli.common import (
     HELP,
     LOG_LEVELS,
@@ -15,6 +16,9 @@ from chakra_tools.cli.common import (
     output_named,
     reading_options,
 )
+
+if TYPE_CHECKING:
+    from chakra_tools.cli.account import RankAccount
 
 
 @click.command(context_settings=HELP, cls=Command)
@@ -50,6 +54,7 @@ def link_to_file(
     strict: bool,
     max_size: int | None,
 ) -> RankAccount:
+    from chakra_tools.cli.account import RankAccount
     from chakra_tools.formats.byte_stream import ReadOptions
     from chakra_tools.link.linker import link_files
     from chakra_tools.link.writer import write_linked

@@ -127,7 +127,9 @@ def _lifetimes(events: list[HostEvent], phases: list[int], tensor: re.Pattern[by
         for storage, extent in tensor.findall(operator.outputs):
             lifetime = current.get(storage)
             if lifetime is None or (lifetime.last != index and lifetime.promised_until < event.end):
-                lifetime = _Lifetime(born=index, phases=phases[index], promised_until=event.end)
+                lifetime = _Lifetime(index)
+                lifetime.phases = phases[index]
+                lifetime.promised_until = event.end
                 current[storage] = lifetime
                 lifetimes.append(lifetime)
             lifetime.last = index

@@ -151,9 +151,9 @@ class HostProgram:
                 thread.clock = start
             else:
                 thread.advance(start)
-            node = Node(
-                id=len(nodes) + 1, name=event.name, role=kind, on_host=True, lane=thread.lane, start=start - zero
-            )
+            node = Node(len(nodes) + 1, event.name, kind, True)
+            node.lane = thread.lane
+            node.start = start - zero
             node.inclusive = event.end - start
             node.exclusive = event.exclusive
             node.parents = node_of_event[event.parent]
@@ -164,8 +164,8 @@ class HostProgram:
                 node.edges = thread.edges
                 thread.edges = ()
             nodes.append(node)
-            node_of_event[index] = (node.id,)
-            thread.last = node_of_event[index]
+            thread.last = (node.id,)
+            node_of_event[index] = thread.last
             thread.open = node
             thread.open_end = event.end
 

@@ -271,8 +271,8 @@ def _start_fields(starts: list[int], origin: int) -> list[list[bytes]]:
         return [wire.number_fields(wire.scalar_prefixes(_START_KEY), times, omit_zero=True)]
     high_bits = [time >> 14 for time in micros]
     high_pieces = {bits: wire.varint(origin_high_bits + bits) for bits in set(high_bits)}
-    low_pieces = wire.long_field_starts(_START_KEY)
-    return [[low_pieces[time & 16383] for time in micros], [high_pieces[bits] for bits in high_bits]]
+    low_pieces = [wire.LOW_14_BITS[time & 16383] for time in micros]
+    return [[_START_KEY] * len(micros), low_pieces, [high_pieces[bits] for bits in high_bits]]
 
 
 def _time_attrs(*columns: Iterable[int]) -> Iterator[bytes]:

@@ -23,7 +23,7 @@ _BYTES = [bytes([value]) for value in range(256)]
 _ONE_BYTE = _BYTES[:128]
 _TWO_BYTES = [low + high for high in _BYTES[1:128] for low in _BYTES[128:]]
 _VARINTS = _ONE_BYTE + _TWO_BYTES  # of the numbers under 2**14
-_LOW_14_BITS = [low + high for high in _BYTES[128:] for low in _BYTES[128:]]  # how each longer varint starts
+LOW_14_BITS = [low + high for high in _BYTES[128:] for low in _BYTES[128:]]  # how each longer varint starts
 
 # What stands before a varint, by the varint's length.
 Prefixes = tuple[bytes, ...]
@@ -33,7 +33,7 @@ def varint(value: int) -> bytes:
     if value < 16384:
         return _VARINTS[value]
     high_bits = value >> 14
-    return _LOW_14_BITS[value & 16383] + (_VARINTS[high_bits] if high_bits < 16384 else _cached_varint(high_bits))
+    return LOW_14_BITS[value & 16383] + (_VARINTS[high_bits] if high_bits < 16384 else _cached_varint(high_bits))
 
 
 _cached_varint = cached(varint)
@@ -77,34 +77,16 @@ def packed_prefixes(key: bytes) -> Prefixes:
     return tuple(key + length for length in _BYTES[: MOST_VARINT_BYTES + 1])
 
 
-@cached
-def _small_number_fields(prefixes: Prefixes, omit_zero: bool) -> list[bytes]:
-    """Return a table of the fields of all numbers under 2**14. ABSENT indexes its last item."""
-    short_prefix, long_prefix = prefixes[1:3]
-    fields = [short_prefix + number for number in _ONE_BYTE]
-    fields += [long_prefix + number for number in _TWO_BYTES]
-    fields.append(b"")
-    if omit_zero:
-        fields[0] = b""
-    return fields
-
-
-@cached
-def long_field_starts(key: bytes) -> list[bytes]:
-    """Return a table, by a large number's low 14 bits, of how its field starts."""
-    return [key + start for start in _LOW_14_BITS]
-
-
 def number_fields(prefixes: Prefixes, values: Sequence[int], omit_zero: bool = False) -> list[bytes]:
     """Return each value as a varint after its prefix, and nothing for ABSENT. Protobuf omits a scalar that is zero."""
-    small = _small_number_fields(prefixes, omit_zero)
-    largest = max(values)
-    if largest < 16384:
-        return [small[value] for value in values]
-    if largest < 1 << 21:
-        prefix = prefixes[3]
-        return [small[n] if n < 16384 else prefix + _LOW_14_BITS[n & 16383] + _VARINTS[n >> 14] for n in values]
-    return [small[n] if n < 16384 else prefixes[len(number := varint(n))] + number for n in values]
+    one_byte = [prefixes[1] + number for number in _ONE_BYTE]
+    one_byte.append(b"")  # ABSENT takes the last
+    if omit_zero:
+        one_byte[0] = b""
+    two_bytes = prefixes[2]
+    if max(values) < 16384:
+        return [one_byte[n] if n < 128 else two_bytes + _VARINTS[n] for n in values]
+    return [one_byte[n] if n < 128 else prefixes[len(number := varint(n))] + number for n in values]
 
 
 def with_lengths(messages: list[bytes]) -> list[bytes]:

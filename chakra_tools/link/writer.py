@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -123,31 +124,32 @@ class _Tensors(msgspec.Struct, gc=False):
     strides: Raw
 
 
-def _node(node_id: int, name: str, parent: int, op: Operator, tid: int) -> LinkedNode:
-    signature = op.signature
+@lru_cache(maxsize=4096)
+def _shared_parts(signature: Signature, tid: int) -> tuple[list[Attr], tuple[Raw, ...], tuple[Raw, ...]]:
+    """Return the attributes, and the lists of inputs and of outputs, that all calls with a signature have in common."""
     attrs = [
-        Attr("rf_id", "uint64", op.rf_id),
-        Attr("fw_parent", "uint64", op.fw_parent),
-        Attr("seq_id", "int64", op.seq_id),
         Attr("scope", "uint64", signature.scope),
         Attr("tid", "uint64", tid),
         Attr("fw_tid", "uint64", signature.fw_tid),
         Attr("op_schema", "string", signature.schema),
+        *(Attr(*attr) for attr in signature.extra),
     ]
-    attrs += [Attr(*attr) for attr in signature.extra]
-    inputs: Any = _Tensors(
-        Raw(op.inputs),
-        Raw(signature.input_shapes),
-        Raw(signature.input_types),
-        Raw(signature.input_strides or EMPTY_LIST),
-    )
-    outputs: Any = _Tensors(
-        Raw(op.outputs),
-        Raw(signature.output_shapes),
-        Raw(signature.output_types),
-        Raw(signature.output_strides or EMPTY_LIST),
-    )
-    return LinkedNode(node_id, name, parent, inputs=inputs, outputs=outputs, attrs=attrs)
+    inputs = signature.input_shapes, signature.input_types, signature.input_strides or EMPTY_LIST
+    outputs = signature.output_shapes, signature.output_types, signature.output_strides or EMPTY_LIST
+    return attrs, tuple(map(Raw, inputs)), tuple(map(Raw, outputs))
+
+
+def _node(node_id: int, name: str, parent: int, op: Operator, tid: int) -> LinkedNode:
+    shared_attrs, input_lists, output_lists = _shared_parts(op.signature, tid)
+    attrs = [
+        Attr("rf_id", "uint64", op.rf_id),
+        Attr("fw_parent", "uint64", op.fw_parent),
+        Attr("seq_id", "int64", op.seq_id),
+        *shared_attrs,
+    ]
+    inputs: Any = _Tensors(Raw(op.inputs), *input_lists)
+    outputs: Any = _Tensors(Raw(op.outputs), *output_lists)
+    return LinkedNode(node_id, name, parent, inputs, outputs, attrs)
 
 
 def write_linked(trace: LinkedTrace, path: PathLike) -> None:

@@ -29,17 +29,10 @@ class GraphBuilder:
 
     def add(self, name: str, role: str, *, on_host: bool, lane: int, start: int, length: int = 0) -> Node:
         """Add a node for an event. The caller sets its duration and its dependencies."""
-        node_id = len(self.nodes) + 1
-        node = Node(
-            id=node_id,
-            name=name,
-            role=role,
-            on_host=on_host,
-            lane=lane,
-            start=start - self.zero,
-            inclusive=length,
-            exclusive=length,
-        )
+        node = Node(len(self.nodes) + 1, name, role, on_host, lane)
+        node.start = start - self.zero
+        node.inclusive = length
+        node.exclusive = length
         self.nodes.append(node)
         return node
 

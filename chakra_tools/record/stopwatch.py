@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from statistics import median
 
 
 class Stopwatch:
@@ -36,4 +35,5 @@ class Stopwatch:
         """Return the median; with a GPU the mean, since the host runs ahead of it and single steps say nothing."""
         if self.has_device:
             return sum(times) // len(times)
-        return int(median(times))
+        ordered = sorted(times)  # `statistics` is slow to import, and every command imports this module
+        return (ordered[(len(times) - 1) // 2] + ordered[len(times) // 2]) // 2

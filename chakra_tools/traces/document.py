@@ -20,7 +20,7 @@ from chakra_tools.files import PathLike
 from chakra_tools.formats.byte_stream import BLOCK, ByteStream, ReadOptions
 from chakra_tools.notes import NoteKind, Notes
 from chakra_tools.records import parse_json
-from chakra_tools.traces.mend import MAX_DEPTH, CutShort, TooDeep, mend_value
+from chakra_tools.traces.mend_errors import MAX_DEPTH, CutShort, TooDeep
 
 Record = TypeVar("Record")
 ArrayKey = Literal["traceEvents", "nodes"]
@@ -152,6 +152,8 @@ class Document:
         keys = parse_json(text)
         if keys is None:
             try:
+                from chakra_tools.traces.mend import mend_value
+
                 mended = mend_value(text + "}" * MAX_DEPTH)
                 keys = parse_json(mended.text)
                 for fault, offset_in_file in mended.faults.items():
@@ -227,6 +229,8 @@ class Document:
         return batch
 
     def _mend_record(self, text: str, start: int, limit: int, record: type[Record], batch: list[Record]) -> int:
+        from chakra_tools.traces.mend import mend_value
+
         mended = mend_value(text, start)
         if mended.end > limit:
             raise CutShort

@@ -105,19 +105,7 @@ class OperatorReader(Struct):
             seq_id = -1 if node.seq_id is None else node.seq_id
             inputs = b"" + node.inputs  # a copy, so that the batch's buffer can be freed
             outputs = b"" + node.outputs
-            operators.append(
-                Operator(
-                    id=node.id,
-                    name=name,
-                    parent=parent,
-                    rf_id=rf_id,
-                    fw_parent=fw_parent,
-                    seq_id=seq_id,
-                    inputs=inputs,
-                    outputs=outputs,
-                    signature=signature,
-                )
-            )
+            operators.append(Operator(node.id, name, parent, rf_id, fw_parent, seq_id, inputs, outputs, signature))
         return operators
 
     def from_nested(self, nodes: Iterable[NestedNode]) -> list[Operator]:
@@ -153,19 +141,7 @@ class OperatorReader(Struct):
                 parent = parent[0]
             inputs = b"" + read.values  # a copy, so that the batch's buffer can be freed
             outputs = b"" + written.values
-            operators.append(
-                Operator(
-                    id=node.id,
-                    name=name,
-                    parent=parent,
-                    rf_id=rf_id,
-                    fw_parent=fw_parent,
-                    seq_id=seq_id,
-                    inputs=inputs,
-                    outputs=outputs,
-                    signature=signature,
-                )
-            )
+            operators.append(Operator(node.id, name, parent, rf_id, fw_parent, seq_id, inputs, outputs, signature))
         return operators
 
     def _nested_signature(self, lists: bytes, attrs: list[Attr]) -> Signature:

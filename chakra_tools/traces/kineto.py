@@ -133,16 +133,7 @@ class _Reader:
             thread = self.threads.get(event.tid) or self.thread(event.tid)
             external_id = args.external_id or args.old_external_id or 0
             if kind is _CALL:
-                self.calls.append(
-                    RuntimeCall(
-                        name=name,
-                        thread=thread,
-                        start=start,
-                        end=end,
-                        correlation=args.correlation,
-                        external_id=external_id,
-                    )
-                )
+                self.calls.append(RuntimeCall(name, thread, start, end, args.correlation, external_id))
             elif kind is ev.OPERATOR or kind is ev.ANNOTATION:
                 pids = self.processes if kind is ev.OPERATOR else self.trace.pids
                 pids.add(event.pid)

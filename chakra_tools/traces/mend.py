@@ -7,7 +7,8 @@ import re
 
 from msgspec import Struct
 
-MAX_DEPTH = 200
+from chakra_tools.traces.mend_errors import MAX_DEPTH, CutShort, TooDeep
+
 _LOOKAHEAD = 16_384  # how far the true end of a string with raw quotes is sought
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -25,14 +26,6 @@ _SIBLINGS = "id|ctrl_deps|rf_id|parent|inputs|outputs|attrs|op_schema|pid|tid|ts
 _ENDS_NAME = re.compile(rf'"(?=[\s,]{{0,400}}"(?:{_SIBLINGS})"\s{{0,200}}:)')
 _ENDS_PLAIN_NAME = re.compile(rf'"[\s,]{{0,400}}(?:{_KEY}|\}}[\s,]{{0,400}}(?:[{{\]]|\Z))')
 _NEXT_NAME = re.compile(r'"name"\s{0,200}:')
-
-
-class CutShort(Exception):
-    """The text ended inside the value."""
-
-
-class TooDeep(Exception):
-    pass
 
 
 class Mended(Struct):
