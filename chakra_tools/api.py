@@ -21,8 +21,9 @@ from chakra_tools.predict.replay_figures import ReplayFigures, predict, steps_by
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.assembly import assemble
 from chakra_tools.records import MAX_WORLD
+from chakra_tools.replay.measured import measured_schedule
 from chakra_tools.replay.retiming import event_times
-from chakra_tools.replay.run import Baseline, Run, baseline_of, measured_run
+from chakra_tools.replay.run import Baseline, Run, baseline_of
 from chakra_tools.storage.loading import load_job
 
 if TYPE_CHECKING:
@@ -191,7 +192,7 @@ class LoadedJob(_Tables):
         require_extra("pandas", "Frames need")
         from chakra_tools.analysis.frames import Frames
 
-        return Frames(self._job, measured_run(self._job).schedule(), self._job.start_in_rank, self._job.nodes.length)
+        return Frames(self._job, measured_schedule(self._job), self._job.start_in_rank, self._job.nodes.length)
 
     @cached_property
     def _graphs(self) -> Graphs:
@@ -261,14 +262,11 @@ def _predicted(
 ) -> ReplayResult:
     figures, changed, estimate = predict(source._baseline, what_if, slots=slots, step=step, layout=layout)
     run = changed.run
-    machine = changed.hardware.machine if changed.hardware else source._job.infos[0].machine
 
     def make_graphs() -> Graphs:
-        from chakra_tools.predict.predicted_graphs import predicted_graphs, with_network_speed
+        from chakra_tools.predict.predicted_graphs import graphs_of_what_if
 
-        network_speed = what_if.network_speed if what_if.ranks is None else 1
-        predicted_machine = with_network_speed(machine, network_speed)
-        return predicted_graphs(run, list(figures.changes), predicted_machine, layout, estimate.range_for_graphs())
+        return graphs_of_what_if(changed, list(figures.changes), layout, estimate.range_for_graphs())
 
     result = ReplayResult(**vars(figures))
     result.job = LoadedJob(source.prefix, make_graphs, [*source._inputs, *what_if.files])

@@ -17,7 +17,10 @@ OPTIMIZER_STATE = "optimizer_state"
 ACTIVATIONS = "activations"
 MEMORY_PARTS = (WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS)
 _CURVE_POINTS = 120
+_WITH_WORKSPACES = 1.07  # an estimate of what workspaces and the allocator's gaps add to a count of tensors
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
+_Time = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]  # since the epoch
+Collections = tuple[tuple[_Time, _Count], ...]  # the start and length of Python's long garbage collections
 _decode = msgspec.json.Decoder().decode
 
 
@@ -81,6 +84,7 @@ class Profiling(msgspec.Struct, omit_defaults=True, frozen=True):
     unprofiled_step: _Count | None = None  # as `capture` timed it
     frames: _Count = 0  # Python calls that it recorded in the window
     removed: bool = False  # the graph is a prediction without it
+    collections: Collections = ()
 
 
 class Site(msgspec.Struct, array_like=True):
@@ -100,6 +104,15 @@ class Memory(msgspec.Struct, omit_defaults=True):
     parts: dict[str, _Count] = {}  # at the peak
     reserved: _Count | None = None
     is_partial: bool = False  # it lacks what was allocated before the profile
+
+    def fits(self, capacity: int | None) -> bool | None:
+        """Return None where the true peak may be on either side of the capacity."""
+        if capacity is None:
+            return None
+        if self.peak > capacity:
+            return False
+        may_need = self.peak if self.found_by == "kineto" else self.peak * _WITH_WORKSPACES
+        return None if self.is_partial or may_need > capacity else True
 
 
 def thinned(curve: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,10 +41,7 @@ class RankTime:
 
 def break_down(step: TypicalStep) -> list[RankTime]:
     breakdown = Breakdown(step)
-    return [
-        breakdown.of(index, [bounds[1:] for bounds in step.bounds(index)])
-        for index in tracked(range(len(step.job.ranks)), "Analysing")
-    ]
+    return [breakdown.of(index, *step.bounds(index)) for index in tracked(range(len(step.job.ranks)), "Analysing")]
 
 
 class Breakdown:
@@ -55,12 +51,9 @@ class Breakdown:
         self.stages = stages_of(replayed.job)
         self.phases = [*PHASES, "bubble"] if self.activity.in_pipeline.any() else PHASES
 
-    def of(self, index: int, spans: list[tuple[int, int]]) -> RankTime:
-        """Return the mean breakdown of these intervals of a rank's replay."""
-        times: Counter[str] = Counter()
-        for start, end in spans:
-            times.update(_times(self.activity.moments(index, start, end)))
-        us = {part: time / len(spans) / 1000 for part, time in times.items()}
+    def of(self, index: int, start: int, end: int) -> RankTime:
+        times = _times(self.activity.moments(index, start, end))
+        us = {part: time / 1000 for part, time in times.items()}
         return RankTime(
             rank=self.job.ranks[index],
             step_us=us["step"],

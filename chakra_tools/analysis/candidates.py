@@ -13,11 +13,12 @@ from chakra_tools.analysis.breakdown import RankTime
 from chakra_tools.analysis.communication import GroupTraffic
 from chakra_tools.analysis.critical_path import PathShare
 from chakra_tools.analysis.hot_spots import HotSpot
-from chakra_tools.analysis.rank_work import always_slower, rank_work
+from chakra_tools.analysis.rank_work import SlowRanks, always_slower, rank_work
 from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
-from chakra_tools.model.phases import LOADER_RECORD
+from chakra_tools.model.record_names import LOADER_RECORD
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.stages import stages_of
+from chakra_tools.replay.timing import Timing
 from chakra_tools.text import ms, rank_list, short
 
 _SHORTEST_PREFIX = 24
@@ -31,6 +32,7 @@ class Candidate(NamedTuple):
     flags: list[str]
     place: NodeRef | None
     warnings: tuple[str, ...] = ()
+    slow_ranks: SlowRanks | None = None
 
 
 def _mean_step(times: list[RankTime]) -> float:
@@ -51,7 +53,7 @@ def of_any_job(
     yield Candidate("host", text, WhatIf(host_speed=2), ["--host-speed", "2"], place)
     if exposed := fmean(time.exposed_comm_us for time in times) / _mean_step(times):
         text = f"Communication is exposed for {exposed:.0%} of the step, waiting included. A network twice as fast"
-        caveat = "some peers were not traced, so part of this may be waiting, which no network shortens"
+        caveat = "some peers have no graph, so part of this may be waiting, which no network shortens"
         warnings = () if all(traffic.waiting_known for traffic in collectives) else (caveat,)
         place = max(collectives, key=lambda traffic: traffic.transfer_us).place if collectives else place
         yield Candidate(
@@ -68,7 +70,7 @@ def of_the_loader(step: TypicalStep) -> Iterator[Candidate]:
     loaders = step.within(step.job.nodes.named(LOADER_RECORD))
     if len(loaders):
         lengths = step.job.nodes.length[loaders]
-        each = float(lengths @ step.weights(loaders)) / len(step.job.ranks)
+        each = float(lengths.sum()) / len(step.job.ranks)
         text = f"The data loader takes {ms(each)} of a rank's step. Having each batch ready, as with more workers,"
         flags = ["--op-speed", f"{LOADER_RECORD.pattern}={_AT_ONCE}"]
         yield Candidate(
@@ -76,23 +78,24 @@ def of_the_loader(step: TypicalStep) -> Iterator[Candidate]:
         )
 
 
-def of_slow_ranks(step: TypicalStep) -> Iterator[Candidate]:
+def of_slow_ranks(step: TypicalStep, timing: Timing) -> Iterator[Candidate]:
     job = step.job
     nodes = step.job.nodes
-    timing = step.schedule.timing
+
     if len(job.ranks) < 2:
         return
     stages = stages_of(job)
-    for part, times in zip(("device", "host"), rank_work(job, timing), strict=True):
+    for part, times in zip(("device", "host"), rank_work(job, timing, step.pauses), strict=True):
         indexes, speed = always_slower(job, times)
         if not len(indexes):
             continue
         ranks = [job.ranks[index] for index in indexes]
         rank_rows = nodes.by_rank[indexes[0]]
-        who = f"Ranks {short(rank_list(ranks))} take" if len(ranks) > 1 else f"Rank {ranks[0]} takes"
+        slow = SlowRanks(ranks, part, speed)
+        whole_stages = ""
         if stages and all(stages.count(stages[index]) == 1 for index in indexes):
-            who = f"Stage {rank_list(stages[index] for index in indexes)} ({who.rpartition(' ')[0].lower()}) takes"
-        text = f"{who} {speed:g} times as long on the {part} as the others. Making that work like theirs"
+            whole_stages = rank_list(stages[index] for index in indexes)
+        text = f"{slow.in_words(whole_stages)}. Making that work like theirs"
         what_if = WhatIf(gpu_speed=speed, ranks=ranks) if part == "device" else WhatIf(host_speed=speed, ranks=ranks)
         flags = ["--gpu-speed" if part == "device" else "--host-speed", f"{speed:g}", "--ranks", rank_list(ranks)]
         rows = step.within(
@@ -101,13 +104,15 @@ def of_slow_ranks(step: TypicalStep) -> Iterator[Candidate]:
             else np.arange(rank_rows.start, rank_rows.stop)
         )
         rows = rows[nodes.on_host[rows] == (part == "host")]
-        warnings = () if len(job.steps) > 1 else ("only one step was traced, so it may have been chance",)
+        may_be_chance = len(job.steps) == 1 and not job.changes
+        warnings = ("only one step was traced, so it may have been chance",) if may_be_chance else ()
         yield Candidate(
             topic="stragglers",
             text=text,
             what_if=what_if,
             flags=flags,
             place=step.longest(rows, timing.work[rows]),
+            slow_ranks=slow,
             warnings=warnings,
         )
 

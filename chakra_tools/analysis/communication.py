@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -12,8 +11,10 @@ from chakra_tools.analysis.breakdown import RankTime
 from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
 from chakra_tools.hardware.collective_time import bus_factor
 from chakra_tools.model.kinds import NO_ROW
+from chakra_tools.notes import Notes
 
 _ALONE = "(groups of one)"
+_MOST_TIMES_THE_LINK = 2  # a switch that reduces can nearly double an all-reduce's bus bandwidth
 
 
 @dataclass
@@ -50,10 +51,10 @@ def stragglers(step: TypicalStep, times: list[RankTime]) -> list[Straggler]:
     rank_count = len(job.ranks)
     comm_nodes = job.comm_ops.node
     rank_index = job.nodes.rank_index(comm_nodes)
-    weight = step.weights(comm_nodes)
-    waiting_ns = schedule.waiting * weight
+    is_in_step = step.holds(comm_nodes)
+    waiting_ns = np.where(is_in_step, schedule.waiting, 0)
 
-    kept_waiting = np.flatnonzero(schedule.waited_for != NO_ROW)
+    kept_waiting = np.flatnonzero(is_in_step & (schedule.waited_for != NO_ROW))
     latecomers = schedule.waited_for[kept_waiting]
     lost_us = waiting_ns[kept_waiting] / 1000
     caused_us = np.bincount(rank_index[latecomers], lost_us, rank_count).tolist()
@@ -61,12 +62,12 @@ def stragglers(step: TypicalStep, times: list[RankTime]) -> list[Straggler]:
     most_awaited = step.examples(comm_nodes[latecomers], rank_index[latecomers], lost_us)
     longest_wait = step.examples(comm_nodes, rank_index, waiting_ns)
     distinct_latecomers = np.unique(latecomers)
-    times_last = np.bincount(rank_index[distinct_latecomers], weight[distinct_latecomers], rank_count)
+    times_last = np.bincount(rank_index[distinct_latecomers], minlength=rank_count)
 
     ranks = [
         Straggler(
             rank=time.rank,
-            times_last=math.ceil(times_last[index]),
+            times_last=int(times_last[index]),
             others_lose_us=caused_us[index],
             waiting_us=suffered_us[index],
             in_communication=(time.overlapped_comm_us + time.exposed_comm_us) / (time.step_us or 1),
@@ -80,16 +81,16 @@ def stragglers(step: TypicalStep, times: list[RankTime]) -> list[Straggler]:
 def traffic_by_group(step: TypicalStep, by_size: bool = False) -> list[GroupTraffic]:
     """Return the traffic of each group and kind. With `by_size`, each power of two of the size gets an entry too."""
     job = step.job
-    weight = step.weights(step.job.comm_ops.node)
+
     alike: dict[tuple[str, str, int], list[int]] = defaultdict(list)
-    for row in np.flatnonzero(weight).tolist():
+    for row in np.flatnonzero(step.holds(job.comm_ops.node)).tolist():
         comm = job.comm_ops.records[row]
         group = _ALONE if len(job.members.get(comm.group, ())) == 1 else comm.group
         size_class = -1 if comm.bytes < 0 else (comm.bytes * 3 // 2).bit_length()
         alike[group, comm.kind, size_class if by_size else 0].append(row)
     descriptions = {group.name: group.description for info in job.infos for group in info.groups}
     sizes = np.array([max(0, comm.bytes) for comm in job.comm_ops.records], dtype=float)
-    figures = np.stack([np.ones(len(sizes)), sizes, step.schedule.waiting, step.schedule.timing.transfer]) * weight
+    figures = np.stack([np.ones(len(sizes)), sizes, step.schedule.waiting, step.schedule.timing.transfer])
     rank_index = job.nodes.rank_index(job.comm_ops.node)
     traffic = []
     is_matched = step.schedule.timing.transfer == 0
@@ -118,3 +119,12 @@ def traffic_by_group(step: TypicalStep, by_size: bool = False) -> list[GroupTraf
             )
         )
     return sorted(traffic, key=lambda entry: -entry.waiting_us - entry.transfer_us)
+
+
+def hide_impossible_bandwidths(traffic: list[GroupTraffic], link_gbs: float, notes: Notes) -> None:
+    """Such a figure comes from a wrong size, or from clocks that are too far apart to tell waiting from transfer."""
+    for entry in traffic:
+        if (entry.bus_bandwidth_gbs or 0) > _MOST_TIMES_THE_LINK * link_gbs:
+            entry.bus_bandwidth_gbs = None
+            text = f"the bus bandwidth of some {entry.kind} calls comes out beyond any link, and is shown as unknown"
+            notes.say("warning", "bandwidth_above_link", text)

@@ -16,12 +16,13 @@ from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.naming import operators_of
 from chakra_tools.model.phases import STEP_RECORD
 from chakra_tools.model.stalls import STALL_NAMES
+from chakra_tools.model.step_times import step_ends
 from chakra_tools.model.tables import Array, positions_in
 from chakra_tools.replay.host_time import split_by_owner, times_of
-from chakra_tools.replay.periods import Carry, step_ends
 from chakra_tools.replay.schedule import NEVER, Schedule
+from chakra_tools.replay.turns import Carry
 
-_GAP = "[host gap]"
+HOST_GAP = "[host gap]"
 _Share = tuple[str, str, int, int, int]  # the operator, the kind, the rank index, the time and the row
 
 
@@ -86,7 +87,7 @@ def path_in_window(job: Job, schedule: Schedule, step_index: int | None) -> Path
     walker = _Walker(schedule, None)
     if step_index is None:
         return walker.walk(int(schedule.end.argmax()), NEVER)
-    ends = step_ends(job, schedule.end[job.steps.tails], schedule.timing.work)
+    ends = step_ends(job, job.steps, schedule.end[job.steps.tails], schedule.timing.work)
     index = int(ends[:, step_index].argmax())
     return walker.walk(
         _last_node(job, schedule, index, step_index), int(ends[index, step_index - 1]) if step_index else NEVER
@@ -108,20 +109,19 @@ def _last_node(job: Job, schedule: Schedule, rank_index: int, step_index: int) -
 def by_operator(step: TypicalStep) -> list[PathShare]:
     """Return the critical path through the slowest rank's step, summed by operator."""
     job = step.job
-    index = step.periods.slowest
-    walker = _Walker(step.schedule, step.periods.carry)
+    start, end = step.bounds(step.slowest)
+    last_node = _last_node(job, step.schedule, step.slowest, step.index)
+    path = _Walker(step.schedule, step.carry).walk(last_node, start)
+    path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
+
     times: dict[tuple[str, str], float] = defaultdict(float)
     longest: dict[tuple[str, str], tuple[int, int]] = defaultdict(lambda: (0, NO_ROW))
     ranks = defaultdict(set)
-    bounds = step.bounds(index)
-    for step_index, start, end in bounds:
-        path = walker.walk(_last_node(job, step.schedule, index, step_index), start)
-        path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
-        for operator, kind, rank_index, time, row in (*_on_the_host(step, path), *_elsewhere(step, path)):
-            if time:
-                times[operator, kind] += time / len(bounds)
-                ranks[operator, kind].add(job.ranks[rank_index])
-                longest[operator, kind] = max(longest[operator, kind], (time, row))
+    for operator, kind, rank_index, time, row in (*_on_the_host(step, path), *_elsewhere(step, path)):
+        if time:
+            times[operator, kind] += time
+            ranks[operator, kind].add(job.ranks[rank_index])
+            longest[operator, kind] = max(longest[operator, kind], (time, row))
     total = sum(times.values())
     ordered = sorted(times, key=lambda key: -times[key])
     return [
@@ -145,9 +145,14 @@ def _on_the_host(step: TypicalStep, path: Path) -> Iterator[_Share]:
     is_gap = (pieces.owner == NO_ROW) | nodes.names_where(STEP_RECORD.search)[nodes.name[pieces.owner]]
     computes = ~is_gap & (nodes.role[pieces.owner] == Role.OPERATOR) & job.computes_on_host[rank_index]
     names = [nodes.names[name] for name in operators_of(nodes, pieces.owner).tolist()]
-    columns = is_gap, computes, rank_index, ended - began, np.where(is_gap, path.row[pieces.place], pieces.owner)
-    for name, gap, compute, index, time, row in zip(names, *(column.tolist() for column in columns), strict=True):
-        yield _GAP if gap else name, "compute" if compute else "host", index, time, row
+    pauses = step.pauses.index_of(path.row[pieces.place], pieces.owner)
+    rows = np.where(is_gap, path.row[pieces.place], pieces.owner)
+    columns = [column.tolist() for column in (is_gap, computes, pauses, rank_index, ended - began, rows)]
+    for name, gap, compute, pause, index, time, row in zip(names, *columns, strict=True):
+        if pause != NO_ROW:
+            yield step.pauses.name_of(pause), "host", index, time, row
+        else:
+            yield HOST_GAP if gap else name, "compute" if compute else "host", index, time, row
 
 
 def _elsewhere(step: TypicalStep, path: Path) -> Iterator[_Share]:

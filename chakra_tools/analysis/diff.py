@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean, median, median_high, median_low
+from typing import NamedTuple
 
 import numpy as np
 
 from chakra_tools.analysis.breakdown import RankTime, break_down
 from chakra_tools.analysis.communication import traffic_by_group
+from chakra_tools.analysis.critical_path import HOST_GAP
 from chakra_tools.analysis.hot_spots import kernels
+from chakra_tools.analysis.pauses import GARBAGE_COLLECTION, PAUSE
+from chakra_tools.analysis.rank_work import CLEARLY_SLOWER, rank_work
 from chakra_tools.analysis.typical_step import TypicalStep
+from chakra_tools.edits.profiler_share import profiler_share
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.naming import operators_of
 from chakra_tools.model.phases import STEP_RECORD
 from chakra_tools.notes import Note, Notes
-from chakra_tools.ranks.profiler_share import profiler_share
 from chakra_tools.replay.host_time import split_by_owner
+from chakra_tools.replay.measured import is_traced
 from chakra_tools.replay.run import Run
 
 _UNLIKE_PROFILERS = 0.1  # of the step
+_WORTH_NAMING = 0.02  # of the step
 Times = dict[str, float]  # microseconds, by name
 
 
@@ -42,6 +50,16 @@ class Change:
 
 
 @dataclass
+class RankChange:
+    """Ranks whose own work changed much more than the others'."""
+
+    ranks: list[int]
+    part: str  # device or host
+    ratio: float  # B's time over A's
+    others_ratio: float
+
+
+@dataclass
 class Diff:
     """Each list has the largest change first."""
 
@@ -53,55 +71,97 @@ class Diff:
     breakdown: list[Change]
     operators: list[Change]  # their own time on the host, and that of the kernels they launch
     kernels: list[Change]
-    collectives: list[Change]  # waiting and transfer
+    collectives: list[Change]  # their transfer
     notes: list[Note]
+    waiting: list[Change] = field(default_factory=list)  # for other ranks, in each collective
+    ranks_that_changed: list[RankChange] = field(default_factory=list)
+
+
+class _Summary(NamedTuple):
+    side: Side
+    tables: dict[str, Times]
+    work_ns: dict[str, dict[int, float]]  # by "device" or "host", and then by rank
+    profiler_share: float
 
 
 def compare(prefixes: tuple[str, str], runs: tuple[Run, Run]) -> Diff:
-    first, first_times = _summary(prefixes[0], runs[0])
-    second, second_times = _summary(prefixes[1], runs[1])
+    both_traced = all(is_traced(run.job) for run in runs)  # one table must not mix measured and predicted times
+    a = _summary(prefixes[0], runs[0], both_traced)
+    b = _summary(prefixes[1], runs[1], both_traced)
     notes = Notes()
-    first_share = profiler_share(runs[0].job.infos)
-    second_share = profiler_share(runs[1].job.infos)
-    if abs(first_share - second_share) > _UNLIKE_PROFILERS:
-        text = f"the profiler is about {first_share:.0%} of the first step and {second_share:.0%} of the second"
+
+    if abs(a.profiler_share - b.profiler_share) > _UNLIKE_PROFILERS:
+        text = (
+            f"the profiler is about {a.profiler_share:.0%} of the first step and {b.profiler_share:.0%} of the second"
+        )
         notes.say("warning", "profilers_differ", f"{text}, so some of the change may be the profiler's")
     for prefix, run in zip(prefixes, runs, strict=True):
         for note in run.job.notes:
             text = str(note).removeprefix(f"{note.kind}: ")
             notes.say(note.kind, note.key, f"{prefix}: {text}")
     return Diff(
-        a=first,
-        b=second,
-        change_us=second.step_us - first.step_us,
-        change=second.step_us / first.step_us - 1 if first.step_us else None,
-        **{table: _changes(first_times[table], second_times[table]) for table in first_times},
+        a=a.side,
+        b=b.side,
+        change_us=b.side.step_us - a.side.step_us,
+        change=b.side.step_us / a.side.step_us - 1 if a.side.step_us else None,
+        **{table: _changes(a.tables[table], b.tables[table]) for table in a.tables},
+        ranks_that_changed=[change for part in a.work_ns for change in _rank_changes(a, b, part)],
         notes=list(notes),
     )
 
 
-def _summary(prefix: str, run: Run) -> tuple[Side, dict[str, Times]]:
-    step = TypicalStep(run, None)
+def _summary(prefix: str, run: Run, is_measured: bool) -> _Summary:
+    job = run.job
+    periods = run.periods()
+    step = TypicalStep.measured(job, periods.step_index) if is_measured else TypicalStep.steady(job, periods)
     times = break_down(step)
-    collectives: Times = defaultdict(float)
+    transfer: Times = defaultdict(float)
+    waiting: Times = defaultdict(float)
     for traffic in traffic_by_group(step):
         group = traffic.description if traffic.description not in ("", "undefined") else traffic.group
         name = f"{traffic.kind} in {group}" if group else traffic.kind
-        collectives[name] += (traffic.waiting_us + traffic.transfer_us) * traffic.callers / len(times)
-    return Side(prefix, len(times), step.periods.of_job / 1000, run.job.changes), {
+        transfer[name] += traffic.transfer_us * traffic.callers / len(times)
+        waiting[name] += traffic.waiting_us * traffic.callers / len(times)
+    tables = {
         "phases": _means([time.phases_us for time in times]),
         "breakdown": _means(list(map(_parts, times))),
         "operators": _operators(step),
         "kernels": {spot.name: spot.time_us for spot in kernels(step)},
-        "collectives": dict(collectives),
+        "collectives": dict(transfer),
+        "waiting": dict(waiting),
     }
+    work_ns = {
+        part: dict(zip(job.ranks, np.median(by_step, axis=1).tolist(), strict=True))
+        for part, by_step in rank_work(job, run.timing, step.pauses)._asdict().items()
+    }
+    side = Side(prefix, len(times), periods.of_job / 1000, job.changes)
+    return _Summary(side, tables, work_ns, profiler_share(run, step_ns=periods.of_job))
+
+
+def _rank_changes(a: _Summary, b: _Summary, part: str) -> Iterator[RankChange]:
+    """Yield the ranks that got slower than the rest did, and those that got faster."""
+    before = a.work_ns[part]
+    after = b.work_ns[part]
+    ratios = {rank: after[rank] / before[rank] for rank in before if before[rank] and after.get(rank)}
+    if len(ratios) < 2:
+        return
+    middle = median_low(ratios.values()), median_high(ratios.values())
+    usual = min(middle, key=lambda ratio: abs(math.log(ratio)))
+    least_ns = _WORTH_NAMING * min(a.side.step_us, b.side.step_us) * 1000
+    notable = [rank for rank in ratios if abs(after[rank] - usual * before[rank]) > least_ns]
+    slower = [rank for rank in notable if ratios[rank] > usual * CLEARLY_SLOWER]
+    faster = [rank for rank in notable if ratios[rank] < usual / CLEARLY_SLOWER]
+    for ranks in (slower, faster):
+        if ranks:
+            yield RankChange(ranks, part, median(ratios[rank] for rank in ranks), usual)
 
 
 def _parts(time: RankTime) -> Times:
     busy = {
         "compute": time.compute_us,
         "overlapped_comm": time.overlapped_comm_us,
-        "exposed_comm": time.exposed_comm_us,
+        "exposed_comm": time.exposed_comm_us - time.waiting_us,
+        "waiting": time.waiting_us,
     }
     return busy | {f"idle_{cause}": us for cause, us in time.idle_us.items()}
 
@@ -112,24 +172,28 @@ def _means(by_rank: list[Times]) -> Times:
 
 def _operators(step: TypicalStep) -> Times:
     job = step.job
-    nodes = step.job.nodes
+    nodes = job.nodes
     work = step.schedule.timing.work
-    gap = len(nodes.names)
+    names = (*nodes.names, HOST_GAP, PAUSE, GARBAGE_COLLECTION)
+    gap, pause, collection = range(len(nodes.names), len(names))
     is_step = nodes.names_where(STEP_RECORD.search)
+
     launched = step.within(job.computing[nodes.parent[job.computing] != NO_ROW])
     launched = launched[~is_step[nodes.name[nodes.parent[launched]]]]
-    totals = np.bincount(
-        operators_of(nodes, launched), nodes.length[launched] * step.weights(launched), gap + 1
-    ).astype(float)
+    totals = np.bincount(operators_of(nodes, launched), nodes.length[launched], len(names)).astype(float)
+    name_of_pause = np.append(np.where(step.pauses.is_collection, collection, pause), NO_ROW)
     for rank_rows in nodes.by_rank:
         rows = step.within(rank_rows.start + np.flatnonzero(nodes.on_host[rank_rows]))
         pieces = split_by_owner(job, step.waits, rows)
         is_gap = (pieces.owner == NO_ROW) | is_step[nodes.name[pieces.owner]]
-        times = (work[rows] * step.weights(rows))[pieces.place] * (pieces.end - pieces.start)
-        totals += np.bincount(np.where(is_gap, gap, operators_of(nodes, pieces.owner)), times, gap + 1)
+        name = np.where(is_gap, gap, operators_of(nodes, pieces.owner))
+        pauses = step.pauses.index_of(rows[pieces.place], pieces.owner)
+        name = np.where(pauses == NO_ROW, name, name_of_pause[pauses])
+        totals += np.bincount(name, work[rows][pieces.place] * (pieces.end - pieces.start), len(names))
+
     times_us: Times = {}
-    for name, total in zip((*nodes.names, "[host gap]"), totals.tolist(), strict=True):
-        times_us[name] = times_us.get(name, 0) + total / len(job.ranks) / 1000
+    for text, total in zip(names, totals.tolist(), strict=True):
+        times_us[text] = times_us.get(text, 0) + total / len(job.ranks) / 1000
     return times_us
 
 

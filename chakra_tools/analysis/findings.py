@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 
 from chakra_tools.analysis.candidates import Candidate
-from chakra_tools.analysis.rank_work import helps_each_step
+from chakra_tools.analysis.rank_work import SlowRanks, helps_each_step
 from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.notes import Notes
 from chakra_tools.predict.alternatives import alternatives_to
@@ -32,6 +32,7 @@ class Opportunity:
     topic: str  # a stable key
     warnings: list[str]
     place: NodeRef | None
+    slow_ranks: SlowRanks | None = None  # of the topic "stragglers"
 
 
 def try_out(
@@ -53,7 +54,8 @@ def try_out(
             believable_ns=believable_ns,
         ):
             best[candidate.topic] = opportunity
-    return sorted(best.values(), key=lambda opportunity: -opportunity.saving_us)[:_MOST_FINDINGS]
+    ranked = sorted(best.values(), key=lambda opportunity: -opportunity.saving_us)
+    return ranked[:_MOST_FINDINGS] + [finding for finding in ranked[_MOST_FINDINGS:] if finding.slow_ranks]
 
 
 def _try_one(
@@ -96,6 +98,7 @@ def _try_one(
         topic=candidate.topic,
         warnings=[*candidate.warnings, *warnings],
         place=candidate.place,
+        slow_ranks=candidate.slow_ranks,
     )
 
 

@@ -1,4 +1,4 @@
-"""The blocking host syncs and the costliest kernels of a step."""
+"""The blocking host syncs, the host's pauses and the costliest kernels of a step."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chakra_tools.analysis.sites import Sites
-from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
+from chakra_tools.analysis.typical_step import NodeRef, TypicalStep, node_ref_of
 from chakra_tools.model.kinds import NO_ROW
 from chakra_tools.model.naming import operators_of, outermost_operators
 from chakra_tools.model.structure import host_syncs
@@ -25,18 +25,49 @@ class HotSpot:
     source: str = ""  # the line that made the call at `place`
 
 
+@dataclass
+class HostPause:
+    rank: int
+    cause: str  # "garbage collection" where `capture` recorded one, and else "unknown"
+    within: str  # the event that it fell in
+    time_us: float
+    step: int | None  # None outside the whole steps
+    place: NodeRef | None
+
+
 def blocking_syncs(step: TypicalStep, sites: Sites) -> list[HotSpot]:
     job = step.job
     rows = step.within(host_syncs(step.job))
-    start = step.schedule.start(rows)
-    before = job.previous[rows]
-    blocked = np.where(before == NO_ROW, 0, start - step.schedule.end[before])
-    spots = _tally(step, rows, outermost_operators(job.nodes, rows), job.nodes.name[rows], blocked)
+    if step.is_measured:
+        blocked = job.nodes.length[rows]
+    else:
+        before = job.previous[rows]
+        blocked = np.where(before == NO_ROW, 0, step.schedule.start(rows) - step.schedule.end[before])
+    operators = outermost_operators(job.nodes, rows)
+    spots = _tally(step, rows, operators, job.nodes.name[rows], blocked, any_rank=True)
     for spot in spots:
         if spot.place and len(sites.site_of_node):
             (site,) = sites.of(job.nodes.rows_of(job.ranks.index(spot.place.rank), [spot.place.node]))
             spot.source = sites.names[site][1]
     return spots
+
+
+def host_pauses(step: TypicalStep) -> list[HostPause]:
+    """Return those of all steps, since a pause seldom falls in the typical one. The longest comes first."""
+    job = step.job
+    pauses = []
+    for row, owner, length, is_collection in zip(*(column.tolist() for column in step.pauses), strict=True):
+        step_index = int(job.steps.of_node[row])
+        pause = HostPause(
+            rank=job.ranks_of(np.array([row]))[0],
+            cause="garbage collection" if is_collection else "unknown",
+            within="" if owner == NO_ROW else job.nodes.name_of(owner),
+            time_us=length / 1000,
+            step=None if step_index == NO_ROW else job.steps.numbers[step_index],
+            place=node_ref_of(job, owner),
+        )
+        pauses.append(pause)
+    return sorted(pauses, key=lambda pause: -pause.time_us)
 
 
 def kernels(step: TypicalStep) -> list[HotSpot]:
@@ -46,21 +77,23 @@ def kernels(step: TypicalStep) -> list[HotSpot]:
     return _tally(step, rows, nodes.name[rows], operators, nodes.length[rows])
 
 
-def _tally(step: TypicalStep, rows: Array, names: Array, details: Array, times: Array) -> list[HotSpot]:
+def _tally(
+    step: TypicalStep, rows: Array, names: Array, details: Array, times: Array, any_rank: bool = False
+) -> list[HotSpot]:
     """Sum the rows by name. `names` and `details` index `Nodes.names`, where the index after the last means none."""
     texts = (*step.job.nodes.names, "")
-    weight = step.weights(rows)
+
     ranks = len(step.job.ranks)
-    calls = np.bincount(names, weight)
-    totals = (np.bincount(names, weight * times) / ranks / 1000).tolist()
+    calls = np.bincount(names)
+    totals = (np.bincount(names, times) / ranks / 1000).tolist()
     pairs, counts = np.unique(names.astype(np.int64) * len(texts) + details, return_counts=True)
     commonest = dict(divmod(pair, len(texts)) for pair in pairs[np.argsort(counts, kind="stable")].tolist())
-    examples = step.examples(rows, names, times)
+    examples = step.examples(rows, names, times, any_rank)
     spots = [
         HotSpot(
             name=texts[name],
             detail=texts[detail],
-            calls=int(np.ceil(calls[name])),
+            calls=int(calls[name]),
             time_us=totals[name],
             calls_per_rank=float(calls[name]) / ranks,
             place=examples[name],

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from chakra_tools.analysis.typical_step import NodeRef
-from chakra_tools.hardware.gpu import Gpu, usable_bytes
 from chakra_tools.model.job import Graphs
 from chakra_tools.records import Memory
 
@@ -23,18 +23,12 @@ class RankMemory:
     place: NodeRef | None
 
 
-def memory_of(graphs: Graphs, gpus: list[Gpu | None]) -> list[RankMemory]:
-    return [_of_rank(rank, info.memory, gpu) for rank, info, gpu in zip(graphs.ranks, graphs.infos, gpus, strict=True)]
+def memory_of(graphs: Graphs, capacities: Sequence[int | None]) -> list[RankMemory]:
+    by_rank = zip(graphs.ranks, graphs.infos, capacities, strict=True)
+    return [_of_rank(rank, info.memory, capacity) for rank, info, capacity in by_rank]
 
 
-def _of_rank(rank: int, memory: Memory | None, gpu: Gpu | None) -> RankMemory:
-    capacity = usable_bytes(gpu) if gpu else None
-    fits = None
-    if memory and capacity is not None:
-        if memory.peak > capacity:
-            fits = False
-        elif not memory.is_partial:  # otherwise the true peak may be higher
-            fits = True
+def _of_rank(rank: int, memory: Memory | None, capacity: int | None) -> RankMemory:
     peak_node = None
     if memory and memory.curve:
         node_id, _ = max(memory.curve, key=lambda point: point[1])
@@ -47,6 +41,6 @@ def _of_rank(rank: int, memory: Memory | None, gpu: Gpu | None) -> RankMemory:
         parts=memory.parts if memory else {},
         reserved_bytes=memory.reserved if memory else None,
         capacity_bytes=capacity,
-        fits=fits,
+        fits=memory.fits(capacity) if memory else None,
         place=peak_node,
     )

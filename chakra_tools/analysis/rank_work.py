@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from chakra_tools.analysis.pauses import Pauses
 from chakra_tools.model.job import Job
 from chakra_tools.model.phases import Phases
 from chakra_tools.model.tables import Array
 from chakra_tools.ranks.stages import stages_of
 from chakra_tools.replay.timing import Timing
+from chakra_tools.text import rank_list, short
 
-_SLOWER = 1.15  # ranks that do the same differ by less
+CLEARLY_SLOWER = 1.15  # ranks that do the same differ by less
 _NEARLY_ALL = 0.8  # of the steps
 
 
@@ -23,16 +26,39 @@ class RankWork(NamedTuple):
     host: Array  # without waiting for data, which is the loader's doing
 
 
-def rank_work(job: Job, timing: Timing) -> RankWork:
+@dataclass
+class SlowRanks:
+    """Ranks whose own work takes longer than the others', step after step."""
+
+    ranks: list[int]
+    part: str  # device or host
+    slowdown: float  # how many times as long
+
+    def in_words(self, stages: str = "") -> str:
+        several = len(self.ranks) > 1
+        listed = short(rank_list(self.ranks))
+        if stages:
+            who = f"Stage {stages} (ranks {listed}) takes" if several else f"Stage {stages} (rank {listed}) takes"
+        else:
+            who = f"Ranks {listed} take" if several else f"Rank {listed} takes"
+        return f"{who} {self.slowdown:g} times as long on the {self.part} as the others"
+
+
+def rank_work(job: Job, timing: Timing, pauses: Pauses | None = None) -> RankWork:
+    """With `pauses`, the host's work leaves those out."""
     nodes = job.nodes
     count = len(job.steps)
 
     def by_step(rows: Array | slice, times: Array) -> Array:
         return np.bincount(job.steps.of_node[rows] + 1, times, count + 1)[1:]
 
-    device = [by_step(rows, timing.work[rows]) for rows in nodes.split_by_rank(job.computing)]
+    work = timing.work
+    if pauses is not None and len(pauses.row):
+        work = work.copy()
+        work[pauses.row] = np.maximum(0, work[pauses.row] - pauses.length)
+    device = [by_step(rows, work[rows]) for rows in nodes.split_by_rank(job.computing)]
     host = [
-        by_step(rows, np.where(nodes.on_host[rows] & ~loading.holds(nodes.start[rows]), timing.work[rows], 0))
+        by_step(rows, np.where(nodes.on_host[rows] & ~loading.holds(nodes.start[rows]), work[rows], 0))
         for rows, loading in zip(nodes.by_rank, Phases(job).spans("data"), strict=True)
     ]
     return RankWork(np.array(device, dtype=float), np.array(host, dtype=float))
@@ -55,8 +81,8 @@ def against_the_others(job: Job, times: Array) -> Array:
 def always_slower(job: Job, times: Array) -> tuple[Array, float]:
     """Return the indexes of the ranks that are slowest step after step, and how many times as long they take."""
     ratios = against_the_others(job, times)
-    typical = np.where((ratios > _SLOWER).mean(axis=1) >= _NEARLY_ALL, np.median(ratios, axis=1), 1)
-    worst = np.flatnonzero((typical > _SLOWER) & (typical >= (1 + typical.max()) / 2))
+    typical = np.where((ratios > CLEARLY_SLOWER).mean(axis=1) >= _NEARLY_ALL, np.median(ratios, axis=1), 1)
+    worst = np.flatnonzero((typical > CLEARLY_SLOWER) & (typical >= (1 + typical.max()) / 2))
     return worst, float(f"{np.median(typical[worst]):.3g}") if len(worst) else 1.0
 
 

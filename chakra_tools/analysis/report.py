@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
 
 from chakra_tools.analysis import candidates
 from chakra_tools.analysis.breakdown import RankTime, break_down
-from chakra_tools.analysis.communication import GroupTraffic, Straggler, stragglers, traffic_by_group
+from chakra_tools.analysis.communication import (
+    GroupTraffic,
+    Straggler,
+    hide_impossible_bandwidths,
+    stragglers,
+    traffic_by_group,
+)
 from chakra_tools.analysis.critical_path import PathShare, by_operator
 from chakra_tools.analysis.findings import Opportunity, try_out
-from chakra_tools.analysis.hot_spots import HotSpot, blocking_syncs, kernels
+from chakra_tools.analysis.hot_spots import HostPause, HotSpot, blocking_syncs, host_pauses, kernels
 from chakra_tools.analysis.memory import RankMemory, memory_of
 from chakra_tools.analysis.roofline import Limits, RooflineRow, work_of
 from chakra_tools.analysis.sites import Sites, SiteTime, by_site
 from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
-from chakra_tools.analysis.verdict import DOMINATES, StepOutline, Verdict, blind_spots, verdict_of
-from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.analysis.verdict import (
+    DOMINATES,
+    Evidence,
+    StepOutline,
+    Verdict,
+    blind_spots,
+    missing_gpu_verdict,
+    verdict_of,
+)
+from chakra_tools.edits.profiler_share import profiler_share, profiler_warnings
+from chakra_tools.hardware.gpu import Gpu, known_gpus
 from chakra_tools.hardware.profiler import WORTH_A_WARNING
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import EdgeKind
@@ -29,20 +44,22 @@ from chakra_tools.predict.changes import apply_changes
 from chakra_tools.predict.replay_figures import ReplayedStep
 from chakra_tools.predict.step_range import StepEstimate, step_with_range
 from chakra_tools.predict.what_if import WhatIf
-from chakra_tools.ranks.machine import gpus_of
-from chakra_tools.ranks.profiler_share import profiler_share
+from chakra_tools.ranks.machine import capacities_of, gpus_of
+from chakra_tools.replay.measured import is_traced
 from chakra_tools.replay.periods import step_index_of
-from chakra_tools.replay.run import Baseline, profiled_steps
+from chakra_tools.replay.run import Baseline, Run, profiled_window
+from chakra_tools.replay.timing import Timing
 
+_ANY_NVLINK_GBS = 300  # a PCIe card may have a bridge, which its file does not know
 _LOADER_AS_PROFILED = (
-    "this is of the profiled step; by the estimate of the profiler's cost, the GPU would hide the loader"
+    "this is of the step with the profiler; by the estimate of its cost, the GPU would hide the loader"
 )
 
 
 @dataclass
 class Trust:
     worst_replay_error: float | None
-    profiler_share: float  # of the step, roughly
+    profiler_share: float  # of the step: what --without-profiler takes off it
     match_rate: float | None  # None without host traces
     recorded_edges: dict[str, int]
     inferred_edges: dict[str, int]
@@ -66,7 +83,7 @@ class Report:
     verdict: Verdict
     step_us: float
     unprofiled_step_us: float | None  # given where the profiler matters; the findings are then of this step
-    of_steps: list[int]  # the step that was asked for, or the one or two in the middle
+    of_steps: list[int]  # one item: the step that was asked for, or the typical one
     steps: list[ReplayedStep]  # each on its slowest rank
     phases: list[PhaseTime]
     has_backward: bool
@@ -84,11 +101,19 @@ class Report:
     modules: list[SiteTime]
     memory: list[RankMemory]
     trust: Trust
+    measured_step_us: float | None = None  # the same step in the trace, which the tables are of; None in a prediction
+    why_measured_differs: str = ""
+    host_pauses: list[HostPause] = field(default_factory=list)  # of all steps
 
 
 def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu: Gpu | None = None) -> Report:
-    step_index = step_index_of(baseline.run.job, step_number)
+    run = baseline.run
+    step_index = step_index_of(run.job, step_number)
     report, profiled, ideas = _describe_step(prefix, baseline, step_index, traced_gpu)
+    if verdict := missing_gpu_verdict(run.job, report.step_us):
+        report.verdict = verdict
+        return report
+
     loader_ideas = [idea for idea in ideas if idea.topic == "loader"]
     command = ["chakra", "replay", prefix]
     if step_number is not None:
@@ -96,11 +121,11 @@ def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu
 
     # Where the profiler matters, the findings are about the step without it.
     profiler_matters = report.trust.profiler_share > WORTH_A_WARNING
-    changed = apply_changes(baseline.run, WhatIf(without_profiler=profiler_matters))
+    changed = apply_changes(run, WhatIf(without_profiler=profiler_matters))
     real = profiled
     flags = []
     if profiler_matters:
-        real, ideas = _outline_and_ideas(TypicalStep(changed.run, step_index), report)
+        real, ideas = _outline_and_ideas(changed.run, step_index, report)
         report.unprofiled_step_us = real.step_us
         flags = ["--without-profiler"]
 
@@ -112,11 +137,24 @@ def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu
     report.findings += try_out(changed.run, ideas, command + flags, step_index, most_saved_share)
     if profiler_matters and not any(finding.topic == "loader" for finding in report.findings):
         loader_ideas = [idea._replace(warnings=(_LOADER_AS_PROFILED,)) for idea in loader_ideas]
-        as_profiled = try_out(baseline.run, loader_ideas, command, step_index, most_saved_share=1)
+        as_profiled = try_out(run, loader_ideas, command, step_index, most_saved_share=1)
         report.findings += [finding for finding in as_profiled if finding.share > WORTH_A_WARNING]
-    steps_us = [step.simulated_us for step in report.steps]
-    report.verdict = verdict_of(baseline.run.job, profiled, real, report.findings, steps_us)
+    evidence = Evidence(
+        steps_us=[step.simulated_us for step in report.steps],
+        unnamed_share=_unnamed_share(run.job, report),
+    )
+    report.verdict = verdict_of(run.job, profiled, real, report.findings, evidence)
     return report
+
+
+def _unnamed_share(job: Job, report: Report) -> float:
+    """Return the share of the GPUs' time that is in kernels of no family. Another tool's graphs name no families."""
+    if not len(job.computing) or not job.is_ours.all():
+        return 0.0
+    unnamed_us = sum(row.time_us for row in report.families if row.family == "other")
+    computing_us = sum(row.time_us for row in report.families)
+    communicating_us = sum(traffic.transfer_us * traffic.callers for traffic in report.collectives) / len(job.ranks)
+    return unnamed_us / ((computing_us + communicating_us) or 1)
 
 
 def _describe_step(
@@ -125,17 +163,27 @@ def _describe_step(
     """Return the report without its verdict and findings, the step in outline, and the what-ifs to try on it."""
     job = baseline.run.job
     notes = Notes()
-    step = TypicalStep(baseline.run, step_index)
+    periods = baseline.run.periods(step_index)
+    step_ns = periods.of_job
+    step = TypicalStep.of(job, periods)
+    del periods  # a large job has room for only one replay at a time
     sites = Sites(job)
-    gpus: list[Gpu | None] = [traced_gpu] * len(job.ranks) if traced_gpu else gpus_of(job, notes)
-    outline = _outline(step)
-    families, shapes, limits = work_of(step, gpus[0] if len(job.computing) else None)
+    gpus = gpus_of(job, notes, traced_gpu)
+    fastest_gpu = max(filter(None, gpus), key=lambda gpu: gpu.memory_bandwidth, default=None)
+    outline = _outline(step, step_ns)
+    families, shapes, limits = work_of(step, fastest_gpu if len(job.computing) else None, notes)
+    collectives = traffic_by_group(step)
+    message_sizes = traffic_by_group(step, by_size=True)
+    if not job.changes:
+        link_gbs = max(gpu.link for gpu in known_gpus()) if limits is None else max(limits.link_gbs, _ANY_NVLINK_GBS)
+        hide_impossible_bandwidths([*collectives, *message_sizes], link_gbs, notes)
+    share = profiler_share(baseline.run, step_index, step_ns)
     report = Report(
         prefix=prefix,
         verdict=Verdict(text="", bound_by="", share=0, unexplained_share=0),
         step_us=outline.step_us,
         unprofiled_step_us=None,
-        of_steps=[job.steps.numbers[index] for index in step.places],
+        of_steps=[job.steps.numbers[step.index]],
         steps=_steps(baseline),
         phases=_phases(step, outline.times),
         has_backward=step.phases.exists("backward"),
@@ -143,33 +191,41 @@ def _describe_step(
         ranks=outline.times,
         critical_path=outline.path,
         stragglers=stragglers(step, outline.times),
-        collectives=traffic_by_group(step),
+        collectives=collectives,
         host_syncs=blocking_syncs(step, sites),
         kernels=kernels(step),
         families=families,
         shapes=shapes,
         limits=limits,
-        message_sizes=traffic_by_group(step, by_size=True),
+        message_sizes=message_sizes,
         modules=by_site(step, sites),
-        memory=memory_of(job, gpus),
-        trust=_trust(baseline, notes),
+        memory=memory_of(job, capacities_of(job, gpus)),
+        trust=_trust(baseline, share, notes),
+        host_pauses=host_pauses(step),
     )
+    if step.is_measured:
+        report.measured_step_us = step.length_ns / 1000
+        report.why_measured_differs = step.why_not_steady(step_ns)
     if report.trust.profiler_share > WORTH_A_WARNING:  # the other what-ifs are then tried without the profiler
         return report, outline, list(candidates.of_the_loader(step))
-    return report, outline, _candidates(step, outline, report)
+    return report, outline, _candidates(step, baseline.run.timing, outline, report)
 
 
-def _outline_and_ideas(step: TypicalStep, report: Report) -> tuple[StepOutline, list[candidates.Candidate]]:
-    outline = _outline(step)
-    return outline, _candidates(step, outline, report)
+def _outline_and_ideas(
+    run: Run, step_index: int | None, report: Report
+) -> tuple[StepOutline, list[candidates.Candidate]]:
+    step = TypicalStep.steady(run.job, run.periods(step_index))
+    outline = _outline(step, step.length_ns)
+    return outline, _candidates(step, run.timing, outline, report)
 
 
-def _outline(step: TypicalStep) -> StepOutline:
-    return StepOutline(step.periods.of_job / 1000, break_down(step), by_operator(step))
+def _outline(step: TypicalStep, steady_ns: float) -> StepOutline:
+    return StepOutline(steady_ns / 1000, break_down(step), by_operator(step))
 
 
-def _candidates(step: TypicalStep, real: StepOutline, report: Report) -> list[candidates.Candidate]:
-    ideas = [*candidates.of_any_job(step, real.times, real.path, report.collectives), *candidates.of_slow_ranks(step)]
+def _candidates(step: TypicalStep, timing: Timing, real: StepOutline, report: Report) -> list[candidates.Candidate]:
+    ideas = list(candidates.of_any_job(step, real.times, real.path, report.collectives))
+    ideas += candidates.of_slow_ranks(step, timing)
     ideas += candidates.of_the_loader(step)
     if report.kernels:
         ideas += candidates.of_a_device(real.times, report.kernels[0], step.job.nodes.names)
@@ -180,10 +236,10 @@ def _candidates(step: TypicalStep, real: StepOutline, report: Report) -> list[ca
 
 def _steps(baseline: Baseline) -> list[ReplayedStep]:
     job = baseline.run.job
-    profiled = (profiled_steps(job).max(axis=0) / 1000).tolist()
+    profiled = (profiled_window(job).steps.max(axis=0) / 1000).tolist()
     simulated = (baseline.window.steps.max(axis=0) / 1000).tolist()
     return [
-        ReplayedStep(number, measured if job.is_ours.all() else None, replayed)
+        ReplayedStep(number, measured if is_traced(job) else None, replayed)
         for number, measured, replayed in zip(job.steps.numbers, profiled, simulated, strict=True)
     ]
 
@@ -191,12 +247,12 @@ def _steps(baseline: Baseline) -> list[ReplayedStep]:
 def _phases(step: TypicalStep, times: list[RankTime]) -> list[PhaseTime]:
     """A phase's place is its longest host node on the slowest rank; the bubble's is the longest wait of a transfer."""
     job = step.job
-    index = step.periods.slowest
+    index = step.slowest
     rank_rows = job.nodes.by_rank[index]
     rows = step.within(rank_rows.start + np.flatnonzero(job.nodes.on_host[rank_rows]))
     longest = step.examples(rows, step.phases.at(index, job.nodes.start[rows]).astype(int), job.nodes.duration[rows])
     is_transfer = job.comm_ops.where(lambda comm: comm.peer >= 0)
-    waits = np.where(is_transfer, step.schedule.waiting * step.weights(job.comm_ops.node), 0)
+    waits = np.where(is_transfer & step.holds(job.comm_ops.node), step.schedule.waiting, 0)
     places = {PHASES[phase]: place for phase, place in longest.items()} | {
         "bubble": step.longest(job.comm_ops.node, waits)
     }
@@ -206,7 +262,7 @@ def _phases(step: TypicalStep, times: list[RankTime]) -> list[PhaseTime]:
     ]
 
 
-def _trust(baseline: Baseline, report_notes: Notes) -> Trust:
+def _trust(baseline: Baseline, share: float, report_notes: Notes) -> Trust:
     job = baseline.run.job
     lengths = zip(job.infos, baseline.window.lengths.tolist(), strict=True)
     errors = [length / info.profiled - 1 for info, length in lengths if info.profiled]
@@ -216,12 +272,15 @@ def _trust(baseline: Baseline, report_notes: Notes) -> Trust:
     notes = {rank: [note for note in info.account.notes if note.kind != "inferred"] for rank, info in of_ranks}
     return Trust(
         worst_replay_error=max(errors, key=abs, default=None),
-        profiler_share=profiler_share(job.infos),
+        profiler_share=share,
         match_rate=sum(account.matched for account in accounts) / operators if operators else None,
         recorded_edges=_edge_counts(job, inferred=False),
         inferred_edges=_edge_counts(job, inferred=True),
         changes=job.changes,
-        notes=[*map(str, (*job.notes, *baseline.lag_notes, *report_notes)), *merge_notes(notes)],
+        notes=[
+            *map(str, (*job.notes, *profiler_warnings(share), *baseline.lag_notes, *report_notes)),
+            *merge_notes(notes),
+        ],
     )
 
 

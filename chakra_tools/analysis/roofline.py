@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.analysis.typical_step import NodeRef, TypicalStep
-from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.hardware.gpu import Gpu, known_gpus
 from chakra_tools.kernels.catalogue import UNKNOWN_COST, arithmetic_of, flops_from_shapes, operator_dtype
 from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, family_named
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.tables import Array
+from chakra_tools.notes import Notes
 from chakra_tools.records import OperatorCall
+from chakra_tools.text import ms
 
 _ENOUGH = 0.5  # of their time must have known FLOPs, for a utilisation to mean much
 _NO_OPERATOR = OperatorCall("", "", "")
@@ -57,8 +59,9 @@ class _Sum(NamedTuple):
     dtype: str  # that it computes in
     calls: float
     ns: float
-    costed_ns: float
+    costed_ns: float  # the part of its time whose FLOPs are known
     flops: float
+    moving_ns: float  # and the part whose bytes are
     bytes: float
     place: NodeRef | None
 
@@ -75,15 +78,13 @@ def _kernel_sums(step: TypicalStep) -> Iterator[_Sum]:
     identity = operator_and_kernel * len(nodes.names) + nodes.name[rows]
     _, firsts, keys = np.unique(identity, return_index=True, return_inverse=True)
 
-    weight = step.weights(rows) / len(job.ranks)
-
-    def total(values: Array | int) -> list[float]:
-        return list(np.bincount(keys, weight * values).tolist())
+    def total(values: Array | None) -> list[float]:
+        return list((np.bincount(keys, values) / len(job.ranks)).tolist())
 
     length = nodes.length[rows]
     has_flops = costs.flops > UNKNOWN_COST
     has_cost = has_flops | ((costs.bytes > UNKNOWN_COST) & (nodes.role[rows] == Role.GPU_MEMCPY))
-    calls = total(1)
+    calls = total(None)
     time_ns = total(length)
     costed_ns = total(np.where(has_cost, length, 0))
     flops = total(np.where(has_flops, costs.flops, 0))
@@ -100,6 +101,7 @@ def _kernel_sums(step: TypicalStep) -> Iterator[_Sum]:
             ns=time_ns[key],
             costed_ns=costed_ns[key],
             flops=flops[key],
+            moving_ns=costed_ns[key],
             bytes=size[key],
             place=examples[key],
         )
@@ -113,16 +115,18 @@ def _host_sums(step: TypicalStep) -> Iterator[_Sum]:
     rows = rows[nodes.names_where(lambda name: name.startswith("aten::"))[nodes.name[rows]]]
     nested = rows[nodes.parent[rows] != NO_ROW]
     in_children = np.bincount(nodes.parent[nested], nodes.length[nested], len(nodes))
-    self_time = np.maximum(0, nodes.length[rows] - in_children[rows])
+    has_owner = step.pauses.owner != NO_ROW
+    paused = np.bincount(step.pauses.owner[has_owner], step.pauses.length[has_owner], len(nodes))
+    length = nodes.length[rows] - paused[rows]
+    self_time = np.maximum(0, length - in_children[rows])
 
     keys = nodes.operator[rows]
-    weight = step.weights(rows) / len(job.ranks)
-    calls = np.bincount(keys, weight).tolist()
-    self_ns = np.bincount(keys, weight * self_time).tolist()
-    inclusive_ns = np.bincount(keys, weight * nodes.length[rows]).tolist()
+    calls = (np.bincount(keys) / len(job.ranks)).tolist()
+    self_ns = (np.bincount(keys, self_time) / len(job.ranks)).tolist()
+    inclusive_ns = (np.bincount(keys, length) / len(job.ranks)).tolist()
     for key, example in step.examples(rows, keys, self_time).items():
         operator = job.operators[key]
-        flops = flops_from_shapes(operator) or 0
+        flops = 0 if job.ranks_without_kernels else flops_from_shapes(operator) or 0  # a launch's time is no rate
         yield _Sum(
             call=operator,
             family=family_named(operator.name),
@@ -131,9 +135,41 @@ def _host_sums(step: TypicalStep) -> Iterator[_Sum]:
             ns=self_ns[key],
             costed_ns=inclusive_ns[key] if flops else 0.0,
             flops=flops * calls[key],
+            moving_ns=0,
             bytes=0,
             place=example,
         )
+
+
+def _within_physics(sums: list[_Sum], gpu: Gpu | None, notes: Notes) -> list[_Sum]:
+    """Make unknown each cost that would give a rate above the GPU's peak, or above any GPU's if it is unknown."""
+    gpus = [gpu] if gpu else known_gpus()
+    most_gb_per_s = max(candidate.memory_bandwidth for candidate in gpus)
+    most_tflops = max(rate for candidate in gpus for rate in candidate.tflops.values())
+    checked = []
+    miscounted_ns = 0.0
+    cached_ns = 0.0
+    for part in sums:
+        peak_tflops = gpu.tflops.get(part.dtype, most_tflops) if gpu else most_tflops
+        if part.flops > part.costed_ns * peak_tflops * 1000:
+            miscounted_ns += part.costed_ns
+            checked.append(part._replace(costed_ns=0, flops=0, moving_ns=0, bytes=0))
+        elif part.bytes > part.moving_ns * most_gb_per_s:
+            cached_ns += part.moving_ns
+            checked.append(part._replace(moving_ns=0, bytes=0))
+        else:
+            checked.append(part)
+    limit = f"{gpu.name}'s peak" if gpu else "any GPU's peak"
+    if miscounted_ns:
+        text = f"{ms(miscounted_ns)} of work would compute faster than {limit}, so its FLOPs are shown as unknown"
+        notes.say("warning", "flops_above_peak", text)
+    if cached_ns:
+        text = (
+            f"{ms(cached_ns)} of work would move data faster than {limit}, so its TB/s are shown as unknown: "
+            "the data came from cache, or not all of it was read"
+        )
+        notes.say("warning", "bandwidth_above_peak", text)
+    return checked
 
 
 def _at_peak(sums: list[_Sum], gpu: Gpu | None) -> float | None:
@@ -150,6 +186,7 @@ def _work(label: tuple[str, str, str], sums: list[_Sum], gpu: Gpu | None) -> Roo
     costed = sum(part.costed_ns for part in sums)
     flops = sum(part.flops for part in sums)
     size = sum(part.bytes for part in sums)
+    moving = sum(part.moving_ns for part in sums)
     longest = max(sums, key=lambda part: part.ns)
     at_peak = _at_peak(sums, gpu)
     return RooflineRow(
@@ -159,16 +196,19 @@ def _work(label: tuple[str, str, str], sums: list[_Sum], gpu: Gpu | None) -> Roo
         time_us=ns / 1000,
         costed_share=min(1.0, costed / ns) if ns else 0.0,
         tflops=flops / costed / 1000 if flops and costed else None,
-        tb_per_s=size / costed / 1000 if size and costed else None,
+        tb_per_s=size / moving / 1000 if size and moving else None,
         share_of_peak_flops=at_peak / costed if at_peak and costed else None,
-        share_of_peak_bandwidth=size / costed / gpu.memory_bandwidth if gpu and size and costed else None,
+        share_of_peak_bandwidth=size / moving / gpu.memory_bandwidth if gpu and size and moving else None,
         place=longest.place,
     )
 
 
-def work_of(step: TypicalStep, gpu: Gpu | None) -> tuple[list[RooflineRow], list[RooflineRow], Limits | None]:
+def work_of(
+    step: TypicalStep, gpu: Gpu | None, notes: Notes
+) -> tuple[list[RooflineRow], list[RooflineRow], Limits | None]:
     """Return the step's work by family and by shape, and the GPU's limits."""
     sums = list(_kernel_sums(step) if len(step.job.computing) else _host_sums(step))
+    sums = _within_physics(sums, gpu, notes)
     families = defaultdict(list)
     shapes = defaultdict(list)
     for part in sums:
@@ -185,14 +225,19 @@ def work_of(step: TypicalStep, gpu: Gpu | None) -> tuple[list[RooflineRow], list
     at_peak = _at_peak(sums, gpu)
     time = sum(part.ns for part in multiplying)
     known = sum(part.costed_ns for part in multiplying) / time if time else None
-    cluster = step.job.infos[0].machine.cluster
+    utilisation = at_peak / max(1, step.length_ns) if at_peak and (known or 0) > _ENOUGH else None
+    if utilisation and utilisation > 1:  # kernels on several streams can each be within the peak
+        notes.say("warning", "flops_above_peak", f"the step would compute faster than {gpu.name}'s peak")
+        utilisation = None
+    machine = step.job.infos[0].machine
+    cluster = machine.cluster
     limits = Limits(
         gpu=gpu.name,
         tflops={dtype: rate for dtype, rate in gpu.tflops.items() if any(part.dtype == dtype for part in multiplying)},
         tb_per_s=gpu.memory_bandwidth / 1000,
-        link_gbs=cluster.intra_node_bandwidth or gpu.link,
-        network_gbs=cluster.inter_node_bandwidth,
-        flop_utilisation=at_peak / max(1, step.periods.of_job) if at_peak and (known or 0) > _ENOUGH else None,
+        link_gbs=(cluster.intra_node_bandwidth or (machine.network_gpu or gpu).link) * machine.link_speed,
+        network_gbs=cluster.inter_node_bandwidth and cluster.inter_node_bandwidth * machine.link_speed,
+        flop_utilisation=utilisation,
         flops_known_share=known,
     )
     return by_family, by_shape, limits

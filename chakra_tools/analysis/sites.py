@@ -59,10 +59,10 @@ def by_site(step: TypicalStep, sites: Sites) -> list[SiteTime]:
     kernels = step.within(step.job.computing)
     kernels = kernels[sites.of(kernels) != NO_ROW]
 
-    def total(rows: Array, values: Array | int) -> list[float]:
-        return list((np.bincount(sites.of(rows), step.weights(rows) * values, len(sites.names)) / count).tolist())
+    def total(rows: Array, values: Array | None) -> list[float]:
+        return list((np.bincount(sites.of(rows), values, len(sites.names)) / count).tolist())
 
-    calls = total(operators, 1)
+    calls = total(operators, None)
     host = total(operators, nodes.length[operators])
     device = total(kernels, nodes.length[kernels])
     times = [

@@ -16,6 +16,7 @@ from chakra_tools.edits.data_parallel_groups import find_replicas
 from chakra_tools.edits.replica_layout import Layout, lay_out
 from chakra_tools.edits.selection import chosen_ranks
 from chakra_tools.errors import ChakraError, require_extra
+from chakra_tools.hardware.gpu import Gpu, usable_bytes
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.alternatives import alternatives_to
 from chakra_tools.predict.changes import Changed, apply_changes
@@ -24,6 +25,7 @@ from chakra_tools.predict.step_range import step_with_range
 from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.progress import tracked
+from chakra_tools.ranks.machine import capacities_of
 from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.replay.run import Baseline
 
@@ -82,9 +84,10 @@ class _Sweeper:
         self.job = baseline.run.job
         self.base = base
         self.data_parallel_group = data_parallel_group
-        self.notes = Notes([*notes_that_still_hold(self.job, base), *baseline.lag_notes])
+        self.notes = Notes([*notes_that_still_hold(baseline.run, base), *baseline.lag_notes])
         self.world = world_size(view_of(self.job))
         self.traced_hardware = TracedHardware(baseline.run, base.source_gpu)
+        self._gpu_by_label: dict[str, Gpu] = {}
         self._unscaled_steps_ns: dict[str, float] = {}  # by machine
 
     def layouts(self, rank_counts: Sequence[int]) -> dict[int, Layout | None]:
@@ -98,21 +101,26 @@ class _Sweeper:
     def point(self, settings: dict[str, Any], layout: Layout | None, notes: Notes) -> Point:
         what_if = replace(self.base, **settings)
         changed = self._changed(what_if, layout, notes)
-        step = TypicalStep(changed.run, None)
-        step_ns = step.periods.of_job
-        estimate = step_with_range(changed.run, alternatives_to(changed), periods=step.periods)
+        periods = changed.run.periods()
+        step_ns = periods.of_job
+        estimate = step_with_range(changed.run, alternatives_to(changed), periods=periods)
 
         machine_key = repr(settings)
         if machine_key not in self._unscaled_steps_ns:
             unscaled_ns = self._changed(what_if, None, Notes()).run.periods().of_job if layout else step_ns
             self._unscaled_steps_ns[machine_key] = unscaled_ns
 
-        limit, limit_share = _main_limit(step)
-        machine = changed.hardware.machine if changed.hardware else self.job.infos[0].machine
-        gpu = machine.gpu or self.traced_hardware.gpus[0]
-        memory = memory_of(self.job, [gpu] * len(self.job.ranks))
+        limit, limit_share = _main_limit(TypicalStep.steady(changed.run.job, periods))
+        machine = changed.hardware.machines[0] if changed.hardware else self.job.infos[0].machine
+        traced_gpus = self.traced_hardware.gpus
+        gpu = machine.gpu or traced_gpus[0]
+        if gpu is None or gpu == traced_gpus[0]:
+            capacities = capacities_of(self.job, traced_gpus)
+        else:
+            capacities = [usable_bytes(gpu)] * len(self.job.ranks)
+        memory = memory_of(self.job, capacities)
         return Point(
-            gpu=gpu.name if gpu else None,
+            gpu=self._label(gpu, what_if) if gpu else None,
             ranks=layout.ranks if layout else self.world,
             **asdict(machine.cluster),
             step_us=estimate.step_us,
@@ -124,6 +132,12 @@ class _Sweeper:
             peak_bytes=max((rank.peak_bytes for rank in memory if rank.peak_bytes is not None), default=None),
             fits=_all_fit(memory),
         )
+
+    def _label(self, gpu: Gpu, what_if: WhatIf) -> str:
+        """Two GPU files of one name would be one line in a plot, so the later one gets its path too."""
+        if self._gpu_by_label.setdefault(gpu.label, gpu) == gpu:
+            return gpu.label
+        return f"{gpu.name} ({what_if.gpu})"
 
     def _changed(self, what_if: WhatIf, layout: Layout | None, notes: Notes) -> Changed:
         hardware = self.traced_hardware.target(what_if, chosen_ranks(self.job, what_if.ranks), layout, notes)

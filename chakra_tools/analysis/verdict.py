@@ -1,4 +1,4 @@
-"""The step time, what bounds it, and how far to trust that, in two sentences."""
+"""The step time, what bounds it, and how far to trust that, in a few sentences."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from chakra_tools.analysis.breakdown import RankTime
 from chakra_tools.analysis.candidates import place_on_path
 from chakra_tools.analysis.critical_path import PathShare
 from chakra_tools.analysis.findings import Opportunity, saving_range_us
+from chakra_tools.analysis.pauses import GARBAGE_COLLECTION, PAUSE
 from chakra_tools.model.job import Job
 from chakra_tools.predict.step_range import StepEstimate
 from chakra_tools.ranks.view import view_of, world_size
-from chakra_tools.text import ms, rough_ms, short
+from chakra_tools.text import ms, rank_list, rough_ms, short
 
 DOMINATES = 1 / 3  # of the step
 _WORTH_NAMING = 0.1
 _NEGLIGIBLE = 0.01
+_SLOW_RANK_WORTH_NAMING = 0.02  # of the step
 _BOUNDS = {
     "compute": "the GPU's kernels bound it",
     "host": "the host bounds it",
@@ -54,6 +56,27 @@ class StepOutline(NamedTuple):
         for part in self.path:
             shares["unexplained" if part.kind == "stall" else part.kind] += part.share
         return max(shares.items(), key=lambda item: item[1], default=("host", 0.0))
+
+
+class Evidence(NamedTuple):
+    """What a verdict rests on, beside the step itself."""
+
+    steps_us: list[float]
+    unnamed_share: float  # of the GPUs' time, in kernels of no family
+
+
+def missing_gpu_verdict(job: Job, step_us: float) -> Verdict | None:
+    """Return the verdict on a job that used a GPU, on ranks whose trace has none of its kernels."""
+    ranks = job.ranks_without_kernels
+    if not ranks:
+        return None
+    where = "" if len(ranks) == len(job.ranks) else f" on rank {short(rank_list(ranks))}"
+    text = (
+        f"The GPU's side of this trace is missing{where}: the job uses a GPU, and no kernel was recorded. "
+        f"The host's step takes {rough_ms(step_us * 1000)}, but nothing shows what bounds it. Record it again with "
+        "ProfilerActivity.CUDA, and check that CUPTI loads and that no other profiler holds it."
+    )
+    return Verdict(text, bound_by="unexplained", share=1.0, unexplained_share=1.0)
 
 
 def blind_spots(
@@ -110,7 +133,7 @@ def _stalls_dominate(profiled: StepOutline, command: list[str]) -> Opportunity:
 
 
 def verdict_of(
-    job: Job, profiled: StepOutline, real: StepOutline, findings: list[Opportunity], steps_us: list[float]
+    job: Job, profiled: StepOutline, real: StepOutline, findings: list[Opportunity], evidence: Evidence
 ) -> Verdict:
     """`real` is the step without the profiler where that matters, and otherwise `profiled` itself."""
     bound, share = real.bound()
@@ -133,7 +156,26 @@ def verdict_of(
         summary = f"{step}, and {limit}."
     else:
         summary = f"{step} under the profiler and about {rough_ms(real.step_us * 1000)} without it, where {limit}."
-    return Verdict(f"{summary} {_trust(job, profiled, real, steps_us)}", bound, share, profiled.unexplained)
+    sentences = [summary, _trust(job, profiled, real, evidence.steps_us)]
+    if bound != "loader":
+        sentences = _slow_ranks(findings) + sentences
+    paused = sum(part.share for part in profiled.path if part.operator in (PAUSE, GARBAGE_COLLECTION))
+    if paused > _WORTH_NAMING:
+        sentences.append(f"One-off pauses of the host take {paused:.0%} of the critical path.")
+    if evidence.unnamed_share > _WORTH_NAMING:
+        sentences.append(
+            f"{evidence.unnamed_share:.0%} of the GPU's time is in kernels that we cannot name; if some of them "
+            "communicate, convert the traces again with --comm-kernels."
+        )
+    return Verdict(" ".join(sentences), bound, share, profiled.unexplained)
+
+
+def _slow_ranks(findings: list[Opportunity]) -> list[str]:
+    return [
+        f"{finding.slow_ranks.in_words()}, which costs {finding.share:.0%} of the step."
+        for finding in findings
+        if finding.slow_ranks and finding.share >= _SLOW_RANK_WORTH_NAMING
+    ]
 
 
 def _trust(job: Job, profiled: StepOutline, real: StepOutline, steps_us: list[float]) -> str:
@@ -153,7 +195,8 @@ def _trust(job: Job, profiled: StepOutline, real: StepOutline, steps_us: list[fl
     world = world_size(view_of(job))
     if len(job.comm_ops) and not info.account.folded and len(job.ranks) < world:
         verb = "was" if len(job.ranks) == 1 else "were"
-        caveats.append(f"only {len(job.ranks):,} of {world:,} ranks {verb} traced")
+        source = "modelled" if job.changes else "traced"
+        caveats.append(f"only {len(job.ranks):,} of {world:,} ranks {verb} {source}")
     periods = steps_us[1:]
     if len(steps_us) == 1 and not job.changes:
         caveats.append("only one step was traced")

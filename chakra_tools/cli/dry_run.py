@@ -64,7 +64,7 @@ def _lines(result: DryRunFigures, output: str | None) -> Iterator[str]:
     parts = ", ".join(f"{size(count)} of {part.replace('_', ' ')}" for part, count in result.memory_parts.items())
     yield f"Peak memory: {size(result.peak_bytes)} ({parts})"
     if result.capacity_bytes is not None:
-        verb = "fits" if result.fits else "DOES NOT FIT"
+        verb = {True: "fits", False: "DOES NOT FIT", None: "MAY NOT FIT, with its workspaces,"}[result.fits]
         yield f"It {verb} the {size(result.capacity_bytes)} that the GPU has for tensors."
     if result.flops:
         yield "A step takes " + ", ".join(f"{count:.3g} FLOPs in {dtype}" for dtype, count in result.flops.items())

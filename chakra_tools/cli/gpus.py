@@ -8,7 +8,7 @@ from chakra_tools.cli.common import Command, json_option
 from chakra_tools.cli.terminal import say_all, say_json
 from chakra_tools.text import Table
 
-_DTYPES = "float32", "tf32", "float16", "bfloat16", "float8"
+_DTYPES = "float64", "float32", "tf32", "float16", "bfloat16", "float8", "float4"
 
 
 @click.command("gpus", cls=Command)

@@ -118,7 +118,7 @@ def _lines(result: ReplayFigures, step: int | None) -> Iterator[str | Table]:
     yield from map(str, result.notes)
     header = ["rank", "step", "window: profiled", "simulated", "error"]
     if result.changes:
-        header = ["rank", "step: before", "after", "window: profiled", "before", "error", "after", "change"]
+        header = ["rank", "step: before", "after", "window: in the graphs", "before", "error", "after", "change"]
     yield from ("", Table(header, [_row(rank, bool(result.changes)) for rank in result.ranks]))
     if result.graph_plans:
         plans = [(plan, ms(us * 1000)) for plan, us in sorted(result.graph_plans.items(), key=lambda plan: plan[1])]

@@ -35,7 +35,7 @@ def command(
     from chakra_tools.analysis.sweep import AXES
     from chakra_tools.api import load
     from chakra_tools.predict.what_if import WhatIf
-    from chakra_tools.render.sweep import as_table, writer_for
+    from chakra_tools.render.sweep import as_table, fixed_settings, writer_for
 
     write = writer_for(output) if output else None
     axes = {name: values for name in AXES if (values := options.pop(name))}
@@ -46,6 +46,6 @@ def command(
     if as_json:
         say_json(result)
     else:
-        say_all([*map(str, result.notes), "", as_table(result)])
+        say_all([*map(str, result.notes), "", *filter(None, [fixed_settings(result)]), as_table(result)])
         if output:
             say(f"\nWritten to {output}")

@@ -25,6 +25,7 @@ def command(
     from chakra_tools.notes import Notes
     from chakra_tools.render import timeline
     from chakra_tools.render.chrome_trace import write_chrome_trace
+    from chakra_tools.replay.measured import measured_schedule
     from chakra_tools.replay.periods import step_index_of
     from chakra_tools.replay.run import measured_run
     from chakra_tools.storage.loading import load_job
@@ -45,8 +46,8 @@ def command(
         source = "replayed"
         events = timeline.replayed_events(job, measured_run(job).schedule(), step_index)
     else:
-        source = "measured"
-        events = timeline.measured_events(job, measured_run(job).schedule(), step_index)
+        source = "predicted" if job.changes else "measured"
+        events = timeline.measured_events(job, measured_schedule(job), step_index)
     count = write_chrome_trace(events, output, {"chakra_tools": "timeline", "displayTimeUnit": "ms"})
     if as_json:
         say_json({"output": output, "ranks": len(job.ranks), "events": count, "notes": list(notes)})

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from chakra_tools.kernels.comm_kernels import function_name
+from chakra_tools.kernels.families import function_name
 from chakra_tools.kernels.tensors import inputs_of
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.record.gloo_groups import GROUP_NOTE

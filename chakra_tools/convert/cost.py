@@ -7,6 +7,7 @@ from collections import defaultdict
 from chakra_tools.kernels.catalogue import (
     UNKNOWN_COST,
     OperatorCost,
+    cost_depends_on_values,
     has_flop_formula,
     is_backend_operator,
     operator_cost,
@@ -38,8 +39,7 @@ def assign_costs(kernels: list[Node], builder: GraphBuilder, notes: Notes) -> fl
             continue
         if not has_flop_formula(node.name) and any(map(_multiplies, launched)):
             continue  # bytes alone would make it look cheap
-        # Beside its shapes, a convolution's cost depends on its stride, padding and gradient mask.
-        key = (node.name, operator.signature, operator.inputs if "conv" in node.name else None)
+        key = (node.name, operator.signature, operator.inputs if cost_depends_on_values(node.name) else None)
         if key not in costs:
             costs[key] = operator_cost(node.name, operator)
         cost = costs[key]

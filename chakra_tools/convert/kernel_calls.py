@@ -6,7 +6,8 @@ import re
 
 from chakra_tools.convert.comm_calls import kind_named
 from chakra_tools.convert.groups import GroupRegistry
-from chakra_tools.kernels.comm_kernels import CommKernel, comm_kernel_named, function_name, members_named
+from chakra_tools.kernels.comm_kernels import CommKernel, comm_kernel_named, members_named
+from chakra_tools.kernels.families import function_name
 from chakra_tools.kernels.tensors import inputs_of
 from chakra_tools.model.comm import CommOp
 from chakra_tools.patterns import pattern

@@ -108,7 +108,7 @@ class Calibration:
     def _collective_slowdowns(self) -> dict[tuple[str, bool], dict[int, float]]:
         """Return measured over modelled times: by kind and whether it crossed nodes, and then by bytes."""
         network = self.network
-        slowdown = network.unshared_ns / network.modelled.total()
+        slowdown = network.unshared_ns / network.speedups / network.modelled.total()
         samples: dict[tuple[str, bool], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for row in np.flatnonzero(network.collectives.moves_data).tolist():
             comm = self._job.comm_ops.records[row]

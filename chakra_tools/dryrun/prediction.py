@@ -115,7 +115,7 @@ class DryRunPrediction:
             peak_bytes=memory.peak,
             memory_parts=memory.parts,
             capacity_bytes=capacity,
-            fits=None if capacity is None else memory.peak <= capacity,
+            fits=memory.fits(capacity),
             timed_by=timed_by,
             flops=_flops_per_step(timed_programs, recording.representatives, len(run.job.steps)),
             notes=list(notes),
@@ -133,9 +133,9 @@ class DryRunPrediction:
         where = f"on {timer.gpu.name}" if timer.gpu else "on the traced machine"
         description = plain_text(f"a dry run of {os.path.basename(self._recording.script.path)} {where}")
         cluster = timer.cluster if timer.knows_inter else replace(timer.cluster, inter_node_bandwidth=None)
-        machine = Machine(timer.gpu, cluster)
+        machines = [Machine(timer.gpu, cluster)] * len(run.job.ranks)
         graphs = predicted_graphs(
-            run, [description], machine, layout=None, step_range=self._estimate.range_for_graphs()
+            run, [description], machines, layout=None, step_range=self._estimate.range_for_graphs()
         )
         for info in graphs.infos:
             info.account.notes = list(notes)

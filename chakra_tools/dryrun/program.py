@@ -30,7 +30,7 @@ class OperatorInfo(Struct):
     bytes: int  # read and written
     dtype: str  # of its first floating-point tensor
     uses_tf32: bool
-    is_causal: bool
+
     tensors: int
     elements: int  # of the largest
     is_strided: bool  # it works element by element on tensors that are laid out differently

@@ -143,14 +143,17 @@ class Timer:
 
 def _workload_of(program: Program, event: Event) -> Workload:
     info = program.operator_infos[event.info_index]
-    cost = operator_cost(info.name, program.operator_of(event, node_id=1), tensor_bytes=info.bytes)
+    name_as_run = (
+        info.signature.schema.partition("(")[0].partition(".")[0] or info.name
+    )  # its arguments are in that order
+    cost = operator_cost(name_as_run, program.operator_of(event, node_id=1), tensor_bytes=info.bytes)
     assert cost is not None  # with its bytes given, every operator has a cost
     family = operator_family(info.name, cost.flops)
     dtype = info.dtype
     if cost.flops and info.uses_tf32:
         dtype = "tf32"
-    elif dtype.startswith("float8"):
-        dtype = "float8"
+    elif dtype.startswith(("float8", "float4")):
+        dtype = dtype.partition("_")[0]
     is_matmul = cost.flops and family == "matmul"
     return Workload(
         family=family,
@@ -159,6 +162,5 @@ def _workload_of(program: Program, event: Event) -> Workload:
         bytes=cost.bytes,
         elements=info.elements,
         is_strided=info.is_strided,
-        is_causal=info.is_causal,
         result_shape=tuple(json.loads(info.signature.output_shapes)[0]) if is_matmul else (),
     )

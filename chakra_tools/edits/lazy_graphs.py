@@ -12,7 +12,7 @@ from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import COMPUTE, NO_ROW, EdgeKind, Role
 from chakra_tools.model.steps import cut_into_steps
 from chakra_tools.model.structure import Waits
-from chakra_tools.model.tables import Array, Edges, Nodes, is_any_of, positions_in
+from chakra_tools.model.tables import Array, Edges, Nodes, Steps, is_any_of, positions_in
 from chakra_tools.model.validate import validate
 from chakra_tools.replay.plan import make_plan
 from chakra_tools.replay.run import Run
@@ -57,9 +57,7 @@ def launch_at_breaks(run: Run, breaks: list[Break]) -> Run:
     plan = make_plan(job, job.collectives)
     if len(plan.stuck):
         raise ChakraError("The host waits, within a lazy graph, for that graph's own work.", "Add --no-host-syncs.")
-    job = replace(
-        job, steps=cut_into_steps(job, job.steps.marked_by, job.steps.numbers, job.steps.start, job.steps.end)
-    )
+    job = replace(job, steps=_with_the_same_steps(job))
     validate(job)
     lag = np.append(timing.lag, np.zeros(2 * len(last_rows), np.int32))[order]
     return Run(job, replace(timing, work=_inserted(work, last_rows, *added), lag=lag), plan)
@@ -115,3 +113,9 @@ def _rewired(job: Job, last_rows: Array, new_row: Array, launched_by: Array) -> 
     order = np.argsort(target, kind="stable")
     columns = target, np.append(source, added), np.append(edges.kind, plain), np.append(edges.inferred, plain)
     return Edges(*(column[order] for column in columns)), order
+
+
+def _with_the_same_steps(job: Job) -> Steps:
+    before = job.steps
+    steps = cut_into_steps(job, before.marked_by, before.numbers, before.start, before.end)
+    return replace(steps, typical=before.typical, spread=before.spread)

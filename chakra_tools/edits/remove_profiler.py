@@ -14,6 +14,8 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.profiler import CHEAP_MARGIN, CHEAP_OPERATORS, OUTER_WEIGHT, Overhead, weight_of
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
+from chakra_tools.model.phases import Phases
+from chakra_tools.model.spans import Spans
 from chakra_tools.model.structure import Waits
 from chakra_tools.model.tables import Array, is_any_of
 from chakra_tools.notes import Notes
@@ -136,13 +138,14 @@ def _charges(job: Job) -> Iterator[_Charges]:
         for operator in job.operators
     ]
     waits = Waits(job)
+    loading = Phases(job).spans("data")
     by_operator = np.array([*weights, weight_of("")])
     ranks = max(1, _BLOCK * len(job.ranks) // len(job.nodes))
     for first in range(0, len(job.ranks), ranks):
-        yield _of_ranks(job, waits, by_operator, range(first, min(first + ranks, len(job.ranks))))
+        yield _of_ranks(job, waits, loading, by_operator, range(first, min(first + ranks, len(job.ranks))))
 
 
-def _of_ranks(job: Job, waits: Waits, weights: Array, indexes: range) -> _Charges:
+def _of_ranks(job: Job, waits: Waits, loading: list[Spans], weights: Array, indexes: range) -> _Charges:
     """An owner is an event, or the time outside all events on one rank. Those come after the nodes."""
     nodes = job.nodes
     rows = slice(int(nodes.first[indexes.start]), int(nodes.first[indexes.stop]))
@@ -180,11 +183,16 @@ def _of_ranks(job: Job, waits: Waits, weights: Array, indexes: range) -> _Charge
 
     computes = np.append(role == Role.OPERATOR, np.zeros(len(indexes), dtype=bool))
     removable_share = np.maximum(0, 1 - _REAL_WORK / own_time)
+    # What a data loader does is its own. It keeps all but Kineto's usual cost for each event.
+    in_loader = np.concatenate([loading[index].holds(nodes.start[nodes.by_rank[index]]) for index in indexes])
+    in_loader = np.append(in_loader, np.zeros(len(indexes), dtype=bool))
+    charge[in_loader] = np.minimum(charge, event_ns[owner_rank])[in_loader]
+    removable_share[in_loader] = np.minimum(removable_share, charge / own_time)[in_loader]
     return _Charges(
         rows=rows,
         place=node,
         length=length,
         charged=(charge / own_time)[owner],
         most=removable_share[owner],
-        computes=computes[owner],
+        computes=(computes & ~in_loader)[owner],
     )

@@ -34,6 +34,8 @@ COMM_ATTRS = {
     "batch": ("comm_batch", "uint64"),
     "issued_by": ("comm_call", "uint64"),
     "awaited_by": ("comm_wait", "uint64"),
+    "anchor": ("comm_anchor", "int64_list"),
+    "speedup": ("comm_speedup", "double"),
 }
 KERNEL_ATTRS = {"family": ("family", "string"), "dtype": ("dtype", "string"), "grid": ("grid", "int64_list")}
 PREDICTION_ATTR = "chakra_tools_changes"  # on another tool's graph, which has no account to hold them

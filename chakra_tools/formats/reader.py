@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from operator import index
 from typing import Any
@@ -207,6 +208,8 @@ def _fitting(attrs: dict[str, Any], fields: dict[str, tuple[str, str]]) -> dict[
         value = attrs.get(name)
         if kind.endswith("_list"):
             fits = isinstance(value, tuple) and all(isinstance(item, int) for item in value)
+        elif kind == "double":
+            fits = isinstance(value, float) and 0 < value < math.inf
         else:
             fits = isinstance(value, str if kind == "string" else int)
         if fits:
@@ -218,7 +221,7 @@ def _of_kind(value: Any, kind: str) -> Any:
     """A file may hold a bool for a number, or numbers for bools."""
     if kind.endswith("_list"):
         return tuple(map(bool if kind == "bool_list" else int, value))
-    return value if kind == "string" else wrapped(value, "uint64" if kind == "uint64" else "int64")
+    return value if kind in ("string", "double") else wrapped(value, "uint64" if kind == "uint64" else "int64")
 
 
 def _comm(attrs: dict[str, Any]) -> CommOp:

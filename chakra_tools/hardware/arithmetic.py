@@ -9,10 +9,12 @@ from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import flops_per_us
 from chakra_tools.kernels.catalogue import Arithmetic
 
+_FLOAT64_SLOWDOWN = 2  # against float32, where a GPU's file has no float64; so it is on a V100
+
 
 def dtype_on(gpu: Gpu, dtype: str) -> str:
     """Return the dtype that the GPU computes in. Without tf32, the same program runs in float32."""
-    if dtype == "tf32" and "tf32" not in gpu.tflops:
+    if dtype in ("tf32", "float64") and dtype not in gpu.tflops:
         dtype = "float32"
     if dtype not in gpu.tflops:
         raise ChakraError(
@@ -23,7 +25,7 @@ def dtype_on(gpu: Gpu, dtype: str) -> str:
 
 
 def uses_tensor_cores(gpu: Gpu, arithmetic: Arithmetic) -> bool:
-    return dtype_on(gpu, arithmetic.dtype) != "float32"
+    return dtype_on(gpu, arithmetic.dtype) not in ("float32", "float64")
 
 
 def arithmetic_on_target(arithmetic: Arithmetic, traced: Gpu, target: Gpu) -> Arithmetic:
@@ -38,6 +40,8 @@ def arithmetic_rate(gpu: Gpu, arithmetic: Arithmetic) -> float:
     """Return FLOPs a microsecond, for large kernels."""
     dtype = dtype_on(gpu, arithmetic.dtype)
     rate = flops_per_us(gpu, dtype)
+    if arithmetic.dtype == "float64" and dtype == "float32":
+        return rate / _FLOAT64_SLOWDOWN
     if arithmetic.is_convolution and dtype == "tf32":
         # It also converts its layout, and so gains only part of tf32's speed. The geometric mean is an estimate.
         return math.sqrt(rate * flops_per_us(gpu, dtype_on(gpu, "float32")))

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import msgspec
 from chakra_tools.errors import ChakraError
 
 FOLDER = Path(__file__).with_name("fabrics")
+_GENERATIONS = ("l40s", "a100", "h100", "h200", "b200")  # the fabrics, the slowest first
 MEASURED_RANKS = (2, 4, 8)
 RING_KINDS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 
@@ -133,10 +135,21 @@ def _latency(network: Network, kind: str, placement: Placement) -> float:
 
 @cache
 def fabric_named(name: str) -> Fabric:
+    """Measured times are noisy. Here none is above that of a larger message, or that of an older fabric."""
     known = {path.stem: path for path in FOLDER.glob("*.json")}
     if name not in known:
         raise ChakraError(f"No fabric is named {name!r}.", f"They are {', '.join(sorted(known))}.")
-    return msgspec.json.decode(known[name].read_bytes(), type=Fabric)
+    fabric = msgspec.json.decode(known[name].read_bytes(), type=Fabric)
+    generation = _GENERATIONS.index(name)
+    older = fabric_named(_GENERATIONS[generation - 1]) if generation else fabric
+    for kind, by_ranks in fabric.times_us.items():
+        for times, older_times in zip(by_ranks, older.times_us[kind], strict=True):
+            times[:] = _never_falling(list(map(min, times, older_times)))
+    return fabric
+
+
+def _never_falling(times: list[float]) -> list[float]:
+    return list(accumulate(reversed(times), min))[::-1]
 
 
 def _measured_time(fabric: Fabric, kind: str, total_bytes: float, ranks: int, link: float) -> float:

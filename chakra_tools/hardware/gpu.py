@@ -20,7 +20,7 @@ Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 20)]
 IDEAL_US = 0.25, 1, 4, 16, 64, 256, 2048  # a curve has a point for each of these times at the full rate
 Curve = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=len(IDEAL_US), max_length=len(IDEAL_US))]
 _LARGEST_FILE = 1 << 20
-_USABLE_SHARE = 0.92  # an estimate: the driver, the libraries and the allocator's gaps take the rest
+_CONTEXT_BYTES = 512 << 20  # an estimate of what the CUDA context and its libraries take
 
 
 class Curves(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,6 +37,7 @@ class Gpu(msgspec.Struct, forbid_unknown_fields=True, kw_only=True, omit_default
     capability: str = ""
     sms: Count
     memory_gb: Positive
+    reported_share: Positive = 0.92  # of that, as the driver reports it; the default is that of cards with GDDR and ECC
     memory_bandwidth: Positive  # GB/s, as are the links, in each direction
     tflops: dict[str, Positive]  # dense, by dtype
     attained: dict[str, Positive] = {}  # the share of that which large matmuls reach
@@ -48,6 +49,20 @@ class Gpu(msgspec.Struct, forbid_unknown_fields=True, kw_only=True, omit_default
     gpus_per_node: Count = 8
     curves: Curves | None = None  # without them it has the typical GPU's
     sources: list[str] = []
+
+    @property
+    def label(self) -> str:
+        """Its name, marked if it is that of one of our GPUs with other figures."""
+        ours = next((gpu for gpu in known_gpus() if gpu.name == self.name), self)
+        return self.name if ours == self else f"{self.name} (edited)"
+
+    @property
+    def is_amd(self) -> bool:
+        return any("AMD" in name for name in self.kineto_names)
+
+    @property
+    def reported_bytes(self) -> int:
+        return round(self.memory_gb * 2**30 * self.reported_share)
 
 
 def read_data(path: PathLike, kind: type[msgspec.Struct], what: str) -> msgspec.Struct:
@@ -120,8 +135,12 @@ def gpu_of(device: DeviceProperties) -> tuple[Gpu | None, bool]:
 
 def usable_bytes(gpu: Gpu) -> int:
     """Return how much of the GPU's memory tensors can use."""
-    return round(gpu.memory_gb * 2**30 * _USABLE_SHARE)
+    return without_context(gpu.reported_bytes)
+
+
+def without_context(total_bytes: int) -> int:
+    return max(0, total_bytes - _CONTEXT_BYTES)
 
 
 def as_device(gpu: Gpu) -> DeviceProperties:
-    return {"name": gpu.name, "numSms": gpu.sms, "totalGlobalMem": round(gpu.memory_gb * 2**30)}
+    return {"name": gpu.name, "numSms": gpu.sms, "totalGlobalMem": gpu.reported_bytes}

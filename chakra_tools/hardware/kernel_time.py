@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chakra_tools.hardware.gpu import IDEAL_US, Curves, Gpu, known_gpus
+from chakra_tools.hardware.gpu import IDEAL_US, Curves, Gpu, gpu_named, known_gpus
 
 Array = NDArray[Any]
 
 # The share of its peak that large matmuls reach, on a GPU whose file does not say. It is a round figure within the
 # range that benchmarks/fit_hardware.py finds for the measured GPUs.
 USUAL_SHARE = 0.75
+_OLDEST_MEASURED = "a100-sxm-80gb"
 # Without tensor cores, a matmul's first and last tiles leave SMs idle. That adds this many times the square root of
 # its ideal time. In NeuSight's table of float32 linear layers, five of six GPUs gave 4.1 to 5.2.
 _RAMP_WITHOUT_TENSOR_CORES = 4.5
@@ -32,6 +33,15 @@ def median_curves(measured: list[Curves]) -> Curves:
 @cache
 def _typical_curves() -> Curves:
     return median_curves([gpu.curves for gpu in known_gpus() if gpu.curves])
+
+
+def curves_of(gpu: Gpu) -> Curves:
+    """A GPU that nobody measured has the typical curves, or the oldest measured GPU's if it is older still."""
+    if gpu.curves:
+        return gpu.curves
+    if gpu.capability.startswith("7."):
+        return gpu_named(_OLDEST_MEASURED).curves or _typical_curves()
+    return _typical_curves()
 
 
 def flops_per_us(gpu: Gpu, dtype: str) -> float:
@@ -58,7 +68,7 @@ def _combined_time(curves: Curves, compute_us: Array, ideal_memory_us: Array) ->
 
 def time_at_rate(gpu: Gpu, rate: float, flops: Array, size: Array, tensor_cores: bool = True) -> Array:
     """Return the time of matmuls, or their like, whose large cases run at `rate` FLOPs a microsecond."""
-    curves = gpu.curves or _typical_curves()
+    curves = curves_of(gpu)
     ideal_us = flops / rate
     if tensor_cores:
         compute_us = _attained_time(curves.matmul, ideal_us)
@@ -73,7 +83,7 @@ def kernel_time(gpu: Gpu, dtype: str, flops: Array, size: Array) -> Array:
 
 def streaming_time(gpu: Gpu, size: Array, compute_us: Array) -> Array:
     """Return the time of kernels that are no matmuls. `compute_us` is what their arithmetic alone would take."""
-    curves = gpu.curves or _typical_curves()
+    curves = curves_of(gpu)
     matmul_share = curves.memory[-1]  # the curve was fitted to matmuls, and is scaled to end at `gpu.streaming`
     bandwidth = bytes_per_us(gpu) * (gpu.streaming or matmul_share) / matmul_share
     return _combined_time(curves, compute_us, size / bandwidth)

@@ -10,13 +10,13 @@ import numpy as np
 from chakra_tools.hardware.arithmetic import arithmetic_rate, dtype_on, uses_tensor_cores
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import streaming_time, time_at_rate
+from chakra_tools.hardware.lesser_gpus import can_stand_in, lesser_gpus
 from chakra_tools.kernels.catalogue import Arithmetic
 
 # The share of the peak that attention reaches. The FlashAttention-2 paper reports 50 to 73% on an A100, and the
 # FlashAttention-3 paper reports 35% for those same kernels on an H100.
 _ATTENTION_SHARE = 0.6
 _ATTENTION_SHARE_FROM_HOPPER = 0.35
-_FLOAT64_SLOWDOWN = 2  # against float32, by the data sheets of the A100 and the H100
 
 # The sides of the tiles in which cuBLAS computes a float32 matmul, as its kernels' names give them: volta_sgemm_64x64
 # is the commonest in the public traces, and attention's batched matmuls on Ampere run ampere_sgemm_128x128.
@@ -38,11 +38,18 @@ class Workload(NamedTuple):
     bytes: int
     elements: int = 0  # of its largest tensor
     is_strided: bool = False
-    is_causal: bool = False
+
     result_shape: tuple[int, ...] = ()  # of a matmul
 
 
 def operator_us(workload: Workload, gpu: Gpu) -> float:
+    stand_ins = [
+        lesser for lesser in lesser_gpus(gpu) if not workload.flops or can_stand_in(lesser, gpu, workload.dtype)
+    ]
+    return min(_by_its_own_tables(workload, candidate) for candidate in (gpu, *stand_ins))
+
+
+def _by_its_own_tables(workload: Workload, gpu: Gpu) -> float:
     size = np.array(float(workload.bytes))
     if not workload.flops:
         sm_us = workload.elements / _elements_per_sm_us(workload) / gpu.sms
@@ -50,17 +57,15 @@ def operator_us(workload: Workload, gpu: Gpu) -> float:
 
     is_floating = "float" in workload.dtype or workload.dtype == "tf32"
     dtype = workload.dtype if is_floating else "float16"
-    arithmetic = Arithmetic("float32" if dtype == "float64" else dtype, workload.family == "convolution")
+    arithmetic = Arithmetic(dtype, workload.family == "convolution")
     rate = arithmetic_rate(gpu, arithmetic)
     tensor_cores = uses_tensor_cores(gpu, arithmetic)
     if workload.family == "attention":
         rate = min(rate, _attention_rate(gpu, arithmetic))
-        if workload.is_causal:
-            rate *= 2  # the masked half of the scores is counted, but never computed
+
     elif workload.family == "matmul" and not tensor_cores:
         rate *= useful_share_of_tiles(workload.result_shape, _tile_of(workload.result_shape, gpu))
-    if dtype == "float64":
-        rate /= _FLOAT64_SLOWDOWN
+
     return float(time_at_rate(gpu, rate, np.array(float(workload.flops)), size, tensor_cores))
 
 

@@ -41,7 +41,6 @@ class Overhead(NamedTuple):
     event: int = 0  # for each event
     argument: int = 0  # for each unit of an operator's weight
     is_measured: bool = False
-    share: float = 0.0  # of the window, at most
 
     @property
     def frame(self) -> int:

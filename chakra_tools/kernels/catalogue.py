@@ -10,7 +10,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, dtype_named, dtype_of_tensors, family_named
+from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, dtype_named, dtype_of_tensors, family_named, telling_name
 from chakra_tools.kernels.flops import FlopCount, count_flops, formula_for
 from chakra_tools.kernels.sparse import is_sparse, touched
 from chakra_tools.kernels.tensors import Argument, Tensor, inputs_of, outputs_of
@@ -19,6 +19,7 @@ from chakra_tools.records import Kernel, Operator, OperatorCall, parse_list
 
 UNKNOWN_COST = 1  # stands for unknown FLOPs or bytes in a graph, since ASTRA-sim divides by both
 COPY_KERNEL = Kernel("copy")
+FLOATING_DTYPES = "float64", "float32", "bfloat16", "float16", "float8", "float4"
 
 _ONLY_WRITES_ITS_FIRST = re.compile(r"aten::(copy_|fill_|zero_|uniform_|normal_|_foreach_copy_|_foreach_zero_)$")
 _CALLS_ANOTHER_MATMUL = re.compile(r"aten::(linear|matmul|conv\dd|_?convolution|scaled_dot_product_attention)")
@@ -26,13 +27,16 @@ _BACKEND_OF_A_FAMILY = re.compile(r"conv(olution|_depthwise|_transpose|\dd)|atte
 _HIDES_ARITHMETIC = re.compile("rnn|lstm|linalg_(?!vector_norm)|fft|cdist|trilinear")
 
 # These are searched for in a kernel's name, in lower case.
-_ONLY_MOVES_DATA = re.compile(r"nchwtonhwc|nhwctonchw|transpose|splitkreduce|elementwise|padding|im2col|col2im|init")
+_ONLY_MOVES_DATA = re.compile(
+    r"nchwtonhwc|nhwctonchw|transpose|splitkreduce|elementwise|padding|im2[a-z]*col|col2im|init|subtensorop|scalepacked"
+    r"|preprocess|postprocess|convert_dq|dot_do_o|fwdcombine|_combine_kernel"
+)
 _USES_TF32 = re.compile(r"tf32|xf32|s1688gemm(?!.*f16)|cutlass_cudnn.*tfloat")
 _USES_TENSOR_CORES = re.compile(r"nvjet|s16816|s884|^cijk_|flash|fmha|wmma|xmma")
 
 
 class OperatorCost(NamedTuple):
-    flops: int  # of a matmul, a convolution or attention, as PyTorch counts them; 0 for any other operator
+    flops: int  # of a matmul, a convolution or attention; 0 for any other operator
     elements: int  # that any other operator works on
     bytes: int  # read and written
 
@@ -47,12 +51,16 @@ class Arithmetic(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def describe_kernel(name: str, grid: tuple[int, ...], operator_name: str = "", input_types: bytes = b"[]") -> Kernel:
-    """The operator knows the dtype best, and the kernel the family: a convolution also launches plain additions."""
-    dtype = dtype_of_tensors(tuple(map(str, parse_list(input_types)))) or dtype_named(name)
-    family = family_named(name)
-    if not family or (family == "matmul" and family_named(operator_name) == "convolution"):
-        family = family_named(operator_name)
-    return Kernel(family, dtype, grid)
+    """The kernel's own name decides its family, so that it is the same under a CUDA graph, which hides the operator.
+
+    The operator knows the dtype best, unless it is one whose operands we cannot see.
+    """
+    family = family_named(name) or family_named(operator_name)
+    of_operator = dtype_of_tensors(tuple(map(str, parse_list(input_types))))
+    sees_operands = has_flop_formula(operator_name) or operator_name.startswith("aten::")
+    if family in ARITHMETIC_FAMILIES and not sees_operands:
+        return Kernel(family, dtype_named(name) or of_operator, grid)
+    return Kernel(family, of_operator or dtype_named(name), grid)
 
 
 def operator_family(name: str, flops: int) -> str:
@@ -68,16 +76,16 @@ def operator_dtype(operator: OperatorCall) -> str:
     return dtype_of_tensors(tuple(map(str, python_literal_list(operator.types))))
 
 
-def arithmetic_of(kernel_name: str, family: str, dtype: str) -> Arithmetic | None:
+def arithmetic_of(kernel_name: str, family: str, dtype: str, operator_name: str = "") -> Arithmetic | None:
     """Return None for a kernel that is bound by memory."""
     name = kernel_name.lower()
-    without_template = name.partition("<")[0]
-    if family not in ARITHMETIC_FAMILIES or _ONLY_MOVES_DATA.search(without_template):
+    is_template = name.startswith("triton_tem_")  # its name also lists the operators that were fused into it
+    if family not in ARITHMETIC_FAMILIES or (_ONLY_MOVES_DATA.search(telling_name(kernel_name)) and not is_template):
         return None
-    is_convolution = family == "convolution"
+    is_convolution = "convolution" in (family, family_named(operator_name))  # many run as plain matmuls
     if dtype in ("float32", "") and _USES_TF32.search(name):
         return Arithmetic("tf32", is_convolution)
-    if dtype in ("float32", "float16", "bfloat16", "float8"):
+    if dtype in FLOATING_DTYPES:
         return Arithmetic(dtype, is_convolution)
     guess = "float16" if _USES_TENSOR_CORES.search(name) else "float32"
     return Arithmetic(guess, is_convolution, is_guess=True)
@@ -152,3 +160,9 @@ def may_hide_flops(name: str, flops: int) -> bool:
 def is_backend_operator(name: str) -> bool:
     """Tell whether it is one such as cudnn_convolution, whose cost is that of the operator around it."""
     return not has_flop_formula(name) and bool(_BACKEND_OF_A_FAMILY.search(name))
+
+
+@lru_cache(maxsize=4096)
+def cost_depends_on_values(name: str) -> bool:
+    """Tell whether its shapes are not enough, as with a convolution's stride or attention's mask."""
+    return family_named(name) in ("convolution", "attention")

@@ -6,6 +6,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from chakra_tools.kernels.families import function_name
+
 
 class CommKernel(NamedTuple):
     library: str
@@ -14,6 +16,7 @@ class CommKernel(NamedTuple):
     members: str = ""  # finds the group's size among the template arguments
 
 
+_DEEP_EP = r"\b(deep_ep|internode|internode_ll|intranode)::(\w+::)*"  # its forks keep the inner namespaces
 _KNOWN = (
     # vLLM's, which SGLang and AITER share
     CommKernel("custom all-reduce", "all_reduce", r"cross_device_reduce", r"<[^<>]+?, (\d{1,3})[,>]"),
@@ -27,10 +30,8 @@ _KNOWN = (
     CommKernel("symmetric memory", "unknown", r"symmetric_memory::(put|wait)_signal_kernel"),
     # TensorRT-LLM's, which FlashInfer and SGLang share
     CommKernel("TensorRT-LLM", "all_reduce", r"(?i:(one|two)_?shot_?all_?reduce|allreduce_fusion_kernel)"),
-    CommKernel("DeepEP", "all_to_all", r"deep_ep::(\w+::)*(dispatch|combine)(_impl)?$"),
-    CommKernel(
-        "DeepEP", "barrier", r"deep_ep::(\w+::)*(notify_dispatch|cached_notify\w*|barrier|clean_low_latency\w*)$"
-    ),
+    CommKernel("DeepEP", "all_to_all", _DEEP_EP + r"(dispatch|combine)(_impl)?$"),
+    CommKernel("DeepEP", "barrier", _DEEP_EP + r"(notify_dispatch|cached_notify\w*|barrier|clean_low_latency\w*)$"),
     CommKernel("MORI", "all_to_all", r"Ep(Dispatch|Combine)(Intra|Inter)Node"),
     CommKernel("NVSHMEM", "all_to_all", r"allToAllV|exchangeSplitAndOffset|alltoall\w*_on_stream_kernel"),
     CommKernel("NVSHMEM", "barrier", r"(barrier|sync)\w*_on_stream_kernel"),
@@ -42,10 +43,6 @@ _KNOWN = (
     CommKernel("Userbuffers", "unknown", r"kuserbuffers_(push|pull)"),
 )
 _FUSED_BY_INDUCTOR = re.compile(r"triton_(poi|red|per|tem)_")  # named after neighbouring operators too
-
-
-def function_name(kernel: str) -> str:
-    return kernel.replace("(anonymous namespace)::", "").partition("(")[0].partition("<")[0]
 
 
 @lru_cache(maxsize=4096)

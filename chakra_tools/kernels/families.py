@@ -1,4 +1,4 @@
-"""The family and the data type of a kernel, from its name and its operator's."""
+"""The family and the data type of a kernel or an operator, from its name."""
 
 from __future__ import annotations
 
@@ -6,27 +6,57 @@ import re
 from functools import lru_cache
 
 ARITHMETIC_FAMILIES = "matmul", "convolution", "attention"
-# The first that fits wins: a convolution's kernel is often named as a matmul too.
+
+# The patterns are searched for in lower case, and the first that fits wins.
 _FAMILIES = {
-    "attention": r"attention|attn|flash_(fwd|bwd)|fmha|sdpa",
-    "convolution": r"conv(olution|_depthwise|_transpose|\dd|olve)|[wd]grad_|fprop|winograd|miopen.*conv",
-    "matmul": r"(?<!fb)gemm|gemv|matmul|nvjet|^cijk_|aten::(_\w+_)?(b?mm|addmm_?|baddbmm_?|(add)?mv|dot|linear)$",
-    "embedding": r"embedding",
-    "normalization": r"(layer|batch|group|rms|instance)_?norm|\bbn_(fw|bw)",
-    "softmax": r"softmax",
+    # FlashAttention, cuDNN, xFormers, TensorRT-LLM, FlashInfer, Composable Kernel and AITER
+    "attention": r"attention|attn|flash_?(fwd|bwd|decod)|fmha|sdpa|\bmla_|_mla_|sage_fwd|batch(prefill|decode)",
+    # cuDNN's and MIOpen's own helpers count too, since only a convolution launches them.
+    "convolution": (
+        r"conv(olution|_depthwise|_transpose|\dd|olve|_fwd|_bwd)|[wd]grad(?!.*norm)|fprop|winograd|miopen.*conv|[sh]\d*cudnn_"
+        r"|igemm_(fwd|bwd|wrw)|_bwd_weight|im2[a-z]*col|col2im|fft2d_|nchwtonhwc|nhwctonchw|(nhwc|tensor)addpadding"
+        r"|scalepackedtensor|subtensorop|batched_transpose_\d|transpose_(nchw2|cnhw2)"
+    ),
+    # cuBLAS, CUTLASS, DeepGEMM, TensorRT-LLM's expert kernels, Marlin, rocBLAS and hipBLASLt
+    "matmul": (
+        r"(?<!fb)gemm|gemv|matmul|nvjet|cublaslt|splitkreduce|cijk_|^bmm_|^triton_b?mm|fused_moe_kernel|fmoe|marlin|wvsplitk"
+        r"|aten::(_\w+_)?(b?mm(_v2)?|addmm_?|baddbmm_?|(add)?mv|dot|linear)$|aten::_addmm_activation"
+    ),
+    "embedding": r"embedding(?<!rotary_embedding)",
+    "normalization": (
+        r"(layer|batch|group|rms|instance)_?norm|\bbn_(fw|bw)|\bln_(fwd|bwd)|gammabeta|rowwisemoments|fusedparams"
+        r"|computeinternalgradients|cucomputegradinput"
+    ),
+    "softmax": r"softmax|cross_?entropy|nll_loss",
     "optimizer": r"multi_tensor_apply|_foreach_|_fused_(adam|sgd)|adam",
-    "pooling": r"(max|avg)_?pool",
-    "indexing": r"index|gather|scatter|sort",
-    "reduction": r"reduce_kernel|triton_(red|per)_|aten::(sum|mean|a?max|a?min|argmax|argmin|norm|var|std|cumsum)$",
-    "copy": r"memcpy|memset|copy_kernel|catarray|aten::(copy_|cat)$",
-    "elementwise": r"elementwise|triton_poi_|dropout",
+    "pooling": r"(max|avg|average)_?pool",
+    "indexing": r"index|indices|gather|scatter|sort|topk|permute|routing|moe_align|bucketize|_and_cache|kv_?cache",
+    "reduction": r"reduce|cub::device|aten::(sum|mean|a?max|a?min|argmax|argmin|norm|var|std|cumsum)$",
+    "copy": r"memcpy|memset|copy_|catarray|transpose|aten::cat$",
+    "elementwise": r"elementwise|dropout|rotary|rope|swiglu|silu|gelu|act_and_mul|quant|(?<![a-z])cast(?![a-z])",
 }
+# Inductor names a kernel after all the operators that it fused or follows, so only its prefix tells what it is.
+_INDUCTOR_PREFIXES = {
+    "triton_poi_": "elementwise",
+    "triton_red_": "reduction",
+    "triton_per_": "reduction",
+    "triton_spl_": "reduction",
+    "triton_for_": "optimizer",
+}
+_INDUCTOR_TEMPLATE = "triton_tem_"
+# These launch the kernel that their first template argument names.
+_WRAPPER = re.compile(r"(^|[ :])(kernel2?|device_kernel|kentry|kernel_func|enable_sm\w+)$")
+_RETURN_TYPE = re.compile(r"^std::enable_if<.*?>::type ")
+# A matmul library's namespace also holds kernels that only lay its operands out.
+_LAYS_OPERANDS_OUT = re.compile(r"::(batched_)?transpose\w*$")
+
 _DTYPES = {
-    "float8": r"float8|fp8|e4m3|e5m2",
-    "bfloat16": r"bfloat16|bf16",
-    "float16": r"(?<![a-z])(half|float16|fp?16)|^h\d*gemm",
-    "float64": r"(?<![a-z])(double|float64|dgemm)",
-    "float32": r"(?<![a-z])(float(32)?(?![a-z0-9])|[t]?fp?32|sgemm|scudnn)",
+    "float8": r"float8|fp8|(?<!u)e4m3|e5m2|^nvjet_(sm\d+_)?[qr]|^cijk_\w+?_(f8|b8)",  # "ue4m3" is only a scale's type
+    "float4": r"e2m1|fp4|xf4",
+    "bfloat16": r"bfloat16|bf16|^nvjet_(sm\d+_)?t|^cijk_a\w+?_b\w+?_b[bs]s_",
+    "float16": r"(?<![a-z])(half|float16|fp?16|h\d*gemm)|^nvjet_(sm\d+_)?h|^cijk_a\w+?_b\w+?_h[hs]s_",
+    "float64": r"(?<![a-z])(double|float64|fp?64|d\d*gemm)|^cijk_a\w+?_b\w+?_d_?b_",
+    "float32": r"(?<![a-z])(float(32)?(?![a-z0-9])|[t]?fp?32|sgemm|scudnn)|^cijk_a\w+?_b\w+?_s_?b_",
 }
 _INTEGERS = {
     "bool": "bool",
@@ -57,10 +87,47 @@ def _first_matching(patterns: dict[str, re.Pattern[str]], text: str) -> str:
     return next((name for name, pattern in patterns.items() if pattern.search(text)), "")
 
 
+def function_name(kernel: str) -> str:
+    """Return a kernel's name without its template arguments and its parameters."""
+    return _name_chain(kernel)[0]
+
+
+def _name_chain(kernel: str) -> list[str]:
+    """Split "a<b<c>>(d)" into the names "a", "b" and "c>>"."""
+    name = _RETURN_TYPE.sub("", kernel).replace("(anonymous namespace)::", "")
+    return [part.partition("(")[0] for part in name.split("<")]
+
+
+@lru_cache(maxsize=4096)
+def telling_name(kernel: str) -> str:
+    """Return, in lower case, the function's name, or that of the kernel which it only wraps."""
+    chain = _name_chain(kernel.lower())
+    for name in chain:
+        if not _WRAPPER.search(name) or _first_matching(_tables()[0], name):
+            return name
+    return chain[0]
+
+
 @lru_cache(maxsize=4096)
 def family_named(name: str) -> str:
     """Return the family of a kernel or an operator, or "" if its name does not tell."""
-    return _first_matching(_tables()[0], name.partition("<")[0])
+    telling = telling_name(name)
+    if family := _INDUCTOR_PREFIXES.get(telling[: len(_INDUCTOR_TEMPLATE)]):
+        return family
+    if telling.startswith(_INDUCTOR_TEMPLATE):
+        return _template_family(telling)
+    if _LAYS_OPERANDS_OUT.search(telling) and not telling.startswith("aten::"):
+        return "copy"
+    return _first_matching(_tables()[0], telling)
+
+
+def _template_family(name: str) -> str:
+    """Inductor has templates for matmuls, convolutions and flex attention."""
+    if re.search(r"_(add|b|badd)?b?mm(_|$)", name):
+        return "matmul"
+    if re.search("flex|attention", name):
+        return "attention"
+    return "convolution" if "convolution" in name else "matmul"
 
 
 @lru_cache(maxsize=4096)

@@ -1,13 +1,15 @@
-"""The FLOPs of matmuls, convolutions and attention, counted as torch.utils.flop_counter counts them."""
+"""The FLOPs of matmuls, convolutions and attention. A multiplication and an addition count as two."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
+from chakra_tools.kernels.attention import SCHEMAS, AttentionSchema, attention_flops
 from chakra_tools.kernels.tensors import Argument
 
 
@@ -30,14 +32,38 @@ def _matmul(inputs: list[Argument], _: list[Argument], first_operand: int = 0) -
     columns = right[-1] if len(right) > 1 else 1
     batch = max(prod(left[:-2]), prod(right[:-2]))
     written = batch * rows * columns
-    return FlopCount(2 * written * left[-1], written)
+    return FlopCount(2 * written * left[-1] * _values_per_element(inputs[first_operand]), written)
+
+
+def _values_per_element(operand: Argument) -> int:
+    """float4 packs two values of the inner dimension into each element."""
+    return 2 if "float4_e2m1fn_x2" in operand.type.lower() else 1
+
+
+def _inductor_matmul(inputs: list[Argument], _: list[Argument]) -> FlopCount:
+    """A template's arguments are its operands, in the order of the product, among its result and those of epilogues."""
+    operands = [argument for argument in inputs if len(argument.tensors) == 1]
+    shapes = [operand.tensors[0].shape for operand in operands]
+    for index, (left, right) in enumerate(pairwise(shapes)):
+        if len(left) == len(right) >= 2 and left[-1] == right[-2]:
+            product = _matmul(operands, [], first_operand=index)
+            if product.elements_written in map(prod, shapes[index + 2 :]):
+                return FlopCount(product.flops, elements_written=0)  # the result is among the inputs already
+    raise ValueError("no two arguments are the operands")
 
 
 def _grouped_matmul(inputs: list[Argument], _: list[Argument]) -> FlopCount:
-    """Each row meets one expert's weights only."""
+    """Offsets cut one dimension into groups: the rows, the columns or the inner one. Two 3D operands are a batch."""
     left, right = _shapes(inputs, 0, 2)
-    written = prod(left[:-1]) * right[-1]
-    return FlopCount(2 * written * left[-1], written)
+    rows, inner = left[-2:]
+    columns = right[-1]
+    batch = left[0] if len(left) == len(right) == 3 else 1
+    written = batch * rows * columns
+    flops = 2 * written * inner * _values_per_element(inputs[0])
+    if len(left) == len(right) == 2:  # each group has a whole result of its own, as in the weights' gradient
+        offsets = (tensor for argument in inputs[2:] if "int" in argument.type for tensor in argument.tensors)
+        written *= next((tensor.elements for tensor in offsets), 1)
+    return FlopCount(flops, written)
 
 
 def _linear(inputs: list[Argument], _: list[Argument]) -> FlopCount:
@@ -85,42 +111,26 @@ def _convolution_backward(inputs: list[Argument], _: list[Argument]) -> FlopCoun
     return FlopCount(flops, written)
 
 
-def _attention(inputs: list[Argument], _: list[Argument], heads_first: bool, backward: bool) -> FlopCount:
-    """Shapes are [batch, heads, tokens, width] with `heads_first`, and otherwise [batch, tokens, heads, width]."""
-    query, key, value = _shapes(inputs, 1 if backward else 0, 3)
-    batch, second, third, query_width = query
-    query_rows = batch * second * third
-    key_tokens = key[2] if heads_first else key[1]
-    value_width = value[3]
-    scores = query_rows * key_tokens
-    if backward:  # the scores again, and the gradients of the scores, the query, the key and the value
-        return FlopCount(2 * scores * (3 * query_width + 2 * value_width), prod(query) + prod(key) + prod(value))
-    return FlopCount(2 * scores * (query_width + value_width), query_rows * value_width)
+def _attention(inputs: list[Argument], _: list[Argument], schema: AttentionSchema) -> FlopCount:
+    return FlopCount(*attention_flops(schema, inputs))
 
 
 # The first pattern that matches the whole name wins.
 _FORMULAS: dict[str, Formula] = {
-    r"aten::(mm|bmm|mv|dot|matmul|_scaled_mm|_int_mm)": _matmul,
+    r"aten::(mm|bmm|mv|dot|matmul|_scaled_mm(_v2)?|_int_mm)": _matmul,
     r"aten::(addmm_?|baddbmm_?|addmv_?|_addmm_activation)": partial(_matmul, first_operand=1),
-    r"aten::_(scaled_)?grouped_mm": _grouped_matmul,
+    r"aten::_(scaled_)?grouped_mm(_v2)?": _grouped_matmul,
+    r"triton_tem_fused_(?!\w*grouped)(\w+_)?(add|b|baddb)?mm(_\w+)?": _inductor_matmul,
     r"aten::linear": _linear,
     r"aten::_?convolution": _convolution,
     r"aten::convolution_backward": _convolution_backward,
-    r"aten::_scaled_dot_product_\w+_backward": partial(_attention, heads_first=True, backward=True),
-    r"aten::_scaled_dot_product_(flash|efficient|cudnn|fused)\w+": partial(
-        _attention, heads_first=True, backward=False
-    ),
-    r"aten::_(flash|efficient)_attention_backward|flash_attn\w*::_flash_attn_backward": partial(
-        _attention, heads_first=False, backward=True
-    ),
-    r"aten::_(flash|efficient)_attention_forward|flash_attn\w*::_flash_attn_forward": partial(
-        _attention, heads_first=False, backward=False
-    ),
 }
 
 
 @lru_cache(maxsize=4096)
 def formula_for(name: str) -> Formula | None:
+    if name in SCHEMAS:
+        return partial(_attention, schema=SCHEMAS[name])
     for pattern, formula in _FORMULAS.items():
         if re.fullmatch(pattern, name):
             return formula

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from operator import attrgetter
+from typing import Any
+
+import msgspec
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -17,7 +20,7 @@ from chakra_tools.link.split_capture import match_in_each_step
 from chakra_tools.link.window import host_span, operators_within, work_within
 from chakra_tools.notes import Notes
 from chakra_tools.record.capture import CAPTURE_KEY
-from chakra_tools.records import Operator, Profiling
+from chakra_tools.records import Collections, Operator, Profiling
 from chakra_tools.traces.distributed import GROUPS_NODE, read_distributed_info
 from chakra_tools.traces.events import SPAN, HostEvent
 from chakra_tools.traces.host import HostTrace, integer, read_host_trace
@@ -76,7 +79,15 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     matching = Matching(method, len(operators), matched)
     unprofiled = integer(captured.get("unprofiled_step_ns"), 0)
     frames = kineto.frames * len(operators) // max(1, len(kineto.operators))
-    profiling = Profiling(unprofiled if 0 < unprofiled < 1 << 60 else None, frames)
+    profiling = Profiling(
+        unprofiled if 0 < unprofiled < 1 << 60 else None, frames, collections=_collections(captured, notes)
+    )
+    if captured.get("stopped_early"):
+        text = "the profiler stopped collecting early, as it does when CUPTI's buffer fills; trace fewer steps"
+        notes.say("warning", "profiler_stopped_early", text)
+    if not kineto.work and host and any(b'"cuda:' in operator.inputs for operator in host.operators):
+        text = "the operators work on GPU tensors, and no kernel was recorded; profile with ProfilerActivity.CUDA"
+        notes.say("warning", "no_device_work", text)
     trace = LinkedTrace(
         origin=kineto.origin,
         window=window,
@@ -92,6 +103,15 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     trace.sites = find_sites(events, kineto.users_frames)
     trace.memory = recorded_memory(kineto.allocations, events, window, on_host=not work)
     return trace
+
+
+def _collections(captured: dict[str, Any], notes: Notes) -> Collections:
+    try:
+        collections: Collections = msgspec.convert(captured.get("garbage_collections", ()), Collections)
+    except msgspec.ValidationError:
+        notes.say("left out", "collections_unreadable", "the list of garbage collections, which is damaged")
+        return ()
+    return collections
 
 
 def _host_nodes_within(

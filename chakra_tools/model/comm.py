@@ -44,6 +44,9 @@ class CommOp(msgspec.Struct, gc=False, array_like=True):
     batch: int = 0  # id of the node that has the kernel which it shares
     issued_by: int = 0  # ids of host nodes
     awaited_by: int = 0
+    # In a prediction, these let a further one start from what was measured.
+    anchor: tuple[int, ...] = ()  # the columns of predict/traced_network.py's Anchors
+    speedup: float = 1.0  # how many times as fast what-ifs of speed have made it
     simulated: SimulatedComm = msgspec.field(default_factory=SimulatedComm)
 
     # Copied from its node, for the passes across ranks.

@@ -27,7 +27,9 @@ class Account(msgspec.Struct):
     notes: list[Note] = []
     changes: list[str] = []  # what-ifs; with any, the graph is a prediction
     step_range: tuple[_Ratio, _Ratio] = (1.0, 1.0)  # of that prediction, as multiples of its step time
+
     folded: bool = False  # the ranks that have no graph do as those that have one
+    typical_step: int | None = None  # of a prediction: the number of the step that was chosen in the measured run
 
 
 class Info(msgspec.Struct):

@@ -18,6 +18,8 @@ from chakra_tools.model.tables import Array, Collectives, CommOps, Costs, Edges,
 from chakra_tools.notes import Note
 from chakra_tools.records import OperatorCall
 
+_SIGNS_OF_A_GPU = ("launch_without_kernel", "no_device_work")  # keys of notes
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
@@ -72,6 +74,15 @@ class Graphs:
         """By rank index: whether it is a CPU job."""
         computes_on_host: Array = np.diff(np.searchsorted(self.computing, self.nodes.first)) == 0
         return computes_on_host
+
+    @cached_property
+    def ranks_without_kernels(self) -> list[int]:
+        """The ranks that used a GPU, and whose trace has none of its work."""
+        return [
+            rank
+            for rank, info in zip(self.ranks, self.infos, strict=True)
+            if not info.account.device_events and any(note.key in _SIGNS_OF_A_GPU for note in info.account.notes)
+        ]
 
     @cached_property
     def is_comm(self) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW, Role
-from chakra_tools.model.record_names import BACKWARD_PREFIX, STEP_PREFIX
+from chakra_tools.model.record_names import BACKWARD_PREFIX, LOADER_RECORD, STEP_PREFIX
 from chakra_tools.model.spans import NO_SPANS, Spans
 from chakra_tools.model.structure import launchers
 from chakra_tools.model.tables import Array, is_any_of
@@ -18,7 +18,6 @@ PHASES = ("data", "forward", "backward", "optimizer", "other")
 OTHER = PHASES.index("other")
 STEP_RECORD = re.compile(f"^{STEP_PREFIX}")
 OPTIMIZER_RECORD = re.compile(r"^Optimizer\.step")
-LOADER_RECORD = re.compile("DataLoader")
 _BACKWARD_RECORD = re.compile(f"^{BACKWARD_PREFIX}")
 _OLD_BACKWARD_RECORD = re.compile(r"^\w+Backward\d*$|^torch::autograd::AccumulateGrad$")  # before PyTorch 1.10
 _ENDS_A_BACKWARD_PASS = ("aten::", STEP_PREFIX, "Optimizer.")
@@ -74,7 +73,10 @@ class Phases:
             "optimizer": self._optimizer,
         }
         if name in from_records:
-            return [spans if len(spans.start) else from_records[name](index) for index, spans in enumerate(exact)]
+            by_rank = [spans if len(spans.start) else from_records[name](index) for index, spans in enumerate(exact)]
+            if name == "optimizer":
+                return list(map(_after_closures, by_rank, self.spans("backward")))
+            return by_rank
         loose = self._annotated(re.compile(re.escape(name), re.IGNORECASE))
         return [spans if len(spans.start) else other for spans, other in zip(exact, loose, strict=True)]
 
@@ -95,7 +97,7 @@ class Phases:
         return self._records(LOADER_RECORD)
 
     @cached_property
-    def _optimizers(self) -> list[Array]:
+    def optimizer_records(self) -> list[Array]:
         return self._records(OPTIMIZER_RECORD)
 
     @cached_property
@@ -103,7 +105,7 @@ class Phases:
         return self._records(STEP_RECORD)
 
     @cached_property
-    def _backward_records(self) -> list[Array]:
+    def backward_records(self) -> list[Array]:
         is_new = any(map(_BACKWARD_RECORD.search, self.nodes.names))
         return self._records(_BACKWARD_RECORD if is_new else _OLD_BACKWARD_RECORD)
 
@@ -123,12 +125,12 @@ class Phases:
         return Spans.of_events(self.nodes, self._loaders[index])
 
     def _optimizer(self, index: int) -> Spans:
-        return Spans.of_events(self.nodes, self._optimizers[index])
+        return Spans.of_events(self.nodes, self.optimizer_records[index])
 
     def _backward(self, index: int) -> Spans:
         """Autograd's records belong to one backward pass until the main thread does something else."""
         nodes = self.nodes
-        rows = self._backward_records[index]
+        rows = self.backward_records[index]
         if not len(rows):
             return NO_SPANS
         records = Spans.union(nodes.start[rows], nodes.end(rows))
@@ -160,3 +162,12 @@ class Phases:
         operator_starts = np.append(operator_starts, np.iinfo(np.int64).max)
         starts = operator_starts[np.searchsorted(operator_starts, boundary_before)]
         return Spans(starts[starts < ends], ends[starts < ends])
+
+
+def _after_closures(optimizer: Spans, backward: Spans) -> Spans:
+    """`Optimizer.step(closure)` first runs forward and backward. The optimizer's own work begins after them."""
+    if not len(optimizer.start) or not len(backward.start):
+        return optimizer
+    last_pass = np.searchsorted(backward.end, optimizer.end, side="right") - 1
+    has_closure = (last_pass >= 0) & (backward.start[last_pass] >= optimizer.start)
+    return Spans(np.where(has_closure, backward.end[last_pass], optimizer.start), optimizer.end)

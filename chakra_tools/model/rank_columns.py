@@ -21,7 +21,7 @@ from chakra_tools.model.info import Info
 from chakra_tools.model.kinds import INVALID, NO_ROW, OPERATOR, ORDER, EdgeKind, Role
 from chakra_tools.model.node import Graph, Node, Stored, comm_ops_of
 from chakra_tools.model.node_order import topological
-from chakra_tools.model.overhead import estimate_overhead
+from chakra_tools.model.overhead import EventTimes, estimate_overhead
 from chakra_tools.python_lists import cached_python_list
 from chakra_tools.records import Operator, OperatorCall
 
@@ -96,13 +96,12 @@ def columns_of(graph: Graph) -> RankColumns:
     operators, operator_column = _distinct_operators(graph.nodes)
     columns.set_list("operators", operators)
     columns.set_column("operator", operator_column)
-    graph.info.overhead = estimate_overhead(
-        graph.info,
-        operators,
-        operator_column,
-        exclusive_ns=[node.exclusive for node in graph.nodes],
-        kernel_ns=[node.inclusive for node in graph.nodes if node.kernel],
-    )
+
+    def times_of(row: int) -> EventTimes:
+        node = graph.nodes[row]
+        return EventTimes(node.start, node.inclusive, node.exclusive)
+
+    graph.info.overhead = estimate_overhead(graph.info, operators, operator_column, times_of)
     return columns
 
 

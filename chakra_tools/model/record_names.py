@@ -6,4 +6,5 @@ import re
 
 STEP_PREFIX = "ProfilerStep#"
 NUMBERED_STEP = re.compile(rf"^{STEP_PREFIX}(\d{{1,18}})$")
+LOADER_RECORD = re.compile("DataLoader")
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"

@@ -7,35 +7,44 @@ from statistics import median
 
 import numpy as np
 
+from chakra_tools.model.iterations import Iterations
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
-from chakra_tools.model.phases import OPTIMIZER_RECORD
+from chakra_tools.model.phases import Phases
 from chakra_tools.model.record_names import NUMBERED_STEP, STEP_PREFIX
 from chakra_tools.model.repetition import repeats
 from chakra_tools.model.spans import Spans
+from chakra_tools.model.step_times import count_by_step, with_typical_step
 from chakra_tools.model.structure import launchers
 from chakra_tools.model.tables import Array, Steps, rows_where
 from chakra_tools.notes import Notes
 
 Marks = dict[int, tuple[int, int]]  # one rank's steps: by number, the start and the end on the host
 _LEAST_OF_A_STEP = 0.25  # of the usual number of nodes
+_LEAST_KERNELS = 0.9  # of the first step's
+_USUAL_OPERATORS = 0.8
 _FOREVER = 1 << 62
 
 
 def find_steps(graphs: Graphs, notes: Notes) -> Steps:
     if graphs.is_ours.all():
-        for marked_by, find_marks, caveat in _METHODS:
+        for method, find_marks, caveat in _METHODS:
             marks = find_marks(graphs)
             if not marks or not all(marks):
                 continue
             if caveat:
                 notes.say("guessed", "steps_guessed", caveat)
+            marked_by = method
+            if method == "profiler" and (iterations := _joined_into_iterations(graphs, marks, notes)):
+                marks = iterations
+                marked_by = "joined"
             numbers, times = _shared_steps(graphs, marks, notes)
             steps = cut_into_steps(graphs, marked_by, numbers, start=times[..., 0], end=times[..., 1])
+            steps = _without_unrecorded(graphs, steps, notes)
             outside = np.count_nonzero(steps.of_node[graphs.computing] == NO_ROW)
             text = "kernels and copies that no whole step launched, from the step time"
             notes.count("left out", "work_outside_steps", text, int(outside))
-            return steps
+            return with_typical_step(graphs, steps, notes)
     notes.say("guessed", "window_as_step", "nothing marks the steps, so the whole window is taken as one")
     shape = (len(graphs.ranks), 1)
     return cut_into_steps(graphs, "window", (1,), start=np.full(shape, -_FOREVER), end=np.full(shape, _FOREVER))
@@ -65,15 +74,31 @@ def _by_profiler(graphs: Graphs) -> list[Marks]:
     return marks
 
 
+def _joined_into_iterations(graphs: Graphs, marks: list[Marks], notes: Notes) -> list[Marks] | None:
+    """Return None if each of the profiler's steps is an iteration. An iteration has the number of its first."""
+    if len(marks[0]) == 1:
+        return None
+    phases = Phases(graphs)
+    joined = []
+    for rank_index, rank_marks in enumerate(marks):
+        numbers = list(rank_marks)
+        bounds = [start for start, _ in rank_marks.values()] + [rank_marks[numbers[-1]][1]]
+        iterations = Iterations(phases, rank_index).joined(bounds)
+        if not iterations or len(iterations[0]) == 1:
+            return None
+        joined.append({numbers[part.start]: (bounds[part.start], bounds[part.stop]) for part in iterations})
+    text = f"a training iteration holds {len(iterations[0])} ProfilerSteps, so each such run of them is one step"
+    notes.say("inferred", "steps_joined", text)
+    return joined
+
+
 def _by_optimizer(graphs: Graphs) -> list[Marks]:
-    """Of several optimizers, the one that runs last ends the step."""
-    nodes = graphs.nodes
+    phases = Phases(graphs)
     marks = []
-    for records in _on_main_thread(graphs, nodes.named(OPTIMIZER_RECORD)):
-        if not len(records):
+    for rank_index in range(len(graphs.ranks)):
+        ends = Iterations(phases, rank_index).ends()
+        if not ends:
             return []
-        of_last_optimizer = records[nodes.name[records] == nodes.name[records[-1]]]
-        ends = Spans.of_events(nodes, of_last_optimizer).end.tolist()
         if len(ends) == 1:  # nothing shows that what follows it belongs to another step
             ends = [_FOREVER]
         marks.append(_numbered([0, *ends], ends))
@@ -104,7 +129,7 @@ def _by_repetition(graphs: Graphs) -> list[Marks]:
 # The ways to find steps, the best first: the value of `Steps.marked_by`, the function, and a caveat.
 _METHODS: list[tuple[str, Callable[[Graphs], list[Marks]], str]] = [
     ("profiler", _by_profiler, ""),
-    ("optimizer", _by_optimizer, "there is no ProfilerStep, so each step ends with the optimizer's"),
+    ("optimizer", _by_optimizer, "there is no ProfilerStep, so each step ends with its last optimizer step"),
     ("repetition", _by_repetition, "there is no ProfilerStep, so steps are told by the order of operators"),
 ]
 
@@ -131,6 +156,24 @@ def _shared_steps(graphs: Graphs, marks: list[Marks], notes: Notes) -> tuple[tup
     text = "steps that the window cuts short, from the step time"
     notes.count("left out", "partial_steps", text, len(numbers) - len(whole_steps))
     return whole_steps, times[:, first:stop]
+
+
+def _without_unrecorded(graphs: Graphs, steps: Steps, notes: Notes) -> Steps:
+    """Drop the last steps if they have the usual operators, and some rank lacks most of its kernels in them."""
+    kernels = count_by_step(graphs, steps, graphs.computing)
+    operators = count_by_step(graphs, steps, graphs.nodes.with_role(Role.OPERATOR))
+    lacks_kernels = kernels < _LEAST_KERNELS * kernels[:, :1]
+    has_usual_operators = operators >= _USUAL_OPERATORS * operators[:, :1]
+    is_unrecorded = (lacks_kernels & has_usual_operators).any(axis=0)
+    count = int(np.flatnonzero(~is_unrecorded)[-1]) + 1
+    if count == len(steps) or kernels[:, -1].all():
+        return steps
+    text = (
+        f"the GPU's side of the trace ends early, as when CUPTI's buffer fills; steps from {steps.numbers[count]} on "
+        "are left out of the step time. Trace fewer steps"
+    )
+    notes.say("warning", "device_trace_ends_early", text)
+    return cut_into_steps(graphs, steps.marked_by, steps.numbers[:count], steps.start[:, :count], steps.end[:, :count])
 
 
 def _is_cut_short(size: int, others: list[int]) -> bool:

@@ -242,7 +242,7 @@ class Collectives(Table):
 
 @dataclass(frozen=True, eq=False)
 class Steps(Table):
-    marked_by: str  # "profiler", "optimizer", "repetition" or "window"
+    marked_by: str  # "profiler", "joined" (several of its steps), "optimizer", "repetition" or "window"
     numbers: tuple[int, ...]
     start: Array  # on the host, by rank index and step
     end: Array
@@ -250,6 +250,8 @@ class Steps(Table):
     tails: Array  # the last nodes of each step on each lane
     tail_ends_step: Array  # for each of them; not so on a background thread
     tail_inside: Array  # for each of them, the share of its duration that lies inside its step
+    typical: int = 0  # the index of the step that stands for all, in the report and in every prediction
+    spread: tuple[float, float] = (1.0, 1.0)  # the first and last decile of the steps' times, over their median
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -33,7 +33,6 @@ from chakra_tools.pipeline.discovery import Discovery, discover
 from chakra_tools.pipeline.job_replay import replayed_lengths
 from chakra_tools.pipeline.runners import Runner, TaskFailure
 from chakra_tools.pipeline.worker import Task
-from chakra_tools.ranks.profiler_share import warn_of_profiler
 from chakra_tools.text import rank_list
 
 
@@ -151,7 +150,7 @@ def convert_job(
             result.missing_ranks = sorted(set(range(agreed.world)) - ranks.keys() - discovery.failures.keys())
             if len(ranks) == agreed.world > 1:
                 result.astra_sim_command = command
-            warn_of_profiler(agreed.infos.values(), notes)
+
             _note_coverage(result, discovery, prefix, strict, notes)
     result.ok = not result.failures
     result.notes = list(notes)

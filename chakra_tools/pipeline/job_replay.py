@@ -14,13 +14,20 @@ _ERROR_WORTH_A_WARNING = 0.01
 def replayed_lengths(agreed: AgreedJob, prefix: PathLike, notes: Notes) -> dict[int, int]:
     """Return each rank's nanoseconds in a replay of all ranks together."""
     # These need NumPy, which the workers should not inherit.
+    from chakra_tools.edits.profiler_share import may_be_worth_a_warning, profiler_share, profiler_warnings
     from chakra_tools.ranks.assembly import assemble
-    from chakra_tools.replay.run import measured_run
+    from chakra_tools.replay.run import measured_run, with_its_lags
     from chakra_tools.storage.loading import load_graphs
 
     try:
         job = assemble(load_graphs(prefix, only=agreed.ranks.keys()))
-        rank_ends = measured_run(job).schedule().rank_ends()
+        run = measured_run(job)
+        schedule = run.schedule()
+        rank_ends = schedule.rank_ends()
+        if may_be_worth_a_warning(job):
+            run = with_its_lags(run, schedule, Notes())
+            del schedule  # a large job has room for only one at a time
+            notes.extend(profiler_warnings(profiler_share(run)))
     except (ChakraError, MemoryError) as error:
         cause = error.cause if isinstance(error, ChakraError) else "out of memory"
         notes.say("warning", "replay_failed", f"each rank was replayed alone, because together they fail: {cause}")

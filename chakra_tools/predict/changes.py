@@ -50,6 +50,7 @@ class Changed(NamedTuple):
     traced: Run  # before all changes
     unprofiled: Run  # after the profiler's removal, and before the rest
     before_speeds: Timing  # after the edits and the hardware
+    after_speeds: Timing  # and before comm ops slow each other down
     profiler_scale: float | None  # how much of its estimated cost was removed; None if no estimate was needed
 
 
@@ -94,6 +95,7 @@ def apply_changes(
         run = replace(run, timing=timing)
         descriptions.append(description)
 
+    after_speeds = run.timing
     comm_ratios = hardware.comm_ratios if hardware else None
     if comm_ratios and comm_ratios.links and comm_ratios.sharing_slowdown is not None:
         run = with_shared_links(run, comm_ratios.links, comm_ratios.sharing_slowdown)
@@ -110,6 +112,7 @@ def apply_changes(
         traced=traced,
         unprofiled=unprofiled,
         before_speeds=before_speeds,
+        after_speeds=after_speeds,
         profiler_scale=profiler_scale,
     )
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ import numpy as np
 from chakra_tools.hardware.arithmetic import arithmetic_on_target, arithmetic_rate, uses_tensor_cores
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import bytes_per_us, time_at_rate, time_on_target
+from chakra_tools.hardware.lesser_gpus import can_stand_in, lesser_gpus
 from chakra_tools.kernels.catalogue import UNKNOWN_COST, Arithmetic, arithmetic_of
+from chakra_tools.kernels.families import family_named
 from chakra_tools.model.job import Job
-from chakra_tools.model.tables import Array
-from chakra_tools.records import Kernel
+from chakra_tools.model.kinds import NO_ROW
+from chakra_tools.model.tables import Array, Costs
 
 
 class Method(IntEnum):
@@ -41,6 +44,7 @@ _LIBRARY_ERROR = 0.3  # attention and convolutions depend more on their librarie
 _OTHER_MAKER_FACTOR = 2
 _UNMEASURED_GPU_FACTOR = 1.5
 
+_ROUNDS_TO_UNDO = 8
 _TINY_KERNEL_US = 5
 _COPY_EFFICIENCY = 0.8  # an estimate: a PCIe 4 link of 31 GB/s copies about 25
 _HOST_COPY = re.compile(r"HtoD|DtoH|HostToDevice|DeviceToHost")
@@ -55,81 +59,152 @@ class KernelRatios(NamedTuple):
     error: Array
 
 
-class _SameKernels(NamedTuple):
-    """Kernels with one name and description, on one kind of GPU."""
+class _LikeKernels(NamedTuple):
+    """Kernels that the model treats alike. Each array has an item for each of them."""
 
-    name: str
-    kernel: Kernel
+    link: str  # for copies over a link: "host" or "peer"
+    arithmetic: Arithmetic | None  # None for work that is bound by memory
     measured_us: Array
     flops: Array  # UNKNOWN_COST or less where unknown
     bytes: Array
+    blocks: Array  # of its grid; infinite where unknown
 
 
-def kernel_ratios(job: Job, traced_gpus: list[Gpu | None], target: Gpu) -> KernelRatios:
-    """`traced_gpus` has each rank's GPU, or None for a rank that stays as it is."""
-    nodes = job.nodes
+class _Kind(NamedTuple):
+    move: int  # an index into the list of distinct moves
+    link: str
+    arithmetic: Arithmetic | None
+    uses_a_library: bool
+
+
+class Move(NamedTuple):
+    """Where a rank's kernels come from."""
+
+    traced: Gpu  # that they were measured on
+    current: Gpu  # that their times hold for; another, if the graphs are a prediction
+
+
+def kernel_ratios(job: Job, moves: list[Move | None], target: Gpu) -> KernelRatios:
+    """`moves` has an item for each rank, which is None for a rank that stays as it is."""
     rows = job.computing
     result = KernelRatios(ratio=np.ones(len(rows)), method=np.full(len(rows), NOT_MOVED), error=np.zeros(len(rows)))
     if not len(rows):
         return result
 
+    distinct_moves: list[Move | None] = []
+    for move in moves:
+        if move not in distinct_moves:
+            distinct_moves.append(move)
+    move_index = np.array([distinct_moves.index(move) for move in moves])[job.nodes.rank_index(rows)]
     costs = job.costs.of_rows(rows)
-    measured_us = np.maximum(nodes.length[rows], 1) / 1000
-    gpus = list({id(gpu): gpu for gpu in traced_gpus}.values())
-    gpu_index = np.array([gpus.index(gpu) for gpu in traced_gpus])[nodes.rank_index(rows)]
+    measured_us = np.maximum(job.nodes.length[rows], 1) / 1000
+    blocks = np.array([float(math.prod(kernel.grid)) if kernel.grid else math.inf for kernel in costs.kernels])
+
+    for kind, like in _by_kind(job, costs, move_index).items():
+        move = distinct_moves[kind.move]
+        if move is None or move.current == target:
+            continue
+        kernels = _LikeKernels(
+            link=kind.link,
+            arithmetic=kind.arithmetic,
+            measured_us=measured_us[like],
+            flops=costs.flops[like],
+            bytes=costs.bytes[like],
+            blocks=blocks[costs.kernel[like]],
+        )
+        kernels = _as_traced(kernels, move)
+        ratio, method = _ratios_and_methods(kernels, move.traced, target)
+        result.ratio[like] = ratio * kernels.measured_us / measured_us[like]
+        result.method[like] = method
+        error = _ERROR_OF_METHOD[method]
+        if kind.uses_a_library:
+            error = np.maximum(error, _LIBRARY_ERROR)
+        result.error[like] = error * _error_factor(move.current, target)
+    return result
+
+
+def _by_kind(job: Job, costs: Costs, move_index: Array) -> dict[_Kind, Array]:
+    """Return the positions in `job.computing` of the kernels of each kind."""
+    nodes = job.nodes
+    rows = job.computing
+    parents = nodes.parent[rows]
+    is_convolution = nodes.names_where(lambda name: family_named(name) == "convolution")
+    in_convolution = (parents != NO_ROW) & is_convolution[nodes.name[parents]]
     name_and_kernel = nodes.name[rows].astype(np.int64) * len(costs.kernels) + costs.kernel
-    key = name_and_kernel * len(gpus) + gpu_index
+    key = (name_and_kernel * len(job.ranks) + move_index) * 2 + np.where(in_convolution, 1, 0)
     order = np.argsort(key, kind="stable")
+
+    positions = defaultdict(list)
     for same in np.split(order, np.flatnonzero(np.diff(key[order])) + 1):
         first = same[0]
-        traced = gpus[gpu_index[first]]
-        if traced is None or traced == target:
-            continue
-        kernel = costs.kernels[costs.kernel[first]]
-        kernels = _SameKernels(
-            nodes.name_of(rows[first]), kernel, measured_us[same], costs.flops[same], costs.bytes[same]
+        name = nodes.name_of(rows[first])
+        family, dtype, _ = costs.kernels[costs.kernel[first]]
+        operator_name = nodes.name_of(parents[first]) if in_convolution[first] else ""
+        kind = _Kind(
+            move=int(move_index[first]),
+            link=_link_of(name),
+            arithmetic=arithmetic_of(name, family, dtype, operator_name),
+            uses_a_library=family in ("attention", "convolution") or bool(operator_name),
         )
-        result.ratio[same], result.method[same] = _ratios_and_methods(kernels, traced, target)
-        error = _ERROR_OF_METHOD[result.method[same]]
-        if kernel.family in ("attention", "convolution"):
-            error = np.maximum(error, _LIBRARY_ERROR)
-        result.error[same] = error * _error_factor(traced, target)
-    return result
+        positions[kind].append(same)
+    return {kind: np.concatenate(parts) for kind, parts in positions.items()}
+
+
+def _link_of(kernel_name: str) -> str:
+    if _HOST_COPY.search(kernel_name):
+        return "host"
+    return "peer" if _PEER_COPY.search(kernel_name) else ""
+
+
+def _as_traced(kernels: _LikeKernels, move: Move) -> _LikeKernels:
+    """Undo an earlier move. Its ratio depends a little on the measured time, so that is found in several rounds."""
+    current_us = kernels.measured_us
+    if move.traced != move.current:
+        for _ in range(_ROUNDS_TO_UNDO):
+            ratio, _ = _ratios_and_methods(kernels, move.traced, move.current)
+            kernels = kernels._replace(measured_us=current_us / ratio)
+    return kernels
 
 
 def _error_factor(traced: Gpu, target: Gpu) -> float:
     """Another maker's libraries, and a GPU that nobody measured, are further from what the model knows."""
     factor = 1.0
-    if _is_amd(traced) != _is_amd(target):
+    if traced.is_amd != target.is_amd:
         factor *= _OTHER_MAKER_FACTOR
     if not (traced.curves and target.curves):
         factor *= _UNMEASURED_GPU_FACTOR
     return factor
 
 
-def _is_amd(gpu: Gpu) -> bool:
-    return any("AMD" in name for name in gpu.kineto_names)
-
-
-def _ratios_and_methods(kernels: _SameKernels, traced: Gpu, target: Gpu) -> tuple[Array, Array]:
-    if _HOST_COPY.search(kernels.name):
+def _ratios_and_methods(kernels: _LikeKernels, traced: Gpu, target: Gpu) -> tuple[Array, Array]:
+    if kernels.link == "host":
         return _copies_over_a_link(kernels, traced.host_link, target.host_link)
-    if _PEER_COPY.search(kernels.name):
+    if kernels.link == "peer":
         return _copies_over_a_link(kernels, traced.link, target.link)
 
-    family, dtype, grid = kernels.kernel
-    if arithmetic := arithmetic_of(kernels.name, family, dtype):
-        ratio, method = _arithmetic_kernels(kernels, arithmetic, traced, target)
-    elif grid and math.prod(grid) < min(traced.sms, target.sms):
-        ratio = np.ones(len(kernels.measured_us))
-        method = np.array(Method.UNCHANGED)
-    else:
-        ratio = time_on_target(traced, target, kernels.measured_us, rates=None) / kernels.measured_us
-        method = np.where(kernels.flops > UNKNOWN_COST, Method.BYTES, Method.NAME)
-    return ratio, np.where(kernels.measured_us < _TINY_KERNEL_US, Method.FLOOR, method)
+    ratio, method = _by_its_own_tables(kernels, traced, target)
+    on_target = _no_slower_than_lesser(ratio, kernels, traced, target)
+    on_traced = _no_slower_than_lesser(np.ones(len(ratio)), kernels, traced, traced)
+    return on_target / on_traced, np.where(kernels.measured_us < _TINY_KERNEL_US, Method.FLOOR, method)
 
 
-def _copies_over_a_link(copies: _SameKernels, traced_gbs: float, target_gbs: float) -> tuple[Array, Array]:
+def _no_slower_than_lesser(ratio: Array, kernels: _LikeKernels, traced: Gpu, gpu: Gpu) -> Array:
+    for lesser in lesser_gpus(gpu):
+        if kernels.arithmetic is None or can_stand_in(lesser, gpu, kernels.arithmetic.dtype):
+            ratio = np.minimum(ratio, _by_its_own_tables(kernels, traced, lesser)[0])
+    return ratio
+
+
+def _by_its_own_tables(kernels: _LikeKernels, traced: Gpu, target: Gpu) -> tuple[Array, Array]:
+    if kernels.arithmetic:
+        return _arithmetic_kernels(kernels, kernels.arithmetic, traced, target)
+    ratio = time_on_target(traced, target, kernels.measured_us, rates=None) / kernels.measured_us
+    method = np.where(kernels.flops > UNKNOWN_COST, Method.BYTES, Method.NAME)
+    fills_neither = kernels.blocks < min(traced.sms, target.sms)
+    return np.where(fills_neither, 1.0, ratio), np.where(fills_neither, Method.UNCHANGED, method)
+
+
+def _copies_over_a_link(copies: _LikeKernels, traced_gbs: float, target_gbs: float) -> tuple[Array, Array]:
     """Only the time on the link changes. A pageable copy also passes through the host's memory."""
     from_bytes_us = copies.bytes / (traced_gbs * 1e3 * _COPY_EFFICIENCY)
     on_link_us = np.where(copies.bytes > UNKNOWN_COST, from_bytes_us, copies.measured_us - _TINY_KERNEL_US)
@@ -138,7 +213,7 @@ def _copies_over_a_link(copies: _SameKernels, traced_gbs: float, target_gbs: flo
     return ratio, np.full(len(ratio), Method.LINK)
 
 
-def _arithmetic_kernels(kernels: _SameKernels, arithmetic: Arithmetic, traced: Gpu, target: Gpu) -> tuple[Array, Array]:
+def _arithmetic_kernels(kernels: _LikeKernels, arithmetic: Arithmetic, traced: Gpu, target: Gpu) -> tuple[Array, Array]:
     target_arithmetic = arithmetic_on_target(arithmetic, traced, target)
     traced_rate = arithmetic_rate(traced, arithmetic)
     target_rate = arithmetic_rate(target, target_arithmetic)

@@ -47,7 +47,7 @@ def on_other_network(
     cluster = traced.cluster
     if gpu is not None and gpu != traced.gpu:
         cluster = replace(cluster, gpus_per_node=gpu.gpus_per_node, intra_node_bandwidth=gpu.link)
-    cluster = asked.over(cluster)
+    cluster = asked.over(traced.asked_before.over(cluster))
     network = network_of(gpu or traced.gpu, cluster)
 
     collectives = traced.collectives
@@ -98,14 +98,18 @@ def _anchored_times(traced: TracedNetwork, modelled: ModelledCollectives) -> Arr
     """Keep each comm op's measured time over its modelled one.
 
     A comm op that ran within a node says nothing of the network between nodes, so its factor stays within nodes.
+    Leaving its node must not rid it of a delay, though: it takes at least its measured time, and what the model adds.
     """
-    factor = traced.unshared_ns / traced.modelled.total()
-    return np.where(traced.modelled.crosses_nodes, modelled.total() * factor, modelled.total(within_factor=factor))
+    anchors = traced.anchors
+    factor = anchors.measured / anchors.modelled
+    in_proportion = modelled.total() * factor
+    at_least = np.minimum(in_proportion, anchors.measured + np.maximum(0, modelled.total() - anchors.modelled))
+    return np.where(anchors.crossed_nodes, in_proportion, np.maximum(at_least, modelled.total(within_factor=factor)))
 
 
 def _ratios(traced: TracedNetwork, unshared_ns: Array, modelled: ModelledCollectives) -> CommRatios:
     collectives = traced.collectives
-    new_ns = unshared_ns * traced.sharing_slowdown + collectives.waiting
+    new_ns = unshared_ns * traced.sharing_slowdown + traced.waiting
     ratio = np.where(collectives.moves_data, new_ns / np.maximum(collectives.transfer, 1), 1)
     return CommRatios(ratio, modelled.links(collectives.moves_data), traced.sharing_slowdown)
 

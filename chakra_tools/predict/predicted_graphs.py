@@ -4,31 +4,58 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from chakra_tools.astra.runnable import agreed
 from chakra_tools.edits.add_replicas import add_replicas
 from chakra_tools.edits.replica_layout import Layout
 from chakra_tools.hardware.gpu import as_device
 from chakra_tools.hardware.machine import Machine
+from chakra_tools.model.comm import CommOp
 from chakra_tools.model.job import Graphs
 from chakra_tools.notes import Notes
+from chakra_tools.predict.changes import Changed
 from chakra_tools.replay.retiming import as_measured
 from chakra_tools.replay.run import Run
 
 
 def predicted_graphs(
-    run: Run, changes: list[str], machine: Machine, layout: Layout | None, step_range: tuple[float, float] = (1.0, 1.0)
+    run: Run, changes: list[str], machines: list[Machine], layout: Layout | None, step_range: tuple[float, float]
 ) -> Graphs:
+    """`machines` has an item for each rank."""
     graphs = as_measured(run.job, run.lagless().schedule(), changes)
-    for info in graphs.infos:
-        if machine.gpu and machine.gpu != info.machine.gpu:
+    for info, machine in zip(graphs.infos, machines, strict=True):
+        is_only_named = bool(info.devices) and machine.traced_gpu is None
+        stays = machine.gpu == (info.machine.gpu or machine.traced_gpu)
+        if machine.gpu and not (is_only_named or stays):
             info.devices = [as_device(machine.gpu)]
         info.machine = machine
         info.account.step_range = step_range
+        if changes and len(run.job.steps) > 1:
+            info.account.typical_step = run.job.steps.numbers[run.job.steps.typical]
     return agreed(add_replicas(graphs, run.job.members, layout) if layout else graphs, Notes())
 
 
-def with_network_speed(machine: Machine, speed: float) -> Machine:
-    """Scale the machine's bandwidths, so that a later prediction starts from the links that these times hold for."""
-    links = {name: value * speed for name, value in machine.cluster.given().items() if name.endswith("bandwidth")}
-    in_range = all(1e-6 <= value < 1e9 for value in links.values())
-    return machine.on(cluster=replace(machine.cluster, **links)) if in_range else machine  # type: ignore[arg-type]
+def graphs_of_what_if(
+    changed: Changed, changes: list[str], layout: Layout | None, step_range: tuple[float, float]
+) -> Graphs:
+    job = changed.run.job
+    machines = changed.hardware.machines if changed.hardware else [info.machine for info in job.infos]
+    if changed.what_if.ranks is None:
+        speed = changed.what_if.network_speed
+        machines = [machine.but(link_speed=machine.link_speed * speed) for machine in machines]
+    job = replace(job, comm_ops=replace(job.comm_ops, records=_with_their_history(changed)))
+    return predicted_graphs(replace(changed.run, job=job), changes, machines, layout, step_range)
+
+
+def _with_their_history(changed: Changed) -> tuple[CommOp, ...]:
+    """Return the comm ops, each with what a further prediction needs to start from its measured time."""
+    records = tuple(comm.copy() for comm in changed.run.job.comm_ops.records)
+    speedups = np.maximum(changed.before_speeds.transfer, 1) / np.maximum(changed.after_speeds.transfer, 1)
+    for comm, speedup in zip(records, speedups.tolist(), strict=True):
+        comm.speedup *= speedup
+    if changed.hardware and changed.hardware.anchors:
+        anchors = np.rint(np.array(changed.hardware.anchors, dtype=float).T).astype(np.int64)
+        for comm, anchor in zip(records, anchors.tolist(), strict=True):
+            comm.anchor = tuple(anchor)
+    return records

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from chakra_tools.edits.graph_launch import regroupings
+from chakra_tools.edits.profiler_share import may_be_worth_a_warning, profiler_share, profiler_warnings
 from chakra_tools.edits.replica_layout import Layout
 from chakra_tools.edits.selection import chosen_ranks
 from chakra_tools.model.job import Job
@@ -16,9 +17,8 @@ from chakra_tools.predict.changes import Changed, apply_changes
 from chakra_tools.predict.step_range import StepEstimate, Uncertainty, step_with_range
 from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
-from chakra_tools.ranks.profiler_share import PROFILER_OVERHEAD
 from chakra_tools.replay.periods import step_index_of
-from chakra_tools.replay.run import Baseline, Run, Window, profiled_steps, window_of
+from chakra_tools.replay.run import Baseline, Run, Window, profiled_window, window_of
 
 if TYPE_CHECKING:
     from chakra_tools.storage.writing import Saved
@@ -106,7 +106,7 @@ def predict(baseline: Baseline, what_if: WhatIf, *, slots: bool, step: int | Non
         baseline_step_us=float(before.periods.max()) / 1000,
         ranks=_replayed_ranks(changed.run.job, before, after, step_index),
         changes=job.changes + changed.descriptions,
-        notes=notes_that_still_hold(job, what_if),
+        notes=notes_that_still_hold(baseline.run, what_if, step_index, None if slots else before.periods.max()),
         step_range_us=estimate.range_us,
         doubts=estimate.uncertainties,
         graph_plans=_other_graph_plans(changed, slots),
@@ -119,8 +119,13 @@ def predict(baseline: Baseline, what_if: WhatIf, *, slots: bool, step: int | Non
     return Prediction(figures, changed, estimate)
 
 
-def notes_that_still_hold(job: Job, what_if: WhatIf) -> list[Note]:
-    return [note for note in job.notes if not (what_if.removes_profiler and note.key == PROFILER_OVERHEAD)]
+def notes_that_still_hold(
+    traced: Run, what_if: WhatIf, step_index: int | None = None, step_ns: float | None = None
+) -> list[Note]:
+    notes = list(traced.job.notes)
+    if not what_if.removes_profiler and may_be_worth_a_warning(traced.job, step_index):
+        notes += profiler_warnings(profiler_share(traced, step_index, step_ns))
+    return notes
 
 
 def _other_graph_plans(changed: Changed, slots: bool) -> dict[str, float]:
@@ -147,7 +152,7 @@ def under_rules(run: Run, slots: bool, is_changed: bool = True) -> Run:
 def steps_by_rank(job: Job, window: Window, step_index: int | None) -> list[list[ReplayedStep]]:
     shown = slice(None) if step_index is None else slice(step_index, step_index + 1)
     numbers = job.steps.numbers[shown]
-    profiled_us = (profiled_steps(job)[:, shown] / 1000).tolist()
+    profiled_us = (profiled_window(job).steps[:, shown] / 1000).tolist()
     simulated_us = (window.steps[:, shown] / 1000).tolist()
     by_rank = []
     for index, is_ours in enumerate(job.is_ours):

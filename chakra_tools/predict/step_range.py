@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from chakra_tools.replay.periods import Periods
 from chakra_tools.replay.run import Run
 
@@ -81,7 +79,7 @@ def step_with_range(
     step_ns = periods.of_job
     all_factors = {"prediction": run.job.infos[0].account.step_range}
     if step_index is None:
-        all_factors["steps"] = _spread_of_steps(periods)
+        all_factors["steps"] = run.job.steps.spread
     all_factors.update(factors or {})
     del run, periods  # a large job has room for only one run at a time
 
@@ -98,14 +96,3 @@ def step_with_range(
             uncertainties.append(Uncertainty(cause, CAUSES[cause], low_us, high_us))
     uncertainties.sort(key=lambda uncertainty: uncertainty.low_us - uncertainty.high_us)
     return StepEstimate(step_ns / 1000, uncertainties)
-
-
-def _spread_of_steps(periods: Periods) -> tuple[float, float]:
-    """Return the first and the last decile of the steps' periods, over their median."""
-    if periods.of_all_steps is None:
-        return 1.0, 1.0
-    slowest_rank = periods.of_all_steps.max(axis=0)
-    if len(slowest_rank) < 2 or not slowest_rank.min():
-        return 1.0, 1.0
-    low, middle, high = np.percentile(slowest_rank, (10, 50, 90)).tolist()
-    return low / middle, high / middle

@@ -17,10 +17,10 @@ from chakra_tools.model.job import Job
 from chakra_tools.model.stalls import UNEXPLAINED, find_stalls
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Notes
-from chakra_tools.predict.other_gpu import NOT_MOVED, KernelRatios, Method, kernel_ratios
+from chakra_tools.predict.other_gpu import NOT_MOVED, KernelRatios, Method, Move, kernel_ratios
 from chakra_tools.predict.other_network import CommRatios, on_other_network, on_unknown_network
 from chakra_tools.predict.speeds import rounded_ns, scale_kernels
-from chakra_tools.predict.traced_network import TracedNetwork
+from chakra_tools.predict.traced_network import Anchors, TracedNetwork
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.ranks.machine import gpus_of
 from chakra_tools.replay.run import Run
@@ -39,10 +39,11 @@ _LEAST_SHARE_SHOWN = 0.005
 
 @dataclass(frozen=True)
 class TargetHardware:
-    machine: Machine
+    machines: list[Machine]  # by rank index
     descriptions: list[str]
     kernel_ratios: Array | None = None  # for each of `job.computing`: how many times as long it takes
     comm_ratios: CommRatios | None = None
+    anchors: Anchors | None = None
     method_shares: dict[str, float] = field(default_factory=dict)  # of device time, by how it was retimed
     alternatives: list[tuple[str, TargetHardware]] = field(default_factory=list)  # each with its cause
 
@@ -81,13 +82,15 @@ class TracedHardware:
 
     @cached_property
     def gpus(self) -> list[Gpu | None]:
-        if self._named_gpu:
-            return [self._named_gpu] * len(self._job.ranks)
-        return gpus_of(self._job, self._notes)
+        return gpus_of(self._job, self._notes, self._named_gpu)
+
+    @cached_property
+    def _network_gpu(self) -> Gpu | None:
+        return self._job.infos[0].machine.network_gpu or self.gpus[0]
 
     @cached_property
     def _network(self) -> TracedNetwork:
-        return TracedNetwork(self._traced, self.gpus[0])
+        return TracedNetwork(self._traced, self._network_gpu)
 
     def target(self, what_if: WhatIf, chosen: Array, layout: Layout | None, notes: Notes) -> TargetHardware | None:
         """Return None if the hardware stays as traced."""
@@ -96,9 +99,12 @@ class TracedHardware:
         if gpu is None and asked == UNSPECIFIED and layout is None:
             return None
 
-        target = TargetHardware(self._job.infos[0].machine.on(self._named_gpu), descriptions=[])
+        machines = [info.machine for info in self._job.infos]
+        if self._named_gpu:
+            machines = [machine.but(gpu=current) for machine, current in zip(machines, self.gpus, strict=True)]
+        target = TargetHardware(machines, descriptions=[])
         if gpu is not None:
-            target = self._with_gpu(target.machine, gpu, chosen, notes)
+            target = self._with_gpu(machines, gpu, chosen, notes)
         if chosen.all():
             target = self._with_network(target, gpu, asked, layout, notes)
         elif asked != UNSPECIFIED:
@@ -108,21 +114,23 @@ class TracedHardware:
         notes.extend(self._notes)
         return target
 
-    def _with_gpu(self, machine: Machine, gpu: Gpu, chosen: Array, notes: Notes) -> TargetHardware:
+    def _with_gpu(self, machines: list[Machine], gpu: Gpu, chosen: Array, notes: Notes) -> TargetHardware:
         kernels = self._kernels_on(gpu, chosen)
-        if chosen.all():
-            machine = machine.on(gpu)
-        target = TargetHardware(machine, [f"on {gpu.name}"])
+        network_gpu = None if chosen.all() else self._network_gpu
+        machines = [machine.but(network_gpu=network_gpu) for machine in machines]
+        for index in np.flatnonzero(chosen).tolist():
+            machines[index] = machines[index].but(gpu=gpu, traced_gpu=machines[index].traced_gpu or self.gpus[index])
+        target = TargetHardware(machines, [f"on {gpu.label}"])
 
         is_moved = kernels.method != NOT_MOVED
         lengths = self._job.nodes.length[self._job.computing]
         times = np.bincount(kernels.method[is_moved], lengths[is_moved], len(Method))
         shares = {method.name.lower(): float(times[method] / times.sum()) for method in Method if times[method]}
         if not shares:
-            notes.say("warning", "no_effect", f"the job was traced on {gpu.name}, so its kernels stay as they are")
+            notes.say("warning", "no_effect", f"the job is already on {gpu.name}, so its kernels stay as they are")
             return target
         shown = [f"{share:.0%} {_METHOD_TEXTS[name]}" for name, share in shares.items() if share >= _LEAST_SHARE_SHOWN]
-        notes.say("guessed", "gpu_model", f"device time on {gpu.name}: {', '.join(shown)}; the host stays as traced")
+        notes.say("guessed", "gpu_model", f"device time on {gpu.name}: {', '.join(shown)}; the host stays as it is")
 
         target = replace(target, kernel_ratios=kernels.ratio, method_shares=shares)
         quickest = replace(target, kernel_ratios=kernels.ratio / (1 + kernels.error))
@@ -141,24 +149,28 @@ class TracedHardware:
             )
         key = (repr(gpu), chosen.tobytes())
         if key not in self._kernel_ratios:
-            traced_gpus = [traced if is_chosen else None for traced, is_chosen in zip(self.gpus, chosen, strict=True)]
-            self._kernel_ratios[key] = kernel_ratios(job, traced_gpus, gpu)
+            moves = [
+                Move(info.machine.traced_gpu or current, current) if is_chosen and current else None
+                for info, current, is_chosen in zip(job.infos, self.gpus, chosen, strict=True)
+            ]
+            self._kernel_ratios[key] = kernel_ratios(job, moves, gpu)
         return self._kernel_ratios[key]
 
     def _with_network(
         self, target: TargetHardware, gpu: Gpu | None, asked: Cluster, layout: Layout | None, notes: Notes
     ) -> TargetHardware:
-        machine = target.machine
         descriptions = [*target.descriptions, *asked.descriptions()]
         if layout is not None:
             descriptions.insert(0, f"scaled from {len(layout.peers)} to {layout.ranks} ranks")
-        if layout is not None and self.gpus[0] is None and asked == machine.cluster == UNSPECIFIED:
+        if layout is not None and self._network_gpu is None and asked == target.machines[0].cluster == UNSPECIFIED:
             change = on_unknown_network(self._job, layout, notes)
         else:
             change, cluster = on_other_network(self._network, gpu, asked, layout, notes)
-            machine = machine.on(cluster=cluster)
+            all_asked = asked.over(target.machines[0].asked)
+            machines = [machine.but(cluster=cluster, asked=all_asked) for machine in target.machines]
+            target = replace(target, machines=machines, anchors=self._network.anchors)
 
-        likely = replace(target, machine=machine, descriptions=descriptions, comm_ratios=change.likely, alternatives=[])
+        likely = replace(target, descriptions=descriptions, comm_ratios=change.likely, alternatives=[])
         alternatives = [(cause, replace(other, comm_ratios=change.likely)) for cause, other in target.alternatives]
         alternatives += [(cause, replace(likely, comm_ratios=ratios)) for cause, ratios in change.alternatives]
         return replace(likely, alternatives=alternatives)

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+import numpy as np
+
 from chakra_tools.hardware.cluster import Cluster, network_of
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.model.job import Job
+from chakra_tools.model.tables import Array
 from chakra_tools.notes import Notes
 from chakra_tools.predict.link_sharing import slowdowns
+from chakra_tools.predict.speeds import rounded_ns
 from chakra_tools.predict.traced_collectives import LinkName, TracedCollectives
 from chakra_tools.ranks.machine import ranks_per_host
 from chakra_tools.replay.run import Run
+
+
+class Anchors(NamedTuple):
+    """What was measured of each comm op, before any prediction. Times are nanoseconds."""
+
+    measured: Array  # without waiting, and as if it had its link to itself
+    modelled: Array  # the model's time for the same
+    waiting: Array  # for peers that were not traced
+    crossed_nodes: Array
 
 
 class TracedNetwork:
@@ -19,8 +34,12 @@ class TracedNetwork:
         job = traced.job
         machine = job.infos[0].machine
         self.gpu = gpu
+        self.asked_before = machine.asked
         self.notes = Notes()
-        self.collectives = TracedCollectives(job, traced.timing.transfer)
+        self.speedups = np.array([comm.speedup for comm in job.comm_ops.records]).clip(1e-18, 1e18)
+        self.collectives = TracedCollectives(job, rounded_ns(traced.timing.transfer * self.speedups))
+        recorded = _recorded_anchors(job)
+        self.waiting = recorded.waiting if recorded else self.collectives.waiting
         self.knows_inter = bool(machine.cluster.inter_node_bandwidth or machine.planned.inter_node_bandwidth)
         assumed = Cluster(
             gpus_per_node=self._gpus_per_node(job),
@@ -31,14 +50,21 @@ class TracedNetwork:
         self.placements = self.collectives.placements(self.network.gpus_per_node)
 
         # Take the waiting and the sharing of links out of the measured times. What is left shows the links' speed.
-        moving_ns = self.collectives.transfer - self.collectives.waiting
+        moving_ns = np.maximum(0, self.collectives.transfer - self.waiting)
         sizes = self.collectives.sizes(self.network, self.placements, moving_ns)
         first_model = self.collectives.modelled(self.network, self.placements, sizes)
         self.sharing_slowdown = slowdowns(traced, first_model.links(self.collectives.moves_data))
         self.unshared_ns = moving_ns / self.sharing_slowdown
-        self._fit_unknown_links(machine.cluster)
+        if not recorded:  # a link that is still unknown was guessed, and its times tell nothing new
+            self._fit_unknown_links(machine.cluster)
         self.sizes = self.collectives.sizes(self.network, self.placements, self.unshared_ns)
         self.modelled = self.collectives.modelled(self.network, self.placements, self.sizes)
+        self.anchors = recorded or Anchors(
+            measured=self.unshared_ns,
+            modelled=self.modelled.total(),
+            waiting=self.waiting,
+            crossed_nodes=self.modelled.crosses_nodes,
+        )
 
     @property
     def cluster(self) -> Cluster:
@@ -73,3 +99,11 @@ class TracedNetwork:
                 "inferred", f"traced_{link}", f"the traced collectives show {bandwidth:g} GB/s a GPU {where}"
             )
         return bandwidth
+
+
+def _recorded_anchors(job: Job) -> Anchors | None:
+    rows = [comm.anchor for comm in job.comm_ops.records]
+    if not rows or any(len(row) != len(Anchors._fields) or min(row) < 0 for row in rows):
+        return None
+    measured, modelled, waiting, crossed_nodes = np.array(rows, dtype=float).T
+    return Anchors(measured, np.maximum(modelled, 1), waiting, crossed_nodes.astype(bool))

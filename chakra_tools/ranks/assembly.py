@@ -12,7 +12,6 @@ from chakra_tools.model.validate import validate
 from chakra_tools.notes import Notes
 from chakra_tools.ranks.matching import match_collectives
 from chakra_tools.ranks.membership import resolve_groups
-from chakra_tools.ranks.profiler_share import warn_of_profiler
 from chakra_tools.ranks.view import adopt_foreign, view_of
 from chakra_tools.ranks.waiting import Rendezvous, find_waiting
 
@@ -31,7 +30,7 @@ def assemble(graphs: Graphs) -> Job:
 
     waiting = find_waiting(view, matches, notes)
     steps = find_steps(graphs, notes)
-    warn_of_profiler(graphs.infos, notes)
+
     note_stalls(graphs, notes)
     job = Job.of_graphs(
         graphs,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from chakra_tools.errors import ChakraError, require
+from chakra_tools.record.garbage_collections import GarbageCollections
 from chakra_tools.record.gloo_groups import groups_noted
 from chakra_tools.record.stopwatch import Stopwatch
 
@@ -71,13 +72,19 @@ def capture(
     try:
         with loop.profile:
             loop.begin()
-            yield Recorder(None if detail == "light" else host, device, loop.step)
+            try:
+                yield Recorder(None if detail == "light" else host, device, loop.step)
+            finally:
+                loop.write_metadata()
     finally:
         loop.stop_observing()
         if not os.path.exists(device):
             _remove(host)
             warnings.warn(f"Nothing was recorded: the block ended within the {loop.skip} skipped steps.", stacklevel=3)
     loop.warn_if_slowed()
+    if loop.stopped_early:
+        text = "The profiler stopped early, as it does when CUPTI's buffer fills, so the last kernels are missing."
+        warnings.warn(f"{text} Record fewer steps.", stacklevel=3)
 
 
 def _remove(*paths: str) -> None:
@@ -98,6 +105,9 @@ class _Loop:
         self.distributed = distributed
         self.number = 0
         self.stopwatch = Stopwatch(skip, self._wait_for_device)
+        self.collections = GarbageCollections()
+        self.stopped_early = False
+        self.is_saved = False
         self.group_notes = contextlib.ExitStack()
         self.observer = torch.profiler.ExecutionTraceObserver()
         if detail != "light":
@@ -112,12 +122,7 @@ class _Loop:
 
     def begin(self) -> None:
         if self.number == self.skip:
-            import json
-
-            plain = self.stopwatch.typical(self.stopwatch.plain) if self.stopwatch.plain else None
-            self.profile.add_metadata_json(
-                CAPTURE_KEY, json.dumps({"detail": self.detail, "unprofiled_step_ns": plain})
-            )
+            self.collections.start()
         if self.distributed and self.number == max(0, self.skip - 1):
             self.group_notes.enter_context(groups_noted(self.torch))
         if self.detail == "split" and self.number == self.skip - 1:
@@ -129,11 +134,34 @@ class _Loop:
             self.stopwatch.end(self.number)
         if self.detail == "split" and self.number == self.skip - 1:
             self.observer.unregister_callback()
+        is_last = self.steps is not None and self.number == self.skip + self.steps - 1
+        if is_last or self._has_kineto_stopped():  # either makes the profiler save its trace
+            self.write_metadata()
         self.number += 1
         self.profile.step()
         self.begin()
 
+    def write_metadata(self) -> None:
+        """Call it when the recording is about to end."""
+        import json
+
+        if self.number < self.skip or self.is_saved:
+            return
+        self.stopped_early = self._has_kineto_stopped()
+        metadata = {
+            "detail": self.detail,
+            "unprofiled_step_ns": self.stopwatch.typical(self.stopwatch.plain) if self.stopwatch.plain else None,
+            "garbage_collections": self.collections.spans,
+            "stopped_early": self.stopped_early,
+        }
+        self.profile.add_metadata_json(CAPTURE_KEY, json.dumps(metadata))
+
+    def _has_kineto_stopped(self) -> bool:
+        is_stopped = getattr(self.torch.autograd, "_is_kineto_stopped", None)  # older releases cannot tell
+        return bool(self.profile.use_device and is_stopped and is_stopped())
+
     def stop_observing(self) -> None:
+        self.collections.stop()
         self.group_notes.close()
         self.observer.unregister_callback()  # stop() alone leaves the file unterminated
 
@@ -159,6 +187,7 @@ class _Loop:
     def _save(self, profile: Any) -> None:
         self.stop_observing()
         profile.export_chrome_trace(self.device)
+        self.is_saved = True
 
     def _wait_for_device(self) -> bool:
         """Wait for the GPU, and tell whether one is in use."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from chakra_tools.analysis.diff import Change, Diff
+from chakra_tools.analysis.diff import Change, Diff, RankChange
 from chakra_tools.files import PathLike
 from chakra_tools.render.section import FOLDED_ROWS, Figure, Section, time_of
-from chakra_tools.text import Table, percent, short
+from chakra_tools.text import Table, percent, rank_list, short
 
 _MEANING = "Times are of one rank's typical step, on average. An operator has its own host time, and its kernels'."
 _PARTS = {"overlapped_comm": "overlapped", "exposed_comm": "transfer"}
@@ -19,12 +19,24 @@ def _lines(diff: Diff) -> Iterator[str]:
         origin = f"predicted for {'; '.join(side.changes)}" if side.changes else "as measured"
         noun = "rank" if side.ranks == 1 else "ranks"
         yield f"{label} is {side.prefix}: {side.ranks:,} {noun}, {origin}"
+    yield from map(_rank_line, diff.ranks_that_changed)
     if bool(diff.a.changes) != bool(diff.b.changes):
         predicted, measured = (diff.a, diff.b) if diff.a.changes else (diff.b, diff.a)
         error = percent(predicted.step_us / measured.step_us - 1 if measured.step_us else None)
         yield f"If the measured job is the one that was predicted, the prediction erred by {error}."
     yield from map(str, diff.notes)
     yield _MEANING
+
+
+def _rank_line(change: RankChange) -> str:
+    who = f"rank {change.ranks[0]}" if len(change.ranks) == 1 else f"ranks {short(rank_list(change.ranks))}"
+    line = (
+        f"In B, the {change.part} work of {who} takes {change.ratio:.2f} times as long as in A, "
+        f"and that of the other ranks {change.others_ratio:.2f} times."
+    )
+    if change.ratio > change.others_ratio:
+        line += " Time that they spend waiting is no fault of the network."
+    return line
 
 
 def _row(change: Change) -> list[str]:
@@ -39,12 +51,16 @@ def _sections(diff: Diff) -> Iterator[tuple[Section, list[Change]]]:
         ("breakdown", "part of the step", "Parts of the step"),
         ("operators", "operator", "Operators"),
         ("kernels", "kernel", "Kernels"),
-        ("collectives", "collective", "Collectives and transfers"),
+        ("collectives", "transfer in", "Collectives: the transfer"),
+        ("waiting", "waiting in", "Collectives: waiting for other ranks"),
     ):
         if changes := getattr(diff, key):
             header = subject, "A", "B", "change", "came or went"
             rows: list[Sequence[str]] = [_row(change) for change in changes]
-            yield Section(key=key, title=title, lead="", header=header, rows=rows, bar_column=3), changes
+            yield (
+                Section(key=key, title=title, lead="", header=header, rows=rows, bar_column=3, is_change=True),
+                changes,
+            )
 
 
 def as_text(diff: Diff) -> Iterator[str | Table]:
@@ -67,8 +83,7 @@ def write_diff_page(diff: Diff, path: PathLike) -> None:
     for change in diff.breakdown:
         part = _PARTS.get(change.name, change.name.removeprefix("idle_"))
         changes[part] = change
-    labels = PARTS | {"transfer": "exposed comm."}
-    parts = {part: label for part, label in labels.items() if part in changes}
+    parts = {part: label for part, label in PARTS.items() if part in changes}
     bar_a = {part: changes[part].a_us or 0 for part in parts}
     bar_b = {part: changes[part].b_us or 0 for part in parts}
     write_html(

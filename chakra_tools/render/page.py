@@ -12,9 +12,9 @@ from chakra_tools.analysis.report import Report
 from chakra_tools.analysis.typical_step import NodeRef
 from chakra_tools.files import PathLike
 from chakra_tools.render.html import MOST_ROWS, write_html
-from chakra_tools.render.page_timeline import timeline_of
+from chakra_tools.render.page_timeline import leading_rank, timeline_of
 from chakra_tools.render.report_plots import plots_of
-from chakra_tools.render.report_text import NO_FINDINGS, headline, profiler_line, trust_lines
+from chakra_tools.render.report_text import headline, measured_line, no_findings, profiler_line, trust_lines
 from chakra_tools.render.sections import extremes, parts_in, parts_of, sections
 from chakra_tools.replay.periods import step_index_of
 from chakra_tools.replay.run import Run
@@ -46,7 +46,8 @@ def write_page(report: Report, run: Run, step: int | None, ranks: Collection[int
         report=report,
         headline=headline(report),
         profiler_line=profiler_line(report),
-        no_findings=NO_FINDINGS,
+        no_findings=no_findings(report),
+        measured_line=measured_line(report),
         sections=tables,
         plots=plots,
         parts=parts_in(report),
@@ -67,7 +68,7 @@ def _drawn_ranks(report: Report, outliers: list[int | None]) -> list[int]:
     first_of_stage: dict[int | None, int] = {}
     for time in report.ranks:
         first_of_stage.setdefault(time.stage, time.rank)
-    wanted = [max(report.ranks, key=lambda time: time.step_us).rank]
+    wanted = [leading_rank(report)]
     wanted += [rank for rank in outliers if rank is not None]
     wanted += [finding.place.rank for finding in report.findings if finding.place]
     wanted += [straggler.rank for straggler in report.stragglers[:2]]

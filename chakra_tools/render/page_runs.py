@@ -1,4 +1,4 @@
-"""The runs that a page's timeline can show: as profiled, as replayed, and without the profiler."""
+"""The runs that a page's timeline can show: as measured, as replayed, and without the profiler."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import numpy as np
 from chakra_tools.analysis.activity import IDLE, Activity
 from chakra_tools.analysis.critical_path import path_in_window
 from chakra_tools.analysis.typical_step import Replayed
-from chakra_tools.model.kinds import NO_ROW
-from chakra_tools.model.tables import Array
+from chakra_tools.model.kinds import NO_ROW, EdgeKind
+from chakra_tools.model.tables import Array, positions_in
+from chakra_tools.replay.measured import measured_schedule
 from chakra_tools.replay.retiming import event_times
-from chakra_tools.replay.run import Run, window_of
+from chakra_tools.replay.run import Run, profiled_window, window_of
 
 _MOST_LEGS = 400
 
@@ -30,11 +31,12 @@ class Leg(NamedTuple):
 class ShownRun:
     """Times count from the first rank's start."""
 
-    def __init__(self, label: str, run: Run, step_index: int | None) -> None:
+    def __init__(self, label: str, run: Run, step_index: int | None, is_measured: bool = False) -> None:
         self.label = label
         self.job = run.job
         self.step_index = step_index
-        self.schedule = run.schedule()
+        self.is_measured = is_measured
+        self.schedule = measured_schedule(run.job) if is_measured else run.schedule()
         self.activity = Activity(Replayed(run.job, self.schedule))
 
     @cached_property
@@ -62,8 +64,8 @@ class ShownRun:
     @cached_property
     def step_bounds(self) -> Array:
         """By rank index: when the first step starts, and each step ends."""
-        window = window_of(self.job, self.schedule)
-        return np.cumsum(np.concatenate([window.first_start, window.steps], axis=1), axis=1)
+        window = profiled_window(self.job) if self.is_measured else window_of(self.job, self.schedule)
+        return window.bounds
 
     @cached_property
     def last_to_arrive(self) -> Array:
@@ -76,10 +78,32 @@ class ShownRun:
         last_ranks[members.comm_op] = job.nodes.rank_index(job.comm_ops.node[last])[members.of_member]
         return last_ranks
 
+    def arrivals(self, collective: int) -> list[tuple[int, int]]:
+        """Return each member's rank, and how long before the last member it arrived. The earliest comes first."""
+        job = self.job
+        members = job.collectives.comm_op[job.collectives.first[collective] : job.collectives.first[collective + 1]]
+        arrival = self.schedule.arrival[members]
+        by_rank = zip(job.ranks_of(job.comm_ops.node[members]), (arrival.max() - arrival).tolist(), strict=True)
+        return sorted(by_rank, key=lambda member: -member[1])
+
+    def awaited_by(self, syncs: Array) -> Array:
+        """Return, for each sync, the device work that it waits for and that ends last, or NO_ROW."""
+        edges = self.job.edges
+        waits = edges.of_kind(EdgeKind.HOST_WAIT)
+        waits = waits[np.argsort(self.schedule.end[edges.source[waits]], kind="stable")]
+        positions = positions_in(syncs, edges.target[waits])
+        awaited = np.full(len(syncs), NO_ROW)
+        awaited[positions[positions != NO_ROW]] = edges.source[waits[positions != NO_ROW]]
+        return awaited
+
     def event_times(self, rows: Array) -> tuple[Array, Array]:
         """Return the start and the end of each row."""
         indexes = self.job.nodes.rank_index(rows)
-        start, length = event_times(self.schedule, np.unique(indexes).tolist())
+        if self.is_measured:
+            start = self.job.nodes.start
+            length = self.job.nodes.length
+        else:
+            start, length = event_times(self.schedule, np.unique(indexes).tolist())
         return start[rows] + self.job.offsets[indexes], (start + length)[rows] + self.job.offsets[indexes]
 
     def strip(self, index: int, most: int) -> tuple[Array, Array]:
@@ -96,12 +120,3 @@ class ShownRun:
             kinds = kinds[np.searchsorted(moments.start, times + (end - start) // (2 * most), side="right") - 1]
         changes = np.append(True, np.diff(kinds) != 0)
         return np.append(times[changes], end), np.append(kinds[changes], IDLE)
-
-
-def as_profiled(times: Array, replayed: Array, measured: Array) -> Array:
-    """Shift replayed `times` as far as the events around them are shifted. Both arrays hold one rank's event starts."""
-    if not len(replayed):
-        return times
-    order = np.argsort(replayed, kind="stable")
-    moved = times + np.interp(times, replayed[order], (measured - replayed)[order])
-    return np.maximum.accumulate(np.rint(moved).astype(np.int64))

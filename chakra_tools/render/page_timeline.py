@@ -17,14 +17,16 @@ from chakra_tools.model.kinds import CPU_DEVICE, FILLERS, NO_ROW, Role
 from chakra_tools.model.tables import Array, is_any_of, positions_in
 from chakra_tools.notes import Notes
 from chakra_tools.render.page_events import chosen_events
-from chakra_tools.render.page_runs import ShownRun, as_profiled
+from chakra_tools.render.page_runs import ShownRun
 from chakra_tools.render.work_sections import tidy_shapes
+from chakra_tools.replay.measured import is_traced
 from chakra_tools.replay.run import Run
 from chakra_tools.text import rank_list, short
 
 _MOST_EVENTS = 150_000
 _FEWEST_EVENTS = 1000
 _MOST_CHANGES = 60_000
+_MOST_ARRIVALS = 240_000
 _COARSE_STRIP = 150
 _MOST_BYTES = 7_500_000
 _TEXT_BUDGET = 1_200_000
@@ -46,7 +48,9 @@ def timeline_of(
 ) -> Timeline:
     """Return the timeline of one step, or of the whole window. A rank that is only a link's target has just a strip."""
     job = run.job
-    runs = [ShownRun("replayed", run, step_index)]
+    runs = [ShownRun("predicted" if job.changes else "replayed", run, step_index)]
+    if is_traced(job):
+        runs.insert(0, ShownRun("profiled", run, step_index, is_measured=True))
     if report.unprofiled_step_us is not None:
         runs.append(ShownRun("without the profiler", without_profiler(run, None, Notes()).run, step_index))
     index_of = {rank: index for index, rank in enumerate(job.ranks)}
@@ -64,12 +68,22 @@ def timeline_of(
     budget = _MOST_EVENTS
     while True:
         rows, left_out = chosen_events(job, drawn_indexes, needed, step_index, budget)
+        awaited = np.concatenate([shown.awaited_by(rows) for shown in runs])
+        rows = np.union1d(rows, awaited[awaited != NO_ROW])
         writer = _Writer(report, job, runs, rows, room=budget / _MOST_EVENTS)
         data = writer.data(set(linked_ids), drawn_indexes)
         size = _size_of(data)
         if size <= _MOST_BYTES or budget < _FEWEST_EVENTS:
             return Timeline(data, _limits(len(drawn), len(job.ranks), left_out, runs[0]))
         budget = int(budget * min(0.9, _MOST_BYTES / size))
+
+
+def leading_rank(report: Report) -> int:
+    """Return the rank that the timeline opens on: one that is slow, or else the one with the longest step."""
+    for finding in report.findings:
+        if finding.slow_ranks:
+            return finding.slow_ranks.ranks[0]
+    return max(report.ranks, key=lambda time: time.step_us).rank
 
 
 def _size_of(data: dict[str, Any]) -> int:
@@ -88,7 +102,7 @@ def _limits(drawn: int, ranks: int, events: int, run: ShownRun) -> list[str]:
         )
     if legs := len(run.all_legs) - len(run.legs):
         lines.append(f"The critical path skips its {legs:,} shortest legs.")
-    if ranks > 1 and (len(run.job.steps) == 1 or run.step_index == 0):
+    if ranks > 1 and not run.is_measured and (len(run.job.steps) == 1 or run.step_index == 0):
         lines.append(
             "Here each rank starts when it did. The tables play this step behind itself, without that skew, so their "
             "waiting and their critical path can lie on other ranks."
@@ -115,7 +129,8 @@ class _Writer:
         self.texts: dict[str, int] = {"": 0}
         self.times = [run.event_times(rows) for run in runs]
         self.bounds = np.searchsorted(rows, job.nodes.first).tolist()
-        self.measured = job.start_in_rank[rows] + job.offsets[job.nodes.rank_index(rows)]
+        self.collective_of = np.full(len(job.comm_ops), NO_ROW)
+        self.collective_of[job.collectives.comm_op] = job.collectives.of_member
 
     def data(self, linked: set[int], drawn: list[int]) -> dict[str, Any]:
         job = self.job
@@ -125,24 +140,21 @@ class _Writer:
         most = int(self.room * _MOST_CHANGES) // len(drawn) + 1
         strips = [{i: run.strip(i, most if i in drawn else _COARSE_STRIP) for i in indexes} for run in self.runs]
         runs = [self._run(run, times, strip) for run, times, strip in zip(self.runs, self.times, strips, strict=True)]
-        if job.changes:
-            runs[0]["label"] = "predicted"
-        elif job.is_ours.all():
-            times = self.measured, self.measured + nodes.length[rows]
-            runs.insert(0, self._run(self.runs[0], times, strips[0], is_measured=True) | {"label": "profiled"})
+
         lanes, lane_of = np.unique(nodes.lane[rows], return_inverse=True)
         ids = [nodes.ids[index][rows[self._of_rank(index)] - nodes.first[index]] for index in indexes]
         data = {
             "tickUs": _TICK / 1000,
             "steps": job.steps.numbers,
             "shownStep": self.runs[0].step_index,
-            "slowest": max(self.report.ranks, key=lambda time: time.step_us).rank,
+            "slowest": leading_rank(self.report),
             "ranks": [
                 {"rank": job.ranks[i], "stage": self.report.ranks[i].stage, "whole": i in drawn} for i in indexes
             ],
             "lanes": [self._lane(lane) for lane in lanes.tolist()],
             "id": _differences(np.concatenate(ids).astype(np.int64) & ((1 << 52) - 1)),  # exact in JavaScript
             "lane": _differences(lane_of),
+            "stepOf": _differences(job.steps.of_node[rows].astype(np.int64)),
             "name": self._numbered(nodes.name[rows], nodes.names.__getitem__),
             "kind": self._kinds().tolist(),
             "detail": self._details(),
@@ -195,8 +207,7 @@ class _Writer:
         job = self.job
         events = np.flatnonzero(self.job.is_comm[self.rows])
         comm_ops = np.searchsorted(job.comm_ops.node, self.rows[events])
-        collective = np.full(len(job.comm_ops), NO_ROW)
-        collective[job.collectives.comm_op] = job.collectives.of_member
+
         described = {group.name: group.description for info in job.infos for group in info.groups}
         groups = {
             name: f"{name} {described.get(name, '')}".strip()
@@ -214,36 +225,21 @@ class _Writer:
                 direction = "to" if record.kind == "send" else "from"
                 kind += f" {direction} rank {record.peer}"
             texts = (self.texts.setdefault(text, len(self.texts)) for text in (kind, groups[record.group]))
-            entries.append([event, *texts, record.bytes, int(collective[comm_op]), bool(record.batch)])
+            entries.append([event, *texts, record.bytes, int(self.collective_of[comm_op]), bool(record.batch)])
         return entries
 
-    def _run(
-        self,
-        run: ShownRun,
-        times: tuple[Array, Array],
-        strips: dict[int, tuple[Array, Array]],
-        is_measured: bool = False,
-    ) -> dict[str, Any]:
-        """The profiled run borrows its outlines, its waiting and its critical path from the replay."""
+    def _run(self, run: ShownRun, times: tuple[Array, Array], strips: dict[int, tuple[Array, Array]]) -> dict[str, Any]:
         job = self.job
         start = _ticks(times[0])
         end = _ticks(times[1])
-
-        def shown(index: int, replayed: Array) -> Array:
-            if not is_measured:
-                return _ticks(replayed)
-            of_rank = self._of_rank(index)
-            is_event = ~is_any_of(job.nodes.role[self.rows[of_rank]], *FILLERS)
-            return _ticks(as_profiled(replayed, self.times[0][0][of_rank][is_event], self.measured[of_rank][is_event]))
-
         comm_ops = np.searchsorted(job.comm_ops.node, self.rows[job.is_comm[self.rows]])
         last = np.append(job.ranks, NO_ROW)[run.last_to_arrive[comm_ops]]
         leg_events = positions_in(self.rows, np.array([leg.row for leg in run.legs])).tolist()
-        legs = []
-        for leg, event in zip(run.legs, leg_events, strict=True):
-            rank_index = int(job.nodes.rank_index(np.array(leg.row)))
-            leg_start, leg_end = shown(rank_index, np.array([leg.start, leg.end])).tolist()
-            legs.append([event, leg.nodes, leg_start, leg_end])
+        legs = [
+            [event, leg.nodes, *_ticks(np.array([leg.start, leg.end])).tolist()]
+            for leg, event in zip(run.legs, leg_events, strict=True)
+        ]
+        awaited = positions_in(self.rows, run.awaited_by(self.rows))
         return {
             "label": run.label,
             "start": _differences(start),
@@ -251,7 +247,24 @@ class _Writer:
             "waiting": _ticks(run.schedule.waiting[comm_ops]).tolist(),
             "transfer": _ticks(run.schedule.timing.transfer[comm_ops]).tolist(),
             "last": last.tolist(),
+            "arrivals": self._arrivals(run, comm_ops),
+            "awaited": {int(sync): int(awaited[sync]) for sync in np.flatnonzero(awaited != NO_ROW)},
             "legs": legs,
-            "strips": [[_differences(shown(index, at)), kinds.tolist()] for index, (at, kinds) in strips.items()],
-            "steps": [_differences(shown(index, run.step_bounds[index])) for index in strips],
+            "strips": [[_differences(_ticks(at)), kinds.tolist()] for at, kinds in strips.values()],
+            "steps": [_differences(_ticks(run.step_bounds[index])) for index in strips],
         }
+
+    def _arrivals(self, run: ShownRun, comm_ops: Array) -> dict[int, list[int]]:
+        """Return, by collective, its ranks and then how many ticks early each is.
+
+        Where there is no room for all, those with the longest waits go first.
+        """
+        longest_waits_first = comm_ops[np.argsort(-run.schedule.waiting[comm_ops], kind="stable")]
+        room = int(self.room * _MOST_ARRIVALS) // len(self.runs)
+        by_collective = {}
+        for collective in dict.fromkeys(self.collective_of[longest_waits_first].tolist()):
+            if collective != NO_ROW and room > 0:
+                ranks, early_ns = zip(*run.arrivals(collective), strict=True)
+                by_collective[collective] = [*ranks, *_ticks(np.array(early_ns)).tolist()]
+                room -= len(ranks)
+        return by_collective

@@ -66,6 +66,7 @@ class Plot:
     x: Axis
     y: Axis
     series: list[Series]
+    remark: str = ""
 
     def __post_init__(self) -> None:
         dots = [dot for series in self.series for dot in series.dots]

@@ -8,12 +8,17 @@ from chakra_tools.analysis.findings import WORTH_SAYING
 from chakra_tools.analysis.report import Report, Trust
 from chakra_tools.render.section import FOLDED_ROWS, time_of
 from chakra_tools.render.sections import sections
-from chakra_tools.text import Table, percent, rank_list
+from chakra_tools.text import Table, percent
 
-NO_FINDINGS = f"No what-if that was tried would save more than {WORTH_SAYING:.1%} of the step."
 _MOST_NOTES = 30
 _MOST_RANKS = 16
 _MOST_STEPS = 20
+
+
+def no_findings(report: Report) -> str:
+    if report.verdict.unexplained_share == 1:
+        return "No what-if means anything for this step."
+    return f"No what-if that was tried would save more than {WORTH_SAYING:.1%} of the step."
 
 
 def headline(report: Report) -> str:
@@ -21,22 +26,30 @@ def headline(report: Report) -> str:
 
 
 def _which_steps(report: Report) -> str:
-    chosen = report.of_steps
+    number = report.of_steps[0]
     count = len(report.steps)
     verb = "predicted" if report.trust.changes else "traced"
     if count == 1:
-        return f"step {chosen[0]}, the only step {verb}"
-    if len(chosen) == 1:
-        return f"step {chosen[0]}; {count:,} steps were {verb}"
-    return f"the mean of steps {rank_list(chosen)}; {count:,} steps were {verb}"
+        return f"step {number}, the only step {verb}"
+    return f"step {number}; {count:,} steps were {verb}"
+
+
+def measured_line(report: Report) -> str:
+    if not report.why_measured_differs:
+        return ""
+    return (
+        f"That is its time in a steady run. In the trace, and so in the tables, it takes "
+        f"{time_of(report.measured_step_us)}: {report.why_measured_differs}."
+    )
 
 
 def profiler_line(report: Report) -> str:
     if report.unprofiled_step_us is None:
         return ""
+    subject = "the run that this is predicted from" if report.trust.changes else "this run"
     return (
-        "Warning: the profiler slowed this run. Without it a step would take about "
-        f"{time_of(report.unprofiled_step_us)}. The findings are of that step; the tables are as profiled."
+        f"Warning: the profiler slowed {subject}. Without it a step would take about "
+        f"{time_of(report.unprofiled_step_us)}. The findings are of that step; the tables include the profiler."
     )
 
 
@@ -66,8 +79,7 @@ def summary(report: Report) -> Iterator[str]:
     yield report.verdict.text
     yield ""
     yield headline(report)
-    if warning := profiler_line(report):
-        yield warning
+    yield from filter(None, (measured_line(report), profiler_line(report)))
     yield ""
     yield "Findings (predictions)"
     for number, finding in enumerate(report.findings, 1):
@@ -75,7 +87,7 @@ def summary(report: Report) -> Iterator[str]:
         yield from (f"     warning: {warning}" for warning in finding.warnings)
         yield f"     {finding.command}".replace("\n", "\\n")
     if not report.findings:
-        yield NO_FINDINGS
+        yield no_findings(report)
 
 
 def as_text(report: Report) -> Iterator[str | Table]:

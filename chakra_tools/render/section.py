@@ -63,6 +63,7 @@ class Section:
     rows: list[Sequence[str]]
     places: list[NodeRef | int | None] = field(default_factory=list)  # for each row: an event, or a rank
     bar_column: int | None = None  # a page draws its values as bars
+    is_change: bool = False  # they are then gains and losses, in two colours
     left_out: int = 0
     footer: Sequence[str] = ()
 

@@ -78,7 +78,7 @@ def _ranks(report: Report, most: int) -> Section:
 
     lead = "The parts add up to the step."
     if not all(traffic.waiting_known for traffic in report.collectives):
-        lead += " Some peers were not traced, so communication includes an unknown time of waiting for them."
+        lead += " Some peers have no graph, so communication includes an unknown time of waiting for them."
     if len(shown) < len(times):
         lead += " Shown: the ranks with the least and the most exposed communication."
     means = [fmean(column) for column in zip(*map(figures, times), strict=True)]
@@ -102,7 +102,7 @@ def _phases(report: Report) -> Section:
     if any(phase.phase == "bubble" for phase in report.phases):
         lead += " The pipeline's bubble is the time in which a rank only waits for another stage."
     if not report.has_backward:
-        lead += " This trace has no backward pass."
+        lead += " This job has no backward pass."
     return Section(
         key="phases",
         title="Phases",
@@ -115,27 +115,32 @@ def _phases(report: Report) -> Section:
 
 
 def _steps(report: Report) -> Section:
-    return Section(
+    section = Section(
         key="steps",
         title="Each step",
         lead="On the slowest rank, from the end of the step before. The first counts from its own start.",
-        header=("step", "profiled", "simulated"),
+        header=("step", "profiled", "predicted" if report.trust.changes else "simulated"),
         rows=[
             (Figure(str(step.step), step.step), time_of(step.profiled_us), time_of(step.simulated_us))
             for step in report.steps
         ],
         bar_column=2,
     )
+    return section.without_column("profiled") if report.trust.changes else section
 
 
 def _path(report: Report) -> Section:
     path = report.critical_path
     kinds = ("host", "compute", "communication", "stall")
     mix = ", ".join(f"{sum(part.share for part in path if part.kind == kind):.0%} {kind}" for kind in kinds)
+    lead = f"Through the slowest rank's step: {mix}."
+    before_us = (report.measured_step_us or 0) - sum(part.time_us for part in path)
+    if before_us > 0.01 * report.step_us:
+        lead += f" It begins {time_of(before_us)} into that step, where its first rank's trace does."
     return Section(
         key="path",
         title="The critical path",
-        lead=f"Through the slowest rank's step: {mix}.",
+        lead=lead,
         header=("operator", "kind", "time", "share", "ranks"),
         rows=[
             (part.operator, part.kind, time_of(part.time_us), share_of(part.share), short(rank_list(part.ranks), 24))
@@ -181,7 +186,7 @@ def _costs(traffic: GroupTraffic) -> list[Figure]:
 def _collectives(report: Report) -> Section:
     lead = "By group and type; figures are for one rank, on average."
     if not all(traffic.waiting_known for traffic in report.collectives):
-        lead += " Where peers were not traced, the transfer includes waiting for them."
+        lead += " Where peers have no graph, the transfer includes waiting for them."
     rows: list[Sequence[str]] = []
     for traffic in report.collectives:
         amounts = [count_of(traffic.ranks or None), count_of(traffic.calls), size_of(traffic.bytes)]
@@ -234,6 +239,28 @@ def _syncs(report: Report) -> Section:
     return section if any(sync.source for sync in syncs) else section.without_column("source")
 
 
+def _pauses(report: Report) -> Section:
+    return Section(
+        key="pauses",
+        title="Host pauses",
+        lead="One-off stops, in any step. They are not the cost of the event that they fell in. "
+        "Python's garbage collector is the usual cause; `capture` records when it runs.",
+        header=("within", "rank", "step", "cause", "time"),
+        rows=[
+            (
+                pause.within or "no event",
+                Figure(str(pause.rank), pause.rank),
+                NONE if pause.step is None else Figure(str(pause.step), pause.step),
+                pause.cause,
+                time_of(pause.time_us),
+            )
+            for pause in report.host_pauses
+        ],
+        places=[pause.place or pause.rank for pause in report.host_pauses],
+        bar_column=4,
+    )
+
+
 def sections(report: Report, most_ranks: int) -> list[Section]:
     all_sections = [
         _ranks(report, most_ranks),
@@ -244,6 +271,7 @@ def sections(report: Report, most_ranks: int) -> list[Section]:
         _collectives(report),
         _message_sizes(report),
         _syncs(report),
+        _pauses(report),
         *work_sections(report, most_ranks),
     ]
     return [section for section in all_sections if section.rows]

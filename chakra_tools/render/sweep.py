@@ -30,6 +30,22 @@ def setting(point: Point, axis: str) -> str:
     return value if isinstance(value, str) else Figure(f"{value:,.10g}", value)
 
 
+def fixed_settings(sweep: Sweep) -> str:
+    """Say what is the same at every point."""
+    first = sweep.points[0]
+    fixed = [
+        described(first, axis)
+        for axis in AXIS_NAMES
+        if getattr(first, axis) is not None and len({getattr(point, axis) for point in sweep.points}) == 1
+    ]
+    return f"At every point: {', '.join(fixed)}." if fixed else ""
+
+
+def described(point: Point, axis: str) -> str:
+    value = setting(point, axis)
+    return value if axis == "gpu" else f"{value} {AXIS_NAMES[axis]}"
+
+
 def section_of(sweep: Sweep) -> Section:
     axes = [axis for axis in AXIS_NAMES if axis in ("gpu", "ranks", *sweep.axes)]
     has_memory = any(point.peak_bytes is not None for point in sweep.points)

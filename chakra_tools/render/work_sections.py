@@ -40,7 +40,7 @@ def _limits_text(limits: Limits | None) -> str:
     peaks = "".join(f"{rate:,g} {dtype} TFLOP/s, " for dtype, rate in limits.tflops.items())
     text = f"{limits.gpu} peaks at {peaks}{limits.tb_per_s:g} TB/s."
     if limits.flop_utilisation is None:
-        return f"{text} Model FLOP utilisation is unknown: the trace lacks the shapes of its matmuls."
+        return f"{text} Model FLOP utilisation is unknown, since the FLOPs of most of its matmuls are."
     bound = "at least " if (limits.flops_known_share or 0) < _NEARLY_ALL else ""
     return f"{text} Model FLOP utilisation is {bound}{100 * limits.flop_utilisation:.3g}%, recomputation included."
 
@@ -114,9 +114,9 @@ def fullest_first(ranks: list[RankMemory]) -> list[RankMemory]:
 def memory_line(fullest: RankMemory) -> str:
     text = f"Rank {fullest.rank} needs the most, {at_least(size_of(fullest.peak_bytes), fullest.at_least)}"
     text += f", {_FOUND_BY[fullest.found_by or '']}."
-    if fullest.fits is None or fullest.capacity_bytes is None:
+    if fullest.capacity_bytes is None:
         return text
-    verb = "fits" if fullest.fits else "does not fit"
+    verb = {True: "fits", False: "does not fit", None: "may not fit"}[fullest.fits]
     return f"{text} It {verb} the {size(fullest.capacity_bytes)} that its GPU has for tensors."
 
 

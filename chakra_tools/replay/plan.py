@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chakra_tools.model.job import Graphs
+from chakra_tools.model.job import Graphs, Job
 from chakra_tools.model.kinds import NO_ROW, EdgeKind
 from chakra_tools.model.tables import Array, Collectives, Table, rows_where
 from chakra_tools.replay.loops import run_loop, sort_rows
@@ -55,6 +55,9 @@ def make_plan(graphs: Graphs, collectives: Collectives, order_edges: Links | Non
         counted &= edges.kind != int(EdgeKind.ORDER)
     chainable = nodes.on_host & ~graphs.is_comm
     starts_a_row, with_parent = _row_starts(graphs, chainable, counted, extra_links[1])
+    if isinstance(graphs, Job) and graphs.steps.marked_by != "window":  # so that a step can be released on its own
+        of_node = graphs.steps.of_node
+        starts_a_row[edges.target[of_node[edges.source] != of_node[edges.target]]] = True
     chain_heads = rows_where(starts_a_row & chainable)
     unchained = rows_where(~chainable)
 

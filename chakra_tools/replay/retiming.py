@@ -100,7 +100,7 @@ def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
     for info, offset, length_ns in zip(infos, job.offsets.tolist(), rank_lengths.tolist(), strict=True):
         info.account = msgspec.structs.replace(info.account, changes=changes)
         if changes:  # the measured step is no longer this job's
-            info.profiling = msgspec.structs.replace(info.profiling, unprofiled_step=None)
+            info.profiling = msgspec.structs.replace(info.profiling, unprofiled_step=None, collections=())
         if info.origin is not None:
             info.origin = zero + offset
             info.profiled = length_ns
@@ -117,13 +117,13 @@ def as_measured(job: Job, schedule: Schedule, changes: list[str]) -> Graphs:
 def _rescale_overhead(job: Job, schedule: Schedule, infos: tuple[Info, ...]) -> None:
     """Scale the profiler's cost as the rest of the host's work was scaled."""
     nodes = job.nodes
-    for info, before, rows in zip(infos, job.infos, nodes.by_rank, strict=True):
+    for info, rows in zip(infos, nodes.by_rank, strict=True):
         if info.overhead.event:
             host = nodes.on_host[rows]
             ratio = float(schedule.timing.work[rows][host].sum()) / max(1.0, float(nodes.duration[rows][host].sum()))
-            share = min(1.0, info.overhead.share * ratio * (before.profiled or 0) / (info.profiled or 1))
+
             event, argument = (round(cost * ratio) for cost in info.overhead[:2])
-            info.overhead = info.overhead._replace(event=event, argument=argument, share=share)
+            info.overhead = info.overhead._replace(event=event, argument=argument)
 
 
 def _closed_again(job: Job, closing: Array) -> Edges:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.model.job import Job
+from chakra_tools.model.step_times import measured_step_ends, step_ends
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Notes
 from chakra_tools.replay.lags import with_lags, without_lags
 from chakra_tools.replay.longest_path import LongestPath
-from chakra_tools.replay.periods import Periods, step_ends, time_steps
+from chakra_tools.replay.periods import Periods, time_steps
 from chakra_tools.replay.plan import ReplayPlan, make_plan
 from chakra_tools.replay.schedule import Replayer, Schedule, StartTimes
 from chakra_tools.replay.timing import Timing, measured_timing
@@ -25,6 +26,11 @@ class Window(NamedTuple):
     lengths: Array  # by rank index: from its own start to its last node
     steps: Array  # by rank index and step: from the end of the step before, or else from the step's start
     first_start: Array  # a column of when each rank's first step starts
+
+    @property
+    def bounds(self) -> Array:
+        """By rank index: when the first step starts, and each step ends."""
+        return np.cumsum(np.concatenate([self.first_start, self.steps], axis=1), axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,24 +70,25 @@ def baseline_of(job: Job) -> Baseline:
     run = measured_run(job)
     notes = Notes()
     schedule = run.schedule()
-    return Baseline(Run(job, with_lags(schedule, notes), run.plan), window_of(job, schedule), notes)
+    return Baseline(with_its_lags(run, schedule, notes), window_of(job, schedule), notes)
+
+
+def with_its_lags(measured: Run, schedule: Schedule, notes: Notes) -> Run:
+    return replace(measured, timing=with_lags(schedule, notes))
 
 
 def window_of(job: Job, schedule: Schedule) -> Window:
-    ends = step_ends(job, schedule.end[job.steps.tails], schedule.timing.work)
+    ends = step_ends(job, job.steps, schedule.end[job.steps.tails], schedule.timing.work)
     first_start = _first_starts(job, schedule.start, job.offsets)
     return Window(schedule.rank_ends() - job.offsets, np.diff(ends, axis=1, prepend=first_start), first_start)
 
 
-def profiled_steps(job: Job) -> Array:
-    """Return the same as `Window.steps`, from the measured times alone."""
-    nodes = job.nodes
-    tails = job.steps.tails
-    measured = np.where(nodes.on_host[tails], nodes.start[tails] + nodes.duration[tails], nodes.end(tails))
-    ends = step_ends(job, measured, nodes.duration)
-    on_host = np.where(job.steps.end < 1 << 62, job.steps.end, 0)  # a last node that blocks does not show its end
-    starts = _first_starts(job, nodes.start.take, np.zeros_like(job.offsets))
-    return np.diff(np.maximum(ends, on_host), axis=1, prepend=starts)
+def profiled_window(job: Job) -> Window:
+    """Return the same as `window_of`, from the measured times alone."""
+    starts = _first_starts(job, job.nodes.start.take, np.zeros_like(job.offsets))
+    steps = np.diff(measured_step_ends(job, job.steps), axis=1, prepend=starts)
+    lengths = np.array([info.profiled or 0 for info in job.infos])
+    return Window(lengths, steps, first_start=starts + job.offsets[:, None])
 
 
 def _first_starts(job: Job, start_of: Callable[[Array], Array], rank_start: Array) -> Array:

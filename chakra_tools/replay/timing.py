@@ -44,7 +44,7 @@ def measured_timing(job: Job) -> Timing:
         length = nodes.length[comm_ops.node]
         duration = nodes.duration[comm_ops.node]
         measured = np.where(comm_ops.carrier == NO_ROW, np.minimum(length, duration), length)
-        transfer = np.maximum(0, measured - _measured_waiting(job, carrier))
+        transfer = np.maximum(0, measured - measured_waiting(job))
         if not job.changes:  # a prediction's transfers end when they are done
             end_when_done(job, work, transfer)
     else:
@@ -54,14 +54,14 @@ def measured_timing(job: Job) -> Timing:
     return Timing(work, transfer, np.zeros(len(job.edges), np.int32), lead, np.zeros_like(lead))
 
 
-def _measured_waiting(job: Job, carrier: Array) -> Array:
+def measured_waiting(job: Job) -> Array:
     """Return how long each comm op waited for its peers. A batch has one kernel, which waits for all of them."""
     comm_ops = job.comm_ops
     collectives = job.collectives
     arrival = job.offsets[job.nodes.rank_index(comm_ops.node)] + job.nodes.start[comm_ops.node]
     of_members = arrival[collectives.comm_op]
     last_peer = np.maximum(of_members[collectives.last_needed], of_members[collectives.first[collectives.of_member]])
-    kernel = positions_in(comm_ops.node, carrier)
+    kernel = positions_in(comm_ops.node, comm_ops.carrier)
     kernel = np.where(kernel == NO_ROW, np.arange(len(comm_ops)), kernel)
     all_there = np.zeros(len(comm_ops), np.int64)
     np.maximum.at(all_there, kernel[collectives.comm_op], last_peer)

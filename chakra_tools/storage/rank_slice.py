@@ -12,7 +12,7 @@ from chakra_tools.model.copy_ranks import copy_ranks
 from chakra_tools.model.job import Graphs
 from chakra_tools.model.kinds import NO_ROW, EdgeKind, Role
 from chakra_tools.model.node_order import topological_rows
-from chakra_tools.model.overhead import estimate_overhead
+from chakra_tools.model.overhead import EventTimes, estimate_overhead
 from chakra_tools.model.rank_columns import COLUMN_TYPES, RankColumns
 from chakra_tools.model.tables import NO_COLLECTIVES, Array, Nodes, is_any_of
 from chakra_tools.replay.longest_path import LongestPath
@@ -68,13 +68,11 @@ def slice_rank(graphs: Graphs, rank_index: int) -> tuple[RankColumns, NodeTimes]
         columns.blocks[key] = values.astype(COLUMN_TYPES[key]).tobytes()
 
     times = NodeTimes(_exclusive_times(nodes)[order].tolist(), _replayed_ends(rank)[order].tolist())
-    columns.info.overhead = estimate_overhead(
-        columns.info,
-        operators,
-        columns.column("operator"),
-        exclusive_ns=times.exclusive,
-        kernel_ns=nodes.length[costs.node[costs.kernel != NO_ROW]].tolist(),
-    )
+
+    def times_of(row: int) -> EventTimes:
+        return EventTimes(int(nodes.start[order[row]]), int(nodes.length[order[row]]), times.exclusive[row])
+
+    columns.info.overhead = estimate_overhead(columns.info, operators, columns.column("operator"), times_of)
     return columns, times
 
 

@@ -103,7 +103,7 @@ class _Reader:
                     self.allocation(_start_of(event.ts, exact), event.args)
                 continue
             args = event.args or no_args
-            kind = self.kinds.get(event.cat) or self.classify(event.cat, args)
+            kind = self.kinds.get(event.cat) or self.classify(event.cat, event.pid, args)
             if kind is _NOT_WORK:
                 if event.cat == "python_function":
                     self.trace.frames += 1
@@ -175,7 +175,9 @@ class _Reader:
         self.names[name] = name or "", (name or "").startswith(_SPAN_PREFIXES)
         return self.names[name]
 
-    def classify(self, category: str | None, args: Args) -> str:
+    def classify(self, category: str | None, pid: object, args: Args) -> str:
+        if category is None and pid == "CPU functions":  # as torch.autograd.profiler exported them before Kineto
+            return ev.OPERATOR
         lower = (category or "").lower()
         kind = _CATEGORIES.get(lower) or (_CALL if lower.endswith(("_runtime", "_driver")) else None)
         if kind is not None:

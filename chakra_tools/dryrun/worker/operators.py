@@ -155,7 +155,6 @@ class OperatorTable:
             bytes=_bytes_moved(operator, named, outputs),
             dtype=str(dtype).removeprefix("torch."),
             uses_tf32=dtype == torch.float32 and backend.fp32_precision == "tf32",
-            is_causal=bool(named.get("is_causal")),
             tensors=len(tensors),
             elements=max((tensor.numel() for tensor in tensors), default=0),
             is_strided=_is_strided(operator, tensors),

@@ -16,6 +16,20 @@ function writeAddress() {
   history.replaceState(null, "", "#" + given.map((part) => part.join("=")).join("&"));
 }
 
+// A link into the timeline first notes where the reader was, so that Back returns there.
+const focusables = () => $$("a, canvas.heat").filter((one) => !one.closest("#details"));
+
+function rememberPlace(origin = document.activeElement) {
+  clearTimeout(addressTimer);
+  history.replaceState(viewer.contains(origin) ? null : { scrollY, focus: focusables().indexOf(origin) }, "");
+}
+
+function returnToPlace() {
+  const { scrollY: top, focus } = history.state;
+  focusables()[focus]?.focus({ preventScroll: true });
+  scrollTo({ top });
+}
+
 function setView(from, to) {
   const [first, last] = state.run.whole;
   const margin = (last - first) * 0.01;
@@ -53,6 +67,7 @@ function fitSelection() {
 }
 
 function goTo(event) {
+  if (!isInChosenStep(event)) chooseStep("");
   select(event);
   fitSelection();
   scrollToLane(laneOf[event].canvas);
@@ -76,6 +91,7 @@ function chooseStep(number) {
   const place = data.steps.indexOf(number === "" ? NaN : Number(number));
   $("#step").value = state.step = place < 0 || data.shownStep !== null ? "" : number;
   fit(...(state.step === "" ? state.run.whole : spanOfStep(place)), 0.01);
+  search();
 }
 
 function chooseRun(place) {
@@ -101,10 +117,18 @@ function moveSelection(along, down) {
   scrollToLane(laneOf[event].canvas);
 }
 
+// So that "all-reduce" finds all_reduce and AllReduce.
+const plainly = (text) => text.toLowerCase().replace(/[-_\s]/g, "");
+
+function isInChosenStep(event) {
+  return state.step === "" || data.steps[data.stepOf[event]] === Number(state.step);
+}
+
 function search() {
-  const sought = $("#search").value.trim().toLowerCase();
-  const fits = data.texts.map((text) => text.toLowerCase().includes(sought));
-  const events = sought ? [...ids.keys()].filter((event) => fits[data.name[event]] || calls.get(event)?.kind.includes(sought)) : [];
+  const sought = plainly($("#search").value);
+  const fits = data.texts.map((text) => plainly(text).includes(sought));
+  const matches = (event) => fits[data.name[event]] || (calls.has(event) && plainly(calls.get(event).kind).includes(sought));
+  const events = sought ? [...ids.keys()].filter((event) => matches(event) && isInChosenStep(event)) : [];
   state.matches = events.sort((a, b) => state.run.start[a] - state.run.start[b]);
   $("#found").value = sought ? `${events.length.toLocaleString("en")} found${events.length ? "; Enter goes to each" : ""}` : "";
 }
@@ -251,7 +275,12 @@ addEventListener("theme", drawAll);
 addEventListener("resize", drawAll);
 addEventListener("hashchange", () => {
   clearTimeout(addressTimer);
-  readAddress();
+  if (history.state) returnToPlace();
+  else readAddress();
+});
+addEventListener("click", ({ target }) => {
+  const link = target.closest('a[href^="#"]');
+  if (link) rememberPlace(link);
 });
 state.open.add(ranks.get(data.slowest)?.whole ? data.slowest : data.ranks.find((rank) => rank.whole).rank);
 chooseRun(0);

@@ -7,6 +7,7 @@ function sums(differences, scale = 1) {
 }
 
 const ids = sums(data.id);
+data.stepOf = sums(data.stepOf);
 const laneOf = sums(data.lane).map((place) => data.lanes[place]);
 const ranks = new Map(data.ranks.map((rank, place) => [rank.rank, { ...rank, place, lanes: [] }]));
 const LANE_ORDER = ["thread", "stream", "worker"];

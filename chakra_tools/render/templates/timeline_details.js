@@ -3,16 +3,35 @@ function callFacts(event) {
   const { place, kind, group, bytes, collective, isBatch } = calls.get(event);
   const [waiting, transfer] = [state.run.waiting, state.run.transfer].map((times) => duration(times[place] * data.tickUs));
   const isMet = collective >= 0;
-  const twins = state.twins.map((twin) => element("a", { href: `#event=${addressOf(twin)}` }, `${laneOf[twin].rank} `));
+
   return {
     call: kind + (isBatch ? ", in a batch" : ""),
     bytes: bytes < 0 ? "unknown" : byteSize(bytes),
     group: group || "unknown",
-    waiting: isMet ? waiting : "unknown: no peer was traced",
+    waiting: isMet ? waiting : "unknown: no peer has a graph",
     transfer: isMet ? transfer : `at most ${transfer}`,
     "last to arrive": isMet ? `rank ${state.run.last[place]}` : "unknown",
-    "twins, on ranks": twins.length ? element("span", {}, ...twins) : "",
+    "arrivals, before the last": isMet ? arrivalsOf(collective) : "",
   };
+}
+
+// A rank that the timeline draws links to its own part of the collective.
+function arrivalsOf(collective) {
+  const listed = state.run.arrivals[collective];
+  if (!listed) return "left out for room; --step makes some";
+  const count = listed.length / 2;
+  const items = listed.slice(0, count).map((rank, place) => {
+    const early = listed[count + place] * data.tickUs;
+    const twin = state.twins.find((one) => laneOf[one].rank === rank);
+    const label = twin === undefined ? `rank ${rank}` : element("a", { href: `#event=${addressOf(twin)}` }, `rank ${rank}`);
+    return element("span", {}, label, place === count - 1 ? ": last" : `: ${duration(early)}`);
+  });
+  return element("span", { className: "arrivals" }, ...items);
+}
+
+function awaitedBy(sync) {
+  const work = state.run.awaited[sync];
+  return work === undefined ? "" : element("a", { href: `#event=${addressOf(work)}` }, labelOf(work).slice(0, 160));
 }
 
 const legText = (leg) =>
@@ -29,6 +48,7 @@ function showDetails() {
     starts: `${inMs(run.start[event])} ms`,
     lasts: duration(run.end[event] - run.start[event]),
     ...(calls.has(event) ? callFacts(event) : {}),
+    "waits for": awaitedBy(event),
     inputs: operator,
     module,
     source,

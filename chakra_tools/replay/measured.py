@@ -1,0 +1,35 @@
+"""The trace's own times, in the form that a replay gives, so that the same analyses serve both."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from chakra_tools.model.job import Job
+from chakra_tools.model.structure import Waits
+from chakra_tools.replay.run import measured_run
+from chakra_tools.replay.schedule import Schedule, StartTimes
+from chakra_tools.replay.timing import measured_timing, measured_waiting
+
+
+def is_traced(job: Job) -> bool:
+    """Tell whether its times were measured, on a clock that its ranks share."""
+    return bool(job.is_ours.all()) and not job.changes
+
+
+def measured_schedule(job: Job) -> Schedule:
+    """Another tool's graphs have no times of their own to show, so they are replayed."""
+    if not job.is_ours.all():
+        return measured_run(job).schedule()
+    nodes = job.nodes
+    waits = Waits(job)
+    end = nodes.start + np.where(nodes.on_host, nodes.duration, nodes.length)
+    end[waits.rows] = waits.woke + nodes.duration[waits.rows]
+    end += np.repeat(job.offsets, np.diff(nodes.first))
+
+    comm_nodes = job.comm_ops.node
+    arrival = end[comm_nodes] - nodes.length[comm_nodes]
+    transfer = np.maximum(0, nodes.length[comm_nodes] - measured_waiting(job))
+    timing = replace(measured_timing(job), transfer=transfer)
+    return Schedule(job, job.collectives, timing, release=StartTimes(job.offsets), end=end, arrival=arrival)

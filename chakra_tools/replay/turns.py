@@ -1,0 +1,189 @@
+"""How one turn of a step holds up the next, when the step is played again and again.
+
+Each thread and stream starts a turn when it has ended the one before. Where the trace shows the step waiting for
+something else in an earlier step, such as a sync that waits for the last step's kernels, each turn waits for the same
+thing in an earlier turn.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import CPU_DEVICE, NO_ROW, EdgeKind, Role
+from chakra_tools.model.tables import Array, positions_in, rows_where
+from chakra_tools.replay.schedule import NEVER, StartTimes
+from chakra_tools.replay.timing import Timing
+
+_MOST_STEPS_BACK = 8
+
+
+class Carry(NamedTuple):
+    """For each node of a release, what held it up."""
+
+    held_by: Array  # the node of an earlier turn that it waits for
+    earlier_by: Array  # how much earlier that node ended then
+
+
+class _Waits(NamedTuple):
+    """Edges from an earlier turn."""
+
+    target: Array
+    source: Array
+    lag: Array
+    turns_back: Array
+
+
+class Turns:
+    """Methods take the ends of the `watched` nodes, or a list of those with an item for each turn so far."""
+
+    def __init__(self, job: Job, timing: Timing, step_index: int) -> None:
+        nodes = job.nodes
+        steps = job.steps
+        self.together = np.zeros(len(job.ranks), np.int64)
+        is_of_step = steps.of_node[steps.tails] == step_index
+        exits = steps.tails[is_of_step]  # the last nodes of a turn
+        self._exit_count = len(exits)
+        self._ends_step = steps.tail_ends_step[is_of_step]
+        self._rank_of_exit = nodes.rank_index(exits)
+
+        # A queue is a lane in our graphs, and a whole rank in another tool's.
+        lanes = nodes.lanes
+        self._queues = len(lanes.number)
+        queue_of_lane = np.where(
+            job.is_ours[lanes.rank_index], np.arange(self._queues), job.main_lanes[lanes.rank_index]
+        )
+        self._queue_of_exit = queue_of_lane[nodes.lane[exits]]
+        has_exit = np.bincount(self._queue_of_exit, minlength=self._queues) > 0
+
+        entries = _entries(job, step_index)
+        self._entries = entries[has_exit[queue_of_lane[nodes.lane[entries]]]]  # the first nodes of a turn
+        self._queue_of_entry = queue_of_lane[nodes.lane[self._entries]]
+        self._entry_lags = _entry_lags(job, timing, self._entries, step_index)
+
+        self._waits = _waits_for_earlier_steps(job, timing, step_index)
+        self.watched = np.concatenate([exits, self._waits.source])
+        self.reach = int(self._waits.turns_back.max(initial=1))  # how many turns back anything waits
+
+    def after(self, ends: list[Array]) -> StartTimes:
+        """Return the earliest starts of the next turn."""
+        sources, turns_back = self._sources(ends[-1])
+        lags = np.concatenate([self._entry_lags, self._waits.lag])
+        times = np.where(turns_back <= len(ends), _ends_back(ends, sources, turns_back) + lags, 0)
+        return StartTimes(self.together, np.concatenate([self._entries, self._waits.target]), times)
+
+    def carry(self, ends: list[Array]) -> Carry:
+        """Return what held the last turn up."""
+        sources, turns_back = self._sources(ends[-2])
+        return Carry(self.watched[sources], ends[-1][sources] - _ends_back(ends[:-1], sources, turns_back))
+
+    def _sources(self, ends: Array) -> tuple[Array, Array]:
+        """Return, for each entry and each wait, its source's index among `watched`, and how many turns back that is."""
+        last_exit = np.zeros(self._queues, np.int64)
+        order = np.argsort(ends[: self._exit_count], kind="stable")
+        last_exit[self._queue_of_exit[order]] = order
+        sources = np.concatenate([last_exit[self._queue_of_entry], np.arange(self._exit_count, len(self.watched))])
+        return sources, np.concatenate([np.ones(len(self._entries), np.int64), self._waits.turns_back])
+
+    def longest_of_each_rank(self, times: Array) -> Array:
+        return self._greatest(times, np.ones(self._exit_count, dtype=bool))
+
+    def step_end(self, ends: Array) -> Array:
+        """Return, by rank index, when the turn ends."""
+        return self._greatest(ends, self._ends_step)
+
+    def _greatest(self, values: Array, among: Array) -> Array:
+        greatest = np.full(len(self.together), NEVER)
+        np.maximum.at(greatest, self._rank_of_exit[among], values[: self._exit_count][among])
+        return np.where(greatest > 0, greatest, 0)
+
+
+def _ends_back(ends: list[Array], sources: Array, turns_back: Array) -> Array:
+    recent = np.array(ends[-_MOST_STEPS_BACK:])
+    times: Array = recent[-np.minimum(turns_back, len(recent)), sources]
+    return times
+
+
+def _entries(job: Job, step_index: int) -> Array:
+    """Return the step's first node on each lane."""
+    nodes = job.nodes
+    of_node = job.steps.of_node
+    previous = job.previous
+    if len(job.steps) == 1 and job.steps.marked_by == "window":
+        firsts = rows_where(previous == NO_ROW)
+    else:
+        firsts = rows_where((of_node == step_index) & ((previous == NO_ROW) | (of_node[previous] != step_index)))
+    firsts = firsts[(nodes.role[firsts] != Role.END) & _is_serial(job, firsts)]
+
+    # A stall in front of a stream's very first kernel is skipped, since it may be the step before at work.
+    is_skipped = (nodes.role[firsts] == Role.STALL) & ((previous[firsts] == NO_ROW) | (step_index == 0))
+
+    after_skipped = nodes.off_host[positions_in(firsts[is_skipped], previous[nodes.off_host]) != NO_ROW]
+    return np.concatenate([firsts[~is_skipped], after_skipped[nodes.role[after_skipped] != Role.STALL]])
+
+
+def _is_serial(job: Job, rows: Array) -> Array:
+    """A CPU backend's comm ops, and those with no kernel, do not queue behind those of the step before."""
+    nodes = job.nodes
+    is_unqueued = (nodes.role[rows] == Role.MARK) & (nodes.length[rows] == 0)
+    is_serial: Array = ~is_unqueued & (nodes.lanes.device[nodes.lane[rows]] != CPU_DEVICE)
+    return is_serial
+
+
+def _entry_lags(job: Job, timing: Timing, entries: Array, step_index: int) -> Array:
+    """On a stream that is a kernel's usual lag. On the main thread, the last node before the step reaches into it."""
+    steps = job.steps
+    heads = positions_in(job.nodes.off_host, job.stall_before(entries))
+    lags = np.append(timing.queue_lag, 0)[heads]
+    tails = positions_in(steps.tails, job.previous[entries])
+    reaches_in = (tails != NO_ROW) & steps.tail_ends_step[tails] & (steps.of_node[steps.tails[tails]] == step_index - 1)
+    overhang = np.rint(timing.work[steps.tails[tails]] * (1 - steps.tail_inside[tails])).astype(np.int64)
+    entry_lags: Array = lags + np.where(reaches_in, overhang, 0)
+    return entry_lags
+
+
+def _waits_for_earlier_steps(job: Job, timing: Timing, step_index: int) -> _Waits:
+    edges = job.edges
+    of_node = job.steps.of_node
+    crossing = np.zeros(0, np.int32)
+    if step_index:
+        typed = rows_where((edges.kind != int(EdgeKind.PLAIN)) & (edges.kind < int(EdgeKind.ORDER)))
+        typed = typed[of_node[edges.target[typed]] == step_index]
+        source_step = of_node[edges.source[typed]]
+        crossing = typed[(source_step >= max(0, step_index - _MOST_STEPS_BACK)) & (source_step < step_index)]
+    sources = _counterparts(job, edges.source[crossing], step_index)
+    crossing = crossing[sources != NO_ROW]
+    return _Waits(
+        target=edges.target[crossing],
+        source=sources[sources != NO_ROW],
+        lag=timing.lag[crossing],
+        turns_back=step_index - of_node[edges.source[crossing]].astype(np.int64),
+    )
+
+
+def _counterparts(job: Job, rows: Array, step_index: int) -> Array:
+    """Return the nodes of this step that are as far from its end, on the same lanes, as `rows` are from theirs."""
+    if not len(rows):
+        return rows
+    nodes = job.nodes
+    of_node = job.steps.of_node
+    is_wanted_lane = np.zeros(len(nodes.lanes.number), dtype=bool)
+    is_wanted_lane[nodes.lane[rows]] = True
+    candidates = rows_where(is_wanted_lane[nodes.lane] & (of_node != NO_ROW))
+    candidates = candidates[nodes.role[candidates] != Role.STALL]  # they differ from step to step
+
+    def keys_of(lanes: Array, steps: Array | int) -> Array:
+        keys: Array = lanes.astype(np.int64) * len(job.steps) + steps
+        return keys
+
+    # Sorted by lane, step and row, each step's nodes on a lane stand together.
+    order = np.sort(keys_of(nodes.lane[candidates], of_node[candidates]) * len(nodes) + candidates)
+    key = keys_of(nodes.lane[rows], of_node[rows])
+    from_the_end = np.searchsorted(order, (key + 1) * len(nodes)) - np.searchsorted(order, key * len(nodes) + rows)
+    wanted_key = keys_of(nodes.lane[rows], step_index)
+    first = np.searchsorted(order, wanted_key * len(nodes))
+    stop = np.searchsorted(order, (wanted_key + 1) * len(nodes))
+    positions = np.clip(stop - from_the_end, first, np.maximum(first, stop - 1)).clip(max=len(order) - 1)
+    return np.where(stop > first, order[positions] % len(nodes), NO_ROW).astype(np.int32)
