@@ -7,7 +7,7 @@ import json
 from math import prod
 
 import pytest
-from helpers import Trace, gpu_file, keys, loaded, tensor
+from helpers import Trace, gpu_file, keys, loaded, plain, tensor
 
 from chakra_tools import ChakraError, WhatIf
 from chakra_tools.dryrun.launcher import Recording
@@ -30,21 +30,21 @@ class Rank:
         self.infos = []
         self.events = []
 
-    def op(self, name, *shapes, output=(1,), dtype="bfloat16", size=0, event=None, **facts):
+    def op(self, name, *shapes, output=(1,), dtype="bfloat16", size=0, event=None, values=(), **facts):
         def encoded(value):
             return json.dumps(value, separators=(",", ":")).encode()
 
         kind = f"Tensor({TYPES[dtype]})"
         signature = Signature(
-            input_shapes=encoded(shapes),
-            input_types=encoded([kind] * len(shapes)),
+            input_shapes=encoded([*shapes, *([] for _ in values)]),
+            input_types=encoded([kind] * len(shapes) + [plain(value)[2] for value in values]),
             output_shapes=encoded([output]),
             output_types=encoded([kind]),
         )
-        facts = {"uses_tf32": False, "is_causal": False, "tensors": 3, "elements": 0, "is_strided": False} | facts
+        facts = {"uses_tf32": False, "tensors": 3, "elements": 0, "is_strided": False} | facts
         self.infos.append(OperatorInfo(name, signature, bytes=size, dtype=dtype, **facts))
         inputs, outputs = ([[1, 1, 0, prod(shape), 2, "cuda:0"] for shape in side] for side in (shapes, [output]))
-        fields = {"info_index": len(self.infos) - 1, "inputs": encoded(inputs), "outputs": encoded(outputs)}
+        fields = {"info_index": len(self.infos) - 1, "inputs": encoded([*inputs, *values]), "outputs": encoded(outputs)}
         self.events.append({"name": name, "stream": 0} | fields | (event or {}))
         return self
 
@@ -128,10 +128,10 @@ def test_batched_float32_matmuls_have_wider_tiles_on_ampere(predict, capability,
 def test_causal_attention_takes_half_as_long(predict, capability, is_causal, us):
     """Two products of 2 x 210 x 1000 x 1000 x 100 FLOPs, at 60% or 35% of 100 TFLOP/s."""
     shape = (10, 21, 1000, 100)
-    rank = Rank().op("aten::_scaled_dot_product_flash_attention", shape, shape, shape, is_causal=is_causal)
+    rank = Rank().op("aten::_scaled_dot_product_flash_attention", shape, shape, shape, values=(0.0, is_causal))
     figures = predict(rank, gpu={"capability": capability})
     assert figures.step_us == close(us)
-    assert figures.flops == {"bfloat16": 84e9}
+    assert figures.flops == {"bfloat16": pytest.approx(42e9 if is_causal else 84e9, rel=2e-3)}
 
 
 @pytest.mark.parametrize(
@@ -241,9 +241,9 @@ def test_ranks_whose_collectives_differ_would_hang(predict):
         predict(*pair(lambda rank: rank.collective("all_reduce", 1000 + rank.rank)))
 
 
-def test_the_fullest_rank_must_fit_92_percent_of_the_memory(predict):
-    capacity = 79_027_398_246  # of 80 GiB
-    for peak, fits in ((capacity, True), (capacity + 1, False)):
+def test_the_fullest_rank_must_fit_with_room_for_workspaces(predict):
+    capacity = 78_490_527_334  # 92% of 80 GiB, less 512 MiB
+    for peak, fits in ((73 * 10**9, True), (74 * 10**9, None), (capacity + 1, False)):
         figures = predict(Rank(0).streams(10), Rank(1, peak=peak).streams(10))
         assert (figures.peak_bytes, figures.capacity_bytes, figures.fits) == (peak, capacity, fits)
 

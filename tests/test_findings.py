@@ -99,13 +99,13 @@ def test_stacks_give_the_module_and_the_line(trace):
     assert (site.module, site.source, site.device_us) == ("Mlp", "model.py(12): forward", 300)
 
 
-@pytest.mark.parametrize(("gigabytes", "fits"), [(70, True), (84, False)])
+@pytest.mark.parametrize(("gigabytes", "fits"), [(84, True), (84.7, False)])
 def test_recorded_memory_is_held_against_the_gpu(tmp_path, gigabytes, fits):
     trace = Trace(tmp_path, world=1, devices=A100).op("step", 0, 500).op("aten::mm", 20, 10).launch("gemm", 22, 30, 300)
-    for at, total in ((21, gigabytes * 10**9), (400, 10**9)):
+    for at, total in ((21, round(gigabytes * 10**9)), (400, 10**9)):
         figures = {"Total Allocated": total, "Total Reserved": 85 * 10**9, "Device Type": 1, "Device Id": 0, "Bytes": 1}
         trace.span("cpu_instant_event", "[memory]", at, 0, 1, **figures).update(ph="i")
     job = loaded(trace)
     (memory,) = job.report().memory
-    assert (memory.peak_bytes, memory.found_by, memory.fits) == (gigabytes * 10**9, "kineto", fits)
+    assert (memory.peak_bytes, memory.found_by, memory.fits) == (round(gigabytes * 10**9), "kineto", fits)
     assert [point.fits for point in job.sweep(gpu=["t4", "b200"]).points] == [False, True]

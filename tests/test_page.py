@@ -85,9 +85,10 @@ def test_a_collective_shows_its_parts_the_latecomer_and_its_twin(show, pair):
     page = show("report", pair)
     follow(page, page.locator("#collectives tbody tr"))
     facts = details(page)
-    assert [facts[key] for key in ("where", "bytes", "waiting", "transfer", "last to arrive", "twins, on ranks")] == [
-        *("rank 0, stream 20", "1.0 kB", "600 µs", "100 µs", "rank 1", "1")
+    assert [facts[key] for key in ("where", "bytes", "waiting", "transfer", "last to arrive")] == [
+        *("rank 0, stream 20", "1.0 kB", "600 µs", "100 µs", "rank 1")
     ]
+    assert page.locator(".arrivals > span").all_text_contents() == ["rank 0: 600 µs", "rank 1: last"]
     assert "ranks 0-1" in facts["group"]
     follow(page, page.locator("#details a"))
     assert (details(page)["where"], details(page)["waiting"]) == ("rank 1, stream 20", "0 µs")
@@ -166,7 +167,6 @@ def test_keys_a_step_and_a_run_are_kept_in_the_address(show, pair):
     for key in "wd":
         page.press("#viewer", key)
     assert view(page) == [1347, 1857]
-    page.click("#rank-1 button")
     page.locator("#rank-1 canvas").nth(2).click(position={"x": 50, "y": 8})
     chosen = details(page)
     assert (chosen["name"], chosen["starts"], chosen["lasts"]) == ("gemm", "1.003 ms", "700 µs")

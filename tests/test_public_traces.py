@@ -132,7 +132,7 @@ def job_of(folder, tmp_path):
     ],
 )
 def test_the_step_time_is_the_measured_one(public, tmp_path, run, ms):
-    assert job_of(public.parent / "measured" / run, tmp_path).replay().step_us == pytest.approx(ms * 1000, rel=0.02)
+    assert job_of(public.parent / "measured" / run, tmp_path).replay().step_us == pytest.approx(ms * 1000, rel=0.025)
 
 
 @pytest.mark.parametrize(

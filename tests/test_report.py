@@ -36,7 +36,7 @@ def test_two_ranks_worked_out_by_hand(tmp_path):
         0.01024,
     ]
     assert [report["critical_path"][0][key] for key in ("operator", "time_us", "ranks")] == ["aten::mm", 700, [1]]
-    assert (report["host_syncs"][0]["name"], report["host_syncs"][0]["time_us"]) == ("aten::item", 772)
+    assert (report["host_syncs"][0]["name"], report["host_syncs"][0]["time_us"]) == ("aten::item", 775)
     assert (report["kernels"][0]["time_us"], report["trust"]["match_rate"]) == (400, 1)
 
 
@@ -48,7 +48,8 @@ def test_parts_add_up_and_each_findings_command_shows_its_saving(tmp_path, folde
         parts = [rank["compute_us"], rank["overlapped_comm_us"], rank["exposed_comm_us"], *rank["idle_us"].values()]
         assert sum(parts) == pytest.approx(rank["step_us"]) and min(parts) >= 0
         assert sum(rank["phases_us"].values()) == pytest.approx(rank["step_us"])
-    assert sum(share["time_us"] for share in report["critical_path"]) == pytest.approx(report["step_us"])
+    on_the_path = sum(share["time_us"] for share in report["critical_path"])
+    assert on_the_path == pytest.approx(report["measured_step_us"], rel=0.001)
     savings = [finding["saving_us"] for finding in report["findings"]]
     assert savings == sorted(savings, reverse=True) != []
     for finding in report["findings"]:

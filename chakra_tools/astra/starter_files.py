@@ -51,9 +51,10 @@ def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Gro
     gpu, _ = gpu_in(info.machine, info.devices)
     machine = info.machine
     network_meant = network_of(machine.network_gpu or gpu, machine.cluster.over(machine.planned))
-    network_meant = network_meant._replace(
-        intra=network_meant.intra * machine.link_speed, inter=network_meant.inter * machine.link_speed
-    )
+    if machine.link_speed != 1:
+        network_meant = network_meant._replace(
+            intra=network_meant.intra * machine.link_speed, inter=network_meant.inter * machine.link_speed
+        )
     dimensions = dimensions_for(ranks, network_meant, traffic_of(view, groups, ranks), notes)
     if groups and len(dimensions) == 1:
         dimensions = split_in_two(dimensions[0], notes)

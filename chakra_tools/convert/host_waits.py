@@ -9,7 +9,7 @@ from chakra_tools.convert.device import CLOCK_SLACK, Device, QueuedWork
 from chakra_tools.convert.stream_waits import StreamWaits
 from chakra_tools.convert.thread import MICROSECOND
 from chakra_tools.model.kinds import HOST_WAIT, MAX_DISPATCH, QUEUE_WAIT
-from chakra_tools.traces.events import COPY, LAUNCH, NONE, HostEvent
+from chakra_tools.traces.events import COPY, LAUNCH, NONE, TOKEN_COUNTS_WAIT, HostEvent
 
 _LONG_CALL = 50 * MICROSECOND
 _SURELY_FULL = 512  # launches in flight; CUDA blocks at about a thousand
@@ -33,6 +33,8 @@ class HostWaits:
         self._at_last_record = [*self._at_last_record[-7:], current.content if current else []]
 
     def of_sync(self, call: HostEvent) -> list[Awaited]:
+        if call.name == TOKEN_COUNTS_WAIT and self.device.current:  # it follows the launch of the kernel that counts
+            return [(work, HOST_WAIT, True) for work in self.device.current.content]
         sources, inferred = self._named_by(call)
         awaited = [(work, HOST_WAIT, inferred) for work in sources if work.op.end <= call.end + CLOCK_SLACK]
         if inferred or len(awaited) < len(sources):

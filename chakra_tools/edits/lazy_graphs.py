@@ -54,10 +54,11 @@ def launch_at_breaks(run: Run, breaks: list[Break]) -> Run:
         comm_ops=replace(job.comm_ops, **comm_ops),
         costs=replace(job.costs, node=new_row[job.costs.node]),
     )
+    job = replace(job, steps=_with_the_same_steps(job))
     plan = make_plan(job, job.collectives)
     if len(plan.stuck):
         raise ChakraError("The host waits, within a lazy graph, for that graph's own work.", "Add --no-host-syncs.")
-    job = replace(job, steps=_with_the_same_steps(job))
+
     validate(job)
     lag = np.append(timing.lag, np.zeros(2 * len(last_rows), np.int32))[order]
     return Run(job, replace(timing, work=_inserted(work, last_rows, *added), lag=lag), plan)

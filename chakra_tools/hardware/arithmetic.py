@@ -28,6 +28,13 @@ def uses_tensor_cores(gpu: Gpu, arithmetic: Arithmetic) -> bool:
     return dtype_on(gpu, arithmetic.dtype) not in ("float32", "float64")
 
 
+def arithmetic_as_run(arithmetic: Arithmetic, traced: Gpu) -> Arithmetic:
+    """A kernel on weights of a narrow type that its GPU lacks must have widened them first."""
+    if arithmetic.dtype in ("float8", "float4") and arithmetic.dtype not in traced.tflops:
+        return arithmetic._replace(dtype="float16", is_guess=True)
+    return arithmetic
+
+
 def arithmetic_on_target(arithmetic: Arithmetic, traced: Gpu, target: Gpu) -> Arithmetic:
     """By default, PyTorch lets float32 convolutions use tf32 on every GPU that has it."""
     gains_tf32 = "tf32" not in traced.tflops and "tf32" in target.tflops

@@ -58,6 +58,7 @@ _DTYPES = {
     "float64": r"(?<![a-z])(double|float64|fp?64|d\d*gemm)|^cijk_a\w+?_b\w+?_d_?b_",
     "float32": r"(?<![a-z])(float(32)?(?![a-z0-9])|[t]?fp?32|sgemm|scudnn)|^cijk_a\w+?_b\w+?_s_?b_",
 }
+_NARROW_WEIGHTS = re.compile(r"(bf16|fp?16)x(mx|nv)?(fp[48]|e\dm\d)\w*", re.IGNORECASE)
 _INTEGERS = {
     "bool": "bool",
     "byte": "uint8",
@@ -132,7 +133,8 @@ def _template_family(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def dtype_named(kernel: str) -> str:
-    return _first_matching(_tables()[1], kernel)
+    """A kernel that multiplies 16-bit activations by narrower weights widens those, and computes in 16 bits."""
+    return _first_matching(_tables()[1], _NARROW_WEIGHTS.sub(r"\1", kernel))
 
 
 @lru_cache(maxsize=4096)

@@ -85,7 +85,8 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
     if captured.get("stopped_early"):
         text = "the profiler stopped collecting early, as it does when CUPTI's buffer fills; trace fewer steps"
         notes.say("warning", "profiler_stopped_early", text)
-    if not kineto.work and host and any(b'"cuda:' in operator.inputs for operator in host.operators):
+    lacks_work = bool(placement.devices) and not kineto.work
+    if lacks_work and host and any(b'"cuda:' in operator.inputs for operator in host.operators):
         text = "the operators work on GPU tensors, and no kernel was recorded; profile with ProfilerActivity.CUDA"
         notes.say("warning", "no_device_work", text)
     trace = LinkedTrace(

@@ -14,6 +14,7 @@ from chakra_tools.text import rough_ms
 
 _UNLIKE = 1.1  # times as many operators or kernels
 _UNLIKE_TIMES = 1.25
+_NEAR = 0.02  # of the median
 
 
 def step_ends(graphs: Graphs, steps: Steps, ends_of_tails: Array, durations: Array) -> Array:
@@ -44,16 +45,12 @@ def count_by_step(graphs: Graphs, steps: Steps, rows: Array) -> Array:
 
 
 def with_typical_step(graphs: Graphs, steps: Steps, notes: Notes) -> Steps:
-    """Choose the step with the median time. The first has no step before it, so it only breaks a tie.
-
-    A prediction keeps the step that was chosen for the measured run.
-    """
+    """A prediction keeps the step that was chosen for the measured run."""
     if len(steps) == 1:
         return steps
     times = np.diff(measured_step_ends(graphs, steps), axis=1, prepend=steps.start[:, :1]).max(axis=0)
-    by_time = np.argsort(times[1:], kind="stable") + 1
-    middle = by_time[(len(by_time) - 1) // 2 : len(by_time) // 2 + 1]
-    typical = int(middle[np.abs(times[middle] - np.median(times)).argmin()])
+    host_times = (np.minimum(steps.end, measured_step_ends(graphs, steps)) - steps.start).max(axis=0)
+    typical = _nearest_the_median(times, host_times)
     if (chosen := graphs.infos[0].account.typical_step) in steps.numbers:
         typical = steps.numbers.index(chosen)
 
@@ -65,6 +62,18 @@ def with_typical_step(graphs: Graphs, steps: Steps, notes: Notes) -> Steps:
         text = f"the steps are unlike: {difference}. Step {steps.numbers[typical]} stands for all; --step picks another"
         notes.say("warning", "steps_unlike", text)
     return replace(steps, typical=typical, spread=spread)
+
+
+def _nearest_the_median(times: Array, host_times: Array) -> int:
+    """The first step has no step before it, and is never chosen.
+
+    A step's time also holds what the step before left over, so of those near the median, one that is usual on the
+    host too is the best.
+    """
+    off_median = np.abs(times[1:] - np.median(times[1:]))
+    is_near = off_median <= max(off_median.min(), _NEAR * np.median(times[1:]))
+    off_on_host = np.abs(host_times[1:] - np.median(host_times))
+    return 1 + int(np.where(is_near, off_median + off_on_host / 2, np.inf).argmin())
 
 
 def _difference(graphs: Graphs, steps: Steps, times: Array) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.hardware.arithmetic import arithmetic_on_target, arithmetic_rate, uses_tensor_cores
+from chakra_tools.hardware.arithmetic import arithmetic_as_run, arithmetic_on_target, arithmetic_rate, uses_tensor_cores
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import bytes_per_us, time_at_rate, time_on_target
 from chakra_tools.hardware.lesser_gpus import can_stand_in, lesser_gpus
@@ -106,7 +106,7 @@ def kernel_ratios(job: Job, moves: list[Move | None], target: Gpu) -> KernelRati
             continue
         kernels = _LikeKernels(
             link=kind.link,
-            arithmetic=kind.arithmetic,
+            arithmetic=kind.arithmetic and arithmetic_as_run(kind.arithmetic, move.traced),
             measured_us=measured_us[like],
             flops=costs.flops[like],
             bytes=costs.bytes[like],

@@ -98,12 +98,12 @@ def _anchored_times(traced: TracedNetwork, modelled: ModelledCollectives) -> Arr
     """Keep each comm op's measured time over its modelled one.
 
     A comm op that ran within a node says nothing of the network between nodes, so its factor stays within nodes.
-    Leaving its node must not rid it of a delay, though: it takes at least its measured time, and what the model adds.
+    Leaving its node must not rid it of that factor, though: it gains no more than the model does.
     """
     anchors = traced.anchors
     factor = anchors.measured / anchors.modelled
     in_proportion = modelled.total() * factor
-    at_least = np.minimum(in_proportion, anchors.measured + np.maximum(0, modelled.total() - anchors.modelled))
+    at_least = np.minimum(in_proportion, anchors.measured)
     return np.where(anchors.crossed_nodes, in_proportion, np.maximum(at_least, modelled.total(within_factor=factor)))
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from chakra_tools.model.job import Job
+from chakra_tools.model.kinds import Role
 from chakra_tools.model.structure import Waits
 from chakra_tools.replay.run import measured_run
 from chakra_tools.replay.schedule import Schedule, StartTimes
@@ -30,6 +31,12 @@ def measured_schedule(job: Job) -> Schedule:
 
     comm_nodes = job.comm_ops.node
     arrival = end[comm_nodes] - nodes.length[comm_nodes]
-    transfer = np.maximum(0, nodes.length[comm_nodes] - measured_waiting(job))
-    timing = replace(measured_timing(job), transfer=transfer)
+    timing = measured_timing(job)
+    waiting = np.minimum(measured_waiting(job), nodes.length[comm_nodes])
+
+    # A CPU backend's record can outlast its transfer, which the timing has allowed for.
+    is_span = nodes.role[comm_nodes] == Role.SPAN
+    transfer = np.where(is_span, timing.transfer, nodes.length[comm_nodes] - waiting)
+    end[comm_nodes] = arrival + waiting + transfer
+    timing = replace(timing, transfer=transfer)
     return Schedule(job, job.collectives, timing, release=StartTimes(job.offsets), end=end, arrival=arrival)

@@ -19,6 +19,8 @@ STREAM_WAIT = "stream_wait"
 EVENT_RECORD = "event_record"
 CALL_KINDS = frozenset({LAUNCH, SYNC, STREAM_WAIT, EVENT_RECORD})
 
+TOKEN_COUNTS_WAIT = "[wait for token counts]"  # the name of a sync that no runtime call shows
+
 # What device work is.
 KERNEL = kinds.KERNEL
 COPY = "gpu_memcpy"

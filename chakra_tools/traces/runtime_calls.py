@@ -37,6 +37,7 @@ _KINDS = (
 )
 _LEAST_POLLING = 200_000  # nanoseconds
 _CLOCK_SLACK = 20_000
+_AFTER_THE_COUNTS = 100_000  # for so long the kernel may run on; in DeepSeek's training trace it is up to 70 us
 
 
 def keep_calls(
@@ -72,7 +73,9 @@ def keep_calls(
 
     waits = list(_waits_by_polling(polls, operators + events, work))
     notes.count("inferred", "polling", "runs of queries that end with the device's work, taken as waits", len(waits))
-    return events + waits
+    spins = list(_waits_for_token_counts(operators + events, work))
+    notes.count("inferred", "token_counts", "waits of the host for DeepEP's counts of tokens", len(spins))
+    return events + waits + spins
 
 
 def _kind_named(name: str) -> str:
@@ -145,6 +148,24 @@ def _waits_by_polling(polls: list[RuntimeCall], events: list[HostEvent], work: l
                 yield HostEvent(
                     first.name, ev.SYNC, thread, first.start, last.end, order=order, external_id=first.external_id
                 )
+
+
+def _waits_for_token_counts(events: list[HostEvent], work: list[DeviceOp]) -> Iterator[HostEvent]:
+    """DeepEP's dispatch spins, with no runtime call, until a kernel has told the host how many tokens will come."""
+    kernels = {op.correlation: op for op in work if "::notify_dispatch" in op.name}
+    if not kernels:
+        return
+    launches = [event for event in events if event.kind is ev.LAUNCH and event.order in kernels]
+    for thread in {launch.thread for launch in launches}:
+        marks = sorted(time for event in events if event.thread == thread for time in (event.start, event.end))
+        for launch in launches:
+            following = bisect_right(marks, launch.end)
+            if launch.thread != thread or following == len(marks):
+                continue
+            kernel = kernels[launch.order]
+            went_on = marks[following]
+            if went_on > max(kernel.start, kernel.end - _AFTER_THE_COUNTS):
+                yield HostEvent(ev.TOKEN_COUNTS_WAIT, ev.SYNC, thread, launch.end, went_on, order=launch.order)
 
 
 def _innermost(events: list[HostEvent], time: int) -> str:
