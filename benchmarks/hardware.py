@@ -13,6 +13,7 @@ from chakra_tools import WhatIf, convert_job, load
 from chakra_tools.hardware.collective_time import Network, Placement, collective_time
 from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.hardware.kernel_time import kernel_time, median_curves
+from chakra_tools.hardware.lesser_gpus import can_stand_in, lesser_gpus
 
 GPUS = {column: gpu_named(name) for column, name in GEMM_GPUS.items()}
 NODE_GB_S = 8  # the network of nccl-two-nodes.csv
@@ -35,12 +36,18 @@ def by_data_sheet(column: str):
     )
 
 
+def gemm_times(gpu, table) -> np.ndarray:
+    """As in a prediction, no GPU is slower than a lesser one."""
+    gpus = [gpu, *(lesser for lesser in lesser_gpus(gpu) if can_stand_in(lesser, gpu, "bfloat16"))]
+    return np.min([kernel_time(each, "bfloat16", table.flops.values, table.bytes.values) for each in gpus], axis=0)
+
+
 def gemm_errors(target_of) -> list[np.ndarray]:
     table = gemms(for_the_fit=False)
     errors = []
     for old, new in permutations(GPUS, 2):
-        before = kernel_time(GPUS[old], "bfloat16", table.flops.values, table.bytes.values)
-        after = kernel_time(target_of(new), "bfloat16", table.flops.values, table.bytes.values)
+        before = gemm_times(GPUS[old], table)
+        after = gemm_times(target_of(new), table)
         errors.append(errors_of(table[f"{old}_us"] * after / before, table[f"{new}_us"]))
     return errors
 

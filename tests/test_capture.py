@@ -1,5 +1,6 @@
 """Real runs under torchrun with Gloo on loopback, from capture to replay."""
 
+import gc
 import json
 import time
 from collections import Counter
@@ -128,3 +129,24 @@ def test_the_device_is_waited_for_only_at_the_two_ends_of_the_timed_steps():
         watch.begin(step)
         watch.end(step)
     assert (waited, len(watch.plain), len(watch.profiled)) == ([2, 6], 5, 2)
+
+
+def test_garbage_collections_are_recorded_and_named(tmp_path):
+    with capture(tmp_path / "t", skip=1, steps=2) as recorder:
+        for number in range(3):
+            torch.ones(4).sum()
+            if number == 1:
+                gc.collect()  # with PyTorch imported, that takes many milliseconds
+            recorder.step()
+    assert not any("GarbageCollections" in repr(callback) for callback in gc.callbacks)
+    convert_job(tmp_path / "t", tmp_path / "job")
+    longest = load(tmp_path / "job").report().host_pauses[0]
+    assert (longest.cause, longest.step) == ("garbage collection", 1)
+
+
+def test_a_profiler_that_stops_early_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setattr("chakra_tools.record.capture._Loop._has_kineto_stopped", lambda loop: True)
+    with pytest.warns(UserWarning, match="CUPTI's buffer"), capture(tmp_path / "t", steps=1) as recorder:
+        torch.ones(4).sum()
+        recorder.step()
+    assert "profiler_stopped_early" in keys(convert_job(tmp_path / "t", tmp_path / "job").ranks[0].notes)

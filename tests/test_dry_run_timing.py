@@ -284,3 +284,17 @@ def test_a_traced_time_moves_to_another_gpu_by_the_models_ratio(predict, traced,
     assert (figures.step_us, figures.timed_by) == (close(2501), {"scaled": 1})
     with pytest.raises(ChakraError, match="an unknown GPU"):
         predict(Rank().matmul(), timings_from=traced, gpu={})
+
+
+def test_without_a_gpu_an_operator_that_was_not_traced_goes_at_the_rate_of_those_that_were(predict, traced):
+    """The batched matmul has twice the FLOPs of the traced one."""
+    rank = Rank().matmul(size=1000).op("aten::bmm", (2, 6400, 1500), (2, 1500, 6400), output=(2, 6400, 6400), size=7)
+    assert predict(rank, timings_from=traced).step_us == close(3 * 5002)
+
+
+def test_a_traced_operator_takes_the_mean_of_its_calls(predict, tmp_path):
+    trace = Trace(tmp_path / "t", world=1).op("ProfilerStep#1", 0, 400)
+    operands = [tensor(*shape, dtype="c10::BFloat16", size=2) for shape in ((6400, 1500), (1500, 6400))]
+    trace.op("aten::mm", 0, 200, *operands).launch("gemm", 10, 12, 4000)
+    trace.op("aten::mm", 200, 200, *operands).launch("gemm", 210, 4012, 6000)
+    assert predict(Rank().matmul(), timings_from=loaded(trace).prefix).step_us == close(5000)

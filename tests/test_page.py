@@ -6,9 +6,10 @@ import math
 import shutil
 
 import pytest
-from helpers import SAMPLES, Trace, chakra, loaded
+from helpers import SAMPLES, Trace, chakra, chakra_json, generated, loaded
 
 from chakra_tools import convert_job
+from sample_traces.generator import Hardware, Job
 
 
 @pytest.fixture(scope="module")
@@ -264,3 +265,117 @@ def test_names_stay_text_in_every_page(show, nasty, tmp_path):
     for one, place in ((page, "#details"), (page, "#kernels"), (diff, "#kernels"), (sweep, "#points")):
         assert ("</script><img src=x" in one.inner_text(place), one.locator("img").count()) == (True, 0)
     assert (column(diff, "kernels", 4), sweep.locator("circle").count()) == (["-0.450"], 2)
+
+
+def test_a_syncs_row_selects_the_longest_and_names_the_kernel_that_it_waits_for(show, tmp_path):
+    traces = [Trace(tmp_path / "t", rank) for rank in (0, 1)]
+    for trace, long_kernel in zip(traces, (300, 600), strict=True):
+        trace.op("ProfilerStep#1", 0, 2000 - trace.rank).op("aten::item", 0, 110).launch("short_one", 1, 3, 100)
+        trace.call("cudaStreamSynchronize", 5, 100)
+        trace.op("aten::item", 200, long_kernel + 10).launch("long_one", 201, 203, long_kernel)
+        trace.call("cudaStreamSynchronize", 205, long_kernel)
+    page = show("report", loaded(*traces).prefix)
+    follow(page, page.locator("#syncs tbody tr"))
+    facts = details(page)
+    assert (facts["where"], facts["lasts"], facts["waits for"]) == ("rank 1, thread 1", "600 µs", "long_one")
+    follow(page, page.locator("#details a"))
+    assert details(page)["name"] == "long_one"
+
+
+def test_search_stays_within_the_chosen_step_and_ignores_hyphens(show, pair):
+    page = show("report", pair)
+    page.fill("#search", "all-reduce")
+    assert page.inner_text("#found").startswith("6 found")
+    page.select_option("#step", "3")
+    assert page.inner_text("#found").startswith("2 found")
+    page.press("#search", "Enter")
+    assert details(page)["starts"] == "2.103 ms"
+
+
+def test_back_returns_to_the_table(show, pair):
+    page = show("report", pair, width=700)
+    link = page.locator("#kernels tbody a")
+    link.scroll_into_view_if_needed()
+    link.focus()
+    before = page.evaluate("scrollY")
+    for _ in range(2):  # the second time, the table's own address is already in the history
+        page.keyboard.press("Enter")
+        page.wait_for_url("**view=**")
+        assert page.evaluate("scrollY") < before - 500
+        page.go_back()
+        page.wait_for_function("before => Math.abs(scrollY - before) < 2", arg=before)
+        assert page.evaluate("document.activeElement.closest('section').id") == "kernels"
+
+
+@pytest.fixture(scope="module")
+def sixty_four(tmp_path_factory):
+    """Three steps of 64 ranks, with and without a rank 37 whose GPU runs at half the speed."""
+    program = Job(tensor=1, data=64, stages=(1,), microbatches=1, steps=3)
+    return [generated(tmp_path_factory.mktemp("job"), program, Hardware(slow_rank=rank)) for rank in (None, 37)]
+
+
+def test_a_slow_rank_among_64_leads_the_verdict_and_the_timeline(show, sixty_four):
+    page = show("report", sixty_four[1])
+    assert page.inner_text(".verdict").startswith("Rank 37 takes")
+    assert page.locator(".rank button[aria-expanded=true]").all_text_contents() == ["rank 37"]
+    follow(page, page.locator("#stragglers tbody tr").first)
+    arrivals = page.locator(".arrivals > span").all_text_contents()
+    assert (len(arrivals), arrivals[-1]) == (64, "rank 37: last")
+
+
+def test_the_heat_map_and_every_button_are_reached_by_keyboard(show, sixty_four):
+    page = show("report", sixty_four[1], width=700)
+    page.evaluate("window.reached = new Set(); addEventListener('focusin', (event) => reached.add(event.target))")
+    for _ in range(page.locator("a:visible, button:visible, select, input, summary, [tabindex='0']").count() + 20):
+        page.keyboard.press("Tab")
+    missed = "$$('button, canvas.heat').filter((one) => one.checkVisibility() && !reached.has(one)).length"
+    assert page.evaluate(missed) == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 700
+
+    page.locator("canvas.heat").first.focus()
+    value = page.locator(".heat-value").first
+    assert value.inner_text().startswith("rank 37, step")
+    page.keyboard.press("ArrowRight")
+    assert value.inner_text().startswith("rank 38, step")
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.press("Enter")
+    page.wait_for_function("document.activeElement.id === 'viewer'")
+
+
+def test_the_legend_has_every_colour_of_the_timeline(show, pair):
+    page = show("report", pair)
+    in_legend = page.evaluate("$$('#timeline .legend i').map((box) => box.getAttribute('style'))")
+    for name in page.evaluate("[...EVENT_COLOURS, ...STRIP_COLOURS, 'critical']"):
+        assert f"background:var(--{name})" in in_legend
+
+
+def test_a_diff_names_the_slow_rank_and_separates_waiting_from_transfer(show, sixty_four):
+    page = show("diff", *sixty_four)
+    assert "the device work of rank 37 takes" in page.inner_text("#verdict")
+    changes = {row["name"]: row["change_us"] for row in chakra_json("diff", *sixty_four)["breakdown"]}
+    assert changes["waiting"] > 10 * abs(changes["exposed_comm"])
+    assert page.locator("#waiting td[data-change=loss]").count() > 0
+    loss = page.locator("td[data-change=loss]").first.evaluate("(cell) => getComputedStyle(cell).color")
+    back = show("diff", *reversed(sixty_four))
+    assert back.locator("td[data-change=gain]").first.evaluate("(cell) => getComputedStyle(cell).color") != loss
+
+
+def test_a_sweep_plots_each_axis_and_says_what_is_fixed_and_what_coincides(show, sample, tmp_path):
+    edited = json.loads(chakra("gpus", "h100-sxm")) | {"memory_gb": 96}
+    (tmp_path / "mine.json").write_text(json.dumps(edited))
+    gpus = f"h100-sxm,{tmp_path / 'mine.json'}"
+    page = show(
+        "sweep",
+        sample,
+        "--gpu",
+        gpus,
+        "--inter-node-bandwidth",
+        "2,50",
+        "--gpus-per-node",
+        "4",
+        "--traced-gpu",
+        "a100-sxm-80gb",
+    )
+    assert page.locator("figcaption").all_text_contents() == ["Step time by GB/s between", "Step time by GPU"]
+    assert "8 ranks, 4 GPUs a node" in page.inner_text("#fixed")
+    assert "The lines of h100-sxm and h100-sxm (edited) coincide." in page.inner_text("#plots")

@@ -174,3 +174,27 @@ def test_the_finding_about_the_profiler_has_the_range_of_its_command(tmp_path):
     low, high = chakra_json(*shlex.split(finding["command"])[1:])["step_range_us"]
     assert finding["topic"] == "profiler" and high - low > 50
     assert finding["saving_range_us"] == pytest.approx([1000 - high, 1000 - low], abs=0.001)
+
+
+def test_the_profilers_share_is_everywhere_what_the_flag_removes(tmp_path):
+    """The kernel sets the pace at 801, so that no more than 199 of the 1,000 can go."""
+    observed(tmp_path / "t", kernel=800).write()
+    for command in (("convert", tmp_path / "t", "-o"), ("replay",), ("report",)):
+        assert "about 20% of this step is the profiler's" in chakra(*command, tmp_path / "job")
+    assert load(tmp_path / "job").report().trust.profiler_share == pytest.approx(0.199)
+
+
+def test_there_is_no_warning_where_the_device_hides_the_profiler(tmp_path):
+    assert "profiler_overhead" not in keys(loaded(observed(tmp_path, kernel=5000)).replay().notes)
+
+
+def test_a_loaders_work_is_not_the_profilers(tmp_path):
+    """Its 21 events give at most Kineto's 3 each, even when the step time asks for more."""
+    trace = observed(tmp_path).op("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 1000, 4000)
+    for at in range(1000, 5000, 200):
+        trace.op("aten::view", at, 150, tensor(4))
+    trace.events[0]["dur"] = 5000
+    job = loaded(trace)
+    for what_if in (UNPROFILED, WhatIf(step_time_us=1000)):
+        phases = {phase.phase: phase.time_us for phase in job.replay(what_if).job.report().phases}
+        assert phases["data"] == pytest.approx(4000 - 21 * 3, abs=1)

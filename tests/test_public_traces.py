@@ -165,3 +165,11 @@ def test_a_real_change_is_predicted_within_a_tenth(public, tmp_path, name):
     what_if, truth = PAIRS[name]
     job = job_of(public.parent / "measured" / name / "before", tmp_path)
     assert job.replay(what_if).step_us == pytest.approx(truth, rel=0.1)
+
+
+def test_more_loader_workers_are_still_a_gain_without_the_profiler(public, tmp_path):
+    before, after = (
+        job_of(public.parent / "measured" / "data-loader" / run, tmp_path / run).replay(WhatIf(without_profiler=True))
+        for run in ("before", "after")
+    )
+    assert after.step_us < 0.95 * before.step_us

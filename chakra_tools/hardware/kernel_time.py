@@ -25,8 +25,8 @@ _IDEAL_TIMES = np.geomspace(1e-3, 1e9, 400)  # at which the model is tabulated, 
 def median_curves(measured: list[Curves]) -> Curves:
     return Curves(
         floor_us=float(np.median([curves.floor_us for curves in measured])),
-        matmul=tuple(np.median([curves.matmul for curves in measured], axis=0)),
-        memory=tuple(np.median([curves.memory for curves in measured], axis=0)),
+        matmul=tuple(np.median([curves.matmul for curves in measured], axis=0).tolist()),
+        memory=tuple(np.median([curves.memory for curves in measured], axis=0).tolist()),
     )
 
 

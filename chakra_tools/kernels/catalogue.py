@@ -24,6 +24,7 @@ FLOATING_DTYPES = "float64", "float32", "bfloat16", "float16", "float8", "float4
 _ONLY_WRITES_ITS_FIRST = re.compile(r"aten::(copy_|fill_|zero_|uniform_|normal_|_foreach_copy_|_foreach_zero_)$")
 _CALLS_ANOTHER_MATMUL = re.compile(r"aten::(linear|matmul|conv\dd|_?convolution|scaled_dot_product_attention)")
 _BACKEND_OF_A_FAMILY = re.compile(r"conv(olution|_depthwise|_transpose|\dd)|attention")
+_NAMELESS_INDUCTOR = re.compile(r"triton_(_\d\w*)?")  # before PyTorch 2.5; by default, all these are bound by memory
 _HIDES_ARITHMETIC = re.compile("rnn|lstm|linalg_(?!vector_norm)|fft|cdist|trilinear")
 
 # These are searched for in a kernel's name, in lower case.
@@ -56,6 +57,8 @@ def describe_kernel(name: str, grid: tuple[int, ...], operator_name: str = "", i
     The operator knows the dtype best, unless it is one whose operands we cannot see.
     """
     family = family_named(name) or family_named(operator_name)
+    if not family and _NAMELESS_INDUCTOR.fullmatch(name):
+        family = "elementwise"
     of_operator = dtype_of_tensors(tuple(map(str, parse_list(input_types))))
     sees_operands = has_flop_formula(operator_name) or operator_name.startswith("aten::")
     if family in ARITHMETIC_FAMILIES and not sees_operands:

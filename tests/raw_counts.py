@@ -1,0 +1,37 @@
+"""Figures counted straight from Kineto's JSON, as anyone would in Perfetto. Nothing here uses chakra_tools."""
+
+import gzip
+import json
+from collections import Counter
+from pathlib import Path
+
+
+def events_by_rank(folder):
+    by_rank = {}
+    for path in Path(folder).glob("device.*"):
+        text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        events = [event for event in json.loads(text)["traceEvents"] if event.get("ph") == "X"]
+        by_rank[int(path.name.split(".")[1])] = sorted(events, key=lambda event: event["ts"])
+    return dict(sorted(by_rank.items()))
+
+
+def nccl_kernels(events):
+    return [event for event in events if event["cat"].lower() == "kernel" and "nccl" in event["name"].lower()]
+
+
+def arrivals(by_rank):
+    """Return how often each rank comes last, and the microseconds that it waits. Every collective is of all ranks."""
+    times_last = Counter(dict.fromkeys(by_rank, 0))
+    waiting = Counter(dict.fromkeys(by_rank, 0))
+    for kernels in zip(*map(nccl_kernels, by_rank.values()), strict=True):
+        starts = dict(zip(by_rank, (kernel["ts"] for kernel in kernels), strict=True))
+        times_last[max(starts, key=lambda rank: (starts[rank], rank))] += 1
+        for rank, start in starts.items():
+            waiting[rank] += max(starts.values()) - start
+    return times_last, waiting
+
+
+def time_in_calls(by_rank, *names):
+    """Return the mean microseconds of a rank in these runtime calls."""
+    calls = [event for events in by_rank.values() for event in events if event["name"] in names]
+    return sum(event["dur"] for event in calls) / len(by_rank)

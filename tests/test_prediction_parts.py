@@ -1,0 +1,93 @@
+"""Small parts of the hardware models and of predictions, each against a value worked out on paper."""
+
+import numpy as np
+import pytest
+from helpers import Trace, gpu_file, loaded, read_job, tensor
+
+from chakra_tools import WhatIf
+from chakra_tools.hardware.collective_time import Network, Placement, collective_time
+from chakra_tools.hardware.profiler import Sample, overhead_from
+from chakra_tools.predict.step_range import StepEstimate
+from chakra_tools.replay.late_waits import _usual_times
+
+A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB"}
+GB = 10**9
+
+
+def test_a_leafs_own_time_is_half_of_an_events_cost():
+    assert overhead_from([Sample("aten::view", 500, 2)] * 5).event == 1400  # with the factor of 1.4 for cold caches
+
+
+def test_a_transfer_whose_end_was_not_seen_takes_as_long_as_those_that_were():
+    sizes = np.full(3, 1000.0)
+    times = np.array([300, 100, 9000])
+    assert _usual_times(sizes, times, np.array([True, False, False])).tolist() == [300, 100, 300]
+    assert _usual_times(sizes, times, np.zeros(3, dtype=bool)).tolist() == [100, 100, 100]
+
+
+def within_node_us(ranks, size, per_peer=None, nodes=1):
+    network = Network("a100", 8, 300, 50, per_peer=per_peer)
+    return collective_time(network, "all_reduce", size, Placement(ranks * nodes, nodes, ranks)).within
+
+
+def test_two_ranks_send_a_third_less_than_four():
+    """In a ring each rank sends 2 (n - 1) / n of the bytes, and an A100's two also use their links less well."""
+    assert within_node_us(2, GB) < within_node_us(3, GB) < within_node_us(4, GB)
+    assert within_node_us(2, GB) == pytest.approx(GB / 300e3 / 0.65, rel=0.2)
+
+
+def test_a_pair_with_its_own_link_has_only_that_link():
+    assert within_node_us(2, GB, per_peer=1 / 7) == pytest.approx(within_node_us(2, 7 * GB))
+    assert within_node_us(8, GB, per_peer=1 / 7) == pytest.approx(within_node_us(8, GB))
+
+
+def test_with_one_rank_in_each_node_nothing_moves_within_a_node():
+    assert within_node_us(1, GB, nodes=2) == within_node_us(2, 0)
+
+
+def test_a_step_of_no_time_has_no_range():
+    assert StepEstimate(0, []).range_for_graphs() == (1, 1)
+
+
+def two_kernels(folder, devices=()):
+    traces = [Trace(folder / "t", rank, devices=devices) for rank in (0, 1)]
+    for trace in traces:
+        trace.op("aten::add", 0, 10, tensor(GB)).launch("elementwise_kernel", 2, 10, 10_000)
+    return loaded(*traces)
+
+
+def test_only_the_chosen_ranks_move_to_another_gpu(tmp_path):
+    gpus = {"traced_gpu": gpu_file(tmp_path, "old"), "gpu": gpu_file(tmp_path, "new", bandwidth=2000)}
+    result = two_kernels(tmp_path).replay(WhatIf(ranks=[1], **gpus))
+    assert [rank.simulated_us for rank in result.ranks] == pytest.approx([10_010, 5010], abs=1)
+
+
+@pytest.mark.parametrize(("curves", "error"), [({}, 0.15), ({"curves": None}, 0.15 * 1.5)])
+def test_a_gpu_that_nobody_measured_widens_the_range_by_half(tmp_path, curves, error):
+    gpus = {"traced_gpu": gpu_file(tmp_path, "old"), "gpu": gpu_file(tmp_path, "new", **curves)}
+    result = two_kernels(tmp_path).replay(WhatIf(**gpus))
+    assert result.step_range_us[1] / result.step_us == pytest.approx(1 + error, abs=0.001)
+
+
+def test_a_faster_network_is_faster_in_the_starter_files(tmp_path):
+    traces = [Trace(tmp_path / "t", rank, groups={"0": (0, 1)}, devices=[A100]) for rank in (0, 1)]
+    job = loaded(*(trace.launch("gemm", 0, 5, 5).collective("allreduce", 3, 10, 100) for trace in traces))
+    job.replay(WhatIf(network_speed=2)).save(tmp_path / "fast")
+    assert "bandwidth: [ 600" in (tmp_path / "fast.network.yml").read_text()
+
+
+def test_an_operators_speed_reaches_kernels_that_only_their_launch_ties_to_it(tmp_path):
+    """An annotation covers all threads, while a kernel's parent is on its launch's thread."""
+    trace = (
+        Trace(tmp_path, world=1).op("region", 0, 100).op("aten::mm", 200, 10, tid=2).launch("gemm", 10, 20, 1000, tid=2)
+    )
+    assert loaded(trace).replay(WhatIf(op_speeds={"region": 2})).step_us == pytest.approx(500, abs=2)
+
+
+def test_written_graphs_end_after_work_that_nothing_waits_for_any_more(tmp_path):
+    trace = Trace(tmp_path / "t", world=1).op("aten::item", 0, 1010).launch("gemm", 1, 5, 1000)
+    trace.call("cudaStreamSynchronize", 4, 1002)
+    loaded(trace).replay(WhatIf(no_host_syncs="")).save(tmp_path / "free")
+    graph = read_job(tmp_path / "free")[0]
+    by_id = {node.id: node.name for node in graph.nodes}
+    assert sorted(by_id[source] for source in graph.nodes[-1].after) == ["cudaStreamSynchronize", "gemm"]
