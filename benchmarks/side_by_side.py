@@ -13,4 +13,5 @@ if __name__ == "__main__":
     prefix, ranks, output = sys.argv[1:]
     job = load_job(prefix)
     layout = lay_out(job, Replicas({rank: (rank,) for rank in job.ranks}, set()), int(ranks))
-    write_graphs(predicted_graphs(measured_run(job), [], job.infos[0].machine, layout), output, [])
+    machines = [info.machine for info in job.infos]
+    write_graphs(predicted_graphs(measured_run(job), [], machines, layout, (1.0, 1.0)), output, [])

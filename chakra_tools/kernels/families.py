@@ -27,7 +27,7 @@ _FAMILIES = {
         r"(layer|batch|group|rms|instance)_?norm|\bbn_(fw|bw)|\bln_(fwd|bwd)|gammabeta|rowwisemoments|fusedparams"
         r"|computeinternalgradients|cucomputegradinput"
     ),
-    "softmax": r"softmax|cross_?entropy|nll_loss",
+    "softmax": r"softmax|cross_?entropy",
     "optimizer": r"multi_tensor_apply|_foreach_|_fused_(adam|sgd)|adam",
     "pooling": r"(max|avg|average)_?pool",
     "indexing": r"index|indices|gather|scatter|sort|topk|permute|routing|moe_align|bucketize|_and_cache|kv_?cache",
