@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,16 @@ from chakra_tools.hardware.profiler import IDLE_OPERATORS
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW, Role
 from chakra_tools.model.structure import Waits
-from chakra_tools.model.tables import Array, positions_in, rows_where
+from chakra_tools.model.tables import Array, is_any_of, positions_in, rows_where
 from chakra_tools.replay.host_time import split_by_owner
 
 PAUSE = "[host pause]"
 GARBAGE_COLLECTION = "[garbage collection]"
 _SHORTEST_NS = 1_000_000
+_SHORTEST_ON_BUSY_CORES_NS = 5_000_000  # in a CPU job, the scheduler takes a core away for up to 4 ms all the time
 _TIMES_THE_USUAL = 20
 _FEWEST_ALIKE = 5
+_SAME_FOR_ALL_SHAPES = re.compile(r"Launch|^aten::empty|^record_param_comms$|^nccl:")
 
 
 class Pauses(NamedTuple):
@@ -53,7 +56,8 @@ def find_pauses(job: Job, waits: Waits) -> Pauses:
     length = np.rint(nodes.duration[rows] * share[longest]).astype(np.int64)
 
     is_collection = 2 * _time_collecting(job, rows, start, start + length) > length
-    is_pause = (length >= _SHORTEST_NS) & (is_collection | _stands_out(job, owners, length))
+    is_long = length >= np.where(job.computes_on_host[nodes.rank_index(rows)], _SHORTEST_ON_BUSY_CORES_NS, _SHORTEST_NS)
+    is_pause = (is_collection & (length >= _SHORTEST_NS)) | (is_long & _stands_out(job, owners, length))
     return Pauses(rows[is_pause], owners[is_pause], length[is_pause], is_collection[is_pause])
 
 
@@ -71,25 +75,38 @@ def _time_collecting(job: Job, rows: Array, start: Array, end: Array) -> Array:
 
 
 def _stands_out(job: Job, owners: Array, length: Array) -> Array:
-    """Tell for each stretch whether it is far longer than the calls of its operator on the same shapes.
-
-    An operator that is as long in most steps of most ranks is really that slow, unless it does no work at all.
-    """
+    """Tell for each stretch whether it is far longer than the like calls of its operator or launch."""
     nodes = job.nodes
     stands_out = np.zeros(len(owners), dtype=bool)
-    is_operator = (owners != NO_ROW) & (nodes.role[owners] == Role.OPERATOR)
-    is_operator &= nodes.names_where(lambda name: name.startswith("aten::"))[nodes.name[owners]]
-    for name in np.unique(nodes.name[owners[is_operator]]).tolist():
+    is_call = (owners != NO_ROW) & is_any_of(nodes.role[owners], Role.OPERATOR, Role.ANNOTATION, Role.LAUNCH)
+    for name in np.unique(nodes.name[owners[is_call]]).tolist():
         with_name = rows_where(nodes.name == name)
+        candidates = np.flatnonzero(is_call & (nodes.name[owners] == name))
         is_idle = nodes.names[name] in IDLE_OPERATORS
-        candidates = np.flatnonzero(is_operator & (nodes.name[owners] == name))
-        for operator in np.unique(nodes.operator[owners[candidates]]).tolist():
-            alike = with_name if is_idle else with_name[nodes.operator[with_name] == operator]
-            has_shapes = operator != NO_ROW and any(map(str.isdigit, job.operators[operator].shapes))
-            if len(alike) < _FEWEST_ALIKE or not (is_idle or has_shapes):
-                continue
-            outliers = candidates[nodes.operator[owners[candidates]] == operator]
-            outliers = outliers[length[outliers] > _TIMES_THE_USUAL * np.median(nodes.length[alike])]
-            is_rare = 2 * len(outliers) <= max(2, len(job.ranks) * len(job.steps))
-            stands_out[outliers] = is_idle or is_rare
+        if is_idle or _SAME_FOR_ALL_SHAPES.search(nodes.names[name]):
+            groups = [(with_name, candidates)]
+        else:
+            operators = nodes.operator[owners[candidates]]
+            groups = [
+                (with_name[nodes.operator[with_name] == operator], candidates[operators == operator])
+                for operator in np.unique(operators).tolist()
+                if operator != NO_ROW and any(map(str.isdigit, job.operators[operator].shapes))
+            ]
+        for alike, long_ones in groups:
+            if len(alike) >= _FEWEST_ALIKE:
+                outliers = long_ones[length[long_ones] > _TIMES_THE_USUAL * np.median(nodes.length[alike])]
+                stands_out[outliers] = is_idle or ~_recurs(job, alike, owners[outliers])
     return stands_out
+
+
+def _recurs(job: Job, alike: Array, outliers: Array) -> Array:
+    """Tell for each outlier whether the same call is long in most steps of most ranks. It is then the program's own."""
+    steps = len(job.steps) + 1
+    rank_and_step = job.nodes.rank_index(alike).astype(np.int64) * steps + job.steps.of_node[alike] + 1
+    order = np.argsort(rank_and_step, kind="stable")
+    position_in_step = np.empty(len(alike), np.int64)
+    position_in_step[order] = np.arange(len(alike)) - np.searchsorted(rank_and_step[order], rank_and_step[order])
+    positions = position_in_step[np.searchsorted(alike, outliers)]
+    times_long = np.bincount(positions)[positions]
+    recurs: Array = (times_long > 1) & (2 * times_long > max(len(job.ranks), len(job.steps)))
+    return recurs

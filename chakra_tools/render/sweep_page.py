@@ -15,7 +15,7 @@ from chakra_tools.text import short
 
 _MOST_SERIES = 8
 _MOST_PANELS = 18
-_TOO_CLOSE_TO_SEE = 0.005  # of a plot's height
+_TOO_CLOSE_TO_SEE = 0.012  # of a plot's height
 _MOST_TICKS = 9
 
 
