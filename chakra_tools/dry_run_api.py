@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 
 from chakra_tools.api import LoadedJob
 from chakra_tools.dryrun.launcher import record
@@ -44,6 +45,10 @@ def dry_run(
     cluster: Cluster | PathLike | None = None,
     timings_from: PathLike | None = None,
     traced_gpu: PathLike | None = None,
+    module: bool = False,
+    skip: int | None = None,
+    steps: int | None = None,
+    expert_imbalance: float = 1.0,
     every_rank: bool = False,
     allow_writes: Sequence[PathLike] = (),
     output: PathLike | None = None,
@@ -59,6 +64,10 @@ def dry_run(
     require(_is_list_of(allow_writes, str, os.PathLike), "allow_writes", allow_writes, "a list of folders")
     is_rank_count = isinstance(ranks, Integral) and 0 < ranks <= MOST_RANKS
     require(is_rank_count, "ranks", ranks, f"the number of ranks in all, up to {MOST_RANKS:,}")
+    require(skip is None or (isinstance(skip, Integral) and skip >= 0), "skip", skip, "a number of steps")
+    require(steps is None or (isinstance(steps, Integral) and steps > 0), "steps", steps, "a positive number of steps")
+    is_imbalance = isinstance(expert_imbalance, Real) and 1 <= float(expert_imbalance) < math.inf
+    require(is_imbalance, "expert_imbalance", expert_imbalance, "1 or more: the busiest expert's tokens over the mean")
     if output is not None:
         check_prefix(output)
     hardware = WhatIf(
@@ -79,6 +88,11 @@ def dry_run(
         ranks=int(ranks),
         gpus_per_node=timer.network.gpus_per_node,
         as_cuda=not timer.on_host,
+        gpu=timer.gpu,
+        is_module=module,
+        skip=skip,
+        steps=steps,
+        expert_imbalance=float(expert_imbalance),
     )
     allowed_folders = tuple(os.fspath(folder) for folder in allow_writes)
     recording = record(to_run, every_rank, allowed_folders, on_warning or (lambda note: None))

@@ -32,6 +32,16 @@ _METHOD_TEXTS = {
     "--timings-from", metavar="PREFIX", help="Take the times of kernels, collectives and the host from this job."
 )
 @traced_gpu_option
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module's name, as with python -m.")
+@click.option("--skip", type=click.IntRange(min=0), metavar="N", help="Run N steps before those that are recorded.")
+@click.option("--steps", type=POSITIVE, metavar="N", help="Record N steps.  [default: the first two that are alike]")
+@click.option(
+    "--expert-imbalance",
+    type=float,
+    default=1.0,
+    metavar="X",
+    help="The busiest expert gets X times the mean of tokens.",
+)
 @click.option("--every-rank", is_flag=True, help="Run each rank, not only those that seem to differ.")
 @click.option("--write-all", is_flag=True, help="Write each rank's graph, however large the job.")
 @click.option(

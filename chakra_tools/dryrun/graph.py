@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from chakra_tools.dryrun.host_time import LAUNCH_NS, SYNC_NS, host_ns
+from chakra_tools.dryrun.host_time import SYNC_NS, host_ns, launch_ns
 from chakra_tools.dryrun.program import NO_EVENT, Collective, Event
 from chakra_tools.dryrun.timer import TimedProgram, Timer
 from chakra_tools.hardware.gpu import as_device
@@ -85,7 +85,7 @@ class _RankRun:
         node.payload = self._program.operator_of(event, node.id)
         self.node_of_event.append(node)
 
-        if has_info and on_cpu and not event.collective:
+        if has_info and (on_cpu or event.stream is None) and not event.collective:
             node.duration += self._kernels[event.info_index].ns
             self.clock += self._kernels[event.info_index].ns
         elif has_info:
@@ -133,7 +133,11 @@ class _RankRun:
     def _launch(self, index: int, event: Event, operator: Node) -> None:
         on_cpu = self._timer.on_host
         stream = event.stream or 0
-        launch = operator if on_cpu else self._add_host_node("cudaLaunchKernel", kinds.LAUNCH_CALL, LAUNCH_NS, operator)
+        launch = (
+            operator
+            if on_cpu
+            else self._add_host_node("cudaLaunchKernel", kinds.LAUNCH_CALL, launch_ns(event), operator)
+        )
         awaited = [self.launched[source] for source in event.after if source in self.launched]
         ahead = self._last_on_stream.get(stream)
         start = max([self.clock, *(source.end for source in awaited), ahead.end if ahead else 0])
@@ -164,7 +168,10 @@ class _RankRun:
         if event.collective:
             backend = "gloo" if self._timer.on_host else "nccl"
             return f"{backend}:{event.collective.kind}"
-        without_namespace = event.name.partition("::")[2]
+        place = self._program.operator_infos[event.info_index].place
+        if place != "gpu":
+            return f"Memcpy {place}"
+        without_namespace = event.name.rpartition("::")[2]
         return f"{without_namespace} ({self._kernels[event.info_index].workload.dtype})"
 
     def _comm_op(self, collective: Collective, issuer: Node) -> CommOp:

@@ -7,6 +7,7 @@ the pipe closes, and the launcher stops the ranks and removes the scratch area.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import shutil
@@ -21,9 +22,10 @@ from typing import NamedTuple
 
 from chakra_tools import progress
 from chakra_tools.dryrun.guard import account, landlock, overlay
-from chakra_tools.dryrun.guard.view import METHOD_VARIABLE, Guard, choose_method, what_is_unguarded
-from chakra_tools.dryrun.processes import CallerGone, Processes
-from chakra_tools.dryrun.program import Program, Script
+from chakra_tools.dryrun.guard.view import METHOD_VARIABLE, Guard, Method, choose_method, what_is_unguarded
+from chakra_tools.dryrun.pretend.shim import load_shim
+from chakra_tools.dryrun.processes import CallerGone, ComputesOnCpu, Processes
+from chakra_tools.dryrun.program import Program, Script, mentions_capture
 from chakra_tools.dryrun.representatives import find_representatives
 from chakra_tools.errors import ChakraError, require_extra
 from chakra_tools.notes import Note, Notes
@@ -66,7 +68,7 @@ def record(
 ) -> Recording:
     """Run the script's ranks. `warn` gets what the user should know before they start."""
     require_extra("torch", "A dry run needs")
-    if not os.path.isfile(script.path):
+    if not script.is_module and not os.path.isfile(script.path):
         raise ChakraError(
             f"There is no script {script.path}.", "Give its path after the flags, and its own arguments after that."
         )
@@ -136,32 +138,71 @@ def main() -> None:
 
 
 def _record_ranks(request: _Request, requests: Connection, answers: Connection) -> Recording:
+    """A script sees the pretend GPU if it can. Otherwise its CPU tensors count as the GPU's."""
+    notes = Notes()
     method = choose_method(request.scratch, request.allowed_folders)
-    guard = Guard(method, request.scratch, request.allowed_folders)
+    if unguarded := what_is_unguarded(method):
+        notes.say("warning", "files_unguarded", unguarded)
+    _note_untested_torch(notes)
+    shim = _shim_for(request, notes)
+    for note in notes:
+        answers.send(note)
+
+    def record_with(script: Script) -> Recording:
+        return _guarded(
+            method, request, lambda guard: _recording(Processes(script, shim, guard, requests, answers), request, notes)
+        )
+
+    on_cpu = request.script._replace(gpu=None)
+    if shim is None:
+        return record_with(on_cpu)
     try:
-        return _record_with(guard, request, requests, answers)
+        return record_with(request.script)
+    except ComputesOnCpu:
+        notes.say("guessed", "cpu_as_gpu", "the script computes on the CPU, so its CPU tensors are taken for the GPU's")
+        return record_with(on_cpu)
+    except ChakraError as error:
+        if not mentions_capture(request.script):
+            raise
+        with contextlib.suppress(ChakraError):  # it may have been written for a dry run on the CPU
+            first_line = error.cause.splitlines()[0]
+            text = f"it runs only when it sees no GPU, so its CPU tensors are taken for the GPU's: {first_line}"
+            notes.say("warning", "cpu_as_gpu", text)
+            return record_with(on_cpu)
+        raise
+
+
+def _shim_for(request: _Request, notes: Notes) -> ctypes.PyDLL | None:
+    if request.script.gpu is None:
+        return None
+    try:
+        return load_shim(request.scratch)
+    except ChakraError as error:
+        text = (
+            f"there is no pretend GPU, since {error.cause}. The script sees no CUDA and must choose the CPU, where "
+            f"frameworks run another program. {error.advice}"
+        )
+        notes.say("warning", "no_pretend_gpu", text.strip())
+        return None
+
+
+def _guarded(method: Method, request: _Request, record: Callable[[Guard], Recording]) -> Recording:
+    try:
+        return record(Guard(method, tempfile.mkdtemp(dir=request.scratch), request.allowed_folders))
     except ChakraError as error:
         # The redirect can do what an overlay cannot, and the first try has changed nothing.
         was_refused = method == "overlay" and any(os.strerror(number) in error.cause for number in overlay.REFUSALS)
         if not was_refused or not landlock.version() or os.environ.get(METHOD_VARIABLE):
             raise
-    scratch = tempfile.mkdtemp(dir=request.scratch)
-    return _record_with(Guard("landlock", scratch, request.allowed_folders), request, requests, answers)
+    return record(Guard("landlock", tempfile.mkdtemp(dir=request.scratch), request.allowed_folders))
 
 
-def _record_with(guard: Guard, request: _Request, requests: Connection, answers: Connection) -> Recording:
-    notes = Notes()
-    if unguarded := what_is_unguarded(guard.method):
-        notes.say("warning", "files_unguarded", unguarded)
-    _note_untested_torch(notes)
-    for note in notes:
-        answers.send(note)
-
-    processes = Processes(request.script, guard, requests, answers)
+def _recording(processes: Processes, request: _Request, notes_so_far: Notes) -> Recording:
+    notes = Notes(notes_so_far)
     representatives = find_representatives(processes, request.every_rank, notes)
     file_changes = account.changes_by_kind(processes.file_changes)
     account.note_changes(file_changes, notes)
-    return Recording(request.script, processes.programs, representatives, notes, file_changes)
+    return Recording(processes.script, processes.programs, representatives, notes, file_changes)
 
 
 def _note_untested_torch(notes: Notes) -> None:

@@ -93,6 +93,9 @@ class DryRunPrediction:
         self._folded_graphs = tables_of(graphs, groups={})
         self._rank_map = RankMap(recording.representatives, [group for program in programs for group in program.groups])
         self._job = time_job(self._folded_graphs, self._rank_map, timer, notes)
+        if world > 1 and not len(self._job.run.job.comm_ops):
+            text = f"the {world:,} ranks never communicate in a step, so each may be running the whole job alone"
+            notes.say("warning", "no_communication", text)
         if self._job.crosses_nodes.any() and not timer.knows_inter:
             notes.say("guessed", "inter_node_bandwidth", guessed_bandwidth_text(timer.network))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -17,7 +18,7 @@ import msgspec
 from chakra_tools import progress
 from chakra_tools.dryrun.guard.paths import Changes
 from chakra_tools.dryrun.guard.view import Guard
-from chakra_tools.dryrun.program import Ask, Failure, Finished, Peer, Post, Program, Script
+from chakra_tools.dryrun.program import Ask, Failure, Finished, Peer, Post, Program, Script, UsesNoGpu, Working
 from chakra_tools.errors import ChakraError
 
 MOST_PROCESSES = 64  # at once
@@ -25,6 +26,10 @@ _LINES_SHOWN = 12
 _OUTPUT_KEPT_BYTES = 4096
 _PIPE_BYTES = 1 << 16
 _TICK_SECONDS = 1.0
+
+
+class ComputesOnCpu(Exception):
+    """The script does not use the GPU that it sees."""
 
 
 class CallerGone(Exception):
@@ -71,8 +76,10 @@ class _RankProcess:
 class Processes:
     """`from_caller` closes when the caller ends. No rank may hold it or `to_caller` open."""
 
-    def __init__(self, script: Script, guard: Guard, from_caller: Connection, to_caller: Connection) -> None:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")  # so that the script chooses the CPU
+    def __init__(
+        self, script: Script, shim: ctypes.PyDLL | None, guard: Guard, from_caller: Connection, to_caller: Connection
+    ) -> None:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")  # no real GPU may be touched
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(guard.scratch, "inductor")  # an import makes it
         from chakra_tools.dryrun.worker.process import import_for_all
 
@@ -80,7 +87,9 @@ class Processes:
         self.script = script
         self.programs: dict[int, Program] = {}
         self.file_changes: Changes = {}
+        self._shim = shim
         self._guard = guard
+        self._latest = "Starting the ranks"
         self._from_caller = from_caller
         self._to_caller = to_caller
         self._mail: dict[tuple[int, object], bytes | None] = {}  # by sender and key
@@ -102,7 +111,7 @@ class Processes:
                         queue.append(peer)
                 self._deliver(queue, representative_of)
                 if listener := progress.listener.get():
-                    listener("Running ranks", len(self.programs), len(self.programs) + len(self._running) + len(queue))
+                    listener(self._latest, len(self.programs), len(self.programs) + len(self._running) + len(queue))
         finally:
             for running in self._running.values():
                 running.stop()
@@ -130,7 +139,7 @@ class Processes:
         self._from_caller.close()
         self._to_caller.close()
         progress.listener.set(None)
-        run_rank(script=self.script, rank=rank, guard=self._guard, up=sends, down=receives, prints=prints)
+        run_rank(self.script, rank, self._shim, self._guard, up=sends, down=receives, prints=prints)
 
     def _listen(self) -> list[int]:
         """Wait for the ranks' next messages, and return the peers that they named."""
@@ -151,6 +160,10 @@ class Processes:
             message = self._next_message(running)
             if isinstance(message, Peer):
                 peers.append(message.rank)
+            elif isinstance(message, Working):
+                self._latest = message.text
+            elif isinstance(message, UsesNoGpu):
+                raise ComputesOnCpu
             elif isinstance(message, Post):
                 self._mail[running.rank, message.key] = message.data
             elif isinstance(message, Ask):
@@ -175,7 +188,7 @@ class Processes:
             cause = f"{process} ended before its steps were recorded, with status {status or 0}."
             return Failure(cause, "Native code called exit, or the script put another program in its place.")
         cause = f"{process} was killed by signal {-status} ({signal.strsignal(-status)})."
-        return Failure(cause, "It may have run out of memory, or passed a fake tensor to code outside PyTorch.")
+        return Failure(cause, "It may have run out of memory, or passed a tensor to a CUDA kernel outside PyTorch.")
 
     def _deliver(self, queue: list[int], representative_of: Callable[[int], int] | None) -> None:
         unfinished = {*queue, *self._running}

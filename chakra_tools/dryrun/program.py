@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import builtins
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from chakra_tools.dryrun.guard.paths import Changes
+from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.notes import Note
 from chakra_tools.records import EMPTY_LIST, NO_OPERATOR, Group, Memory, Operator, Signature
 
@@ -20,6 +23,20 @@ class Script(NamedTuple):
     ranks: int
     gpus_per_node: int
     as_cuda: bool  # or else as the CPU would run it
+    gpu: Gpu | None = None  # that the script sees. With none it sees no CUDA, and its CPU tensors count as the GPU's.
+    is_module: bool = False  # `path` is then a module's name
+    skip: int | None = None  # these two overrule the steps that we or `capture` would choose
+    steps: int | None = None
+    expert_imbalance: float = 1.0
+
+
+def mentions_capture(script: Script) -> bool:
+    """Tell whether the script's own file names this package, and so will most likely mark its steps."""
+    return not script.is_module and b"chakra_tools" in Path(script.path).read_bytes()
+
+
+Place = Literal["gpu", "host", "HtoD", "DtoH"]  # where an operator works, or which way it copies
+Launcher = Literal["eager", "compiled", "graph"]
 
 
 class OperatorInfo(Struct):
@@ -34,6 +51,8 @@ class OperatorInfo(Struct):
     tensors: int
     elements: int  # of the largest
     is_strided: bool  # it works element by element on tensors that are laid out differently
+    place: Place = "gpu"
+    settings: builtins.bytes = b""  # the scalars that its FLOPs may depend on
 
 
 class Collective(Struct):
@@ -63,6 +82,7 @@ class Event(Struct, array_like=True, gc=False):
     after: tuple[int, ...] = ()  # what its work waits for on other streams
     collective: Collective | None = None
     awaits: tuple[int, ...] | None = None  # what the host waits for; None if it does not
+    launcher: Launcher = "eager"
 
 
 class Program(Struct):
@@ -120,6 +140,16 @@ class Finished(NamedTuple):
     file_changes: Changes
 
 
+class Working(NamedTuple):
+    """Where it has got to."""
+
+    text: str
+
+
 class Failure(NamedTuple):
     cause: str
     advice: str
+
+
+class UsesNoGpu(NamedTuple):
+    """It computes on the CPU, although it sees a GPU."""

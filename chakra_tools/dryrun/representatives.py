@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from chakra_tools.dryrun.processes import MOST_PROCESSES, Processes
 from chakra_tools.dryrun.program import Program
+from chakra_tools.dryrun.rank_map import RankMap
 from chakra_tools.errors import ChakraError
 from chakra_tools.notes import Notes
 from chakra_tools.text import rank_list, short
@@ -25,14 +26,15 @@ def find_representatives(processes: Processes, every_rank: bool, notes: Notes) -
     processes.run(range(world) if every_rank else [0])
     chain = sorted(programs)
     representatives = _tiled(chain, world)
+    last = world - 1
     if representatives is not None and len(chain) < world:
-        second = next(rank for rank in range(world) if rank not in programs)
-        last = world - 1
+        like_chain = {*chain, *_in_same_place(representatives, programs)}
+        second = next((rank for rank in range(world) if rank not in like_chain and not representatives[rank]), last)
         processes.run([second, last], representatives.__getitem__)
         if not _all_alike(programs, representatives, (second, last)):  # rank 0's chain may be special, as when it logs
             processes.run([second + rank for rank in chain], representatives.__getitem__)
             representatives = [
-                representative if representative == rank else second + representative
+                representative if rank in like_chain else second + representative
                 for rank, representative in enumerate(representatives)
             ]
         if not _all_alike(programs, representatives, [last]) and world > MOST_PROCESSES:
@@ -53,6 +55,24 @@ def find_representatives(processes: Processes, every_rank: bool, notes: Notes) -
         )
         notes.say("guessed", "ranks_alike", text)
     return representatives
+
+
+def _in_same_place(representatives: list[int], programs: dict[int, Program]) -> list[int]:
+    """Return the ranks with their representative's place in an uneven all-to-all: they hold the busiest expert too."""
+    uneven = {}
+    for rank, program in programs.items():
+        for event in program.events:
+            if event.collective and event.collective.in_splits:
+                uneven[rank] = program.groups[event.collective.group]
+    if not uneven:
+        return []
+    rank_map = RankMap(representatives, [group for program in programs.values() for group in program.groups])
+    ranks = []
+    for rank, representative in enumerate(representatives):
+        group = uneven.get(representative)
+        if group and rank_map.group_on(rank, group.name).ranks.index(rank) == group.ranks.index(representative):
+            ranks.append(rank)
+    return ranks
 
 
 def _tiled(chain: list[int], world: int) -> list[int] | None:

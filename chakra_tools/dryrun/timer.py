@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from chakra_tools.dryrun.calibration import Calibration
-from chakra_tools.dryrun.host_time import LAUNCH_NS, host_ns
-from chakra_tools.dryrun.program import Event, Program
+from chakra_tools.dryrun.host_time import LAUNCH_NS, host_compute_ns, host_ns
+from chakra_tools.dryrun.program import Event, Place, Program
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.cluster import Cluster, cluster_of, network_of
 from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.hardware.kernel_time import host_copy_us
 from chakra_tools.hardware.operator_time import Workload, operator_us
 from chakra_tools.kernels.catalogue import may_hide_flops, operator_cost, operator_family
 from chakra_tools.notes import Notes
@@ -34,7 +35,11 @@ class TimedProgram:
 
     def launches(self) -> list[tuple[Event, TimedKernel]]:
         events = self.program.events
-        return [(event, self.kernels[event.info_index]) for event in events if event.info_index in self.kernels]
+        return [
+            (event, self.kernels[event.info_index])
+            for event in events
+            if event.stream is not None and event.info_index in self.kernels
+        ]
 
 
 class Timer:
@@ -69,6 +74,9 @@ class Timer:
                 notes.count(
                     "warning", "flops_unknown", f"calls of {event.name}, whose FLOPs are unknown, timed by bytes"
                 )
+        infos = (program.info_of(event) for program in programs for event in program.events)
+        if any(info and info.place == "host" for info in infos):
+            notes.say("guessed", "host_computes", "the CPU computes on large tensors too, at a server's usual rates")
         if self.calibration:
             self._scale_host(self.calibration, programs, [event for event, _ in launches], notes)
         return timed
@@ -93,15 +101,17 @@ class Timer:
 
     def _kernels_of(self, program: Program) -> dict[int, TimedKernel]:
         examples = {
-            event.info_index: event for event in program.events if event.stream is not None and not event.collective
+            event.info_index: event for event in program.events if event.info_index >= 0 and not event.collective
         }
         workloads = {index: _workload_of(program, event) for index, event in examples.items()}
-        traced = {}
-        for index, workload in workloads.items():
-            if kernel := self._from_trace(program, index, workload):
-                traced[index] = kernel
-
         kernels = {}
+        traced = {}
+        for index, workload in list(workloads.items()):
+            place = program.operator_infos[index].place
+            if place != "gpu":
+                kernels[index] = self._off_the_gpu(workloads.pop(index), place)
+            elif kernel := self._from_trace(program, index, workload):
+                traced[index] = kernel
         for index, workload in workloads.items():
             if index in traced:
                 kernels[index] = traced[index]
@@ -110,6 +120,12 @@ class Timer:
             time_ns = self._modelled_ns(workload, list(traced.values()))
             kernels[index] = TimedKernel(workload, time_ns, "unknown" if is_unknown else "modelled")
         return kernels
+
+    def _off_the_gpu(self, workload: Workload, place: Place) -> TimedKernel:
+        if place == "host":
+            return TimedKernel(workload, host_compute_ns(workload.flops, workload.bytes), "modelled")
+        assert self.gpu  # only a script that sees a GPU copies to it
+        return TimedKernel(workload, round(host_copy_us(self.gpu, workload.bytes) * 1000), "modelled")
 
     def _from_trace(self, program: Program, info_index: int, workload: Workload) -> TimedKernel | None:
         if not self.calibration:

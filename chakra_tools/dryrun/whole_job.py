@@ -115,7 +115,7 @@ def _messages(job: Job, rank_map: RankMap, gpus_per_node: int) -> list[Message]:
         return max(placements, key=lambda placement: placement.nodes)
 
     return [
-        Message(comm.kind, comm.bytes, worst_placement(rank, comm.group, comm.peer))
+        Message(comm.kind, max(comm.bytes, sum(comm.out_splits)), worst_placement(rank, comm.group, comm.peer))
         for comm, rank in zip(job.comm_ops.records, job.ranks_of(job.comm_ops.node), strict=True)
     ]
 

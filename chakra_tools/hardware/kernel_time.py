@@ -15,6 +15,7 @@ Array = NDArray[Any]
 # The share of its peak that large matmuls reach, on a GPU whose file does not say. It is a round figure within the
 # range that benchmarks/fit_hardware.py finds for the measured GPUs.
 USUAL_SHARE = 0.75
+COPY_EFFICIENCY = 0.8  # an estimate: a PCIe 4 link of 31 GB/s copies about 25
 _OLDEST_MEASURED = "a100-sxm-80gb"
 # Without tensor cores, a matmul's first and last tiles leave SMs idle. That adds this many times the square root of
 # its ideal time. In NeuSight's table of float32 linear layers, five of six GPUs gave 4.1 to 5.2.
@@ -87,6 +88,10 @@ def streaming_time(gpu: Gpu, size: Array, compute_us: Array) -> Array:
     matmul_share = curves.memory[-1]  # the curve was fitted to matmuls, and is scaled to end at `gpu.streaming`
     bandwidth = bytes_per_us(gpu) * (gpu.streaming or matmul_share) / matmul_share
     return _combined_time(curves, compute_us, size / bandwidth)
+
+
+def host_copy_us(gpu: Gpu, size: float) -> float:
+    return curves_of(gpu).floor_us + size / (gpu.host_link * 1e3 * COPY_EFFICIENCY)
 
 
 def time_on_target(traced: Gpu, target: Gpu, measured_us: Array, rates: tuple[float, float] | None) -> Array:

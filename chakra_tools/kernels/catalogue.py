@@ -156,7 +156,9 @@ def may_hide_flops(name: str, flops: int) -> bool:
         return True
     if flops:
         return False
-    return family_named(name) in ARITHMETIC_FAMILIES or not name.startswith(("aten::", "fsdp::"))
+    return family_named(name) in ARITHMETIC_FAMILIES or not name.startswith(
+        ("aten::", "prims::", "fsdp::", "triton_poi_", "_dtensor::")
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -115,12 +115,20 @@ def _attention(inputs: list[Argument], _: list[Argument], schema: AttentionSchem
     return FlopCount(*attention_flops(schema, inputs))
 
 
+def _flex_attention(inputs: list[Argument], _: list[Argument], is_backward: bool) -> FlopCount:
+    """A dry run gives it a last argument: the share of the scores that its block mask leaves."""
+    dense = _attention(inputs[:-1], [], AttentionSchema(len(inputs), is_backward, heads_first=True))
+    return FlopCount(round(dense.flops * inputs[-1].value), dense.elements_written)
+
+
 # The first pattern that matches the whole name wins.
 _FORMULAS: dict[str, Formula] = {
     r"aten::(mm|bmm|mv|dot|matmul|_scaled_mm(_v2)?|_int_mm)": _matmul,
     r"aten::(addmm_?|baddbmm_?|addmv_?|_addmm_activation)": partial(_matmul, first_operand=1),
     r"aten::_(scaled_)?grouped_mm(_v2)?": _grouped_matmul,
     r"triton_tem_fused_(?!\w*grouped)(\w+_)?(add|b|baddb)?mm(_\w+)?": _inductor_matmul,
+    r"dry_run::flex_attention": partial(_flex_attention, is_backward=False),
+    r"dry_run::flex_attention_backward": partial(_flex_attention, is_backward=True),
     r"aten::linear": _linear,
     r"aten::_?convolution": _convolution,
     r"aten::convolution_backward": _convolution_backward,

@@ -15,7 +15,7 @@ import numpy as np
 
 from chakra_tools.hardware.arithmetic import arithmetic_as_run, arithmetic_on_target, arithmetic_rate, uses_tensor_cores
 from chakra_tools.hardware.gpu import Gpu
-from chakra_tools.hardware.kernel_time import bytes_per_us, time_at_rate, time_on_target
+from chakra_tools.hardware.kernel_time import COPY_EFFICIENCY, bytes_per_us, time_at_rate, time_on_target
 from chakra_tools.hardware.lesser_gpus import can_stand_in, lesser_gpus
 from chakra_tools.kernels.catalogue import UNKNOWN_COST, Arithmetic, arithmetic_of
 from chakra_tools.kernels.families import family_named
@@ -46,7 +46,6 @@ _UNMEASURED_GPU_FACTOR = 1.5
 
 _ROUNDS_TO_UNDO = 8
 _TINY_KERNEL_US = 5
-_COPY_EFFICIENCY = 0.8  # an estimate: a PCIe 4 link of 31 GB/s copies about 25
 _HOST_COPY = re.compile(r"HtoD|DtoH|HostToDevice|DeviceToHost")
 _PEER_COPY = re.compile(r"PtoP|Peer")
 
@@ -206,7 +205,7 @@ def _by_its_own_tables(kernels: _LikeKernels, traced: Gpu, target: Gpu) -> tuple
 
 def _copies_over_a_link(copies: _LikeKernels, traced_gbs: float, target_gbs: float) -> tuple[Array, Array]:
     """Only the time on the link changes. A pageable copy also passes through the host's memory."""
-    from_bytes_us = copies.bytes / (traced_gbs * 1e3 * _COPY_EFFICIENCY)
+    from_bytes_us = copies.bytes / (traced_gbs * 1e3 * COPY_EFFICIENCY)
     on_link_us = np.where(copies.bytes > UNKNOWN_COST, from_bytes_us, copies.measured_us - _TINY_KERNEL_US)
     share_on_link = np.clip(on_link_us / copies.measured_us, 0, 1)
     ratio = 1 + share_on_link * (traced_gbs / target_gbs - 1)

@@ -1,45 +1,27 @@
-"""Where PyTorch takes another path on the CPU, make it take CUDA's."""
+"""For a script that does not see a GPU: where PyTorch takes another path on the CPU, make it take CUDA's."""
 
 from __future__ import annotations
 
 import importlib
-from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
+from chakra_tools.dryrun.worker import attention
 from chakra_tools.dryrun.worker.event_log import Log
 
 _libraries: list[Any] = []  # their kernels last as long as they do
 
 
 def act_as_cuda() -> None:
-    _fuse_attention()
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    attention.choose_as_cuda(_libraries[-1], "CPU", capability="")
     _fuse_dropout()
     _fuse_rms_norm()
     _cast_as_cuda()
     optimizers = importlib.import_module("torch.optim.optimizer")
     optimizers._get_foreach_kernels_supported_devices = lambda: ["cpu"]  # type: ignore[attr-defined]
-
-
-def _fuse_attention() -> None:
-    """Run the CPU's fused attention in place of CUDA's three. It takes no dropout, which costs CUDA's little."""
-    attention = functional.scaled_dot_product_attention
-    cuda = torch.backends.cuda
-
-    def fused(
-        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *rest: Any, **options: Any
-    ) -> Any:
-        had_flash = cuda.flash_sdp_enabled()
-        is_fused = had_flash or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
-        cuda.enable_flash_sdp(is_fused)
-        try:
-            return attention(query, key, value, attn_mask, 0.0 if is_fused else dropout_p, *rest, **options)
-        finally:
-            cuda.enable_flash_sdp(had_flash)
-
-    functional.scaled_dot_product_attention = fused
 
 
 def _fuse_dropout() -> None:
@@ -117,7 +99,7 @@ def give_the_cpu_streams(log: Log) -> None:
             log.wait(stream.logged if stream else log.current, self.content)
 
         def synchronize(self) -> None:
-            log.synchronise("Event.synchronize", self.content)
+            log.synchronise("Event.synchronize", events=self.content)
 
         def query(self) -> bool:
             return True
@@ -152,15 +134,11 @@ def give_the_cpu_streams(log: Log) -> None:
             return event
 
         def synchronize(self) -> None:
-            log.synchronise("Stream.synchronize", self.logged.content)
+            log.synchronise("Stream.synchronize", self.logged)
 
     cpu = torch.cpu
     cpu.Stream = Stream
     cpu.Event = Event
     cpu.current_stream = lambda device=None: Stream(logged=log.current)
     cpu.stream = lambda stream: stream or Stream(logged=log.current)
-    cpu.synchronize = partial(_synchronize, log)
-
-
-def _synchronize(log: Log, device: Any = None) -> None:
-    log.synchronise("synchronize", [event for stream in log.streams for event in stream.content])
+    cpu.synchronize = lambda device=None: log.synchronise("synchronize", *log.streams)

@@ -1,4 +1,4 @@
-"""Let a script save and load checkpoints of fake tensors, so that it runs on. A file holds shapes, and no values.
+"""Let a script save and load checkpoints, so that it runs on. A file holds shapes, and no values.
 
 Nothing here protects a file: the guard does that, whatever writes it.
 """
@@ -17,13 +17,14 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from chakra_tools.dryrun.guard.patching import Function, wrap_everywhere
 from chakra_tools.dryrun.guard.view import FileView
+from chakra_tools.dryrun.worker.layouts import Layout, blank, on_cpu
 from chakra_tools.dryrun.worker.values import Values
 
+_values: list[Values] = []  # this rank's, for `blank_tensor`
 _SAFETENSORS_TYPES = {
     "float64": "F64",
     "float32": "F32",
@@ -42,17 +43,14 @@ _SAFETENSORS_TYPES = {
     "uint8": "U8",
     "bool": "BOOL",
 }
-_fake_modes: list[Any] = []  # this rank's, for `fake_tensor`, which pickle calls by name
 
 
-def fake_tensor(shape: Any, stride: Any, dtype: Any, requires_grad: bool) -> Any:
-    """Make a saved fake tensor again."""
-    with _disable_current_modes(), _fake_modes[0]:
-        return torch.empty_strided(shape, stride, dtype=dtype, requires_grad=requires_grad)
-
-
-def _reduce_fake_tensor(tensor: Any, protocol: int) -> tuple[Any, ...]:
-    return fake_tensor, (tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.requires_grad)
+def blank_tensor(shape: Any, stride: Any, dtype: Any, device: str, requires_grad: bool) -> Any:
+    """Make a saved tensor again, which had no values. Pickle calls this by its name."""
+    with _disable_current_modes():
+        tensor = blank(Layout(shape, stride, dtype), torch.device(device))
+    _values[0].storages.new_life(tensor, is_known=False)
+    return tensor.requires_grad_(requires_grad)
 
 
 class Checkpoints:
@@ -61,9 +59,25 @@ class Checkpoints:
         self._files = files
 
     def accept_fakes(self) -> None:
-        _fake_modes.append(self._values.fakes.mode)
-        FakeTensor.__reduce_ex__ = _reduce_fake_tensor
-        torch.serialization.add_safe_globals([fake_tensor])
+        _values.append(self._values)
+        reduce = torch.Tensor.__reduce_ex__
+
+        def reduced(tensor: Any, protocol: int) -> Any:
+            if type(tensor) is not torch.Tensor or tensor.is_meta:
+                return reduce(tensor, protocol)
+            if not self._values.are_known([tensor]):
+                return blank_tensor, (
+                    tuple(tensor.shape),
+                    tensor.stride(),
+                    tensor.dtype,
+                    str(tensor.device),
+                    tensor.requires_grad,
+                )
+            with _disable_current_modes():
+                return reduce(on_cpu(tensor.detach()).clone() if tensor.is_cuda else tensor, protocol)
+
+        torch.Tensor.__reduce_ex__ = reduced
+        torch.serialization.add_safe_globals([blank_tensor])
 
         saver = importlib.import_module("torch.distributed.checkpoint.state_dict_saver")
         loader = importlib.import_module("torch.distributed.checkpoint.state_dict_loader")
@@ -79,7 +93,7 @@ class Checkpoints:
         if find_spec("safetensors"):
             safetensors = importlib.import_module("safetensors.torch")
             wrappers[safetensors.save_file] = self._save_safetensors
-            wrappers[safetensors.storage_ptr] = self._storage_id
+
             wrappers[safetensors.safe_open] = self._open_safetensors
         wrap_everywhere(wrappers)
 
@@ -101,6 +115,9 @@ class Checkpoints:
     def _load(self, load: Function, f: Any, *args: Any, **options: Any) -> Any:
         if isinstance(f, str | os.PathLike) and os.path.exists(f):
             f = self._files.stored_path(f)
+        if not self._values.storages.cpu_is_gpu:  # real values are read on the CPU, and the script copies them over
+            args = args[1:] and ("cpu", *args[1:])
+            options |= {} if args else {"map_location": "cpu"}
         with _disable_current_modes():
             return load(f, *args, **options)
 
@@ -146,12 +163,10 @@ class Checkpoints:
             for name in widest_first:
                 if self._values.are_known([tensors[name]]):
                     file.seek(data_start + header[name]["data_offsets"][0])
-                    file.write(tensors[name].detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes())
+                    file.write(
+                        on_cpu(tensors[name]).detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+                    )
             file.truncate(data_start + data_bytes)
-
-    def _storage_id(self, storage_ptr: Function, tensor: Any) -> Any:
-        """Fake tensors all have the address 0, so they would be taken for tied weights."""
-        return id(self._values.life_of(tensor)) if isinstance(tensor, FakeTensor) else storage_ptr(tensor)
 
     def _open_safetensors(self, safe_open: Function, filename: Any, *args: Any, **options: Any) -> Any:
         return safe_open(self._files.stored_path(filename), *args, **options)

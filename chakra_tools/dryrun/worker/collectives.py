@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from chakra_tools.dryrun.guard.view import FileView
 from chakra_tools.dryrun.program import Ask, Collective, Peer, Post
+from chakra_tools.dryrun.worker.calls import Call, tensors_in
 from chakra_tools.dryrun.worker.event_log import Log, Stream
-from chakra_tools.dryrun.worker.operators import tensors_in
-from chakra_tools.dryrun.worker.values import Values, is_real
+from chakra_tools.dryrun.worker.layouts import on_cpu
+from chakra_tools.dryrun.worker.values import Values
 from chakra_tools.errors import ChakraError
 from chakra_tools.records import GRADIENTS, Group
 
@@ -36,6 +37,7 @@ _LARGEST_MESSAGE = 1 << 22
 Tell = Callable[[Any], Any]  # sends a message, and returns the answer to an Ask
 
 
+@cache
 def kind_of(name: str) -> str | None:
     return next((kind for pattern, kind in _KINDS.items() if re.search(pattern, name)), None)
 
@@ -86,14 +88,13 @@ class _PendingCollective(dist.Work):  # type: ignore[misc]
         return _done(self.collectives.log, self.stream, self.outputs)
 
 
-class _DistributedWithNccl:
-    """`torch.distributed`, but every group's backend is named as on a GPU."""
+class _NcclWithoutGpu:
+    """Scripts make its options, which change nothing here."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(dist, name)
-
-    def get_backend(self, group: Any = None) -> str:
-        return "nccl"
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream = is_high_priority_stream
+            self.config = SimpleNamespace()
 
 
 class FakeCollectives:
@@ -117,21 +118,29 @@ class FakeCollectives:
         new_group = c10d._new_process_group_helper
 
         def new_fake_group(
-            size: int, group_rank: int, ranks: list[int], _backend: str, store: Any, group_name: str, **options: Any
+            size: int, group_rank: int, ranks: list[int], backend: str, store: Any, group_name: str, **options: Any
         ) -> Any:
             description = (options.get("group_desc") or "").replace("undefined", "")
             self.groups[group_name] = Group(group_name, size, tuple(ranks or range(size)), description)
             options |= {"backend_options": None, "device_id": None}
-            return new_group(size, group_rank, ranks, dist.Backend("fake"), store, group_name, **options)
+            group, group_store = new_group(size, group_rank, ranks, dist.Backend("fake"), store, group_name, **options)
+            if group in c10d._world.pg_map:  # libraries decide by the backend's name
+                name = "nccl" if str(backend) in ("fake", "undefined") else str(backend)
+                c10d._world.pg_map[group] = (name, group_store)
+            return group, group_store
 
         c10d._new_process_group_helper = new_fake_group
         c10d.rendezvous = lambda *_, **__: iter([(dist.HashStore(), rank, world)])
 
-        # From PyTorch 2.14 on, a schedule that sees "fake" will not send its stages' shapes, which we do carry.
-        schedules = importlib.import_module("torch.distributed.pipelining.schedules")
-        schedules.dist = _DistributedWithNccl()  # type: ignore[attr-defined]
+        # These would loop over all ranks, or time CUDA events that are not there.
+        dist._verify_params_across_processes = lambda *_: None
+        dist.Logger.set_runtime_stats_and_log = lambda logger: None
+        if not self.log.storages.cpu_is_gpu:
+            c10d._NCCL_AVAILABLE = True
+            dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = _NcclWithoutGpu
 
-    def of_c10d(self, operator: Any, kind: str, named: dict[str, Any]) -> Any:
+    def of_c10d(self, call: Call, kind: str) -> Any:
+        named = call.named()
         group = self.groups[dist.ProcessGroup.unbox(named["process_group"]).group_name]
         inputs = list(tensors_in([named.get(name) for name in _INPUTS]))
         outputs = list(tensors_in([named.get(name) for name in _OUTPUTS]))
@@ -141,20 +150,20 @@ class FakeCollectives:
         receive = self._exchange(collective, group, named, inputs, outputs)
         self._share_files(kind, group)
         is_async = named.get("async_op", True)
-        event, stream = self._record(operator, named, collective, inputs=inputs, outputs=outputs, is_async=is_async)
+        event, stream = self._record(call, collective, inputs=inputs, outputs=outputs, is_async=is_async)
 
         def on_wait() -> None:
             with _disable_current_modes():
                 receive()
             self.log.wait(self.log.current, event)
             if kind == "barrier":
-                self.log.synchronise("barrier", self.log.current.content)
+                self.log.synchronise("barrier", self.log.current)
 
         work = _PendingCollective(self, stream, outputs, on_wait)
         self.unawaited[id(work)] = work
         first_argument = next(iter(named.values()))
         results = [
-            work.boxed() if "Work" in str(result.type) else first_argument for result in operator._schema.returns
+            work.boxed() if "Work" in str(result.type) else first_argument for result in call.operator._schema.returns
         ]
         if len(results) > 1:
             return tuple(results)
@@ -176,13 +185,29 @@ class FakeCollectives:
             self.tell(Ask(0, (collective,)))
         self.files.take_changes(collective)
 
-    def of_functional(self, operator: Any, kind: str, named: dict[str, Any], result: Any) -> None:
+    def of_functional(self, call: Call, kind: str) -> Any:
+        named = call.named()
         name = named["group_name"]
         group = self.groups[getattr(name, "group_name", name)]
-        inputs = list(tensors_in(next(iter(named.values()))))
-        outputs = list(tensors_in(result))
+        inputs = tensors_in(call.args[0])
+        result, _ = self.values.blank_result(call)
+        outputs = tensors_in(result)
         collective = self._describe(kind, group, named, inputs, outputs)
-        self._record(operator, named, collective, inputs=inputs, outputs=outputs, is_async=True)
+        if kind != "broadcast" and self._can_work_out(kind, named, inputs, outputs):
+            for output in outputs:
+                self.values.life_of(output).is_known = True
+            self._as_if_all_alike(kind, group, named, inputs, outputs)
+        else:
+            for output in outputs:
+                self.values.forget(output)
+        self._record(call, collective, inputs=inputs, outputs=outputs, is_async=True)
+        return result
+
+    def _can_work_out(self, kind: str, named: dict[str, Any], inputs: list[Any], outputs: list[Any]) -> bool:
+        is_small = all(output.numel() <= _LARGEST_MESSAGE for output in outputs)
+        is_even = len(set(named.get("output_split_sizes") or map(torch.numel, outputs))) <= 1
+        has_rule = kind in ("all_reduce", "all_gather") or (kind == "all_to_all" and is_even)
+        return has_rule and is_small and self.values.are_known(inputs)
 
     def _describe(
         self, kind: str, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
@@ -208,8 +233,7 @@ class FakeCollectives:
 
     def _record(
         self,
-        operator: Any,
-        named: dict[str, Any],
+        call: Call,
         collective: Collective,
         inputs: list[Any],
         outputs: list[Any],
@@ -222,12 +246,13 @@ class FakeCollectives:
         if is_async and key not in self._streams:
             self._streams[key] = log.new_stream(is_unseen=True)
         stream = self._streams[key] if is_async else log.current
-        if not log.is_on:
+        is_on_host = not log.storages.cpu_is_gpu and inputs and not inputs[0].is_cuda and collective.kind != "barrier"
+        if not log.is_on or (is_on_host and collective.bytes < _LARGEST_MESSAGE):  # Gloo's small ones cost little
             return [], stream
         if (
             collective.kind == "all_reduce"
             and is_async
-            and operator.namespace == "c10d"
+            and call.operator.namespace == "c10d"
             and torch._C._current_autograd_node()
         ):
             log.storages.label(inputs, GRADIENTS)  # a bucket
@@ -235,7 +260,7 @@ class FakeCollectives:
         log.wait(stream, [*log.current.content, *(life.pending for life in lives if life.pending is not None)])
         if name in self._latest and not is_transfer:  # a group runs its collectives in order, on whatever stream
             log.wait(stream, [self._latest[name]])
-        event = log.operator(operator, named, [])
+        event = log.operator(call, [])
         event.collective = collective
         event_index = log.launch(event, stream)
         if not is_transfer:
@@ -262,34 +287,45 @@ class FakeCollectives:
             if sender != rank:
                 return partial(self._receive, Ask(sender, key), inputs[0])
             self.tell(Post(key, _bytes_of(inputs[0]) if are_known else None))
-        elif collective.kind in ("all_reduce", "all_gather") and are_known and all(map(is_real, outputs)):
-            self._as_if_all_alike(collective.kind, group.size, named, inputs, outputs)
+        elif self._can_work_out(collective.kind, named, inputs, outputs) and self.values.are_known(outputs):
+            self._as_if_all_alike(collective.kind, group, named, inputs, outputs)
         elif collective.kind != "broadcast" or group.ranks[collective.local_peer] != rank:
             for output in outputs:
                 self.values.forget(output)
         return lambda: None
 
     def _as_if_all_alike(
-        self, kind: str, size: int, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
+        self, kind: str, group: Group, named: dict[str, Any], inputs: list[Any], outputs: list[Any]
     ) -> None:
-        if self.log.is_on:
+        if not self.is_setting_up:
             self.log.notes.say(
                 "guessed", "values_alike", "small values that ranks exchange are taken to be alike on all"
             )
-        for index, output in enumerate(outputs):
-            source = inputs[index * len(inputs) // len(outputs)].reshape(-1)
-            if kind == "all_gather" and source.numel():
+        operation = named.get("reduce_op", "")
+        adds = operation == "sum" if isinstance(operation, str) else operation.op() == int(dist.ReduceOp.SUM)
+        for index, output in enumerate(map(on_cpu, outputs)):
+            source = on_cpu(inputs[index * len(inputs) // len(outputs)]).reshape(-1)
+            if kind == "all_to_all":  # each peer sends what this rank would send to itself
+                source = _part_for(group.ranks.index(dist.get_rank()), inputs, named.get("input_split_sizes"), group)
+            elif kind == "all_reduce" and adds and source.dtype != torch.bool:
+                source = source * group.size
+            if source.numel():
                 output.copy_(source.repeat(output.numel() // source.numel()).view(output.shape))
-            elif kind == "all_reduce" and named["reduce_op"].op() == int(dist.ReduceOp.SUM):
-                output.mul_(size if output.dtype != torch.bool else True)
 
     def _receive(self, ask: Ask, buffer: torch.Tensor) -> None:
         data = self.tell(ask)
-        if not data or not is_real(buffer) or len(data) != buffer.numel() * buffer.element_size():
+        if not data or len(data) != buffer.numel() * buffer.element_size():
             self.values.forget(buffer)
         else:
-            buffer.copy_(torch.frombuffer(bytearray(data), dtype=buffer.dtype).view(buffer.shape))
+            on_cpu(buffer).copy_(torch.frombuffer(bytearray(data), dtype=buffer.dtype).view(buffer.shape))
             self.log.storages.life_of(buffer).is_known = True
+
+
+def _part_for(peer: int, inputs: list[Any], rows: list[int] | None, group: Group) -> Any:
+    parts = list(map(on_cpu, inputs))
+    if len(parts) == 1:
+        parts = parts[0].split(rows or len(parts[0]) // group.size)
+    return parts[peer].reshape(-1)
 
 
 def _travels(tensors: list[Any]) -> bool:
@@ -298,7 +334,7 @@ def _travels(tensors: list[Any]) -> bool:
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:
-    return bytes(torch._C.TensorBase.numpy(tensor.contiguous()).tobytes())
+    return bytes(torch._C.TensorBase.numpy(on_cpu(tensor).contiguous()).tobytes())
 
 
 def _splits(tensors: list[Any], rows: list[int] | None) -> tuple[int, ...]:

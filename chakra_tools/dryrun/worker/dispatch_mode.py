@@ -2,114 +2,194 @@
 
 from __future__ import annotations
 
-import re
-from functools import cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from chakra_tools.dryrun.worker import attention, higher_order, short_cuts
+from chakra_tools.dryrun.worker.calls import Call, tensors_in
 from chakra_tools.dryrun.worker.collectives import FakeCollectives, kind_of
 from chakra_tools.dryrun.worker.event_log import Log
-from chakra_tools.dryrun.worker.operators import arguments_by_name, tensors_in, written_by
+from chakra_tools.dryrun.worker.steps import Steps
+from chakra_tools.dryrun.worker.traits import traits_of
 from chakra_tools.dryrun.worker.values import Values
 from chakra_tools.errors import ChakraError
 
-_LAUNCHES_NOTHING = re.compile(
-    r"aten::((new_)?empty\w*|_unsafe_view|unsafe_(split|chunk)\w*|_local_scalar_dense|set_|resize_|record_stream|"
-    r"is_\w+|sym_\w+)$|_c10d_functional::(wait_tensor|_wrap_tensor_autograd)"
-)
+_NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-_DEVICE = torch.ops.prim.device.default
-
-
-@cache
-def _is_free(operator: Any) -> bool:
-    return bool(
-        operator.is_view or torch.Tag.inplace_view in operator.tags or _LAUNCHES_NOTHING.match(operator._schema.name)
-    )
+_SMALL_ON_THE_HOST = 1 << 16  # elements; fewer cost the host no more than a view does
+_aten = torch.ops.aten
 
 
 class DryMode(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, log: Log, values: Values, collectives: FakeCollectives) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, log: Log, values: Values, collectives: FakeCollectives, steps: Steps | None) -> None:
+        """Without `steps` it records nothing, as on the threads that a script starts."""
         super().__init__()
         self.log = log
         self.values = values
         self.collectives = collectives
+        self.steps = steps
+        self._special: dict[Any, Callable[..., Any]] = {
+            _aten.record_stream.default: lambda *_: None,
+            _aten.is_pinned.default: lambda tensor, *_: values.life_of(tensor).is_pinned,
+            _aten._pin_memory.default: self._pinned,
+            _aten.scaled_dot_product_attention.default: self._attention,
+        }
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled, and the guard against it is slow
+        return False  # `hooks` has Dynamo skip our frames, which is much quicker
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator is _DEVICE and type(args[0]) is FakeTensor and not args[0].fake_mode.in_kernel_invocation:
-            return args[0].fake_device
         kwargs = kwargs or {}
-        if any(kind is not FakeTensor and kind is not torch.Tensor for kind in types):
-            if self.log.is_on:
+        if torch._C._get_dispatch_mode(_FAKE):  # DTensor or Dynamo is finding a shape
+            return NotImplemented if _has_wrapper(types) else operator(*args, **kwargs)
+        for kind in types:
+            if kind.__torch_dispatch__ is not _NO_DISPATCH:
                 self.log.subclass_operators += 1
-            return NotImplemented  # it comes back as operators on plain tensors
-        if operator.namespace in ("prim", "profiler") or torch._C._get_dispatch_mode(_FAKE):  # DTensor, finding a shape
-            return operator(*args, **kwargs)
-        named = arguments_by_name(operator, args, kwargs)
-        inputs = list(tensors_in(list(named.values())))
-        device = named.get("device")
-        is_meta = device.type == "meta" if device else any(tensor.is_meta for tensor in inputs[:1])
-        if is_meta:
-            return self._on_meta(operator, args, kwargs)
-        kind = kind_of(operator._schema.name) if "c10d" in operator.namespace else None
-        if kind and operator.namespace == "c10d":
-            return self.collectives.of_c10d(operator, kind, named)
-        if "batch_p2p" in operator._schema.name or kind in ("send", "recv"):
+                if short_cuts.is_elementwise_on_lists(operator):
+                    with self:
+                        return short_cuts.on_local_shards(operator, args, kwargs)
+                return NotImplemented  # it comes back as operators on plain tensors
+        if isinstance(operator, HigherOrderOperator):
+            with self:
+                return higher_order.run(operator, args, kwargs, self.values)
+        if special := self._special.get(operator):
+            return special(*args, **kwargs)
+        traits = traits_of(operator)
+        if traits.is_composite:
+            with self:
+                return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if traits.only_relabels:
+            return self._relabel(operator, args, kwargs)
+
+        call = self.values.call_of(operator, args, kwargs, traits)
+        if _is_on_meta(call):
+            return self._on_meta(call)
+        if traits.communicates:
+            return self._communicate(call)
+        return self._compute(call)
+
+    def _relabel(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.log.launcher == "eager":
+            self.log.free_operators += 1
+        result = operator(*args, **kwargs)
+        if operator is _aten.resize_.default:
+            self.log.storages.resized(result.untyped_storage())
+        return result
+
+    def _pinned(self, tensor: torch.Tensor, *_: Any) -> Any:
+        pinned = self.values.run(self.values.call_of(_aten.clone.default, (tensor,), {}))
+        self.values.life_of(pinned).is_pinned = True
+        return pinned
+
+    def _attention(self, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return attention.scaled_dot_product_attention(*args, **kwargs)
+
+    def _on_meta(self, call: Call) -> Any:
+        """The script's own meta tensors stay so, as when it builds a model before it has shared it out."""
+
+        def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+            return (
+                tensor
+                if tensor.is_meta
+                else torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+            )
+
+        args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, as_meta, (call.args, call.kwargs))
+        return call.operator(*args, **kwargs)
+
+    def _communicate(self, call: Call) -> Any:
+        name = call.traits.name
+        self.log.end_fused_kernel()
+        if name == "_c10d_functional::wait_tensor":
+            self.log.wait_for_inputs(call.inputs)
+            return call.args[0]
+        if name == "_c10d_functional::_wrap_tensor_autograd":
+            return call.operator(*call.args)
+        kind = kind_of(name)
+        if kind is None:
+            return self._compute(call)
+        if self.steps:
+            self.steps.before_operator(call)
+        if call.operator.namespace == "c10d":
+            return self.collectives.of_c10d(call, kind)
+        if "batch_p2p" in name or kind in ("send", "recv"):
             raise ChakraError(
                 "a dry run cannot follow functional sends", "Use torch.distributed's own isend and irecv."
             )
-        result = self._run(operator, args, kwargs, named, inputs)
-        if kind:
-            self.collectives.of_functional(operator, kind, named, result)
-        elif self.log.is_on and not self.log.loading:
-            self._record(operator, named, inputs, result)
-        for tensor in tensors_in(result):
-            self.log.storages.life_of(tensor)
+        return self.collectives.of_functional(call, kind)
+
+    def _compute(self, call: Call) -> Any:
+        log = self.log
+        traits = call.traits
+        if self.steps is None or log.loading:
+            return self.values.run(call)
+        if not traits.is_fusible:
+            log.end_fused_kernel()
+        if traits.is_arithmetic:
+            self.steps.before_operator(call)
+        result = self.values.run(call)
+        if call.kwargs.get("pin_memory"):
+            self.values.life_of(result).is_pinned = True
+        if log.is_on or log.fusion is not None:
+            self._record(call, result)
         return result
 
-    def _on_meta(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        def as_meta(fake: FakeTensor) -> torch.Tensor:
-            return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
-
-        args, kwargs = torch.utils._pytree.tree_map_only(FakeTensor, as_meta, (args, kwargs))
-        return operator(*args, **kwargs)
-
-    def _run(self, operator: Any, args: Any, kwargs: Any, named: dict[str, Any], inputs: list[Any]) -> Any:
-        if operator._schema.name == "_c10d_functional::wait_tensor":
-            self._wait_for(inputs)
-            return args[0]
-        if "c10d" in operator.namespace:  # with real inputs it would call the fake backend, which gives wrong values
-            return self.values.on_fakes(operator, args, kwargs, inputs)
-        return self.values.run(operator, args, kwargs, named)
-
-    def _wait_for(self, tensors: list[Any]) -> None:
-        lives = map(self.log.storages.life_of, tensors)
-        self.log.wait(self.log.current, [life.pending for life in lives if life.pending is not None])
-
-    def _record(self, operator: Any, named: dict[str, Any], inputs: list[Any], result: Any) -> None:
+    def _record(self, call: Call, result: Any) -> None:
         log = self.log
-        outputs = []
-        if isinstance(result, tuple):
-            outputs = list(result)
-        elif result is not None:
-            outputs = [result]
-        touched = [*inputs, *tensors_in(outputs)]
-        if _is_free(operator) or not any(map(self._is_on_gpu, touched)):
+        outputs = list(result) if type(result) is tuple else [] if result is None else [result]
+        if call.shared.is_gpu_kernel and log.fusion is None:
+            self._launch(call, outputs)
+            return
+        output_tensors = tensors_in(outputs)
+        touched = call.inputs + output_tensors
+        is_on_gpu = any(tensor.numel() and self.values.life_of(tensor).is_on_gpu for tensor in touched)
+        is_large = is_on_gpu or any(tensor.numel() >= _SMALL_ON_THE_HOST for tensor in touched)
+        is_idle = call.traits.launches_nothing or not is_large
+        place = "gpu" if is_idle else log.operator_infos.place_of(call, output_tensors)
+        if log.fusion is not None and call.traits.is_fusible and is_on_gpu and place == "gpu":
+            log.fusion.add(call, output_tensors)
+            return
+        if is_idle or not log.is_on:
             log.free_operators += 1
             return
-        self._wait_for(inputs)
-        event_index = log.launch(log.operator(operator, named, outputs), log.current)
-        if log.current.is_unseen:
-            for tensor in [*written_by(operator, named), *tensors_in(outputs)]:
+        if place == "host":
+            log.operator(call, outputs)
+            return
+
+        call.shared.is_gpu_kernel = place == "gpu" and not log.storages.cpu_is_gpu
+        log.end_fused_kernel()
+        self._launch(call, outputs)
+        if place != "gpu" and not call.named().get("non_blocking"):
+            log.synchronise(call.traits.name, log.current)
+
+    def _launch(self, call: Call, outputs: list[Any]) -> None:
+        log = self.log
+        log.wait_for_inputs(call.inputs)
+        stream = log.current
+        event_index = log.launch(log.operator(call, outputs), stream)
+        if stream.is_unseen:
+            for tensor in [*call.written(), *tensors_in(outputs)]:
                 log.storages.life_of(tensor).pending = event_index
 
-    def _is_on_gpu(self, tensor: Any) -> bool:
-        """Known scalars, such as an optimizer's count of steps, live on the host."""
-        return bool(tensor.numel() and (tensor.dim() or not self.values.are_known([tensor])))
+
+def _has_wrapper(types: Any) -> bool:
+    return any(hasattr(kind, "__tensor_flatten__") for kind in types)
+
+
+def _is_on_meta(call: Call) -> bool:
+    device = call.kwargs.get("device")
+    if device is not None:
+        return bool(device.type == "meta")
+    return bool(call.inputs and call.inputs[0].is_meta)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from chakra_tools.dryrun.program import NO_EVENT, Event
+from chakra_tools.dryrun.program import NO_EVENT, Event, Launcher
+from chakra_tools.dryrun.worker.calls import Call
+from chakra_tools.dryrun.worker.fusion import FusedKernel
 from chakra_tools.dryrun.worker.operators import OperatorTable
 from chakra_tools.dryrun.worker.source_lines import current_line
 from chakra_tools.dryrun.worker.storages import Storages
@@ -26,20 +29,32 @@ class Stream:
         self.awaited: dict[int, int] = {}  # by stream: the latest event there that its next work must follow
         self.followed: dict[int, int] = {}
 
+    def forget_since(self, first: int) -> None:
+        """The events from this one on were only captured."""
+        if self.tail is not None and self.tail >= first:
+            self.tail = None
+        self.awaited = {source: event for source, event in self.awaited.items() if event < first}
+
     @property
     def content(self) -> list[int]:
         return [*self.awaited.values(), *([] if self.tail is None else [self.tail])]
 
 
 class Log:
-    def __init__(self) -> None:
+    def __init__(self, shim: ctypes.PyDLL | None) -> None:
+        """The pretend GPU's shim switches streams and counts views too. Without it, the CPU stands for the GPU."""
         self.events: list[Event] = []
-        self.storages = Storages(self.events)
+        self.storages = Storages(self.events, cpu_is_gpu=shim is None)
         self.operator_infos = OperatorTable(self.storages)
         self.notes = Notes()
         self.is_on = False
+        self.is_capturing = False  # a CUDA graph
         self.streams: list[Stream] = []
-        self.current = self.new_stream()
+        self._current_stream = ctypes.c_int64.in_dll(shim, "current_stream") if shim else ctypes.c_int64()
+        self._views_made = ctypes.c_int64.in_dll(shim, "views_made") if shim else ctypes.c_int64()
+        self.new_stream()
+        self.launcher: Launcher = "eager"
+        self.fusion: FusedKernel | None = None  # within compiled code, the kernel that is being made
         self.modules: list[str] = []
         self.sites: dict[tuple[str, str], int] = {("", ""): 0}
         self.free_operators = 0
@@ -49,14 +64,28 @@ class Log:
         self._site_of_sequence: dict[int, int] = {}
         self._handles = itertools.count()
 
+    @property
+    def current(self) -> Stream:
+        return self.streams[self._current_stream.value]
+
+    @current.setter
+    def current(self, stream: Stream) -> None:
+        self._current_stream.value = stream.number
+
+    def count_views(self) -> None:
+        """Call it before the launcher changes. Compiled code makes its views at no cost."""
+        if self.launcher == "eager":
+            self.free_operators += self._views_made.value
+        self._views_made.value = 0
+
     def new_stream(self, is_unseen: bool = False) -> Stream:
         self.streams.append(Stream(len(self.streams), is_unseen))
         return self.streams[-1]
 
     def wait(self, stream: Stream, events: Iterable[int]) -> None:
         for event in events:
-            source = self.events[event].stream or 0
-            if source != stream.number and event > stream.followed.get(source, NO_EVENT):
+            source = self.events[event].stream
+            if source is not None and source != stream.number and event > stream.followed.get(source, NO_EVENT):
                 stream.awaited[source] = event
                 stream.followed[source] = event
 
@@ -68,21 +97,50 @@ class Log:
         stream.awaited = {}
         return stream.tail
 
-    def synchronise(self, name: str, events: Iterable[int]) -> None:
+    def synchronise(self, name: str, *streams: Stream, events: Iterable[int] = ()) -> None:
+        """The host waits for all that is on these streams, and for these events."""
+        self.end_fused_kernel()
         if self.is_on:
-            self._add(name).awaits = tuple(events)
+            self._add(name).awaits = (*events, *(event for stream in streams for event in stream.content))
 
-    def operator(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> Event:
-        info = self.operator_infos.index_of(operator, named, outputs)
-        event = self._add(self.operator_infos.all[info].name)
-        event.info_index = info
-        event.inputs = self.operator_infos.values(list(named.values()))
+    def operator(self, call: Call, outputs: list[Any]) -> Event:
+        event = self.event_of(self.operator_infos.index_of(call, outputs))
+        event.inputs = self.operator_infos.values(call.arguments())
         event.outputs = self.operator_infos.values(outputs)
+        return event
+
+    def event_of(self, info_index: int) -> Event:
+        event = self._add(self.operator_infos.all[info_index].name)
+        event.info_index = info_index
+        event.launcher = self.launcher
         if (node := torch._C._current_autograd_node()) is not None:
             event.site = self._site_of_sequence.get(node._sequence_nr(), 0)
         else:
             event.site, event.sequence = self.note_site()
         return event
+
+    def add_copy(self, event: Event) -> Event:
+        self._follow_autograd()
+        event.parent = self._open[-1][0] if self._open else NO_EVENT
+        event.sequence = -1
+        self.events.append(event)
+        return event
+
+    def wait_for_inputs(self, tensors: list[torch.Tensor]) -> None:
+        """Work waits for the collectives that fill its inputs."""
+        for tensor in tensors:
+            if (pending := self.storages.life_of(tensor).pending) is not None:
+                self.wait(self.current, [pending])
+
+    def end_fused_kernel(self) -> None:
+        fused = self.fusion
+        if fused is None or not fused.names:
+            return
+        self.fusion = FusedKernel(self.storages)
+        info = fused.finish()
+        if self.is_on and info.bytes:
+            self.wait_for_inputs(fused.inputs)
+            self.launch(self.event_of(self.operator_infos.add(info)), self.current)
 
     def note_site(self) -> tuple[int, int]:
         """Return the operator's site, and autograd's sequence number or -1. Its backward gets the same site."""
@@ -108,6 +166,7 @@ class Log:
     def _add(self, name: str) -> Event:
         self._follow_autograd()
         event = Event(name, self._open[-1][0] if self._open else NO_EVENT)
+        self.count_views()
         event.free_operators = self.free_operators
         event.subclass_operators = self.subclass_operators
         self.free_operators = 0

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import importlib
+import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.nn.modules import module
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from chakra_tools.dryrun.worker.dispatch_mode import DryMode
 from chakra_tools.dryrun.worker.event_log import Log
-from chakra_tools.dryrun.worker.values import Values
+from chakra_tools.dryrun.worker.steps import Steps
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
 
@@ -33,27 +35,40 @@ def follow_annotations(log: Log) -> None:
     record_function.__exit__ = leave
 
 
-def follow_modules(log: Log) -> None:
+def follow_modules(log: Log, steps: Steps) -> None:
     """Track the current module, and label storages as weights, gradients or optimizer state."""
     label = log.storages.label
 
-    def enter(called: Any, _: Any) -> None:
-        log.modules.append(type(called).__name__)
-        if log.is_on:
-            label([*called._parameters.values(), *called._buffers.values()], WEIGHTS)
+    call = torch.nn.Module._call_impl
+    make_optimizer = torch.optim.Optimizer.__init__
 
-    def leave(*_: Any) -> None:
-        del log.modules[-1:]
+    def called(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not log.modules:
+            steps.before_outermost_module(module)
+        log.modules.append(type(module).__name__)
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            log.modules.pop()
+
+    def made(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        make_optimizer(optimizer, *args, **kwargs)
+        steps.note_optimizer(optimizer)
 
     def stepped(optimizer: Any, *_: Any) -> None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         label((value for state in optimizer.state.values() for value in state.values()), OPTIMIZER_STATE)
         label((weight.grad for weight in weights), GRADIENTS)
         label(weights, WEIGHTS)
+        steps.after_optimizer_step(optimizer)
 
-    module.register_module_forward_pre_hook(enter)
-    module.register_module_forward_hook(leave, always_call=True)
-    register_optimizer_step_post_hook(stepped)
+    # Dynamo traces the original, and takes its usual short cut to `forward`.
+    called.__name__ = call.__name__
+    called._torchdynamo_inline = call  # type: ignore[attr-defined]
+    torch._dynamo.variables.nn_module.unpatched_nn_module_call_impl = called
+    torch.nn.Module._call_impl = called
+    torch.optim.Optimizer.__init__ = made
+    register_optimizer_step_post_hook(torch.compiler.disable(stepped))
     resize = torch.UntypedStorage.resize_
 
     def resized(storage: Any, size: int) -> Any:
@@ -64,24 +79,10 @@ def follow_modules(log: Log) -> None:
     torch.UntypedStorage.resize_ = resized
 
 
-def accept_fakes(values: Values) -> None:
-    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
-        importlib.import_module(name)._foreach_supported_types.append(FakeTensor)
-    swap = torch.utils.swap_tensors
-
-    def swapped(*tensors: Any) -> None:
-        values.fakes.mode.fake_tensor_converter.meta_converter.tensor_memo.clear()  # its weak references forbid a swap
-        swap(*tensors)
-
-    torch.utils.swap_tensors = swapped
-
-
 def turn_off_side_effects(log: Log) -> None:
-    def uncompiled(model: Any = None, **_: Any) -> Any:
-        log.notes.say("warning", "not_compiled", "torch.compile is off: the prediction is of the eager program")
-        return uncompiled if model is None else model
-
-    torch.compile = uncompiled
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    torch.backends.mha.set_fastpath_enabled(False)  # one operator for a whole layer would hide its FLOPs
+    torch.nn.init._no_grad_trunc_normal_ = lambda tensor, *_, **__: torch.nn.init.normal_(tensor)  # it loops on values
     iterate: Callable[[Any], Any] = torch.utils.data.DataLoader.__iter__
 
     def in_this_process(loader: Any) -> Any:
@@ -90,3 +91,23 @@ def turn_off_side_effects(log: Log) -> None:
         return iterate(loader)
 
     torch.utils.data.DataLoader.__iter__ = in_this_process
+
+
+def follow_threads(mode_for_thread: Callable[[], Any]) -> None:
+    """A mode belongs to one thread, and libraries load weights on others."""
+    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def within_mode(thread: threading.Thread) -> None:
+        torch._C._set_only_lift_cpu_tensors(True)
+        torch._C._push_on_torch_dispatch_stack(mode_for_thread())
+        bootstrap(thread)
+
+    threading.Thread._bootstrap_inner = within_mode  # type: ignore[attr-defined]
+
+
+def hide_from_dynamo() -> None:
+    """Within a compiled region, Dynamo would otherwise try to compile our own functions."""
+    torch._dynamo.trace_rules.SKIP_DIRS.append(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    torch._dynamo.trace_rules._recompile_re()
+    skip_all = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    set_code_exec_strategy(DryMode.__torch_dispatch__.__code__, skip_all)

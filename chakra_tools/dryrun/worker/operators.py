@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import msgspec
 import torch
 
-from chakra_tools.dryrun.program import OperatorInfo
+from chakra_tools.dryrun.program import OperatorInfo, Place
+from chakra_tools.dryrun.worker.calls import Call, tensors_in
 from chakra_tools.dryrun.worker.storages import Storages
 from chakra_tools.records import Signature
 
@@ -23,6 +22,8 @@ _TYPES = {
     torch.int64: "long int",
     torch.int32: "int",
     torch.uint8: "unsigned char",
+    torch.float8_e4m3fn: "c10::Float8_e4m3fn",
+    torch.float8_e5m2: "c10::Float8_e5m2",
 }
 _SCALARS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
 _NEVER_READ = {
@@ -31,44 +32,6 @@ _NEVER_READ = {
 }
 _COPIES = "aten::copy_", "aten::_to_copy", "aten::clone"
 _encode = msgspec.json.Encoder().encode
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-
-
-@cache
-def parameters_of(operator: Any) -> list[tuple[str, Any, bool]]:
-    """Return each parameter's name, its default, and whether it is written to."""
-    return [
-        (argument.name, argument.default_value, bool(argument.alias_info and argument.alias_info.is_write))
-        for argument in operator._schema.arguments
-    ]
-
-
-def arguments_by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: args[position] if position < len(args) else kwargs.get(name, default)
-        for position, (name, default, _) in enumerate(parameters_of(operator))
-    }
-
-
-def written_by(operator: Any, named: dict[str, Any]) -> list[torch.Tensor]:
-    return [
-        tensor for name, _, is_written in parameters_of(operator) if is_written for tensor in tensors_in(named[name])
-    ]
-
-
-def _signature_key(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
-        return tuple(map(_signature_key, value))
-    return value if isinstance(value, int) else type(value)
 
 
 def _shape(value: Any) -> list[Any]:
@@ -87,25 +50,24 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
 
-def _footprint(tensor: torch.Tensor) -> int:
+def footprint(tensor: torch.Tensor) -> int:
     """Return the bytes behind a tensor. An expanded dimension has stride 0, and is read once."""
     sides = (side for side, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
     return int(math.prod(sides) * tensor.element_size())
 
 
-def _bytes_moved(operator: Any, named: dict[str, Any], outputs: list[Any]) -> int:
-    name = operator._schema.name
+def _bytes_moved(call: Call, outputs: list[Any]) -> int:
+    name = call.traits.name
     unread = {"out", *(argument for argument, pattern in _NEVER_READ.items() if pattern.search(name))}
-    read = [tensor for argument, value in named.items() if argument not in unread for tensor in tensors_in(value)]
+    read = tensors_in([value for argument, value in call.named().items() if argument not in unread])
     if name.endswith("all_gather_copy_in"):  # it fills only its own part of the output
-        return 2 * sum(map(_footprint, read))
-    written = [*written_by(operator, named), *tensors_in(outputs)]
-    return _distinct_bytes(read) + _distinct_bytes(written)
+        return 2 * sum(map(footprint, read))
+    return _distinct_bytes(read) + _distinct_bytes([*call.written(), *tensors_in(outputs)])
 
 
 def _distinct_bytes(tensors: list[torch.Tensor]) -> int:
     distinct = {id(tensor): tensor for tensor in tensors}
-    return sum(map(_footprint, distinct.values()))
+    return sum(map(footprint, distinct.values()))
 
 
 def _is_strided(operator: Any, tensors: list[torch.Tensor]) -> bool:
@@ -120,30 +82,36 @@ def _is_strided(operator: Any, tensors: list[torch.Tensor]) -> bool:
 class OperatorTable:
     def __init__(self, storages: Storages) -> None:
         self.storages = storages
-        self.indexes = dict[object, int]()
         self.all: list[OperatorInfo] = []
+        self._indexes: dict[object, int] = {}
 
-    def index_of(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> int:
-        inputs = list(named.values())
-        index = self.indexes.setdefault((operator, _signature_key(inputs)), len(self.indexes))
+    def index_of(self, call: Call, outputs: list[Any]) -> int:
+        if call.shared.info_index is None:
+            call.shared.info_index = self.add(self._describe(call, outputs))
+        return call.shared.info_index
+
+    def add(self, info: OperatorInfo) -> int:
+        index = self._indexes.setdefault(msgspec.msgpack.encode(info), len(self.all))
         if index == len(self.all):
-            self.all.append(self._describe(operator, named, outputs))
+            self.all.append(info)
         return index
 
-    def _describe(self, operator: Any, named: dict[str, Any], outputs: list[Any]) -> OperatorInfo:
-        inputs = list(named.values())
-        name = operator._schema.name
-        tensors = list(tensors_in([inputs, outputs]))
+    def _describe(self, call: Call, outputs: list[Any]) -> OperatorInfo:
+        inputs = list(call.named().values())
+        name = call.traits.name
+        tensors = tensors_in([inputs, outputs])
         shapes = [_encode(list(map(_shape, side))) for side in (inputs, outputs)]
         types = [_encode(list(map(_type, side))) for side in (inputs, outputs)]
         dtype = next(
             (tensor.dtype for tensor in tensors if tensor.is_floating_point()), tensors[0].dtype if tensors else ""
         )
         backend = torch.backends.cudnn.conv if "convolution" in name else torch.backends.cuda.matmul
+        place = self.place_of(call, tensors_in(outputs))
+        is_between_devices = place in ("HtoD", "DtoH")
         return OperatorInfo(
             name=name.replace("_for_cpu", ""),
             signature=Signature(
-                schema=str(operator._schema),
+                schema=str(call.operator._schema),
                 scope=0,
                 tid=1,
                 fw_tid=0,
@@ -152,21 +120,39 @@ class OperatorTable:
                 output_shapes=shapes[1],
                 output_types=types[1],
             ),
-            bytes=_bytes_moved(operator, named, outputs),
+            bytes=min(map(footprint, tensors)) if is_between_devices else _bytes_moved(call, outputs),
             dtype=str(dtype).removeprefix("torch."),
             uses_tf32=dtype == torch.float32 and backend.fp32_precision == "tf32",
             tensors=len(tensors),
             elements=max((tensor.numel() for tensor in tensors), default=0),
-            is_strided=_is_strided(operator, tensors),
+            is_strided=_is_strided(call.operator, tensors),
+            place=place,
+            # Calls that differ only in these, as in whether attention is causal, cost differently.
+            settings=_encode([value for value in inputs if _is_setting(call, value)]),
         )
+
+    def place_of(self, call: Call, outputs: list[torch.Tensor]) -> Place:
+        if self.storages.cpu_is_gpu:
+            return "gpu"
+        if call.traits.is_copy and outputs[0].is_cuda != call.inputs[-1].is_cuda:
+            return "HtoD" if outputs[0].is_cuda else "DtoH"
+        return "gpu" if any(tensor.is_cuda for tensor in (*call.inputs, *outputs)) else "host"
 
     def values(self, side: Any) -> bytes:
         return _encode(self._value(side))
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            storage = self.storages.life_of(value).number
-            return storage, storage, value.storage_offset(), value.numel(), value.element_size(), "cuda:0"
-        if _is_list(value):
-            return list(map(self._value, value))
-        return value if type(value) in _SCALARS else "<None>"
+            life = self.storages.life_of(value)
+            device = "cuda:0" if life.is_on_gpu else "cpu"
+            return life.number, life.number, value.storage_offset(), value.numel(), value.element_size(), device
+        if type(value) in _SCALARS:
+            return value
+        return [self._value(item) for item in value] if _is_list(value) else "<None>"
+
+
+def _is_setting(call: Call, value: Any) -> bool:
+    if not call.traits.is_arithmetic:
+        return False
+
+    return type(value) in _SCALARS or (_is_list(value) and not tensors_in(value))

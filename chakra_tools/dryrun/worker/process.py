@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import gc
 import importlib
@@ -10,6 +11,8 @@ import os
 import runpy
 import signal
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -18,23 +21,28 @@ from typing import Any, NoReturn
 
 import msgspec
 import torch
+from torch.distributed.tensor import DTensor
 
 from chakra_tools.dryrun.guard import linux, trackers
 from chakra_tools.dryrun.guard.view import FileView, Guard
-from chakra_tools.dryrun.program import Ask, Failure, Finished, Program, Script
-from chakra_tools.dryrun.worker import as_cuda, hooks
+from chakra_tools.dryrun.pretend import cuda_api, cuda_graphs, extensions, kernels
+from chakra_tools.dryrun.program import Ask, Failure, Finished, Program, Script, UsesNoGpu, Working, mentions_capture
+from chakra_tools.dryrun.worker import as_cuda, compiling, flex, hooks, short_cuts
 from chakra_tools.dryrun.worker.checkpoints import Checkpoints
 from chakra_tools.dryrun.worker.collectives import FakeCollectives
+from chakra_tools.dryrun.worker.cut import cut_out
 from chakra_tools.dryrun.worker.dispatch_mode import DryMode
 from chakra_tools.dryrun.worker.event_log import Log
-from chakra_tools.dryrun.worker.source_lines import is_installed, is_users
-from chakra_tools.dryrun.worker.values import UnknownInteger, Values, patch_readers, unknown_shape
+from chakra_tools.dryrun.worker.readers import patch_readers
+from chakra_tools.dryrun.worker.source_lines import current_line, is_installed, is_users
+from chakra_tools.dryrun.worker.steps import Bound, Steps
+from chakra_tools.dryrun.worker.values import UnknownInteger, Values, unknown_shape
 from chakra_tools.errors import ChakraError
 from chakra_tools.record import capture
-from chakra_tools.records import GRADIENTS
+from chakra_tools.records import GRADIENTS, WEIGHTS
 
-_DEFAULT_STEPS = 2  # steps
-_HOW_TO_CAPTURE = "Put its loop in `with chakra_tools.capture(...) as recorder:`, and call recorder.step()."
+_DEBUG_VARIABLE = "CHAKRA_TRACEBACK"
+_PROGRESS_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 _REFUSED_WRITES = (errno.EACCES, errno.EROFS, errno.EOVERFLOW)
 _exit = os._exit  # the script gets another
@@ -53,92 +61,98 @@ def import_for_all() -> None:
     gc.freeze()  # or each process would copy it all in its first collection
 
 
-class _Rank:
-    def __init__(self, rank: int, up: Connection, down: Connection, files: FileView) -> None:
-        self.files = files
-        self.rank = rank
-        self.up = up
-        self.down = down
-        self.log = Log()
-        self.values = Values(self.log)
-        self.collectives = FakeCollectives(self.log, self.values, self.tell, files)
-        self.number = 0
-        self.skip = 0
-        self.handle = 0
-        self.steps: int | None = None
+class _Channel:
+    """To the process that runs the ranks."""
+
+    def __init__(self, up: Connection, down: Connection) -> None:
+        self._up = up
+        self._down = down
+        self._lock = threading.Lock()
 
     def tell(self, message: Any) -> Any:
-        self.up.send(message)
-        return self.down.recv() if isinstance(message, Ask) else None
+        with self._lock:
+            self._up.send(message)
+        return self._down.recv() if isinstance(message, Ask) else None
 
-    def leave(self, message: Finished | Failure) -> NoReturn:
+    def leave(self, message: Finished | Failure | UsesNoGpu) -> NoReturn:
         self.tell(message)
         _exit(0)
 
+
+class _Rank:
+    def __init__(
+        self, script: Script, rank: int, shim: ctypes.PyDLL | None, channel: _Channel, files: FileView
+    ) -> None:
+        self.script = script
+        self.rank = rank
+        self.shim = shim if script.gpu else None
+        self.channel = channel
+        self.files = files
+        self.log = Log(self.shim)
+        self.values = Values(self.log, script.expert_imbalance)
+        self.collectives = FakeCollectives(self.log, self.values, channel.tell, files)
+        self.steps = Steps(
+            self.log,
+            script,
+            waits_for_capture=mentions_capture(script),
+            finish=self._finish,
+            on_step=self._on_step,
+            on_cpu_only=lambda: channel.leave(UsesNoGpu()),
+        )
+
     @contextlib.contextmanager
     def capturing(self, skip: int, steps: int | None) -> Iterator[capture.Recorder]:
-        self.skip = skip
-        self.steps = steps
+        self.steps.begin_capture(skip, steps)
+        yield capture.Recorder(None, "", self.steps.end_captured_step)
+        self.steps.end_capture()
+
+    def _on_step(self) -> None:
         self.collectives.is_setting_up = False
-        if not skip:
-            text = "capture skips no step, so the first one, in which optimizers and buckets are set up, is recorded"
-            self.log.notes.say("warning", "first_step_recorded", text)
-        self._begin_step()
-        yield capture.Recorder(None, "", self._step)
-        if not any(event.stream is not None for event in self.log.events):
-            raise ChakraError(
-                f"nothing was computed after capture's {skip} skipped steps", "Run more steps, or skip fewer."
-            )
-        self._finish()
-
-    def _begin_step(self) -> None:
-        if self.number == self.skip:
-            self.log.is_on = True
-            self.log.storages.begin()
-        if self.log.is_on:
-            self.handle = self.log.open(f"ProfilerStep#{self.number}")
-
-    def _step(self) -> None:
-        self.log.close(self.handle)
         self.values.loop_watch.reset()
-        self.number += 1
-        if self.number == self.skip + (self.steps or _DEFAULT_STEPS):
-            if self.steps is None:
-                self.log.notes.say(
-                    "left out", "later_steps", f"steps after the first {_DEFAULT_STEPS}; capture's `steps` chooses"
-                )
-            self._finish()
-        self._begin_step()
 
-    def _finish(self) -> NoReturn:
+    def report_progress(self) -> None:
+        """It runs on a thread of its own, so that it still tells where a script is stuck."""
+        main_thread = threading.main_thread().ident
+        while True:
+            time.sleep(_PROGRESS_SECONDS)
+            phase = "setting up" if self.collectives.is_setting_up else f"step {self.steps.number}"
+            line = current_line(sys._current_frames().get(main_thread or 0))
+            self.channel.tell(Working(f"rank {self.rank}, {phase}, {line}"))
+
+    def _finish(self, bounds: list[Bound]) -> NoReturn:
         log = self.log
-        if log.events[-1].name.startswith("ProfilerStep#"):  # the block ended just after a step
-            log.events.pop()
-        for value in _parameters():
-            log.storages.label([value.grad], GRADIENTS)
-        groups = list(self.collectives.groups.values())
-        memory = log.storages.memory()
+        _label_parameters(log)
+        events, memory = cut_out(log, bounds)
+        if (
+            self.shim
+            and not any(event.stream is not None and not event.collective for event in events)
+            and not memory.peak
+        ):
+            self.channel.leave(UsesNoGpu())
         program = Program(
             rank=self.rank,
-            events=log.events,
+            events=events,
             operator_infos=log.operator_infos.all,
             sites=list(log.sites),
-            groups=groups,
+            groups=list(self.collectives.groups.values()),
             memory=memory,
             notes=list(log.notes),
         )
-        self.leave(Finished(msgspec.msgpack.encode(program), self.files.changes()))
+        self.channel.leave(Finished(msgspec.msgpack.encode(program), self.files.changes()))
 
 
-def _parameters() -> list[Any]:
-    return [
-        value
-        for value in gc.get_objects()
-        if issubclass(type(value), torch.Tensor) and value.is_leaf and value.requires_grad
-    ]
+def _label_parameters(log: Log) -> None:
+    for value in gc.get_objects():
+        if issubclass(type(value), torch.nn.Module):
+            weights = [*vars(value).get("_parameters", {}).values(), *vars(value).get("_buffers", {}).values()]
+            log.storages.label(weights, WEIGHTS)
+        elif type(value) in (torch.Tensor, torch.nn.Parameter, DTensor) and value.is_leaf and value.requires_grad:
+            log.storages.label([value.grad], GRADIENTS)
 
 
-def run_rank(script: Script, rank: int, guard: Guard, up: Connection, down: Connection, prints: int) -> NoReturn:
+def run_rank(
+    script: Script, rank: int, shim: ctypes.PyDLL | None, guard: Guard, *, up: Connection, down: Connection, prints: int
+) -> NoReturn:
     """What the script prints goes to the pipe `prints`."""
     os.setsid()  # so that its children can be stopped with it
     if sys.platform == "linux":
@@ -148,25 +162,42 @@ def run_rank(script: Script, rank: int, guard: Guard, up: Connection, down: Conn
     os.close(prints)
     sys.stdout = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     sys.stderr = sys.stdout
-    local = min(script.gpus_per_node, script.ranks)
-    variables = {"RANK": rank, "WORLD_SIZE": script.ranks, "LOCAL_RANK": rank % local, "LOCAL_WORLD_SIZE": local}
-    variables |= {"GROUP_RANK": rank // local, "MASTER_PORT": 0}
-    os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR="localhost")
+    os.environ.update(_torchrun_variables(script, rank))
     sys.argv = [script.path, *script.args]
-    sys.path[:0] = [os.path.dirname(os.path.abspath(script.path))]
-    worker = _Rank(rank, up, down, FileView(guard))
+    sys.path[:0] = [os.getcwd() if script.is_module else os.path.dirname(os.path.abspath(script.path))]
+    channel = _Channel(up, down)
     try:
+        worker = _Rank(script, rank, shim, channel, FileView(guard))
         trackers.switch_off(guard)
         worker.files.enter()
+        threading.Thread(target=worker.report_progress, daemon=True).start()
         _report_hard_exits(worker, script)
         _prepare(worker, script)
-        with DryMode(worker.log, worker.values, worker.collectives):
-            _run(os.path.abspath(script.path))
-        worker.leave(
-            Failure(f"{script.path} ended on rank {rank} without calling chakra_tools.capture.", _HOW_TO_CAPTURE)
-        )
+        with DryMode(worker.log, worker.values, worker.collectives, worker.steps):
+            _run(script)
+        worker.steps.end_script()
     except BaseException as error:  # whatever it is, this process must not return into the one that it was forked from
-        worker.leave(_failure(error, script.path, rank))
+        if os.environ.get(_DEBUG_VARIABLE):
+            channel.leave(Failure(traceback.format_exc(), ""))
+        channel.leave(_failure(error, script, rank))
+
+
+def _torchrun_variables(script: Script, rank: int) -> dict[str, str]:
+    local = min(script.gpus_per_node, script.ranks)
+    variables = {
+        "RANK": rank,
+        "WORLD_SIZE": script.ranks,
+        "LOCAL_RANK": rank % local,
+        "LOCAL_WORLD_SIZE": local,
+        "GROUP_RANK": rank // local,
+        "GROUP_WORLD_SIZE": -(-script.ranks // local),
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": script.ranks,
+        "MASTER_ADDR": "localhost",
+        "MASTER_PORT": 0,
+        "TORCHELASTIC_RUN_ID": "dry-run",
+    }
+    return {name: str(value) for name, value in variables.items()}
 
 
 def _report_hard_exits(worker: _Rank, script: Script) -> None:
@@ -177,45 +208,62 @@ def _report_hard_exits(worker: _Rank, script: Script) -> None:
             _exit(status)
         caller = traceback.extract_stack(limit=2)[0]
         cause = f"{script.path} called os._exit({status}) on rank {worker.rank}, before its steps were recorded."
-        worker.leave(Failure(f"{cause}\n  {caller.filename}, line {caller.lineno}: {caller.line}", ""))
+        worker.channel.leave(Failure(f"{cause}\n  {caller.filename}, line {caller.lineno}: {caller.line}", ""))
 
     os._exit = exit_reported
 
 
-def _run(path: str) -> None:
+def _run(script: Script) -> None:
     try:
-        runpy.run_path(path, run_name="__main__")
+        if script.is_module:
+            runpy.run_module(script.path, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(script.path), run_name="__main__")
     except SystemExit as stop:
         if stop.code:
             raise
 
 
 def _prepare(worker: _Rank, script: Script) -> None:
+    log = worker.log
     gc.enable()  # a script's tensors can be in cycles
     torch.set_num_threads(1)
+    torch.autograd.set_multithreading_enabled(False)
     capture.dry_run = worker.capturing
     worker.collectives.use_fake_groups(worker.rank, script.ranks)
     patch_readers(worker.values)
-    hooks.accept_fakes(worker.values)
     Checkpoints(worker.values, worker.files).accept_fakes()
-    for patch in (hooks.follow_annotations, hooks.follow_modules, hooks.turn_off_side_effects):
-        patch(worker.log)
-    if script.as_cuda:
+    hooks.follow_annotations(log)
+    hooks.follow_modules(log, worker.steps)
+    hooks.follow_threads(lambda: DryMode(log, worker.values, worker.collectives, steps=None))
+    hooks.turn_off_side_effects(log)
+    hooks.hide_from_dynamo()
+    compiling.replace_inductor(log)
+    flex.sample_block_masks()
+    short_cuts.chunk_on_demand()
+    if worker.shim and script.gpu:
+        cuda_api.switch_on(worker.shim, log, script.gpu, min(script.gpus_per_node, script.ranks))
+        kernels.register(worker.shim, worker.values, script.gpu)
+        cuda_graphs.follow_graphs(log, worker.steps)
+        extensions.stand_in_for_extensions(worker.values)
+    elif script.as_cuda:
         as_cuda.act_as_cuda()
-        as_cuda.give_the_cpu_streams(worker.log)
+        as_cuda.give_the_cpu_streams(log)
 
 
-def _failure(error: BaseException, script: str, rank: int) -> Failure:
+def _failure(error: BaseException, script: Script, rank: int) -> Failure:
     if isinstance(error, SystemExit):
-        return Failure(f"{script} exited on rank {rank}: {error.code}.", "")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+        return Failure(f"{script.path} exited on rank {rank}: {error.code}.", "")
+    all_frames = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in all_frames if is_users(frame.filename)]
     shown = [frame for frame in frames if not is_installed(frame.filename)][-1:] + frames[-1:]
     lines = dict.fromkeys(f"  {frame.filename}, line {frame.lineno}: {frame.line}" for frame in shown)
     causes = list(_chain(error))
     if UnknownInteger.__name__ in str(error):
         causes.append(unknown_shape("an integer that was read from a tensor"))
     cause = f"{type(error).__name__}: {error}"
-    advice = "If it runs on the CPU without a dry run, this is a limit of ours."
+    is_the_scripts = isinstance(error, ImportError | SyntaxError | OSError) or is_users(all_frames[-1].filename)
+    advice = "" if is_the_scripts else "If it runs on a real GPU, this is a limit of ours."
     if ours := next((link for link in causes if isinstance(link, ChakraError)), None):
         cause = ours.cause
         advice = ours.advice
@@ -226,9 +274,7 @@ def _failure(error: BaseException, script: str, rank: int) -> Failure:
         )
     elif any(os.strerror(number) in cause for number in _REFUSED_WRITES) or isinstance(error, CalledProcessError):
         advice = "A dry run refuses the writes that it cannot redirect. --allow-writes DIR lets real ones through."
-    elif "cuda" in str(error).lower() or "nvidia" in str(error).lower():
-        advice = "A dry run has no GPU. Let the script choose the CPU where torch.cuda.is_available() is False."
-    return Failure("\n".join([f"{script} failed on rank {rank}: {cause.rstrip('.')}.", *lines]), advice)
+    return Failure("\n".join([f"{script.path} failed on rank {rank}: {cause.rstrip('.')}.", *lines]), advice)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -26,9 +26,9 @@ def is_users(path: str) -> bool:
     return not path.startswith(_NOT_THEIRS) and (is_installed(path) or not path.startswith(_PYTHONS))
 
 
-def current_line() -> str:
-    """As Kineto writes one."""
-    frame: FrameType | None = sys._getframe()
+def current_line(frame: FrameType | None = None) -> str:
+    """As Kineto writes one. By default it is this thread's."""
+    frame = frame or sys._getframe()
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     if frame is None:

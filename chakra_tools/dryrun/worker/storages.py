@@ -6,9 +6,10 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from chakra_tools.records import ACTIVATIONS, MEMORY_PARTS, Memory, thinned
 
@@ -18,15 +19,27 @@ _BLOCK = 512  # CUDA's allocator rounds up to it
 @dataclass(slots=True, eq=False)
 class Life:
     number: int
-    size: int = 0
+    size: int = 0  # on the GPU
     part: str = ACTIVATIONS
+    is_on_gpu: bool = True
     is_known: bool = True  # whether it holds the values that a real run would
-    stand_in: bool | int = 1
+    stand_in: float = 1
+    is_flag: bool = False  # it comes from a comparison, so its stand-in is worked out and may decide what runs
+    is_filled: bool = False  # all its elements really are `stand_in`, though it is too large to hold them
+    is_pinned: bool = False
     pending: int | None = None  # the event that fills it on another stream, until something waits for that
+
+
+class Change(NamedTuple):
+    event: int
+    life: Life
+    growth: int
 
 
 class _Tag:
     """It hangs on a storage, and dies with it."""
+
+    __slots__ = ("life", "storages")
 
     def __init__(self, storages: Storages, life: Life) -> None:
         self.storages = storages
@@ -37,21 +50,33 @@ class _Tag:
 
 
 class Storages:
-    def __init__(self, events: list[Any]) -> None:
+    def __init__(self, events: list[Any], cpu_is_gpu: bool) -> None:
         self.events = events
-        self.numbers = itertools.count(1)
+        self.cpu_is_gpu = cpu_is_gpu
+        self.last_number = 0
         self.total = 0
+        self.peak = 0
         self.alive: set[Life] = set()
-        self.changes: list[tuple[int, Life, int]] | None = None  # while recording: the event, and the growth
+        self.changes: list[Change] | None = None  # while recording
 
     def life_of(self, tensor: torch.Tensor) -> Life:
+        """A storage that we have not seen was made outside the dispatcher, as from NumPy, and has real values."""
         storage = tensor.untyped_storage()
-        if (tag := vars(storage).get("dry_run")) is None:
-            tag = _Tag(self, Life(next(self.numbers), is_known=storage.device.type != "meta"))
-            storage.dry_run = tag
-            is_host_scalar = tag.life.is_known and not tensor.dim()
-            self.resize(tag.life, 0 if is_host_scalar else storage.nbytes())
-        life: Life = tag.life
+        try:
+            life: Life = storage.dry_run.life
+        except AttributeError:
+            life = self.new_life(tensor, is_known=not tensor.is_meta)
+        return life
+
+    def new_life(self, tensor: torch.Tensor, is_known: bool, takes_memory: bool = True) -> Life:
+        storage = tensor.untyped_storage()
+        is_host_scalar = is_known and not tensor.dim()  # such as an optimizer's count of steps
+        is_on_gpu = tensor.is_cpu and not is_host_scalar if self.cpu_is_gpu else tensor.is_cuda
+        self.last_number += 1
+        life = Life(self.last_number, is_on_gpu=is_on_gpu, is_known=is_known)
+        storage.dry_run = _Tag(self, life)
+        if takes_memory:
+            self.resize(life, storage.nbytes())
         return life
 
     def resized(self, storage: torch.UntypedStorage) -> None:
@@ -61,42 +86,48 @@ class Storages:
     def resize(self, life: Life, size: int) -> None:
         blocks = (size + _BLOCK - 1) // _BLOCK
         growth = blocks * _BLOCK - life.size
+        if not growth or not life.is_on_gpu:
+            return
         life.size += growth
+        self.total += growth
+        if self.total > self.peak:
+            self.peak = self.total
         if life.size:
             self.alive.add(life)
         else:
             self.alive.discard(life)
-        if growth and self.changes is not None:
-            self.changes.append((max(0, len(self.events) - 1), life, growth))
+        if self.changes is not None:
+            self.changes.append(Change(len(self.events) - 1, life, growth))
 
     def label(self, tensors: Iterable[Any], part: str) -> None:
-        for tensor in _plain_tensors(tensors):
+        for tensor in plain_tensors(tensors):
             self.life_of(tensor).part = part
 
     def begin(self) -> None:
-        self.changes = [(0, life, life.size) for life in self.alive]
+        self.changes = [Change(-1, life, life.size) for life in list(self.alive)]
 
-    def memory(self) -> Memory:
-        changes = self.changes or [(0, Life(0), 0)]
-        totals = list(itertools.accumulate(growth for _, _, growth in changes))
+    def memory(self, first: int, stop: int, new_index: list[int], first_event: int) -> Memory:
+        """Return the memory during those changes. `new_index` has each event's index in the program."""
+        changes = (self.changes or [])[:stop] or [Change(-1, Life(0), 0)]
+        first = max(0, min(first, len(changes)) - 1)
+        totals = list(itertools.accumulate(change.growth for change in changes))
+        peak = max(totals[first:])
         parts = Counter[str]()
+        for change in changes[: totals.index(peak, first) + 1]:
+            parts[change.life.part] += change.growth
         curve = dict[int, int]()
-        for _, life, growth in changes[: totals.index(max(totals)) + 1]:
-            parts[life.part] += growth
-        for (event, _, _), total in zip(changes, totals, strict=True):
+        for change, total in zip(changes[first:], totals[first:], strict=True):
+            event = new_index[min(max(0, change.event - first_event), len(new_index) - 1)]
             curve[event] = max(total, curve.get(event, 0))
         return Memory(
-            "dry_run",
-            max(totals),
-            thinned(list(curve.items())),
-            {part: parts[part] for part in MEMORY_PARTS if parts[part]},
+            "dry_run", peak, thinned(list(curve.items())), {part: parts[part] for part in MEMORY_PARTS if parts[part]}
         )
 
 
-def _plain_tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def plain_tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
     """A DTensor and its like wrap others."""
     for value in values:
         if hasattr(value, "__tensor_flatten__"):
-            yield from _plain_tensors(getattr(value, name) for name in value.__tensor_flatten__()[0])
-        elif isinstance(value, torch.Tensor) and not value.is_meta:
+            yield from plain_tensors(getattr(value, name) for name in value.__tensor_flatten__()[0])
+        elif isinstance(value, torch.Tensor) and not value.is_meta and not isinstance(value, FakeTensor):
             yield value

@@ -1,0 +1,1 @@
+"""A pretend GPU, so that a script takes its CUDA paths."""

@@ -1,0 +1,61 @@
+"""torch.compile runs as far as AOTAutograd, which decides what backward saves. `fusion` stands for Inductor."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+from chakra_tools.dryrun.program import Launcher
+from chakra_tools.dryrun.worker.event_log import Log
+from chakra_tools.dryrun.worker.fusion import FusedKernel
+
+
+def replace_inductor(log: Log) -> None:
+    def compile_graph(wrapper: Any, graph: Any, inputs: Any, **_: Any) -> Any:
+        return _compiled(log, "graph" if wrapper.config.get("triton.cudagraphs") else "compiled", graph, inputs)
+
+    torch._TorchCompileInductorWrapper.__call__ = compile_graph
+    backends = sys.modules["torch._dynamo.backends.registry"]
+    backends._lazy_import()
+    backends._COMPILER_FNS["inductor"] = lambda graph, inputs, **_: _compiled(log, "compiled", graph, inputs)
+    backends._COMPILER_FNS["cudagraphs"] = lambda graph, inputs, **_: _compiled(log, "graph", graph, inputs)
+    torch._functorch.config.enable_autograd_cache = False
+
+
+def _compiled(log: Log, launcher: Launcher, graph: Any, inputs: Any) -> Any:
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._inductor.decomposition import select_decomp_table
+
+    log.notes.say("guessed", "compiled", "compiled code is taken to fuse all that lies between two matmuls")
+    backend = aot_autograd(
+        fw_compiler=partial(_runner, log, launcher),
+        decompositions=select_decomp_table(),
+        partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
+        keep_inference_input_mutations=True,
+    )
+    return backend(graph, inputs)
+
+
+def _runner(log: Log, launcher: Launcher, graph: Any, _: Any) -> Callable[[list[Any]], Any]:
+    def run(inputs: list[Any]) -> Any:
+        """It empties `inputs`, so that backward frees each saved tensor after its last use."""
+        outer = log.launcher, log.fusion
+        log.count_views()
+        log.launcher = launcher
+        log.fusion = FusedKernel(log.storages)
+        try:
+            interpreter = torch.fx.Interpreter(graph)
+            interpreter.extra_traceback = False
+            return interpreter.boxed_run(inputs)
+        finally:
+            log.end_fused_kernel()
+            log.count_views()
+            log.launcher, log.fusion = outer
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

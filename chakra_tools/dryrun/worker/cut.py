@@ -1,0 +1,33 @@
+"""Cut the recorded steps out of a rank's log."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from chakra_tools.dryrun.program import NO_EVENT, Event
+from chakra_tools.dryrun.worker.event_log import Log
+from chakra_tools.dryrun.worker.steps import Bound
+from chakra_tools.model.record_names import STEP_PREFIX
+from chakra_tools.records import Memory
+
+
+def cut_out(log: Log, bounds: list[Bound]) -> tuple[list[Event], Memory]:
+    """Return the events between the bounds, each step's under a ProfilerStep, and the memory during them."""
+    first = bounds[0].event
+    events: list[Event] = []
+    new_index: list[int] = []  # for each event from the first on
+
+    def renumbered(indexes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple([new_index[index - first] for index in indexes if index >= first])
+
+    for start, end in pairwise(bounds):
+        step = len(events)
+        events.append(Event(f"{STEP_PREFIX}{start.number}", NO_EVENT))
+        for event in log.events[start.event : end.event]:
+            new_index.append(len(events))
+            parent = new_index[event.parent - first] if event.parent >= start.event else step
+            awaits = None if event.awaits is None else renumbered(event.awaits)
+            events.append(replace(event, parent=parent, after=renumbered(event.after), awaits=awaits))
+    return events, log.storages.memory(bounds[0].change, bounds[-1].change, new_index or [0], first)

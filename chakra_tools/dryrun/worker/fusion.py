@@ -1,0 +1,75 @@
+"""Within compiled code, all that lies between two matmuls, or their like, is one kernel.
+
+It reads what came from outside, and writes what is still alive when it ends. The rest never reaches the memory.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from chakra_tools.dryrun.program import OperatorInfo
+from chakra_tools.dryrun.worker.calls import Call
+from chakra_tools.dryrun.worker.operators import footprint
+from chakra_tools.dryrun.worker.storages import Life, Storages
+from chakra_tools.kernels.sparse import is_sparse
+from chakra_tools.records import Signature
+
+_NAMES_SHOWN = 3
+
+
+class FusedKernel:
+    def __init__(self, storages: Storages) -> None:
+        self.storages = storages
+        self.names: dict[str, None] = {}
+        self.inputs: list[torch.Tensor] = []  # they stay alive until it has run
+        self._read_bytes: dict[tuple[int, int], int] = {}  # by storage and offset
+        self._written_bytes: dict[tuple[int, int], int] = {}
+        self._made: dict[Life, weakref.ref[Any]] = {}
+        self._dtype = ""
+
+    def add(self, call: Call, outputs: list[torch.Tensor]) -> None:
+        life_of = self.storages.life_of
+        self.names[call.traits.name.partition("::")[2].strip("_")] = None
+        touches_some_rows = is_sparse(call.traits.name) and outputs
+        written = call.written()
+        for tensor in call.inputs if call.traits.reads_values else ():
+            life = life_of(tensor)
+            if life in self._made:
+                continue
+            self.inputs.append(tensor)
+            is_written = any(tensor is other for other in written)
+            size = min(footprint(tensor), footprint(outputs[0])) if touches_some_rows else footprint(tensor)
+            key = (life.number, tensor.storage_offset())
+            if is_written:
+                self._written_bytes[key] = size
+            if not (is_written and call.traits.is_copy):
+                self._read_bytes[key] = max(size, self._read_bytes.get(key, 0))
+        own = {life_of(tensor) for tensor in call.inputs}
+        for tensor in outputs:
+            if life_of(tensor) not in own:
+                self._made[life_of(tensor)] = weakref.ref(tensor.untyped_storage())
+            if tensor.is_floating_point():
+                self._dtype = str(tensor.dtype).removeprefix("torch.")
+
+    def finish(self) -> OperatorInfo:
+        """Give the results that are still alive their memory."""
+        size = sum(self._read_bytes.values()) + sum(self._written_bytes.values())
+        results = 0
+        for life, reference in self._made.items():
+            if (storage := reference()) is not None:
+                self.storages.resize(life, storage.nbytes())
+                size += storage.nbytes()
+                results += 1
+        return OperatorInfo(
+            name="_".join(["triton_poi_fused", *list(self.names)[:_NAMES_SHOWN]]),
+            signature=Signature(tid=1),
+            bytes=size,
+            dtype=self._dtype,
+            uses_tf32=False,
+            tensors=len(self._read_bytes) + results,
+            elements=0,
+            is_strided=False,
+        )
