@@ -16,6 +16,7 @@ from chakra_tools.errors import require
 from chakra_tools.files import PathLike
 from chakra_tools.formats.job_files import check_prefix, find_graphs
 from chakra_tools.hardware.cluster import Cluster
+from chakra_tools.kernels.attention_backends import BACKENDS
 from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.what_if import WhatIf
@@ -49,6 +50,7 @@ def dry_run(
     skip: int | None = None,
     steps: int | None = None,
     expert_imbalance: float = 1.0,
+    attention: str | None = None,
     every_rank: bool = False,
     allow_writes: Sequence[PathLike] = (),
     output: PathLike | None = None,
@@ -68,6 +70,7 @@ def dry_run(
     require(steps is None or (isinstance(steps, Integral) and steps > 0), "steps", steps, "a positive number of steps")
     is_imbalance = isinstance(expert_imbalance, Real) and 1 <= float(expert_imbalance) < math.inf
     require(is_imbalance, "expert_imbalance", expert_imbalance, "1 or more: the busiest expert's tokens over the mean")
+    require(attention is None or attention in BACKENDS, "attention", attention, f"one of {', '.join(BACKENDS)}")
     if output is not None:
         check_prefix(output)
     hardware = WhatIf(
@@ -93,6 +96,7 @@ def dry_run(
         skip=skip,
         steps=steps,
         expert_imbalance=float(expert_imbalance),
+        attention=attention,
     )
     allowed_folders = tuple(os.fspath(folder) for folder in allow_writes)
     recording = record(to_run, every_rank, allowed_folders, on_warning or (lambda note: None))

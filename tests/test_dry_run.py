@@ -75,9 +75,9 @@ def test_a_value_that_is_read_is_a_stand_in_and_a_sync(tmp_path, gpu):
 @pytest.mark.parametrize(
     ("step", "words"),
     [
-        ("x[x > 0]", ["a shape depends on data", "line 5: x[x > 0]", "fixed capacity"]),
+        ("x[x > 0]", ["a shape depends on data", "line 5: x[x > 0]", "the same in each step"]),
         ("torch.empty(x.argmax().item())", ["a shape depends on data", "line 5"]),
-        ("x.cuda()", ["line 5: x.cuda()", "choose the CPU"]),
+        ("import no_such_module", ["No module named 'no_such_module'", "line 5"]),
         ("print('so far'); 1 / 0", ["ZeroDivisionError", "line 5", "so far"]),
         ("break", ["nothing was computed"]),
     ],

@@ -15,6 +15,7 @@ from sample_traces.torchrun import SCRIPT, train
 pytest.importorskip("torch")
 SMALL, LLAMA = ROOT / "tests" / "scripts" / "small_model.py", ROOT / "examples" / "llama.py"
 MULTIPLY = "aten::mm", "aten::addmm", "aten::bmm"
+AS_THE_CPU = "--gpu=h100-sxm", "--attention=efficient"  # CUDA has no fused kernel for grouped queries in float32
 SHORT = "--sequence=32 --dtype=float32"
 LARGER = "--sequence=256 --width=128 --hidden=4096 --microbatch=2 --dtype=float32"
 
@@ -37,7 +38,9 @@ def flops_in(kineto_file):
             found["matmul"] += 2 * math.prod(shapes[-2]) * shapes[-1][-1]
         elif "flash_attention_for_cpu" in event["name"]:  # two products forward, and five backward
             query, key = shapes[1:3] if "backward" in event["name"] else shapes[:2]
-            found["attention"] += (10 if "backward" in event["name"] else 4) * math.prod(query) * key[2]
+            is_causal = "True" in event["args"]["Concrete Inputs"]
+            flops = (10 if "backward" in event["name"] else 4) * math.prod(query) * key[2]
+            found["attention"] += flops // 2 if is_causal else flops
     return found
 
 
@@ -64,7 +67,7 @@ def test_every_rank_has_the_same_calls_and_flops(tmp_path, ranks, script, flags)
     train(tmp_path / "t", ranks, *flags.split(), script=script)
     assert convert_job(tmp_path / "t", tmp_path / "real", jobs=1).ok
     result = dry_run(
-        f"--ranks={ranks}", "--gpu=h100-sxm", "-o", tmp_path / "dry", script, tmp_path / "unused", *flags.split()
+        f"--ranks={ranks}", *AS_THE_CPU, "-o", tmp_path / "dry", script, tmp_path / "unused", *flags.split()
     )
     real, dry, job = read_job(tmp_path / "real"), read_job(tmp_path / "dry"), load(tmp_path / "dry")
     assert list(dry) == list(range(ranks))
@@ -91,6 +94,6 @@ def test_every_rank_has_the_same_calls_and_flops(tmp_path, ranks, script, flags)
 def test_peak_memory_is_within_a_tenth_of_profile_memory(tmp_path, ranks, script, flags):
     args = script, tmp_path / "unused", *flags.split()
     train(tmp_path, ranks, *args, script=SMALL.with_name("peak_memory.py"))
-    dry_run(f"--ranks={ranks}", "--gpu=h100-sxm", "-o", tmp_path / "dry", *args)
+    dry_run(f"--ranks={ranks}", *AS_THE_CPU, "-o", tmp_path / "dry", *args)
     real = [int((tmp_path / f"peak.{rank}").read_text()) for rank in range(ranks)]
     assert [one.peak_bytes for one in load(tmp_path / "dry").report().memory] == pytest.approx(real, rel=0.1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from chakra_tools.cli.common import POSITIVE, Command, json_option
-from chakra_tools.cli.hardware_options import cluster_options, gpu_option, traced_gpu_option
+from chakra_tools.cli.hardware_options import attention_option, cluster_options, gpu_option, traced_gpu_option
 from chakra_tools.cli.terminal import say, say_all, say_json
 from chakra_tools.text import ms, rank_list, short, size
 
@@ -42,6 +42,7 @@ _METHOD_TEXTS = {
     metavar="X",
     help="The busiest expert gets X times the mean of tokens.",
 )
+@attention_option
 @click.option("--every-rank", is_flag=True, help="Run each rank, not only those that seem to differ.")
 @click.option("--write-all", is_flag=True, help="Write each rank's graph, however large the job.")
 @click.option(

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from chakra_tools.cli.common import Function
+from chakra_tools.kernels.attention_backends import BACKENDS
 from chakra_tools.text import bandwidth_in
 
 _CLUSTER: dict[str, tuple[Callable[[str], Any], str, str]] = {
@@ -58,3 +59,8 @@ def profiler_options(command: Function) -> Function:
 gpu_option = click.option("--gpu", metavar="NAME|FILE", help="Run on this GPU; `chakra gpus` lists them.")
 traced_gpu_option = click.option("--traced-gpu", metavar="NAME|FILE", help="The GPU of the trace, if it does not say.")
 group_option = click.option("--data-parallel-group", metavar="NAME", help="PyTorch's name for one such group.")
+
+
+attention_option = click.option(
+    "--attention", type=click.Choice(BACKENDS), help="The backend of attention, in place of the one that would run."
+)

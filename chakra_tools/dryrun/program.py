@@ -28,6 +28,7 @@ class Script(NamedTuple):
     skip: int | None = None  # these two overrule the steps that we or `capture` would choose
     steps: int | None = None
     expert_imbalance: float = 1.0
+    attention: str | None = None  # the backend that overrules the script's choice
 
 
 def mentions_capture(script: Script) -> bool:

@@ -66,6 +66,7 @@ def _by_profiler(graphs: Graphs) -> list[Marks]:
     nodes = graphs.nodes
     marks = []
     for records in _on_main_thread(graphs, nodes.named(NUMBERED_STEP)):
+        records = records[~np.isin(nodes.parent[records], records)]  # torchtitan marks each step again within it
         numbers = [int(nodes.name_of(row).removeprefix(STEP_PREFIX)) for row in records.tolist()]
         starts = nodes.start[records].tolist()
         ends = starts[1:] + nodes.end(records[-1:]).tolist()

@@ -19,7 +19,7 @@ _CALLED_WITHOUT_MODES = ("copy_", "_local_scalar_dense", "fill_.Scalar", "zero_"
 _libraries: list[Any] = []  # their kernels last as long as they do
 
 
-def register(shim: ctypes.PyDLL, values: Values, gpu: Gpu) -> None:
+def register(shim: ctypes.PyDLL, values: Values, gpu: Gpu, attention_backend: str | None) -> None:
     def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C._AutoDispatchBelowADInplaceOrView():
             return values.run(values.call_of(operator, args, kwargs))
@@ -30,7 +30,7 @@ def register(shim: ctypes.PyDLL, values: Values, gpu: Gpu) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a CUDA build's kernels
         everything.fallback(run, "CUDA")
-        attention.choose_as_cuda(aten, "CUDA", gpu.capability)
+        attention.choose_as_cuda(aten, "CUDA", gpu.capability, attention_backend, values.log.notes)
         for name in (*_CALLED_WITHOUT_MODES, "_fused_rms_norm", *_fused_on_cuda()):
             packet, _, overload = name.partition(".")
             aten.impl(name, partial(run, getattr(getattr(torch.ops.aten, packet), overload or "default")), "CUDA")

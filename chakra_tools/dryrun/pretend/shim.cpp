@@ -19,6 +19,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <sys/mman.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
 #include <cstdlib>
@@ -213,6 +214,11 @@ const bool has_hooks = [] {
   return true;
 }();
 
+// DDP times itself, which on a CUDA build takes the driver's events.
+struct NoTimer final : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
 void resize(c10::StorageImpl* storage, size_t bytes) {
   c10::DeviceGuard guard(storage->device());
   c10::DataPtr data = cuda_allocator.allocate(bytes);
@@ -325,6 +331,7 @@ extern "C" void pretend(int devices, Listener new_listener) {
   c10::impl::device_guard_impl_registry[size_t(CUDA)].store(new Guard());
   c10::SetAllocator(CUDA, &cuda_allocator, 255);
   c10::SetCPUAllocator(&cpu_allocator, 255);
+  c10d::TimerRegistry()->Register(CUDA, [](Device) { return std::make_unique<NoTimer>(); }, c10::REGISTRY_PREFERRED);
 
   auto& kernels = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   struct Silence : c10::WarningHandler {

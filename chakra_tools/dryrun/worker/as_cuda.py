@@ -10,13 +10,14 @@ from torch.nn import functional
 
 from chakra_tools.dryrun.worker import attention
 from chakra_tools.dryrun.worker.event_log import Log
+from chakra_tools.notes import Notes
 
 _libraries: list[Any] = []  # their kernels last as long as they do
 
 
-def act_as_cuda() -> None:
+def act_as_cuda(attention_backend: str | None, notes: Notes) -> None:
     _libraries.append(torch.library.Library("aten", "IMPL"))
-    attention.choose_as_cuda(_libraries[-1], "CPU", capability="")
+    attention.choose_as_cuda(_libraries[-1], "CPU", capability="", asked=attention_backend, notes=notes)
     _fuse_dropout()
     _fuse_rms_norm()
     _cast_as_cuda()

@@ -2,19 +2,85 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
+
+from chakra_tools.kernels.attention_backends import default_order
+from chakra_tools.notes import Notes
 
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDEST_HEAD = 256
-_choices = {"is_as_cuda": False, "has_flash": True}
+_NUMBERS = {
+    "cudnn": int(SDPBackend.CUDNN_ATTENTION),
+    "flash": int(SDPBackend.FLASH_ATTENTION),
+    "efficient": int(SDPBackend.EFFICIENT_ATTENTION),
+    "math": int(SDPBackend.MATH),
+}
+_IS_ENABLED = {
+    "cudnn": torch.backends.cuda.cudnn_sdp_enabled,
+    "flash": torch.backends.cuda.flash_sdp_enabled,
+    "efficient": torch.backends.cuda.mem_efficient_sdp_enabled,
+    "math": torch.backends.cuda.math_sdp_enabled,
+}
 
 
-def choose_as_cuda(library: torch.library.Library, device: str, capability: str) -> None:
+@dataclass
+class _Chooser:
+    """The rules are those of ATen's sdp_utils.cpp."""
+
+    capability: str
+    asked: str | None  # by --attention
+    notes: Notes
+
+    def backend_for(self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool) -> str:
+        able = self._able_backends(query, key, value, mask, is_causal)
+        if self.asked in able:
+            return self.asked
+        if query.dim() > 2 and query.shape[-3] != key.shape[-3]:
+            able.discard("efficient")  # it serves grouped queries only if the keys are repeated for it
+        order = torch._C._get_sdp_priority_order()
+        usable = [backend for backend in able if _IS_ENABLED[backend]()]
+        if not usable:
+            raise RuntimeError("No available kernel. Aborting execution.")
+        backend = min(usable, key=lambda backend: order.index(_NUMBERS[backend]))
+        if self.asked:
+            text = f"the {self.asked} attention cannot take the script's type, mask or shapes, so {backend} runs there"
+            self.notes.say("warning", "attention_backend", text)
+        return backend
+
+    def _able_backends(self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool) -> set[str]:
+        able = {"math"}
+        if query.dim() != 4 or query.shape[0] != key.shape[0] or query.dtype == torch.float64:
+            return able
+        able.add("efficient")
+        if query.dtype not in _HALVES or self.capability.startswith("7.") or query.shape[-1] > _WIDEST_HEAD:
+            return able
+        if query.shape[-1] % 8 == 0 and value.shape[-1] % 8 == 0:
+            able.add("cudnn")
+        is_square = not is_causal or query.shape[-2] == key.shape[-2]
+        if mask is None and value.shape[-1] == query.shape[-1] and is_square:
+            able.add("flash")
+        return able
+
+
+_chooser: _Chooser | None = None  # without one, the CPU chooses for itself
+
+
+def choose_as_cuda(
+    library: torch.library.Library, device: str, capability: str, asked: str | None, notes: Notes
+) -> None:
     """`device` is "CUDA", or "CPU" where the CPU's tensors stand for the GPU's."""
-    _choices.update(is_as_cuda=True, has_flash=not capability.startswith("7."))
+    global _chooser
+    _chooser = _Chooser(capability, asked, notes)
+    is_cudnn_last = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
+    order = [_NUMBERS[backend] for backend in default_order("" if is_cudnn_last else capability)]
+    others = [number for number in torch._C._get_sdp_priority_order() if number not in order]
+    torch._C._set_sdp_priority_order(order + others)
     library.impl("scaled_dot_product_attention", scaled_dot_product_attention, f"Autograd{device}")
 
 
@@ -29,40 +95,28 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The rules are those of ATen's sdp_utils.cpp, without cuDNN's precedence on the newest GPUs."""
-    if not _choices["is_as_cuda"]:
+    if _chooser is None:
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         composite = torch._C.DispatchKey.CompositeImplicitAutograd
         return _aten.scaled_dot_product_attention.default._op_dk(
             composite, *arguments, scale=scale, enable_gqa=enable_gqa
         )
 
-    enabled = torch.backends.cuda
-    is_fusible = query.dim() == 4 and query.shape[0] == key.shape[0] and query.dtype != torch.float64
-    is_half = is_fusible and query.dtype in _HALVES and _choices["has_flash"] and query.shape[-1] <= _WIDEST_HEAD
-    is_square = not is_causal or query.shape[-2] == key.shape[-2]
-    if (
-        enabled.flash_sdp_enabled()
-        and is_half
-        and attn_mask is None
-        and value.shape[-1] == query.shape[-1]
-        and is_square
-    ):
+    backend = _chooser.backend_for(query, key, value, attn_mask, is_causal)
+    if backend == "flash":
         return _aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
-
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -torch.inf))
-    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
-    fused = None
-    if enabled.mem_efficient_sdp_enabled() and is_fusible and query.shape[1] == key.shape[1]:
-        fused = _aten._scaled_dot_product_efficient_attention
-    elif enabled.cudnn_sdp_enabled() and is_half:
-        fused = _aten._scaled_dot_product_cudnn_attention
-    if fused is not None:
-        bias = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.shape[-2])
-        return fused(query, key, value, bias, needs_gradient, dropout_p, is_causal, scale=scale)[0]
+    if backend == "math":
+        unfused = _aten._scaled_dot_product_attention_math
+        return unfused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
 
-    if not enabled.math_sdp_enabled():
-        raise RuntimeError("No available kernel. Aborting execution.")
-    unfused = _aten._scaled_dot_product_attention_math
-    return unfused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+    fused = _aten._scaled_dot_product_cudnn_attention
+    if backend == "efficient":
+        fused = _aten._scaled_dot_product_efficient_attention
+        if (queries_per_key := query.shape[1] // key.shape[1]) > 1:
+            key = key.repeat_interleave(queries_per_key, 1)
+            value = value.repeat_interleave(queries_per_key, 1)
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
+    bias = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.shape[-2])
+    return fused(query, key, value, bias, needs_gradient, dropout_p, is_causal, scale=scale)[0]

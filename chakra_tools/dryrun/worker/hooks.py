@@ -15,12 +15,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from chakra_tools.dryrun.worker.dispatch_mode import DryMode
 from chakra_tools.dryrun.worker.event_log import Log
 from chakra_tools.dryrun.worker.steps import Steps
+from chakra_tools.model.record_names import STEP_PREFIX
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
 
 def follow_annotations(log: Log) -> None:
     def enter(record: Any) -> Any:
-        record.handle = log.open(record.name) if log.is_on else None
+        is_kept = log.is_on and not record.name.startswith(STEP_PREFIX)  # we mark the steps ourselves
+        record.handle = log.open(record.name) if is_kept else None
         if "DataLoader" in record.name:
             log.loading += 1
         return record

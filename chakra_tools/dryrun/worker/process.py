@@ -243,11 +243,11 @@ def _prepare(worker: _Rank, script: Script) -> None:
     short_cuts.chunk_on_demand()
     if worker.shim and script.gpu:
         cuda_api.switch_on(worker.shim, log, script.gpu, min(script.gpus_per_node, script.ranks))
-        kernels.register(worker.shim, worker.values, script.gpu)
+        kernels.register(worker.shim, worker.values, script.gpu, script.attention)
         cuda_graphs.follow_graphs(log, worker.steps)
         extensions.stand_in_for_extensions(worker.values)
     elif script.as_cuda:
-        as_cuda.act_as_cuda()
+        as_cuda.act_as_cuda(script.attention, log.notes)
         as_cuda.give_the_cpu_streams(log)
 
 

@@ -27,6 +27,7 @@ _TO_DO = (
     "from the indices of topk, which stay real."
 )
 _aten = torch.ops.aten
+_Originals = dict[int, tuple[torch.Tensor, torch.Tensor]]  # by the id of an alias on the CPU: its tensor, and itself
 
 
 class UnknownInteger(float):
@@ -164,24 +165,12 @@ class Values:
 
     def _really(self, call: Call) -> Any:
         """Run the operator on the CPU. Its results then move to the device that they belong on."""
-        originals = {}
-
-        def on_the_cpu(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                alias = on_cpu(value)
-                originals[id(alias)] = (value, alias)
-                return alias
-            if isinstance(value, list | tuple):
-                return list(map(on_the_cpu, value))
-            if isinstance(value, torch.Generator) and value.device.type != "cpu":
-                return None
-            return CPU if isinstance(value, torch.device) else value
-
+        originals: _Originals = {}
         if "out" in call.kwargs:
             self.blank_result(call)  # which gives `out` its shape
-        kwargs = {name: on_the_cpu(value) for name, value in call.kwargs.items() if name != "pin_memory"}
+        kwargs = {name: _for_the_cpu(value, originals) for name, value in call.kwargs.items() if name != "pin_memory"}
         try:
-            result = call.operator(*on_the_cpu(call.args), **kwargs)
+            result = call.operator(*_for_the_cpu(call.args, originals), **kwargs)
         except NotImplementedError:
             if not self._runs_on_meta(call):
                 raise
@@ -315,3 +304,15 @@ def _device_of(call: Call) -> torch.device:
         if tensor.is_cuda:
             return tensor.device
     return CPU
+
+
+def _for_the_cpu(value: Any, originals: _Originals) -> Any:
+    if isinstance(value, torch.Tensor):
+        alias = on_cpu(value)
+        originals[id(alias)] = (value, alias)
+        return alias
+    if isinstance(value, list | tuple):
+        return [_for_the_cpu(item, originals) for item in value]
+    if isinstance(value, torch.Generator) and value.device.type != "cpu":
+        return None
+    return CPU if isinstance(value, torch.device) else value
