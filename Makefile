@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := out/demo
 SAMPLE := sample_traces/synthetic-gpu
 
-.PHONY: demo test lint torch test-newest-torch bench bench-commands bench-prediction bench-hardware bench-dry-run fuzz schema
+.PHONY: demo test lint torch test-newest-torch test-frameworks bench bench-commands bench-prediction bench-hardware bench-dry-run fuzz schema
 
 demo: $(VENV)/.product
 	@echo "1. The traces of a synthetic job on 8 GPUs become graphs. Would ASTRA-sim trip on them?"
@@ -36,6 +36,14 @@ test-newest-torch:
 	$(NEWEST)/bin/python -m pip install -q pandas safetensors
 	$(NEWEST)/bin/python -m pytest -q tests/test_dry_run_against_gloo.py tests/test_dry_run_safety.py \
 		-k "interleaved or (same_calls and autocast) or reads_its_changes"
+
+# Training frameworks, unedited, on PyTorch's CUDA build. The counts on paper hold for these releases.
+FRAMEWORKS := transformers==5.27.1 accelerate==1.16.0 peft==0.22.0 lightning==2.6.6 deepspeed==0.20.4 \
+	megatron-core==0.16.1 torchtitan==0.3.0 torchao==0.18.0
+test-frameworks:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install -q ".[torch,pandas]" "torch==2.14.*" pytest hypothesis setuptools $(FRAMEWORKS)
+	$(NEWEST)/bin/python -m pytest -q tests/test_frameworks.py
 
 export PEER
 bench: $(VENV)/.product

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from textwrap import dedent, indent
 
@@ -242,11 +243,11 @@ def dry_run(*args, status=0):
     return json.loads(done.stdout)
 
 
-def gpu_file(folder, name, tflops=100, bandwidth=1000, **more):
+def gpu_file(folder, name, tflops=100, bandwidth=1000, other_types=None, **more):
     curves = {"floor_us": 0.001, "matmul": [1] * 7, "memory": [1] * 7}
     gpu = {"name": name, "sms": 100, "memory_gb": 80, "memory_bandwidth": bandwidth, "link": 300, "curves": curves}
     path = folder / f"{len(list(folder.glob('*.gpu')))}.gpu"
-    path.write_text(json.dumps(gpu | {"tflops": {"bfloat16": tflops, "float32": 10}} | more))
+    path.write_text(json.dumps(gpu | {"tflops": {"bfloat16": tflops, "float32": 10} | (other_types or {})} | more))
     return path
 
 
@@ -286,3 +287,14 @@ def _as_message(node):
         if value is not None:
             made.attr.add(name=name, **{f"{kind}_val": value})
     return made
+
+
+def collective_bytes(prefix, rank=0):
+    """What the rank hands to its collectives and sends in one step, by kind."""
+    nodes = read_job(prefix)[rank].nodes
+    steps = sum(node.name.startswith("ProfilerStep#") for node in nodes)
+    sizes = Counter()
+    for node in nodes:
+        if node.comm:
+            sizes[node.comm.kind] += node.comm.bytes / steps
+    return dict(sizes)

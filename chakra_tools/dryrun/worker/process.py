@@ -263,7 +263,9 @@ def _failure(error: BaseException, script: Script, rank: int) -> Failure:
         causes.append(unknown_shape("an integer that was read from a tensor"))
     cause = f"{type(error).__name__}: {error}"
     is_the_scripts = isinstance(error, ImportError | SyntaxError | OSError) or is_users(all_frames[-1].filename)
-    advice = "" if is_the_scripts else "If it runs on a real GPU, this is a limit of ours."
+    advice = "" if is_the_scripts else "Check first that the script runs on a real GPU."
+    if isinstance(error, NotImplementedError) and not is_the_scripts:
+        advice = "If it runs on a real GPU, this is a limit of ours."
     if ours := next((link for link in causes if isinstance(link, ChakraError)), None):
         cause = ours.cause
         advice = ours.advice

@@ -70,6 +70,7 @@ class Steps:
         self._first_pass: Bound | None = None
         self._backward_passes = 0
         self._was_in_backward = False
+        self._autograd_nodes = 0  # that had been made at the last optimizer step
         self.stepped_in_graph: list[Any] | None = None  # while a CUDA graph is captured
 
         self._recurrences: dict[Hashable, _Recurrence] = defaultdict(_Recurrence)
@@ -139,6 +140,9 @@ class Steps:
             self.stepped_in_graph.append(optimizer)
             return
         self._ever_stepped.add(id(optimizer))
+        if (autograd_nodes := torch.autograd._get_sequence_nr()) != self._autograd_nodes:
+            self._autograd_nodes = autograd_nodes
+            self._note_pass(is_backward=False)  # which may have had neither a module nor a matmul
         if not self._has_new_pass and not self._stepped:  # it steps again, for other parameters
             return
         self._stepped[id(optimizer)] = self._stepped.get(id(optimizer), 0) + (1 if self._has_new_pass else 0)
@@ -219,7 +223,7 @@ class Steps:
         self._was_in_backward = is_backward
 
     def _recur(self, key: Hashable) -> None:
-        if self._updates or self._captured is not None:
+        if self._updates or self._captured is not None or self.log.is_capturing:
             return
         recurrence = self._recurrences[key]
         bounds = recurrence.bounds
