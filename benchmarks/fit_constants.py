@@ -1,6 +1,6 @@
-"""Measure the element rates of hardware/operator_time.py, and the GPUs' `streaming`, in the public traces.
+"""Measure the element rates of hardware/operator_time.py, and the GPUs' `streaming` and `speed_spread`.
 
-It prints each figure beside the value in use, and changes no file.
+It reads the public traces, prints each figure beside the value in use, and changes no file.
 """
 
 import tempfile
@@ -37,6 +37,7 @@ def traced_kernels() -> pd.DataFrame:
             convert_job(measured().parent / folder, prefix)
             nodes = load(prefix).nodes()
             kernels = nodes[(nodes.role == "kernel") & (nodes.bytes > SMALLEST) & (nodes.duration_us > SHORTEST_US)]
+            kernels = kernels.assign(trace=folder)
             tables.append(kernels.assign(gpu=gpu, name=kernels.name.astype(str), family=kernels.family.astype(str)))
     return pd.concat(tables)
 
@@ -69,6 +70,11 @@ def main() -> None:
     show_rates("Strided kernels", strided, operator_time.STRIDED_ELEMENTS_PER_US)
     by_rows = kernels[kernels.family.isin(["softmax", "normalization"])]
     show_rates("Softmax and normalization", by_rows, operator_time.ROW_ELEMENTS_PER_US)
+
+    matmuls = kernels[(kernels.trace == "traces/megatron-tp8") & (kernels.family == "matmul")]
+    by_rank = matmuls.groupby("rank").duration_us.sum()
+    in_use = gpu_named("a100-sxm-80gb").speed_spread
+    print(f"speed_spread, from the same matmuls on 8 A100s: {by_rank.std() / by_rank.mean():.3f}; in use {in_use}")
 
     is_addition = kernels.name.str.contains("vectorized_elementwise_kernel.*(?:AddFunctor|Functor_add)")
     for name, rows in kernels[is_addition & (kernels.bytes > BEYOND_THE_CACHE)].groupby("gpu"):

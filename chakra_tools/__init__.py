@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from chakra_tools.dry_run_api import dry_run
     from chakra_tools.hardware.cluster import Cluster
     from chakra_tools.pipeline.conversion import convert_job
+    from chakra_tools.plan_api import plan
     from chakra_tools.predict.what_if import WhatIf
     from chakra_tools.storage.check_and_repair import check_job, repair_job
 
@@ -28,6 +29,7 @@ __all__ = [
     "convert_job",
     "dry_run",
     "load",
+    "plan",
     "repair_job",
     "replay_job",
 ]
@@ -39,6 +41,7 @@ _HOMES = {
     "convert_job": "pipeline.conversion",
     "dry_run": "dry_run_api",
     "load": "api",
+    "plan": "plan_api",
     "repair_job": "storage.check_and_repair",
     "replay_job": "api",
 }

@@ -112,6 +112,8 @@ class Memory(msgspec.Struct, omit_defaults=True):
         if self.peak > capacity:
             return False
         may_need = self.peak if self.found_by == "kineto" else self.peak * _WITH_WORKSPACES
+        if self.found_by == "dry_run":  # its allocator has given back all that it could before it went beyond
+            may_need = max(may_need, self.reserved or 0)
         return None if self.is_partial or may_need > capacity else True
 
 

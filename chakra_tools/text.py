@@ -89,5 +89,13 @@ def bandwidth_in(text: str) -> float:
     return in_giga / 8 if is_bits else in_giga
 
 
+def microseconds_in(text: str, usual_unit: str = "") -> float:
+    """Read text such as 5us or 1.5s. With no `usual_unit`, the time needs a unit, and must not be zero."""
+    match = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?|\.\d+)\s*(s|ms|us|µs|ns)?\s*", text)
+    if not match or not (usual_unit or (match.group(2) and float(match.group(1)))):
+        raise ValueError(f"{text!r} is not a time with its unit, such as 117ms or 1.5s.")
+    return float(match.group(1)) * {"s": 1e6, "ms": 1e3, "ns": 1e-3}.get(match.group(2), 1)
+
+
 def plain_text(value: object) -> str:
     return "" if value is None else str(value).encode(errors="replace").decode()

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chakra_tools import ChakraError, check_job, convert_job
-from chakra_tools.plan.balance import balance
-from chakra_tools.plan.units import Unit
+from chakra_tools.planning.balance import balance
+from chakra_tools.planning.units import Unit
 from sample_traces.generator import Hardware, Job, Style, run, write_traces
 
 STEADY = Hardware(jitter=0)

@@ -31,7 +31,7 @@ from chakra_tools.text import Table, ms, short, size
 @json_option
 def command(prefix: str, tolerance: float, as_json: bool, **options: Any) -> None:
     """Plan which rank should hold which part of the model."""
-    from chakra_tools.plan.balance import balance_job
+    from chakra_tools.planning.balance import balance_job
     from chakra_tools.storage.loading import load_job
 
     result = balance_job(load_job(prefix), tolerance=tolerance / 100, **options)

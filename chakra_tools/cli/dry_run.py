@@ -74,11 +74,16 @@ def _lines(result: DryRunFigures, output: str | None) -> Iterator[str]:
     )
     parts = ", ".join(f"{size(count)} of {part.replace('_', ' ')}" for part, count in result.memory_parts.items())
     yield f"Peak memory: {size(result.peak_bytes)} ({parts})"
+    if result.reserved_bytes:
+        yield f"PyTorch's allocator reserves {size(result.reserved_bytes)} for that."
     if result.capacity_bytes is not None:
         verb = {True: "fits", False: "DOES NOT FIT", None: "MAY NOT FIT, with its workspaces,"}[result.fits]
         yield f"It {verb} the {size(result.capacity_bytes)} that the GPU has for tensors."
     if result.flops:
         yield "A step takes " + ", ".join(f"{count:.3g} FLOPs in {dtype}" for dtype, count in result.flops.items())
+    if result.mfu is not None:
+        tokens = result.tokens_per_s_per_gpu
+        yield f"MFU: {result.mfu:.1%}" + (f", at {tokens:,.0f} tokens a second on each GPU" if tokens else "")
     if result.timed_by:
         shares = [f"{share:.0%} is {_METHOD_TEXTS[method]}" for method, share in result.timed_by.items()]
         caveat = "" if {"measured", "scaled"} & result.timed_by.keys() else "; no kernel was measured"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +9,14 @@ import click
 
 from chakra_tools.cli.common import Function
 from chakra_tools.kernels.attention_backends import BACKENDS
-from chakra_tools.text import bandwidth_in
+from chakra_tools.text import bandwidth_in, microseconds_in
 
 _CLUSTER: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "--gpus-per-node": (int, "N", "GPUs in each node."),
     "--intra-node-bandwidth": (bandwidth_in, "GB/S", "For each GPU, within a node.  [default: the GPU's]"),
     "--inter-node-bandwidth": (bandwidth_in, "GB/S", "For each GPU, between nodes, as in 50 or 400Gb/s."),
-    "--inter-node-latency": (lambda text: microseconds(text, "us"), "TIME", "Of a hop between nodes, as in 5us."),
+    "--inter-node-latency": (lambda text: microseconds_in(text, "us"), "TIME", "Of a hop between nodes, as in 5us."),
 }
-
-
-def microseconds(text: str, usual_unit: str = "") -> float:
-    match = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?|\.\d+)\s*(s|ms|us|µs|ns)?\s*", text)
-    if not match or not (usual_unit or (match.group(2) and float(match.group(1)))):
-        raise click.BadParameter(f"{text!r} is not a time with its unit, such as 117ms or 1.5s.")
-    return float(match.group(1)) * {"s": 1e6, "ms": 1e3, "ns": 1e-3}.get(match.group(2), 1)
 
 
 def list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -49,7 +41,7 @@ def profiler_options(command: Function) -> Function:
     fitted = click.option(
         "--step-time",
         "step_time_us",
-        type=microseconds,
+        type=microseconds_in,
         metavar="TIME",
         help="The same, fitted to this unprofiled step, as in 117ms.",
     )

@@ -13,6 +13,7 @@ from chakra_tools.cli import (
     dry_run,
     dump,
     gpus,
+    plan,
     repair,
     replay,
     report,
@@ -32,6 +33,7 @@ def main() -> None:
 for module in (
     convert,
     dry_run,
+    plan,
     check,
     repair,
     replay,

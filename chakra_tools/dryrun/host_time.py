@@ -6,13 +6,13 @@ and --timings-from scales them to a user's own host.
 
 from __future__ import annotations
 
-from chakra_tools.dryrun.program import Event, Program
+from chakra_tools.dryrun.program import Event, OperatorInfo, Program
 
 LAUNCH_NS = 4_000
 SYNC_NS = 10_000
 _OPERATOR_NS = 6_000
 _COMPILED_OPERATOR_NS = 3_000
-_COLLECTIVE_NS = 30_000
+COLLECTIVE_NS = 30_000
 _ANNOTATION_NS = 3_000
 _FREE_OPERATOR_NS = 1_500  # a view or an allocation
 _SUBCLASS_OPERATOR_NS = 20_000  # the dispatch through DTensor or its like
@@ -25,14 +25,18 @@ _HOST_BYTES_PER_NS = 40
 
 def host_ns(program: Program, event: Event) -> int:
     """Return the event's time, with that of the operators before it that launch nothing. Its launch is not included."""
+    return host_ns_of(event, program.info_of(event))
+
+
+def host_ns_of(event: Event, info: OperatorInfo | None) -> int:
     time_ns = _FREE_OPERATOR_NS * event.free_operators + _SUBCLASS_OPERATOR_NS * event.subclass_operators
-    info = program.info_of(event)
+    time_ns += event.python_ns
     if info is None:
         return time_ns + _ANNOTATION_NS
     if event.launcher == "graph":
         return time_ns
     if event.collective:
-        return time_ns + _COLLECTIVE_NS
+        return time_ns + COLLECTIVE_NS
     if event.launcher == "compiled":
         return time_ns + _COMPILED_OPERATOR_NS
     return time_ns + _OPERATOR_NS + _EXTRA_TENSOR_NS * max(0, info.tensors - _USUAL_TENSORS)

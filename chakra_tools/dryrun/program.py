@@ -84,6 +84,8 @@ class Event(Struct, array_like=True, gc=False):
     collective: Collective | None = None
     awaits: tuple[int, ...] | None = None  # what the host waits for; None if it does not
     launcher: Launcher = "eager"
+    is_recomputed: bool = False  # a forward operator that a checkpoint runs again during backward
+    python_ns: int = 0  # host time that is known apart from the counts above
 
 
 class Program(Struct):
@@ -101,18 +103,21 @@ class Program(Struct):
 
     def operator_of(self, event: Event, node_id: int) -> Operator:
         """Return the event as an execution trace would record it."""
-        info = self.info_of(event)
-        return Operator(
-            id=node_id,
-            name=info.name if info else event.name,
-            parent=0,
-            rf_id=node_id,
-            fw_parent=0,
-            seq_id=event.sequence,
-            inputs=event.inputs if info else EMPTY_LIST,
-            outputs=event.outputs if info else EMPTY_LIST,
-            signature=info.signature if info else NO_OPERATOR.signature,
-        )
+        return operator_of(event, self.info_of(event), node_id)
+
+
+def operator_of(event: Event, info: OperatorInfo | None, node_id: int) -> Operator:
+    return Operator(
+        id=node_id,
+        name=info.name if info else event.name,
+        parent=0,
+        rf_id=node_id,
+        fw_parent=0,
+        seq_id=event.sequence,
+        inputs=event.inputs if info else EMPTY_LIST,
+        outputs=event.outputs if info else EMPTY_LIST,
+        signature=info.signature if info else NO_OPERATOR.signature,
+    )
 
 
 # What a rank tells the process that runs them all.

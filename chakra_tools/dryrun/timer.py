@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from chakra_tools.dryrun.calibration import Calibration
 from chakra_tools.dryrun.host_time import LAUNCH_NS, host_compute_ns, host_ns
-from chakra_tools.dryrun.program import Event, Place, Program
+from chakra_tools.dryrun.program import Event, OperatorInfo, Place, Program, operator_of
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.cluster import Cluster, cluster_of, network_of
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import host_copy_us
 from chakra_tools.hardware.operator_time import Workload, operator_us
-from chakra_tools.kernels.catalogue import may_hide_flops, operator_cost, operator_family
+from chakra_tools.kernels.catalogue import attention_of, groups_of, may_hide_flops, operator_cost, operator_family
 from chakra_tools.notes import Notes
 from chakra_tools.records import OperatorCall
 
 _HOST_SCALE_WORTH_A_WARNING = 5
+# How far off all the kernels of a step may be together. These are estimates. That for large kernels on a GPU whose
+# tables we have is near their median error on the rows that the fit did not see.
+_ERROR_OF_METHOD = {"measured": 0.03, "scaled": 0.15, "modelled": 0.2, "unknown": 1.0}
+_ERROR_WITH_TABLES = 0.07
+_ERROR_OF_ATTENTION = {"cudnn": 0.12, "flash": 0.12, "efficient": 0.3}  # which differs more from release to release
+_LARGE_KERNEL_NS = 50_000
 
 
 class TimedKernel(NamedTuple):
     workload: Workload
     ns: int
     method: str  # "measured" or "scaled" from a trace; "modelled"; or "unknown", if its FLOPs are
+    error: float
 
 
 @dataclass
@@ -63,13 +69,12 @@ class Timer:
         self.cluster = asked.over(known)
         self.network = network_of(self.gpu, self.cluster)
         self.host_scale = 1.0  # how many times as long as the usual host this one takes
-        self.ns_by_method: Counter[str] = Counter()
+        self._us_of_workload: dict[Workload, float] = {}
 
     def time(self, programs: list[Program], notes: Notes) -> list[TimedProgram]:
         timed = [TimedProgram(program, self._kernels_of(program)) for program in programs]
         launches = [launch for program in timed for launch in program.launches()]
         for event, kernel in launches:
-            self.ns_by_method[kernel.method] += kernel.ns
             if kernel.method == "unknown":
                 notes.count(
                     "warning", "flops_unknown", f"calls of {event.name}, whose FLOPs are unknown, timed by bytes"
@@ -103,7 +108,7 @@ class Timer:
         examples = {
             event.info_index: event for event in program.events if event.info_index >= 0 and not event.collective
         }
-        workloads = {index: _workload_of(program, event) for index, event in examples.items()}
+        workloads = {index: workload_of(event, program.operator_infos[index]) for index, event in examples.items()}
         kernels = {}
         traced = {}
         for index, workload in list(workloads.items()):
@@ -116,16 +121,25 @@ class Timer:
             if index in traced:
                 kernels[index] = traced[index]
                 continue
-            is_unknown = may_hide_flops(program.operator_infos[index].name, workload.flops)
-            time_ns = self._modelled_ns(workload, list(traced.values()))
-            kernels[index] = TimedKernel(workload, time_ns, "unknown" if is_unknown else "modelled")
+            kernel = self.modelled(workload, list(traced.values()))
+            if may_hide_flops(workload.name, workload.flops):
+                kernel = _timed(workload, kernel.ns, "unknown")
+            kernels[index] = kernel
         return kernels
+
+    def modelled(self, workload: Workload, traced: list[TimedKernel]) -> TimedKernel:
+        kernel = _timed(workload, self._modelled_ns(workload, traced), "modelled")
+        is_like_the_tables = not workload.flops or (workload.dtype != "float32" and workload.family != "convolution")
+        if self.gpu and self.gpu.curves and is_like_the_tables and kernel.ns >= _LARGE_KERNEL_NS:
+            attention = workload.attention
+            return kernel._replace(error=_ERROR_OF_ATTENTION[attention.backend] if attention else _ERROR_WITH_TABLES)
+        return kernel
 
     def _off_the_gpu(self, workload: Workload, place: Place) -> TimedKernel:
         if place == "host":
-            return TimedKernel(workload, host_compute_ns(workload.flops, workload.bytes), "modelled")
+            return _timed(workload, host_compute_ns(workload.flops, workload.bytes), "modelled")
         assert self.gpu  # only a script that sees a GPU copies to it
-        return TimedKernel(workload, round(host_copy_us(self.gpu, workload.bytes) * 1000), "modelled")
+        return _timed(workload, round(host_copy_us(self.gpu, workload.bytes) * 1000), "modelled")
 
     def _from_trace(self, program: Program, info_index: int, workload: Workload) -> TimedKernel | None:
         if not self.calibration:
@@ -141,11 +155,13 @@ class Timer:
         if self.gpu and traced_gpu and traced_gpu != self.gpu:
             time_us = time_us * operator_us(workload, self.gpu) / operator_us(workload, traced_gpu)
             method = "scaled"
-        return TimedKernel(workload, max(1, round(time_us * 1000)), method)
+        return _timed(workload, max(1, round(time_us * 1000)), method)
 
     def _modelled_ns(self, workload: Workload, traced: list[TimedKernel]) -> int:
         if self.gpu:
-            return round(operator_us(workload, self.gpu) * 1000)
+            if workload not in self._us_of_workload:
+                self._us_of_workload[workload] = operator_us(workload, self.gpu)
+            return round(self._us_of_workload[workload] * 1000)
         # With no GPU to go by, it runs at the rate of the traced operators that are bound by the same thing.
         alike = [kernel for kernel in traced if bool(kernel.workload.flops) == bool(workload.flops)]
         if not alike:
@@ -157,12 +173,14 @@ class Timer:
         return max(1, round(ns_per_unit * (workload.flops or workload.bytes)))
 
 
-def _workload_of(program: Program, event: Event) -> Workload:
-    info = program.operator_infos[event.info_index]
-    name_as_run = (
-        info.signature.schema.partition("(")[0].partition(".")[0] or info.name
-    )  # its arguments are in that order
-    cost = operator_cost(name_as_run, program.operator_of(event, node_id=1), tensor_bytes=info.bytes)
+def _timed(workload: Workload, time_ns: int, method: str) -> TimedKernel:
+    return TimedKernel(workload, time_ns, method, _ERROR_OF_METHOD[method])
+
+
+def workload_of(event: Event, info: OperatorInfo) -> Workload:
+    operator = operator_of(event, info, node_id=1)
+    name_in_schema = info.signature.schema.partition("(")[0].partition(".")[0]  # the arguments are in its order
+    cost = operator_cost(name_in_schema or info.name, operator, tensor_bytes=info.bytes)
     assert cost is not None  # with its bytes given, every operator has a cost
     family = operator_family(info.name, cost.flops)
     dtype = info.dtype
@@ -179,4 +197,12 @@ def _workload_of(program: Program, event: Event) -> Workload:
         elements=info.elements,
         is_strided=info.is_strided,
         result_shape=tuple(json.loads(info.signature.output_shapes)[0]) if is_matmul else (),
+        accumulates=bool(is_matmul) and _accumulates(info),
+        groups=groups_of(info.name, operator) if is_matmul else 0,
+        attention=attention_of(info.name, operator, cost.flops) if cost.flops and family == "attention" else None,
+        name=info.name,
     )
+
+
+def _accumulates(info: OperatorInfo) -> bool:
+    return info.dtype != "float32" and info.signature.output_types == b'["Tensor(float)"]'

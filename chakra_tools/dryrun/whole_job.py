@@ -18,6 +18,7 @@ from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.model.steps import find_steps
 from chakra_tools.model.tables import Array
 from chakra_tools.notes import Notes
+from chakra_tools.predict.interference import overlap_slowdown, slowest_gpu_factor, with_overlap_slowed
 from chakra_tools.predict.link_sharing import with_shared_links
 from chakra_tools.predict.modelled_collectives import Message, model_collectives
 from chakra_tools.predict.speeds import rounded_ns
@@ -54,8 +55,16 @@ def time_job(graphs: Graphs, rank_map: RankMap, timer: Timer, notes: Notes) -> T
     transfer_ns[members] = job.collectives.greatest(transfer_ns[members])
 
     work_ns = np.where(job.is_comm, 0, job.nodes.duration)
+    gpu = None if timer.calibration else timer.gpu  # a trace's times hold what its job's ranks did to each other
+    if gpu:
+        slowest = slowest_gpu_factor(gpu, len(rank_map.representatives))
+        work_ns[job.computing] = rounded_ns(work_ns[job.computing] * slowest)
     run = Run(job, timing_of(job, work_ns, rounded_ns(transfer_ns)), plan)
     run = with_shared_links(run, modelled.links(has_peers), already_applied=np.ones(len(messages)))
+    if gpu:
+        # A send needs few channels, and mostly waits.
+        is_collective = np.array([message.kind not in TRANSFER_KINDS for message in messages], dtype=bool)
+        run = with_overlap_slowed(run, overlap_slowdown(gpu), has_peers & is_collective)
     return TimedJob(run, modelled.crosses_nodes)
 
 

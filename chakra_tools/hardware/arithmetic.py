@@ -6,7 +6,8 @@ import math
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import Gpu
-from chakra_tools.hardware.kernel_time import flops_per_us
+from chakra_tools.hardware.kernel_time import Rate, flops_per_us
+from chakra_tools.hardware.training_rates import attention_share
 from chakra_tools.kernels.catalogue import Arithmetic
 
 _FLOAT64_SLOWDOWN = 2  # against float32, where a GPU's file has no float64; so it is on a V100
@@ -43,8 +44,19 @@ def arithmetic_on_target(arithmetic: Arithmetic, traced: Gpu, target: Gpu) -> Ar
     return arithmetic
 
 
-def arithmetic_rate(gpu: Gpu, arithmetic: Arithmetic) -> float:
-    """Return FLOPs a microsecond, for large kernels."""
+def arithmetic_rate(gpu: Gpu, arithmetic: Arithmetic, is_training: bool) -> Rate:
+    """Training keeps a GPU at its power limit, where it computes more slowly than in a benchmark of one kernel."""
+    rate = _matmul_rate(gpu, arithmetic)
+    if not uses_tensor_cores(gpu, arithmetic):
+        return Rate(rate, on_tensor_cores=False)
+    if arithmetic.attention:
+        return Rate(rate * gpu.sustained * attention_share(gpu, arithmetic.attention), True, is_sustained=True)
+    if is_training:
+        return Rate(rate * gpu.sustained, True, is_sustained=True)
+    return Rate(rate, on_tensor_cores=True)
+
+
+def _matmul_rate(gpu: Gpu, arithmetic: Arithmetic) -> float:
     dtype = dtype_on(gpu, arithmetic.dtype)
     rate = flops_per_us(gpu, dtype)
     if arithmetic.dtype == "float64" and dtype == "float32":

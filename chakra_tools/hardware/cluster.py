@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
+from typing import Any
 
 import msgspec
 
@@ -11,7 +12,7 @@ from chakra_tools.errors import ChakraError, require
 from chakra_tools.files import PathLike
 from chakra_tools.hardware.collective_time import USUAL_LATENCY, Network
 from chakra_tools.hardware.gpu import Gpu, read_data
-from chakra_tools.text import bandwidth_in
+from chakra_tools.text import bandwidth_in, microseconds_in
 
 _LARGEST = 1e9
 _WORDS = {
@@ -79,8 +80,8 @@ def cluster_given(file: Cluster | PathLike | None, flags: Cluster) -> Cluster:
 
 class _ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
     gpus_per_node: int | None = None
-    intra_node_bandwidth: float | str | None = None
-    inter_node_bandwidth: float | str | None = None
+    intra_node_bandwidth: float | None = None
+    inter_node_bandwidth: float | None = None
     inter_node_latency: float | None = None
 
 
@@ -91,9 +92,17 @@ def in_gb_per_second(bandwidth: float | str | None) -> float | None:
         raise ChakraError(str(error)) from error
 
 
+def _understand_units(fields: dict[str, Any]) -> None:
+    for key in ("intra_node_bandwidth", "inter_node_bandwidth"):
+        if isinstance(fields.get(key), str):
+            fields[key] = bandwidth_in(fields[key])
+    if isinstance(fields.get("inter_node_latency"), str):
+        fields["inter_node_latency"] = microseconds_in(fields["inter_node_latency"], usual_unit="us")
+
+
 def read_cluster(path: PathLike) -> Cluster:
-    count, within, between, latency = msgspec.structs.astuple(read_data(path, _ClusterFile, "cluster"))
+    described = read_data(path, _ClusterFile, "cluster", _understand_units)
     try:
-        return Cluster(count, in_gb_per_second(within), in_gb_per_second(between), latency)
+        return Cluster(**msgspec.structs.asdict(described))
     except ChakraError as error:
         raise ChakraError(f"In {path}: {error.cause}", error.advice) from error

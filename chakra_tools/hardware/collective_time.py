@@ -18,12 +18,40 @@ from chakra_tools.errors import ChakraError
 FOLDER = Path(__file__).with_name("fabrics")
 _GENERATIONS = ("l40s", "a100", "h100", "h200", "b200")  # the fabrics, the slowest first
 MEASURED_RANKS = (2, 4, 8)
+TRANSFERS = ("send", "recv")
 RING_KINDS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 
-# Microseconds for a hop between nodes and for one within a node, as NCCL assumes them (src/graph/tuning.cc).
-USUAL_LATENCY = 5.0
-_LOCAL_HOP_US = 0.6
-_NIC_EFFICIENCY = 0.95  # an estimate of the share of a network card's line rate that is left after its headers
+BETWEEN_NODES_FILE = Path(__file__).with_name("between_nodes.json")
+USUAL_LATENCY = 5.0  # microseconds for a hop between nodes; the protocols' latencies hold for it
+_LOCAL_HOP_US = 0.6  # of the protocol that small messages take within a node
+
+
+class _Protocol(NamedTuple):
+    """From NCCL's src/graph/tuning.cc. Latencies are microseconds for a hop."""
+
+    ring_hop: float  # between nodes
+    tree_hop: float
+    local_hop: float
+    payload: float  # the share of the bytes that are data, not flags
+    most_gb_per_s: float = math.inf
+
+
+_LL = _Protocol(ring_hop=2.7, tree_hop=5.0, local_hop=0.6, payload=0.5, most_gb_per_s=20)
+_LL128 = _Protocol(ring_hop=4.0, tree_hop=8.5, local_hop=1.9, payload=0.92)
+_SIMPLE = _Protocol(ring_hop=14.0, tree_hop=14.0, local_hop=3.4, payload=1.0)
+
+
+class BetweenNodes(msgspec.Struct):
+    """What NCCL really attains across nodes. benchmarks/fit_training.py fits it to nccl-tests."""
+
+    nic_share: float  # of a network card's line rate
+    link_share: float  # of the link within a node, for a ring that also leaves the node
+    ring_relay_us: float  # what each hop within a node adds to NCCL's own estimate, for large messages
+    tree_relay_us: float
+    all_to_all_share: float  # of the line rate
+    all_to_all_peer_us: float
+    send_gb_per_s: float  # at which a send's few channels stage its bytes, before they cross the network
+    source: str
 
 
 class Fabric(msgspec.Struct):
@@ -80,9 +108,22 @@ def collective_time(network: Network, kind: str, size: float, placement: Placeme
     within_us = _time_within_nodes(network, kind, total_bytes, placement)
     if not placement.crosses_nodes:
         return CollectiveTime(within_us, 0, 0)
-    nic_bytes_per_us = network.inter * _NIC_EFFICIENCY * 1e3
-    between_us = _bytes_on_each_nic(kind, total_bytes, placement) / nic_bytes_per_us
-    return CollectiveTime(within_us, between_us, _latency(network, kind, placement))
+    if kind == "all_to_all":
+        return _all_to_all_between_nodes(network, total_bytes, placement, within_us)
+    if kind in TRANSFERS:
+        between_us = total_bytes / 1e3 * (1 / network.inter + 1 / between_nodes().send_gb_per_s)
+        return CollectiveTime(within_us, between_us, network.latency)
+
+    # NCCL takes the algorithm and the protocol that it expects to be quickest.
+    algorithms = (_ring, _tree) if kind == "all_reduce" else (_ring,)
+    candidates = [
+        algorithm(network, kind, total_bytes, placement, protocol)
+        for algorithm in algorithms
+        for protocol in (_LL, _LL128, _SIMPLE)
+    ]
+    # None is quicker than the same collective within one of its nodes.
+    candidates = [candidate._replace(within=max(candidate.within, within_us)) for candidate in candidates]
+    return min(candidates, key=CollectiveTime.total)
 
 
 def bus_factor(kind: str, ranks: int) -> float:
@@ -95,12 +136,17 @@ def bus_factor(kind: str, ranks: int) -> float:
     return passes * (ranks - 1) / ranks
 
 
+def _link_of(network: Network, local_ranks: int) -> float:
+    """Where each pair has a link of its own, few ranks use only a part of a GPU's links."""
+    if not network.per_peer:
+        return network.intra
+    peers = max(1, local_ranks - 1)
+    return network.intra * min(1.0, network.per_peer * peers)
+
+
 def _time_within_nodes(network: Network, kind: str, total_bytes: float, placement: Placement) -> float:
     local_ranks = placement.ranks_per_node
-    link = network.intra
-    if network.per_peer:
-        peers = max(1, local_ranks - 1)
-        link *= min(1.0, network.per_peer * peers)
+    link = _link_of(network, local_ranks)
     if placement.crosses_nodes and local_ranks == 1:
         total_bytes = 0  # nothing moves within a node, but the kernel still has to start
     elif kind == "all_to_all":
@@ -108,29 +154,50 @@ def _time_within_nodes(network: Network, kind: str, total_bytes: float, placemen
     return _measured_time(fabric_named(network.fabric), kind, total_bytes, max(2, local_ranks), link)
 
 
-def _bytes_on_each_nic(kind: str, total_bytes: float, placement: Placement) -> float:
+def _ring(network: Network, kind: str, total_bytes: float, placement: Placement, protocol: _Protocol) -> CollectiveTime:
+    ranks, nodes, _ = placement
+    passes = 2 if kind == "all_reduce" else 1
+    bus_bytes = passes * total_bytes * (1 - 1 / ranks if kind in RING_KINDS else 1)
+    local_hop_us = protocol.local_hop + (0 if protocol is _LL else between_nodes().ring_relay_us)
+    network_hop_us = protocol.ring_hop * network.latency / USUAL_LATENCY
+    latency_us = passes * ((nodes - 1) * network_hop_us + (ranks - nodes) * local_hop_us)
+    return _over_all_channels(network, bus_bytes, placement, protocol, latency_us)
+
+
+def _tree(network: Network, kind: str, total_bytes: float, placement: Placement, protocol: _Protocol) -> CollectiveTime:
+    """Two binary trees join the nodes, and a chain joins each node's ranks. Data goes up and then down."""
+    _, nodes, local_ranks = placement
+    bus_bytes = 2 * total_bytes * (1 - 1 / nodes)
+    local_hop_us = protocol.local_hop + (0 if protocol is _LL else between_nodes().tree_relay_us)
+    network_hop_us = protocol.tree_hop * network.latency / USUAL_LATENCY
+    latency_us = 2 * (math.log2(nodes) * network_hop_us + (local_ranks - 1) * local_hop_us)
+    return _over_all_channels(network, bus_bytes, placement, protocol, latency_us)
+
+
+def _over_all_channels(
+    network: Network, bus_bytes: float, placement: Placement, protocol: _Protocol, latency_us: float
+) -> CollectiveTime:
     """Each GPU has its own network card, so the GPUs of a node share the node's traffic."""
-    ranks, nodes, local_ranks = placement
-    if kind == "all_reduce":
-        return 2 * (1 - 1 / nodes) * total_bytes / local_ranks
-    if kind in ("all_gather", "reduce_scatter"):
-        return (1 - 1 / ranks) * total_bytes / local_ranks
-    if kind == "all_to_all":
-        return (1 - local_ranks / ranks) * total_bytes
-    return total_bytes / local_ranks
+    local_ranks = placement.ranks_per_node
+    nics_gb_per_s = network.inter * local_ranks * between_nodes().nic_share * protocol.payload
+    between_us = bus_bytes / 1e3 / min(nics_gb_per_s, protocol.most_gb_per_s)
+    link_gb_per_s = _link_of(network, local_ranks) * between_nodes().link_share * protocol.payload
+    within_us = bus_bytes / 1e3 / link_gb_per_s if local_ranks > 1 else 0
+    return CollectiveTime(within_us, between_us, latency_us)
 
 
-def _latency(network: Network, kind: str, placement: Placement) -> float:
-    """Return the latency of the hops that the measured time of one node does not hold."""
-    ranks, nodes, local_ranks = placement
-    if kind == "all_to_all":
-        return network.latency + (ranks - local_ranks) * _LOCAL_HOP_US
-    hops_in_other_nodes = ranks - nodes - local_ranks + 1
-    ring_us = (nodes - 1) * network.latency + hops_in_other_nodes * _LOCAL_HOP_US
-    if kind != "all_reduce":
-        return ring_us
-    tree_us = math.ceil(math.log2(nodes)) * network.latency
-    return 2 * min(ring_us, tree_us)
+def _all_to_all_between_nodes(
+    network: Network, total_bytes: float, placement: Placement, within_us: float
+) -> CollectiveTime:
+    remote_peers = placement.ranks - placement.ranks_per_node
+    remote_bytes = total_bytes * remote_peers / placement.ranks
+    between_us = remote_bytes / 1e3 / (network.inter * between_nodes().all_to_all_share)
+    return CollectiveTime(within_us, between_us, network.latency + remote_peers * between_nodes().all_to_all_peer_us)
+
+
+@cache
+def between_nodes() -> BetweenNodes:
+    return msgspec.json.decode(BETWEEN_NODES_FILE.read_bytes(), type=BetweenNodes)
 
 
 @cache

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
 from chakra_tools.records import DeviceProperties
+from chakra_tools.text import bandwidth_in
 
 FOLDER = Path(__file__).with_name("gpus")
 Positive = Annotated[float, msgspec.Meta(gt=1e-6, lt=1e9)]
 Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 20)]
 IDEAL_US = 0.25, 1, 4, 16, 64, 256, 2048  # a curve has a point for each of these times at the full rate
 Curve = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=len(IDEAL_US), max_length=len(IDEAL_US))]
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _LARGEST_FILE = 1 << 20
+_BANDWIDTHS = "memory_bandwidth", "host_link", "link", "link_per_peer"
+_DTYPES = "float64", "float32", "tf32", "float16", "bfloat16", "float8", "float6", "float4", "int8", "int4"
+_DTYPE_OF_ALIAS = {"bf16": "bfloat16", "half": "float16", "tfloat32": "tf32"} | {
+    f"fp{bits}": f"float{bits}" for bits in (64, 32, 16, 8, 6, 4)
+}
 _CONTEXT_BYTES = 512 << 20  # an estimate of what the CUDA context and its libraries take
 
 
@@ -41,6 +50,8 @@ class Gpu(msgspec.Struct, forbid_unknown_fields=True, kw_only=True, omit_default
     memory_bandwidth: Positive  # GB/s, as are the links, in each direction
     tflops: dict[str, Positive]  # dense, by dtype
     attained: dict[str, Positive] = {}  # the share of that which large matmuls reach
+    sustained: Positive = 1.0  # the share of that in turn which its tensor cores keep up through a training step
+    speed_spread: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0  # between cards, as a relative standard deviation
     streaming: Positive | None = None  # the share of the bandwidth that large elementwise kernels reach
     host_link: Positive = 31
     link: Positive  # to the other GPUs of its node
@@ -65,22 +76,52 @@ class Gpu(msgspec.Struct, forbid_unknown_fields=True, kw_only=True, omit_default
         return round(self.memory_gb * 2**30 * self.reported_share)
 
 
-def read_data(path: PathLike, kind: type[msgspec.Struct], what: str) -> msgspec.Struct:
-    import json
-
+def read_data(path: PathLike, kind: type[_Struct], what: str, understand: Callable[[dict[str, Any]], None]) -> _Struct:
+    """`understand` rewrites the file's units and names as ours, or raises ValueError."""
     try:
         with open(path, "rb") as stream:
-            return msgspec.convert(json.loads(stream.read(_LARGEST_FILE)), kind, strict=False)
+            fields = msgspec.convert(json.loads(stream.read(_LARGEST_FILE)), dict[str, Any])
+        understand(fields)
+        return msgspec.convert(fields, kind, strict=False)
     except OSError as error:
         raise ChakraError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise ChakraError(f"{path} is no {what} file: {error}.", "The manual's page on hardware shows one.") from error
+        cause = str(error).removesuffix(".")
+        raise ChakraError(f"{path} is no {what} file: {cause}.", "The manual's page on hardware shows one.") from error
 
 
 def read_gpu(path: PathLike) -> Gpu:
-    gpu = read_data(path, Gpu, "GPU")
-    assert isinstance(gpu, Gpu)
+    gpu = read_data(path, Gpu, "GPU", _understand_gpu)
+    shares = {f"attained.{dtype}": share for dtype, share in gpu.attained.items()}
+    shares |= {"sustained": gpu.sustained, "streaming": gpu.streaming or 1, "reported_share": gpu.reported_share}
+    for key, share in shares.items():
+        if share > 1:
+            raise ChakraError(
+                f"In {path}, {key} is {share:g}, but it is a share between 0 and 1.", "Write 0.68 for 68%."
+            )
     return gpu
+
+
+def _understand_gpu(fields: dict[str, Any]) -> None:
+    for key in _BANDWIDTHS:
+        if isinstance(fields.get(key), str):
+            fields[key] = bandwidth_in(fields[key])
+    if isinstance(fields.get("attained"), int | float) and isinstance(fields.get("tflops"), dict):
+        fields["attained"] = dict.fromkeys(fields["tflops"], fields["attained"])
+    for key in ("tflops", "attained"):
+        if isinstance(fields.get(key), dict):
+            fields[key] = _by_our_dtypes(key, fields[key])
+
+
+def _by_our_dtypes(key: str, figures: dict[str, Any]) -> dict[str, Any]:
+    renamed: dict[str, Any] = {}
+    for name, figure in figures.items():
+        dtype = _DTYPE_OF_ALIAS.get(name.lower(), name.lower())
+        if dtype not in _DTYPES:
+            raise ValueError(f"{key} has the key {name!r}, which is none of {', '.join(_DTYPES)}")
+        if renamed.setdefault(dtype, figure) != figure:
+            raise ValueError(f"{key} has two figures for {dtype}, one of them as {name!r}")
+    return renamed
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,12 @@ _OLDEST_MEASURED = "a100-sxm-80gb"
 # its ideal time. In NeuSight's table of float32 linear layers, five of six GPUs gave 4.1 to 5.2.
 _RAMP_WITHOUT_TENSOR_CORES = 4.5
 _IDEAL_TIMES = np.geomspace(1e-3, 1e9, 400)  # at which the model is tabulated, to look work up by its time
+
+
+class Rate(NamedTuple):
+    flops_per_us: float  # of large kernels
+    on_tensor_cores: bool
+    is_sustained: bool = False
 
 
 def median_curves(measured: list[Curves]) -> Curves:
@@ -67,19 +73,22 @@ def _combined_time(curves: Curves, compute_us: Array, ideal_memory_us: Array) ->
     return total_us
 
 
-def time_at_rate(gpu: Gpu, rate: float, flops: Array, size: Array, tensor_cores: bool = True) -> Array:
-    """Return the time of matmuls, or their like, whose large cases run at `rate` FLOPs a microsecond."""
+def time_at_rate(gpu: Gpu, rate: Rate, flops: Array, size: Array) -> Array:
+    """Return the time of matmuls, or their like."""
     curves = curves_of(gpu)
-    ideal_us = flops / rate
-    if tensor_cores:
-        compute_us = _attained_time(curves.matmul, ideal_us)
-    else:
+    ideal_us = flops / rate.flops_per_us
+    if not rate.on_tensor_cores:
         compute_us = ideal_us + _RAMP_WITHOUT_TENSOR_CORES * np.sqrt(ideal_us)
+    elif rate.is_sustained:  # a short kernel gains from a high clock only if the GPU rests in between
+        compute_us = np.maximum(ideal_us, _attained_time(curves.matmul, ideal_us))
+    else:
+        compute_us = _attained_time(curves.matmul, ideal_us)
     return _combined_time(curves, compute_us, size / bytes_per_us(gpu))
 
 
 def kernel_time(gpu: Gpu, dtype: str, flops: Array, size: Array) -> Array:
-    return time_at_rate(gpu, flops_per_us(gpu, dtype), flops, size, tensor_cores=dtype != "float32")
+    """Return the time of matmuls that run alone, as in a benchmark."""
+    return time_at_rate(gpu, Rate(flops_per_us(gpu, dtype), on_tensor_cores=dtype != "float32"), flops, size)
 
 
 def streaming_time(gpu: Gpu, size: Array, compute_us: Array) -> Array:
@@ -94,10 +103,10 @@ def host_copy_us(gpu: Gpu, size: float) -> float:
     return curves_of(gpu).floor_us + size / (gpu.host_link * 1e3 * COPY_EFFICIENCY)
 
 
-def time_on_target(traced: Gpu, target: Gpu, measured_us: Array, rates: tuple[float, float] | None) -> Array:
+def time_on_target(traced: Gpu, target: Gpu, measured_us: Array, rates: tuple[Rate, Rate] | None) -> Array:
     """Retime kernels whose cost is unknown, by taking them to do as much work as their measured time allows.
 
-    `rates` are the FLOPs a microsecond of the two GPUs. Without them, the kernels are taken to be bound by memory.
+    `rates` are those of the two GPUs. Without them, the kernels are taken to be bound by memory.
     """
     nothing = np.zeros_like(_IDEAL_TIMES)
     if rates is None:
@@ -105,8 +114,9 @@ def time_on_target(traced: Gpu, target: Gpu, measured_us: Array, rates: tuple[fl
         on_traced = streaming_time(traced, sizes, nothing)
         on_target = streaming_time(target, sizes, nothing)
     else:
-        traced_rate, target_rate = rates
-        flops = _IDEAL_TIMES * traced_rate
+        # With no size known, the ramp of a matmul without tensor cores cannot be told from its work.
+        traced_rate, target_rate = (rate._replace(on_tensor_cores=True) for rate in rates)
+        flops = _IDEAL_TIMES * traced_rate.flops_per_us
         on_traced = time_at_rate(traced, traced_rate, flops, nothing)
         on_target = time_at_rate(target, target_rate, flops, nothing)
     on_traced = np.maximum.accumulate(on_traced)

@@ -36,7 +36,7 @@ def _has_lower_peaks(lesser: Gpu, gpu: Gpu) -> bool:
 def _is_made_faster(known: Gpu, gpu: Gpu) -> bool:
     if not _has_lower_peaks(known, gpu) or curves_of(known) != curves_of(gpu):
         return False
-    if (gpu.streaming or 1) < (known.streaming or 1):
+    if (gpu.streaming or 1) < (known.streaming or 1) or gpu.sustained < known.sustained:
         return False
     shared_dtypes = known.tflops.keys() & gpu.tflops.keys()
     return all(flops_per_us(known, dtype) <= flops_per_us(gpu, dtype) for dtype in shared_dtypes)

@@ -105,9 +105,16 @@ def attention_flops(schema: AttentionSchema, inputs: list[Argument]) -> tuple[in
 
     query_rows = prod(query[:-1])
     scores = scores_per_head * query_rows / queries
-    if schema.is_backward:  # the scores again, and the gradients of the scores, the query, the key and the value
-        return round(2 * scores * (3 * query[-1] + 2 * value[-1])), prod(query) + prod(key) + prod(value)
-    return round(2 * scores * (query[-1] + value[-1])), query_rows * value[-1]
+    flops = round(scores * flops_per_score(query[-1], value[-1], schema.is_backward))
+    if schema.is_backward:
+        return flops, prod(query) + prod(key) + prod(value)
+    return flops, query_rows * value[-1]
+
+
+def flops_per_score(query_width: int, value_width: int, is_backward: bool) -> int:
+    if is_backward:  # the scores again, and the gradients of the scores, the query, the key and the value
+        return 2 * (3 * query_width + 2 * value_width)
+    return 2 * (query_width + value_width)
 
 
 def _value_at(inputs: list[Argument], index: int | None) -> Any:

@@ -10,6 +10,8 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from chakra_tools.kernels.attention import flops_per_score
+from chakra_tools.kernels.attention_backends import Attention, attention_named
 from chakra_tools.kernels.families import ARITHMETIC_FAMILIES, dtype_named, dtype_of_tensors, family_named, telling_name
 from chakra_tools.kernels.flops import FlopCount, count_flops, formula_for
 from chakra_tools.kernels.sparse import is_sparse, touched
@@ -48,6 +50,7 @@ class Arithmetic(NamedTuple):
     dtype: str
     is_convolution: bool
     is_guess: bool = False
+    attention: Attention | None = None
 
 
 @lru_cache(maxsize=4096)
@@ -88,10 +91,11 @@ def arithmetic_of(kernel_name: str, family: str, dtype: str, operator_name: str 
     is_convolution = "convolution" in (family, family_named(operator_name))  # many run as plain matmuls
     if dtype in ("float32", "") and _USES_TF32.search(name):
         return Arithmetic("tf32", is_convolution)
+    attention = attention_named(name) if family == "attention" else None
     if dtype in FLOATING_DTYPES:
-        return Arithmetic(dtype, is_convolution)
+        return Arithmetic(dtype, is_convolution, attention=attention)
     guess = "float16" if _USES_TENSOR_CORES.search(name) else "float32"
-    return Arithmetic(guess, is_convolution, is_guess=True)
+    return Arithmetic(guess, is_convolution, is_guess=True, attention=attention)
 
 
 def operator_cost(name: str, operator: Operator, tensor_bytes: int | None = None) -> OperatorCost | None:
@@ -132,6 +136,24 @@ def _cost_from_shapes(
         rows_touched = touched(name, inputs, outputs)
         return OperatorCost(0, *rows_touched) if rows_touched else None
     return OperatorCost(0, largest.elements, bytes_read + (bytes_written if has_outputs else largest.bytes))
+
+
+def attention_of(name: str, operator: Operator, flops: int) -> Attention:
+    """Describe a call of fused attention. Its queries, keys and values follow the output's gradient, if it has one."""
+    attention = attention_named(name)
+    first = 1 if attention.is_backward else 0
+    query, _, value = (argument.tensors[0].shape for argument in inputs_of(operator)[first : first + 3])
+    scores = flops / flops_per_score(query[-1], value[-1], attention.is_backward)
+    return attention._replace(head_size=query[-1], keys_per_query=scores / prod(query[:-1]))
+
+
+def groups_of(name: str, operator: Operator) -> int:
+    """Return how many matrices a grouped matmul has, or 0 for any other operator."""
+    if "grouped_mm" not in name:
+        return 0
+    arguments = [*inputs_of(operator)[:2], *outputs_of(operator)]
+    stacks = (tensor.shape[0] for argument in arguments for tensor in argument.tensors if len(tensor.shape) == 3)
+    return next(stacks, 1)
 
 
 def flops_from_shapes(operator: OperatorCall) -> int | None:

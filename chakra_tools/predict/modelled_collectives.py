@@ -58,5 +58,9 @@ def model_error(crosses_nodes: Array) -> Array:
     return np.where(crosses_nodes, _ERROR_BETWEEN_NODES, _ERROR_WITHIN_A_NODE)
 
 
+def error_of_placement(placement: Placement) -> float:
+    return _ERROR_BETWEEN_NODES if placement.crosses_nodes else _ERROR_WITHIN_A_NODE
+
+
 def guessed_bandwidth_text(network: Network) -> str:
     return f"{network.inter:g} GB/s a GPU between nodes; give yours with --inter-node-bandwidth"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.hardware.arithmetic import arithmetic_as_run, arithmetic_on_target, arithmetic_rate, uses_tensor_cores
+from chakra_tools.hardware.arithmetic import arithmetic_as_run, arithmetic_on_target, arithmetic_rate
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.kernel_time import COPY_EFFICIENCY, bytes_per_us, time_at_rate, time_on_target
 from chakra_tools.hardware.lesser_gpus import can_stand_in, lesser_gpus
@@ -21,6 +21,7 @@ from chakra_tools.kernels.catalogue import UNKNOWN_COST, Arithmetic, arithmetic_
 from chakra_tools.kernels.families import family_named
 from chakra_tools.model.job import Job
 from chakra_tools.model.kinds import NO_ROW
+from chakra_tools.model.record_names import BACKWARD_PREFIX
 from chakra_tools.model.tables import Array, Costs
 
 
@@ -67,6 +68,7 @@ class _LikeKernels(NamedTuple):
     flops: Array  # UNKNOWN_COST or less where unknown
     bytes: Array
     blocks: Array  # of its grid; infinite where unknown
+    is_training: bool
 
 
 class _Kind(NamedTuple):
@@ -98,6 +100,7 @@ def kernel_ratios(job: Job, moves: list[Move | None], target: Gpu) -> KernelRati
     costs = job.costs.of_rows(rows)
     measured_us = np.maximum(job.nodes.length[rows], 1) / 1000
     blocks = np.array([float(math.prod(kernel.grid)) if kernel.grid else math.inf for kernel in costs.kernels])
+    is_training = bool(job.nodes.names_where(lambda name: name.startswith(BACKWARD_PREFIX)).any())
 
     for kind, like in _by_kind(job, costs, move_index).items():
         move = distinct_moves[kind.move]
@@ -110,6 +113,7 @@ def kernel_ratios(job: Job, moves: list[Move | None], target: Gpu) -> KernelRati
             flops=costs.flops[like],
             bytes=costs.bytes[like],
             blocks=blocks[costs.kernel[like]],
+            is_training=is_training,
         )
         kernels = _as_traced(kernels, move)
         ratio, method = _ratios_and_methods(kernels, move.traced, target)
@@ -214,17 +218,17 @@ def _copies_over_a_link(copies: _LikeKernels, traced_gbs: float, target_gbs: flo
 
 def _arithmetic_kernels(kernels: _LikeKernels, arithmetic: Arithmetic, traced: Gpu, target: Gpu) -> tuple[Array, Array]:
     target_arithmetic = arithmetic_on_target(arithmetic, traced, target)
-    traced_rate = arithmetic_rate(traced, arithmetic)
-    target_rate = arithmetic_rate(target, target_arithmetic)
+    traced_rate = arithmetic_rate(traced, arithmetic, kernels.is_training)
+    target_rate = arithmetic_rate(target, target_arithmetic, kernels.is_training)
     flops = np.maximum(kernels.flops, 1)
     size = np.maximum(kernels.bytes, 1)
-    traced_us = time_at_rate(traced, traced_rate, flops, size, uses_tensor_cores(traced, arithmetic))
-    target_us = time_at_rate(target, target_rate, flops, size, uses_tensor_cores(target, target_arithmetic))
+    traced_us = time_at_rate(traced, traced_rate, flops, size)
+    target_us = time_at_rate(target, target_rate, flops, size)
     from_time_alone = time_on_target(traced, target, kernels.measured_us, (traced_rate, target_rate))
 
     has_cost = kernels.flops > UNKNOWN_COST
     ratio = np.where(has_cost, target_us / traced_us, from_time_alone / kernels.measured_us)
     if arithmetic.is_guess:
         return ratio, np.full(len(ratio), Method.NAME)
-    is_compute_bound = flops / traced_rate > size / bytes_per_us(traced)
+    is_compute_bound = flops / traced_rate.flops_per_us > size / bytes_per_us(traced)
     return ratio, np.where(has_cost, np.where(is_compute_bound, Method.FLOPS, Method.BYTES), Method.NAME)

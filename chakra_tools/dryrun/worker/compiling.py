@@ -31,7 +31,7 @@ def _compiled(log: Log, launcher: Launcher, graph: Any, inputs: Any) -> Any:
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._inductor.decomposition import select_decomp_table
 
-    log.notes.say("guessed", "compiled", "compiled code is taken to fuse all that lies between two matmuls")
+    log.notes.say("guessed", "compiled", "compiled code is taken to fuse all that it can between matmuls")
     backend = aot_autograd(
         fw_compiler=partial(_runner, log, launcher),
         decompositions=select_decomp_table(),

@@ -13,7 +13,7 @@ from chakra_tools.model.record_names import STEP_PREFIX
 from chakra_tools.records import Memory
 
 
-def cut_out(log: Log, bounds: list[Bound]) -> tuple[list[Event], Memory]:
+def cut_out(log: Log, bounds: list[Bound], capacity: int | None) -> tuple[list[Event], Memory]:
     """Return the events between the bounds, each step's under a ProfilerStep, and the memory during them."""
     first = bounds[0].event
     events: list[Event] = []
@@ -30,4 +30,4 @@ def cut_out(log: Log, bounds: list[Bound]) -> tuple[list[Event], Memory]:
             parent = new_index[event.parent - first] if event.parent >= start.event else step
             awaits = None if event.awaits is None else renumbered(event.awaits)
             events.append(replace(event, parent=parent, after=renumbered(event.after), awaits=awaits))
-    return events, log.storages.memory(bounds[0].change, bounds[-1].change, new_index or [0], first)
+    return events, log.storages.memory(bounds[0].change, bounds[-1].change, new_index or [0], first, capacity)

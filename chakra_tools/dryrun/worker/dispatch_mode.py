@@ -136,7 +136,7 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
         if self.steps is None or log.loading:
             return self.values.run(call)
         if not traits.is_fusible:
-            log.end_fused_kernel()
+            log.end_fused_kernel_before(call)
         if traits.is_arithmetic:
             self.steps.before_operator(call)
         result = self.values.run(call)
@@ -169,7 +169,7 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
             return
 
         call.shared.is_gpu_kernel = place == "gpu" and not log.storages.cpu_is_gpu
-        log.end_fused_kernel()
+        log.end_fused_kernel_before(call)
         self._launch(call, outputs)
         if place != "gpu" and not call.named().get("non_blocking"):
             log.synchronise(call.traits.name, log.current)

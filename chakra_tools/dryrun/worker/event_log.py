@@ -44,13 +44,13 @@ class Log:
     def __init__(self, shim: ctypes.PyDLL | None) -> None:
         """The pretend GPU's shim switches streams and counts views too. Without it, the CPU stands for the GPU."""
         self.events: list[Event] = []
-        self.storages = Storages(self.events, cpu_is_gpu=shim is None)
+        self._current_stream = ctypes.c_int64.in_dll(shim, "current_stream") if shim else ctypes.c_int64()
+        self.storages = Storages(self.events, self._current_stream, cpu_is_gpu=shim is None)
         self.operator_infos = OperatorTable(self.storages)
         self.notes = Notes()
         self.is_on = False
         self.is_capturing = False  # a CUDA graph
         self.streams: list[Stream] = []
-        self._current_stream = ctypes.c_int64.in_dll(shim, "current_stream") if shim else ctypes.c_int64()
         self._views_made = ctypes.c_int64.in_dll(shim, "views_made") if shim else ctypes.c_int64()
         self.new_stream()
         self.launcher: Launcher = "eager"
@@ -115,6 +115,7 @@ class Log:
         event.launcher = self.launcher
         if (node := torch._C._current_autograd_node()) is not None:
             event.site = self._site_of_sequence.get(node._sequence_nr(), 0)
+            event.is_recomputed = torch.is_grad_enabled()  # backward's own operators run without it
         else:
             event.site, event.sequence = self.note_site()
         return event
@@ -131,6 +132,11 @@ class Log:
         for tensor in tensors:
             if (pending := self.storages.life_of(tensor).pending) is not None:
                 self.wait(self.current, [pending])
+
+    def end_fused_kernel_before(self, call: Call) -> None:
+        """The compiler moves a matmul ahead of the operators that it does not depend on."""
+        if self.fusion is not None and (not call.traits.is_arithmetic or self.fusion.feeds(call)):
+            self.end_fused_kernel()
 
     def end_fused_kernel(self) -> None:
         fused = self.fusion

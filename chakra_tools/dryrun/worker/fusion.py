@@ -1,4 +1,4 @@
-"""Within compiled code, all that lies between two matmuls, or their like, is one kernel.
+"""Within compiled code, operators join one kernel until a matmul, or its like, needs one of their results.
 
 It reads what came from outside, and writes what is still alive when it ends. The rest never reaches the memory.
 """
@@ -53,6 +53,12 @@ class FusedKernel:
                 self._made[life_of(tensor)] = weakref.ref(tensor.untyped_storage())
             if tensor.is_floating_point():
                 self._dtype = str(tensor.dtype).removeprefix("torch.")
+
+    def feeds(self, call: Call) -> bool:
+        """Tell whether the call reads what this kernel writes, or writes at all into what exists already."""
+        lives = [self.storages.life_of(tensor) for tensor in call.inputs]
+        written = {number for number, _ in self._written_bytes}
+        return bool(call.written()) or any(life in self._made or life.number in written for life in lives)
 
     def finish(self) -> OperatorInfo:
         """Give the results that are still alive their memory."""

@@ -38,6 +38,7 @@ from chakra_tools.dryrun.worker.source_lines import current_line, is_installed, 
 from chakra_tools.dryrun.worker.steps import Bound, Steps
 from chakra_tools.dryrun.worker.values import UnknownInteger, Values, unknown_shape
 from chakra_tools.errors import ChakraError
+from chakra_tools.hardware.gpu import usable_bytes
 from chakra_tools.record import capture
 from chakra_tools.records import GRADIENTS, WEIGHTS
 
@@ -122,7 +123,8 @@ class _Rank:
     def _finish(self, bounds: list[Bound]) -> NoReturn:
         log = self.log
         _label_parameters(log)
-        events, memory = cut_out(log, bounds)
+        gpu = self.script.gpu
+        events, memory = cut_out(log, bounds, capacity=usable_bytes(gpu) if gpu else None)
         if (
             self.shim
             and not any(event.stream is not None and not event.collective for event in events)

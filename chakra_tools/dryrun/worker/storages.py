@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from chakra_tools.hardware.allocator import Block, CachingAllocator
 from chakra_tools.records import ACTIVATIONS, MEMORY_PARTS, Memory, thinned
 
 _BLOCK = 512  # CUDA's allocator rounds up to it
@@ -27,6 +29,7 @@ class Life:
     is_flag: bool = False  # it comes from a comparison, so its stand-in is worked out and may decide what runs
     is_filled: bool = False  # all its elements really are `stand_in`, though it is too large to hold them
     is_pinned: bool = False
+    stream: int = 0  # whose pool of the allocator holds it
     pending: int | None = None  # the event that fills it on another stream, until something waits for that
 
 
@@ -34,6 +37,7 @@ class Change(NamedTuple):
     event: int
     life: Life
     growth: int
+    stream: int = 0
 
 
 class _Tag:
@@ -50,7 +54,8 @@ class _Tag:
 
 
 class Storages:
-    def __init__(self, events: list[Any], cpu_is_gpu: bool) -> None:
+    def __init__(self, events: list[Any], current_stream: ctypes.c_int64, cpu_is_gpu: bool) -> None:
+        self._current_stream = current_stream
         self.events = events
         self.cpu_is_gpu = cpu_is_gpu
         self.last_number = 0
@@ -88,6 +93,8 @@ class Storages:
         growth = blocks * _BLOCK - life.size
         if not growth or not life.is_on_gpu:
             return
+        if not life.size:
+            life.stream = self._current_stream.value
         life.size += growth
         self.total += growth
         if self.total > self.peak:
@@ -97,16 +104,17 @@ class Storages:
         else:
             self.alive.discard(life)
         if self.changes is not None:
-            self.changes.append(Change(len(self.events) - 1, life, growth))
+            self.changes.append(Change(len(self.events) - 1, life, growth, life.stream))
 
     def label(self, tensors: Iterable[Any], part: str) -> None:
         for tensor in plain_tensors(tensors):
             self.life_of(tensor).part = part
 
     def begin(self) -> None:
-        self.changes = [Change(-1, life, life.size) for life in list(self.alive)]
+        oldest_first = sorted(self.alive.copy(), key=lambda life: life.number)
+        self.changes = [Change(-1, life, life.size, life.stream) for life in oldest_first]
 
-    def memory(self, first: int, stop: int, new_index: list[int], first_event: int) -> Memory:
+    def memory(self, first: int, stop: int, new_index: list[int], first_event: int, capacity: int | None) -> Memory:
         """Return the memory during those changes. `new_index` has each event's index in the program."""
         changes = (self.changes or [])[:stop] or [Change(-1, Life(0), 0)]
         first = max(0, min(first, len(changes)) - 1)
@@ -120,8 +128,25 @@ class Storages:
             event = new_index[min(max(0, change.event - first_event), len(new_index) - 1)]
             curve[event] = max(total, curve.get(event, 0))
         return Memory(
-            "dry_run", peak, thinned(list(curve.items())), {part: parts[part] for part in MEMORY_PARTS if parts[part]}
+            found_by="dry_run",
+            peak=peak,
+            curve=thinned(list(curve.items())),
+            parts={part: parts[part] for part in MEMORY_PARTS if parts[part]},
+            reserved=None if capacity is None else _reserved_bytes(changes, capacity),
         )
+
+
+def _reserved_bytes(changes: list[Change], capacity: int) -> int:
+    allocator = CachingAllocator(capacity)
+    blocks: dict[Life, Block] = {}
+    sizes = Counter[Life]()
+    for change in changes:
+        if block := blocks.pop(change.life, None):
+            allocator.free(block)
+        sizes[change.life] += change.growth
+        if sizes[change.life] > 0:
+            blocks[change.life] = allocator.allocate(sizes[change.life], change.stream)
+    return allocator.peak_reserved
 
 
 def plain_tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

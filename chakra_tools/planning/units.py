@@ -15,7 +15,7 @@ from chakra_tools.kernels.tensors import Argument, Tensor, arguments
 from chakra_tools.model.kinds import ANNOTATION, CPU_DEVICE, OPERATOR
 from chakra_tools.model.node import Graph, Node, Stored
 from chakra_tools.model.record_names import BACKWARD_PREFIX
-from chakra_tools.plan.saved_activations import Allocation, Storages, peak_saved_bytes
+from chakra_tools.planning.saved_activations import Allocation, Storages, peak_saved_bytes
 from chakra_tools.records import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
 _WEIGHT_ARGUMENT = re.compile(r"(\w+_)?(weights?|bias)")

@@ -12,7 +12,7 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.model.job import Job
 from chakra_tools.notes import Note, Notes
 from chakra_tools.patterns import pattern
-from chakra_tools.plan.units import Unit, find_units
+from chakra_tools.planning.units import Unit, find_units
 from chakra_tools.records import MEMORY_PARTS
 from chakra_tools.storage.loading import read_source
 from chakra_tools.text import rank_list, size

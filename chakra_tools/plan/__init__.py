@@ -1,1 +1,0 @@
-"""Plan where the parts of a model should run."""

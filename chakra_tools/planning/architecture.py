@@ -1,0 +1,251 @@
+"""A transformer's sizes, from a Hugging Face config.json or from a known name."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.files import PathLike
+from chakra_tools.notes import Notes
+
+MOST_LAYERS = 1024
+_KNOWN = Path(__file__).with_name("models.json")  # the sizes in each model's own config.json
+_LARGEST_FILE = 1 << 20
+_Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 24)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
+_Layers = Annotated[int, msgspec.Meta(gt=0, le=MOST_LAYERS)]
+_LIKE_LLAMA = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+    "deepseek",
+    "deepseek_v2",
+    "deepseek_v3",
+)
+
+
+class Experts(NamedTuple):
+    total: int
+    per_token: int
+    hidden: int
+    shared_hidden: int  # of the experts that every token passes; 0 for none
+    dense_layers: frozenset[int]  # that have an ordinary MLP instead
+
+
+class LatentAttention(NamedTuple):
+    query_rank: int  # 0 if the queries are not compressed
+    key_value_rank: int
+    rotary_size: int  # the part of a head that carries positions
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    hidden: int
+    vocabulary: int
+    is_tied: bool
+    is_gpt2: bool = False  # LayerNorm, GELU, biases and learned positions; or else RMSNorm, SwiGLU and RoPE
+    dropout: float = 0.0
+    normalises_heads: bool = False
+    has_qkv_bias: bool = False
+    experts: Experts | None = None
+    latent: LatentAttention | None = None
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer not in self.experts.dense_layers
+
+
+class _Gpt2Config(msgspec.Struct):
+    """Transformers leaves out of a file what equals these defaults."""
+
+    n_embd: _Size = 768
+    n_layer: _Layers = 12
+    n_head: _Size = 12
+    n_inner: _Size | None = None
+    vocab_size: _Size = 50257
+    resid_pdrop: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1
+    tie_word_embeddings: bool = True
+
+
+class _LlamaConfig(msgspec.Struct):
+    model_type: str
+    hidden_size: _Size
+    num_hidden_layers: _Layers
+    num_attention_heads: _Size
+    intermediate_size: _Size
+    vocab_size: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    tie_word_embeddings: bool = False
+    sliding_window: _Count | None = None
+    use_sliding_window: bool = True
+    num_nextn_predict_layers: _Count = 0
+    # Each family has its own word for the number of experts.
+    num_local_experts: _Count | None = None
+    num_experts: _Count | None = None
+    n_routed_experts: _Count | None = None
+    num_experts_per_tok: _Size | None = None
+    moe_intermediate_size: _Size | None = None
+    n_shared_experts: _Count | None = None
+    shared_expert_intermediate_size: _Count = 0
+    first_k_dense_replace: _Count = 0
+    moe_layer_freq: _Size = 1
+    decoder_sparse_step: _Size = 1
+    mlp_only_layers: list[int] | None = None
+    q_lora_rank: _Size | None = None
+    kv_lora_rank: _Size | None = None
+    qk_nope_head_dim: _Size = 128
+    qk_rope_head_dim: _Size = 64
+    v_head_dim: _Size = 128
+
+
+@cache
+def known_models() -> dict[str, dict[str, Any]]:
+    return msgspec.json.decode(_KNOWN.read_bytes(), type=dict[str, dict[str, Any]])
+
+
+def config_path(model: PathLike) -> Path | None:
+    """Return None for a name. A model's folder stands for the config.json in it."""
+    path = Path(model)
+    if os.path.isfile(path / "config.json"):
+        return path / "config.json"
+    return path if path.suffix == ".json" or (os.path.exists(path) and not os.path.isdir(path)) else None
+
+
+def architecture_named(model: PathLike, sequence: int, notes: Notes) -> Architecture:
+    path = config_path(model)
+    if path is None:
+        name = _known_name(os.fspath(model))
+        return _from_config(name, known_models()[name], sequence, notes)
+    try:
+        with open(path, "rb") as stream:
+            config = msgspec.convert(json.loads(stream.read(_LARGEST_FILE)), dict[str, Any])
+        return _from_config(os.fspath(model), config, sequence, notes)
+    except OSError as error:
+        raise ChakraError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        advice = "Give the config.json of a Llama, Qwen, GPT-2, Mixtral or DeepSeek, or dry-run your training script."
+        raise ChakraError(f"{path} is no config that can be planned: {error}.", advice) from error
+
+
+def _known_name(text: str) -> str:
+    """A hub's name, such as meta-llama/Llama-3.1-70B-Instruct, is understood too."""
+    by_letters = {re.sub(r"[^a-z0-9.]", "", name): name for name in known_models()}
+    wanted = re.sub(r"[^a-z0-9.]", "", text.rpartition("/")[2].lower())
+    wanted = re.sub(r"^meta|(instruct|chat|base|hf|v0\.1)+$", "", wanted)
+    wanted = re.sub(r"^llama3\.[13]", "llama3", wanted)  # these releases have the same sizes
+    if wanted in by_letters:
+        return by_letters[wanted]
+    similar = [by_letters[letters] for letters in get_close_matches(wanted, by_letters)]
+    hint = f"Did you mean {' or '.join(similar)}? " if similar else ""
+    raise ChakraError(
+        f"No model is named {text!r}, and no config.json is there.",
+        f"{hint}The known ones are {', '.join(known_models())}.",
+    )
+
+
+def _from_config(name: str, fields: dict[str, Any], sequence: int, notes: Notes) -> Architecture:
+    model_type = fields.get("model_type")
+    if model_type == "gpt2":
+        return _gpt2(name, msgspec.convert(fields, _Gpt2Config))
+    if model_type not in _LIKE_LLAMA:
+        found = "it has no model_type" if model_type is None else f"its model_type is {model_type!r:.40}"
+        raise ValueError(f"{found}, and the known types are gpt2, {', '.join(_LIKE_LLAMA)}")
+
+    config = msgspec.convert(fields, _LlamaConfig)
+    if config.use_sliding_window and config.sliding_window and config.sliding_window < sequence:
+        notes.say("warning", "window_ignored", "attention is timed over the whole sequence, not its sliding window")
+    if config.num_nextn_predict_layers:
+        notes.say("left out", "mtp_ignored", "the layers for multi-token prediction")
+    return _llama(name, config)
+
+
+def _head_size(width: int, heads: int) -> int:
+    if width % heads:
+        raise ValueError(f"its {heads} heads do not divide its width of {width}")
+    return width // heads
+
+
+def _gpt2(name: str, config: _Gpt2Config) -> Architecture:
+    head_size = _head_size(config.n_embd, config.n_head)
+    return Architecture(
+        name=name,
+        layers=config.n_layer,
+        width=config.n_embd,
+        heads=config.n_head,
+        kv_heads=config.n_head,
+        head_size=head_size,
+        value_size=head_size,
+        hidden=config.n_inner or 4 * config.n_embd,
+        vocabulary=config.vocab_size,
+        is_tied=config.tie_word_embeddings,
+        is_gpt2=True,
+        dropout=config.resid_pdrop,
+        has_qkv_bias=True,
+    )
+
+
+def _llama(name: str, config: _LlamaConfig) -> Architecture:
+    heads = config.num_attention_heads
+    kv_heads = config.num_key_value_heads or heads
+    if heads % kv_heads:
+        raise ValueError(f"its {kv_heads} key-value heads do not divide its {heads} heads")
+    latent = None
+    if config.kv_lora_rank:
+        latent = LatentAttention(config.q_lora_rank or 0, config.kv_lora_rank, config.qk_rope_head_dim)
+        head_size = config.qk_nope_head_dim + config.qk_rope_head_dim
+    else:
+        head_size = config.head_dim or _head_size(config.hidden_size, heads)
+    return Architecture(
+        name=name,
+        layers=config.num_hidden_layers,
+        width=config.hidden_size,
+        heads=heads,
+        kv_heads=heads if latent else kv_heads,
+        head_size=head_size,
+        value_size=config.v_head_dim if latent else head_size,
+        hidden=config.intermediate_size,
+        vocabulary=config.vocab_size,
+        is_tied=config.tie_word_embeddings,
+        normalises_heads=config.model_type.startswith("qwen3"),
+        has_qkv_bias=config.model_type.startswith("qwen2"),
+        experts=_experts(config),
+        latent=latent,
+    )
+
+
+def _experts(config: _LlamaConfig) -> Experts | None:
+    total = config.num_local_experts or config.num_experts or config.n_routed_experts
+    if not total:
+        if config.model_type == "mixtral" or config.model_type.endswith("_moe"):
+            raise ValueError("it does not give the number of experts")
+        return None
+    if not config.num_experts_per_tok or config.num_experts_per_tok > total:
+        raise ValueError(f"num_experts_per_tok must be from 1 to its {total} experts")
+    hidden = config.moe_intermediate_size or config.intermediate_size
+    dense_layers = set(config.mlp_only_layers or ())
+    for layer in range(MOST_LAYERS):
+        is_early = layer < config.first_k_dense_replace
+        if is_early or layer % config.moe_layer_freq or (layer + 1) % config.decoder_sparse_step:
+            dense_layers.add(layer)
+    shared_hidden = config.shared_expert_intermediate_size or hidden * (config.n_shared_experts or 0)
+    return Experts(total, config.num_experts_per_tok, hidden, shared_hidden, frozenset(dense_layers))

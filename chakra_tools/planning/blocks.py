@@ -1,0 +1,221 @@
+"""A transformer's blocks: the embedding, a layer, and the head with its loss. Each is built once, and then repeated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from chakra_tools.planning import groups
+from chakra_tools.planning.architecture import Experts, LatentAttention
+from chakra_tools.planning.functions import Functions
+from chakra_tools.planning.layout import Layout, Training
+from chakra_tools.planning.operators import Operator, Tensor, pointwise
+
+EMBEDDING = "embedding"
+DENSE_LAYER = "layer"
+EXPERT_LAYER = "expert layer"
+HEAD = "head"
+_VOCABULARY_MULTIPLE = 128  # Megatron pads each rank's part to it
+_LOSS_CHUNKS = 8  # torchtitan's
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """For one microbatch on one rank. Sizes are bytes."""
+
+    kind: str
+    forward: tuple[Operator, ...]
+    recomputed: tuple[Operator, ...]  # before backward
+    backward: tuple[Operator, ...]
+    saved: int
+    scratch: int  # the most that its backward holds beyond that
+    parameters: int
+    expert_parameters: int
+
+
+def build_block(kind: str, training: Training, layout: Layout) -> Block:
+    functions = Functions(training, layout)
+    if kind == EMBEDDING:
+        _embedding(functions)
+    elif kind == HEAD:
+        _head(functions)
+    else:
+        _layer(functions, training.model.experts if kind == EXPERT_LAYER else None)
+
+    parts = functions.all
+    forward = tuple(operator for part in parts for operator in part.forward)
+    all_saved = sum(part.saved for part in parts)
+    layer_input = Tensor((functions.own_tokens, training.model.width)).bytes
+    recomputed: tuple[Operator, ...] = ()
+    saved = all_saved
+    made_again = 0
+    if kind in (DENSE_LAYER, EXPERT_LAYER) and layout.recompute == "full":
+        recomputed = forward
+        saved = layer_input
+        made_again = all_saved - layer_input
+    elif kind in (DENSE_LAYER, EXPERT_LAYER) and layout.recompute == "selective":
+        recomputed = tuple(operator for part in parts for operator in part.recomputed)
+        saved = sum(part.kept for part in parts) + (0 if training.is_megatron else layer_input)
+        made_again = sum(max(0, part.saved - part.kept) for part in parts)
+    return Block(
+        kind=kind,
+        forward=forward,
+        recomputed=recomputed,
+        backward=tuple(operator for part in reversed(parts) for operator in part.backward),
+        saved=saved,
+        scratch=made_again + max(part.scratch for part in parts),
+        parameters=functions.parameters,
+        expert_parameters=functions.expert_parameters,
+    )
+
+
+def own_vocabulary(training: Training, layout: Layout) -> int:
+    multiple = _VOCABULARY_MULTIPLE if training.is_megatron else 1
+    return -(-training.model.vocabulary // (layout.tp * multiple)) * multiple
+
+
+def _embedding(functions: Functions) -> None:
+    training = functions.training
+    width = training.model.width
+    table = Tensor((own_vocabulary(training, functions.layout), width))
+    x = Tensor((functions.tokens, width))
+    functions.parameters += table.elements + (training.sequence * width if training.model.is_gpt2 else 0)
+
+    forward = [pointwise("aten::index_select", [x], [x]), *functions.exchange("reduce_scatter", x, groups.TENSOR)]
+    backward = functions.exchange("all_gather", x.shard(functions.layout.tp), groups.TENSOR)
+    backward.append(pointwise("aten::embedding_dense_backward", [x], [table]))
+    if training.is_megatron:
+        main_grad = table.to("float32")
+        backward.append(pointwise("aten::add_", [main_grad, table], [main_grad]))
+    functions.add(forward, backward, scratch=table.bytes + x.bytes)
+
+
+def _layer(functions: Functions, experts: Experts | None) -> None:
+    model = functions.training.model
+    x = Tensor((functions.own_tokens, model.width))
+    functions.norm(x)
+    if model.latent:
+        _latent_projections(functions, model.latent)
+    else:
+        _projections(functions)
+    functions.attention()
+    functions.linear(model.heads * model.value_size, model.width, "row")
+    functions.residual(x)
+
+    functions.norm(x)
+    if experts:
+        _mixture_of_experts(functions, x, experts)
+    else:
+        _mlp(functions, model.hidden)
+    functions.residual(x)
+
+
+def _projections(functions: Functions) -> None:
+    training = functions.training
+    model = training.model
+    tp = functions.layout.tp
+    width = (model.heads + 2 * model.kv_heads) * model.head_size
+    functions.linear(model.width, width, "column")
+    is_eager_torchtitan = not training.is_megatron and not training.is_compiled
+    functions.rearrange(Tensor((functions.tokens, width // tp)), also_forward=is_eager_torchtitan and not model.is_gpt2)
+    for heads in (model.heads, model.kv_heads):
+        by_head = Tensor((functions.tokens, heads // tp, model.head_size))
+        if model.normalises_heads:
+            functions.norm(by_head)
+        if not model.is_gpt2:
+            functions.rotate(by_head)
+
+
+def _latent_projections(functions: Functions, latent: LatentAttention) -> None:
+    """DeepSeek compresses the queries, and the keys with the values, before it widens them to all heads."""
+    model = functions.training.model
+    heads = model.heads // functions.layout.tp
+    if latent.query_rank:
+        functions.linear(model.width, latent.query_rank, split=None)
+        functions.norm(Tensor((functions.own_tokens, latent.query_rank)))
+    functions.linear(latent.query_rank or model.width, model.heads * model.head_size, "column")
+
+    compressed = latent.key_value_rank + latent.rotary_size
+    functions.linear(model.width, compressed, split=None, shares_input=True)
+    functions.norm(Tensor((functions.own_tokens, latent.key_value_rank)))
+    key_and_value = model.head_size - latent.rotary_size + model.value_size
+    functions.linear(latent.key_value_rank, model.heads * key_and_value, "column")
+
+    functions.rotate(Tensor((functions.tokens, heads + 1, latent.rotary_size)))
+    for size in (model.head_size, model.head_size, model.value_size):
+        functions.rearrange(Tensor((functions.tokens, heads, size)), also_forward=True)
+
+
+def _mlp(functions: Functions, hidden: int) -> None:
+    model = functions.training.model
+    if model.is_gpt2:
+        functions.linear(model.width, hidden, "column")
+    elif functions.training.is_megatron:
+        functions.linear(model.width, 2 * hidden, "column")
+    else:
+        functions.linear(model.width, hidden, "column")
+        functions.linear(model.width, hidden, "column", shares_input=True)
+    functions.activation(Tensor((functions.tokens, hidden // functions.layout.tp)))
+    functions.linear(hidden, model.width, "row")
+
+
+def _mixture_of_experts(functions: Functions, x: Tensor, experts: Experts) -> None:
+    tokens, width = x.shape
+    routed = Tensor((tokens * experts.per_token, width))
+    hidden = Tensor((routed.shape[0], experts.hidden))
+    own_experts = experts.total // functions.layout.ep
+    functions.route(x, experts.total, routed)
+    if functions.training.is_megatron:
+        functions.grouped_linear(routed, 2 * experts.hidden, own_experts)
+    else:
+        functions.grouped_linear(routed, experts.hidden, own_experts)
+        functions.grouped_linear(routed, experts.hidden, own_experts, shares_input=True)
+    functions.activation(hidden)
+    functions.grouped_linear(hidden, width, own_experts)
+    functions.combine(routed, x)
+    if experts.shared_hidden:
+        _mlp(functions, experts.shared_hidden)
+        functions.residual(x)
+
+
+def _head(functions: Functions) -> None:
+    training = functions.training
+    layout = functions.layout
+    model = training.model
+    logits = Tensor((functions.tokens, own_vocabulary(training, layout)))
+    weight = Tensor((model.width, logits.shape[1]))
+    functions.norm(Tensor((functions.own_tokens, model.width)))
+    functions.linear(model.width, logits.shape[1] * layout.tp, "column", dtype="bfloat16")
+    if model.is_tied and layout.pp == 1:
+        functions.parameters -= weight.elements
+
+    wide = logits.to("float32")
+    per_token = Tensor((functions.tokens,), "float32")
+    across_vocabulary = 2 * functions.exchange("all_reduce", per_token, groups.TENSOR)  # the maximum, and the sum
+    if training.is_megatron:
+        forward = [
+            functions.fused("logits_max", [logits], [wide]),
+            functions.fused("logits_exp", [wide], [wide]),
+            *across_vocabulary,
+            functions.fused("probabilities", [wide], [wide]),
+        ]
+        backward = [functions.fused("loss_backward", [wide], [wide, logits])]
+        functions.add(forward, backward, saved=wide.bytes, scratch=logits.bytes)
+        return
+
+    # torchtitan takes the head and the loss in chunks of tokens, and sums the chunks' gradients in float32.
+    if training.is_compiled:
+        forward = [functions.fused("loss", [logits], [per_token]), *across_vocabulary]
+        backward = [functions.fused("loss_backward", [logits], [logits])]
+    else:
+        widen = pointwise("aten::_to_copy", [logits], [wide])
+        forward = [widen, pointwise("aten::_log_softmax", [wide], [wide]), *across_vocabulary]
+        backward = [
+            pointwise("aten::fill_", [], [wide]),
+            pointwise("aten::_log_softmax_backward_data", [wide, wide], [wide]),
+            pointwise("aten::_to_copy", [wide], [logits]),
+        ]
+    total = weight.to("float32")
+    backward += [pointwise("aten::add_", [total, weight], [total])] * (_LOSS_CHUNKS - 1)
+    chunk_bytes = (2 * logits.bytes if training.is_compiled else 3 * wide.bytes) // _LOSS_CHUNKS
+    functions.all[-1] = functions.all[-1]._replace(scratch=0)  # the whole logits never exist
+    functions.add(forward, backward, scratch=chunk_bytes + total.bytes)

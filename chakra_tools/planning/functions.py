@@ -1,0 +1,332 @@
+"""The parts that a transformer is made of, each with its forward and backward operators and what it keeps between them.
+
+Megatron runs Transformer Engine's fused kernels. torchtitan runs PyTorch's own, or those that torch.compile fuses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from chakra_tools.planning import groups
+from chakra_tools.planning.layout import Layout, Training
+from chakra_tools.planning.operators import (
+    Exchange,
+    Kernel,
+    Operator,
+    Tensor,
+    fused_attention,
+    grouped_matmul,
+    matmul,
+    pointwise,
+)
+
+
+class Function(NamedTuple):
+    """As a torch.autograd.Function. Sizes are bytes."""
+
+    forward: tuple[Operator, ...]
+    backward: tuple[Operator, ...]
+    saved: int
+    scratch: int  # that its backward holds for a moment
+    # Under selective recomputation:
+    recomputed: tuple[Operator, ...]
+    kept: int
+
+
+class Functions:
+    """Collects the functions of one block, for one microbatch on one rank."""
+
+    def __init__(self, training: Training, layout: Layout) -> None:
+        self.all: list[Function] = []
+        self.parameters = 0
+        self.expert_parameters = 0
+        self.training = training
+        self.layout = layout
+        self.tokens = layout.microbatch * training.sequence // layout.cp
+        self.own_tokens = self.tokens // layout.tp  # between a layer's matmuls, by sequence parallelism
+        self._is_megatron = training.is_megatron
+        self._is_eager = not training.is_megatron and not training.is_compiled
+        self._matmuls = 0
+
+    def add(self, forward: Sequence[Operator], backward: Sequence[Operator], saved: int = 0, scratch: int = 0) -> None:
+        """Selective recomputation runs it again in torchtitan, and keeps what it saves in Megatron."""
+        recomputed = () if self._is_megatron else tuple(forward)
+        kept = saved if self._is_megatron else 0
+        self.all.append(Function(tuple(forward), tuple(backward), saved, scratch, recomputed, kept))
+
+    def _keep_result(self, result: Tensor, recomputed: Sequence[Operator] = ()) -> None:
+        """Have torchtitan's selective recomputation keep the last function's result."""
+        if not self._is_megatron:
+            self.all[-1] = self.all[-1]._replace(recomputed=tuple(recomputed), kept=result.bytes)
+
+    def fused(self, name: str, reads: list[Tensor], writes: list[Tensor]) -> Kernel:
+        prefix = "transformer_engine::" if self._is_megatron else "triton_poi_fused_"
+        return pointwise(prefix + name, reads, writes)
+
+    def exchange(self, kind: str, tensor: Tensor, purpose: str, overlaps: bool = False) -> list[Operator]:
+        """Return no operator for a group of one."""
+        return [Exchange(kind, tensor, purpose, overlaps)] if groups.size_of(self.layout, purpose) > 1 else []
+
+    def norm(self, x: Tensor) -> None:
+        is_layer_norm = self.training.model.is_gpt2
+        self.parameters += x.shape[-1] * (2 if is_layer_norm else 1)
+        if self._is_eager:
+            name = "aten::native_layer_norm" if is_layer_norm else "aten::_fused_rms_norm"
+            forward = pointwise(name, [x], [x])
+            backward = pointwise(f"{name}_backward", [x, x], [x])
+        else:
+            name = "layer_norm" if is_layer_norm else "rms_norm"
+            forward = self.fused(name, [x], [x])
+            backward = self.fused(f"{name}_backward", [x, x], [x])
+        self.add([forward], [backward], saved=x.bytes, scratch=2 * x.bytes)
+
+    def residual(self, x: Tensor) -> None:
+        """Add a branch's result to the stream. Backward adds the two gradients of the branch's input."""
+        addition = pointwise("aten::add", [x, x], [x])
+        if not self.training.model.dropout:
+            self.add([addition], [addition])
+            return
+        mask = x.to("bool")
+        forward = [self.fused("dropout_add", [x, x], [x, mask])]
+        if self._is_eager:
+            forward = [pointwise("aten::native_dropout", [x], [x, mask]), addition]
+        self.add(forward, [pointwise("aten::native_dropout_backward", [x, mask], [x]), addition], saved=mask.bytes)
+
+    def linear(self, inputs: int, outputs: int, split: str | None, shares_input: bool = False, dtype: str = "") -> None:
+        """`split` is how tensor parallelism cuts the weight: by "column", by "row", or not at all."""
+        tp = self.layout.tp
+        tokens = self.tokens if split else self.own_tokens
+        x = Tensor((tokens, inputs // tp if split == "row" else inputs))
+        y = Tensor((tokens, -(-outputs // tp) if split == "column" else outputs))
+        dtype = dtype or self.training.dtype
+        weight = Tensor((x.shape[1], y.shape[1]), dtype)
+        self.parameters += weight.elements
+
+        product = matmul(x.to(dtype), weight)
+        input_gradient = matmul(y.to(dtype), weight.transposed())
+        weight_gradient = matmul(y.to(dtype).transposed(), x.to(dtype), accumulates=self._is_megatron)
+        before = [] if shares_input else self._to_float8(x, dtype)
+        before += self._weight_to_float8(weight)
+        before_backward = self._to_float8(y, dtype)
+        if self.training.model.is_gpt2 and split and outputs < self.training.model.vocabulary:
+            bias = Tensor(y.shape[1:])
+            self.parameters += bias.elements
+            before_backward.append(pointwise("aten::sum", [y], [bias]))
+
+        overlaps = self.training.overlaps_tp
+        saved = 0 if shares_input else x.to(dtype).bytes
+        scatter: list[Operator] = []
+        if split == "column" and not shares_input:
+            gather = self.exchange("all_gather", x.shard(tp), groups.TENSOR, overlaps)
+            forward = [*before, *gather, product]
+            if self._is_megatron:
+                # It saves only its own tokens. Backward gathers the rest, and hides both collectives behind matmuls.
+                saved //= tp
+                regather = self.exchange("all_gather", x.shard(tp), groups.TENSOR, overlaps=True)
+                hidden_scatter = self.exchange("reduce_scatter", x, groups.TENSOR, overlaps=True)
+                backward = [*before_backward, *regather, input_gradient, *hidden_scatter, weight_gradient]
+            else:
+                gradient_scatter = self.exchange("reduce_scatter", x, groups.TENSOR, overlaps)
+                backward = [*before_backward, weight_gradient, *_around(input_gradient, gradient_scatter, overlaps)]
+        elif split == "row":
+            scatter = self.exchange("reduce_scatter", y, groups.TENSOR, overlaps)
+            forward = [*before, *_around(product, scatter, overlaps)]
+            gather = self.exchange("all_gather", y.shard(tp), groups.TENSOR, overlaps)
+            backward = [*before_backward, *gather, input_gradient, weight_gradient]
+        else:
+            forward = [*before, product]
+            backward = [*before_backward, input_gradient, weight_gradient]
+        if shares_input and self._is_eager:
+            backward.append(pointwise("aten::add", [x, x], [x]))
+        self.add(forward, backward, saved, scratch=2 * x.bytes + y.bytes)
+
+        # torchtitan keeps the result of every other matmul, and of each reduce-scatter.
+        self._matmuls += 1
+        keeps_product = self._matmuls % 2 == 1
+        if keeps_product or scatter:
+            dropped = [*scatter, product] if keeps_product else scatter
+            kept_rows = (tokens if keeps_product else 0) + (self.own_tokens if scatter else 0)
+            again = [_alone(operator) for operator in forward if operator not in dropped]
+            self._keep_result(Tensor((kept_rows, y.shape[1])), again)
+
+    def _to_float8(self, tensor: Tensor, dtype: str) -> list[Operator]:
+        """Transformer Engine scales by earlier steps' maxima. torchao first reads the tensor for its maximum."""
+        if dtype != "float8":
+            return []
+        narrow = tensor.to(dtype)
+        cast = self.fused("cast_transpose", [tensor], [narrow, narrow])
+        return [cast] if self._is_megatron else [self.fused("amax", [tensor], []), cast]
+
+    def _weight_to_float8(self, weight: Tensor) -> list[Operator]:
+        """Transformer Engine keeps its narrow weights for the whole step."""
+        return [] if self._is_megatron else self._to_float8(weight.to("bfloat16"), weight.dtype)
+
+    def activation(self, hidden: Tensor) -> None:
+        h = hidden
+        if self.training.model.is_gpt2:
+            forward = [pointwise("aten::gelu", [h], [h])]
+            backward = [pointwise("aten::gelu_backward", [h, h], [h])]
+            self.add(forward, backward, saved=h.bytes, scratch=2 * h.bytes)
+        elif self._is_eager:
+            product = pointwise("aten::mul", [h, h], [h])
+            forward = [pointwise("aten::silu", [h], [h]), product]
+            backward = [product, product, pointwise("aten::silu_backward", [h, h], [h])]
+            self.add(forward, backward, saved=3 * h.bytes, scratch=3 * h.bytes)
+        else:
+            fused_forward = self.fused("swiglu", [h, h], [h])
+            fused_backward = self.fused("swiglu_backward", [h, h, h], [h, h])
+            self.add([fused_forward], [fused_backward], saved=2 * h.bytes, scratch=3 * h.bytes)
+
+    def rotate(self, x: Tensor) -> None:
+        if not self._is_eager:
+            self.add([self.fused("rope", [x], [x])], [self.fused("rope_backward", [x], [x])])
+            return
+        wide = x.to("float32")
+        as_complex = [
+            pointwise("aten::_to_copy", [x], [wide]),
+            pointwise("aten::mul", [wide], [wide]),
+            pointwise("aten::_to_copy", [wide], [x]),
+        ]
+        self.add(as_complex, as_complex, scratch=2 * wide.bytes)
+
+    def rearrange(self, x: Tensor, also_forward: bool) -> None:
+        """Split a tensor, or join several. Backward has to copy, even where forward can do with views."""
+        copy = pointwise("aten::cat", [x], [x])
+        self.add([copy] if also_forward else [], [copy], scratch=x.bytes)
+
+    def attention(self) -> None:
+        model = self.training.model
+        layout = self.layout
+        sequence = self.training.sequence
+        heads = model.heads // layout.tp
+        kv_heads = model.kv_heads // layout.tp
+        queries = keys = sequence
+        by_all_to_all = exchanges_heads(self.training, layout)
+        if by_all_to_all:
+            heads //= layout.cp
+            kv_heads //= layout.cp
+        elif layout.cp > 1:
+            # Each rank has an early and a late part of the queries, so that they meet half of the keys on average.
+            queries //= layout.cp
+            keys //= 2
+        query = Tensor((layout.microbatch, heads, queries, model.head_size))
+        key = Tensor((layout.microbatch, kv_heads, keys, model.head_size))
+        value = Tensor((layout.microbatch, kv_heads, keys, model.value_size))
+        output = Tensor((layout.microbatch, heads, queries, model.value_size))
+
+        held = [key, value]
+        if by_all_to_all:
+            for tensor in (query, key, value):
+                self._swap_heads_and_tokens(tensor)
+        elif layout.cp > 1:
+            held = [Tensor((layout.microbatch, kv_heads, sequence, tensor.shape[-1])) for tensor in held]
+            for tensor in held:
+                self._gather_tokens(tensor)
+        saved = query.bytes + sum(tensor.bytes for tensor in held)
+
+        if self.training.attention == "math":
+            self._unfused_attention(query, key, value, saved)
+        else:
+            forward, backward = fused_attention(self.training.attention, query, key, value, is_causal=queries == keys)
+            self.add([forward], [backward], saved, scratch=2 * saved)
+            self._keep_result(output)
+        if self._is_megatron:  # its selective recomputation is of attention alone
+            self.all[-1] = self.all[-1]._replace(recomputed=self.all[-1].forward, kept=saved)
+        if by_all_to_all:
+            self._swap_heads_and_tokens(output, saved=output.bytes)
+
+    def _swap_heads_and_tokens(self, tensor: Tensor, saved: int = 0) -> None:
+        reorder = pointwise("aten::copy_", [tensor], [tensor])
+        swap = [reorder, *self.exchange("all_to_all", tensor, groups.CONTEXT), reorder]
+        self.add(swap, swap, saved, scratch=2 * tensor.bytes)
+
+    def _gather_tokens(self, whole: Tensor) -> None:
+        part = Tensor((whole.elements // self.layout.cp,))
+        reorder = pointwise("aten::cat", [whole], [whole])
+        forward = [*self.exchange("all_gather", part, groups.CONTEXT), reorder]
+        self.add(forward, [reorder, *self.exchange("reduce_scatter", whole, groups.CONTEXT)], scratch=2 * whole.bytes)
+
+    def _unfused_attention(self, query: Tensor, key: Tensor, value: Tensor, saved: int) -> None:
+        """Megatron's own has one kernel for the mask and the softmax. PyTorch's works in float32."""
+        dtype = "bfloat16" if self._is_megatron else "float32"
+        batch, heads, queries, head_size = query.shape
+        keys = self.training.sequence
+        q = Tensor((batch * heads, queries, head_size), dtype)
+        k = Tensor((batch * heads, keys, key.shape[-1]), dtype)
+        v = Tensor((batch * heads, keys, value.shape[-1]), dtype)
+        scores = Tensor((batch * heads, queries, keys), dtype)
+        output = Tensor((batch * heads, queries, value.shape[-1]), dtype)
+
+        forward = [matmul(q, k.transposed())]
+        if not self._is_megatron:
+            forward.append(pointwise("aten::add", [scores], [scores]))
+        forward.append(pointwise("aten::_softmax", [scores], [scores]))
+        backward = [matmul(output, v.transposed()), matmul(scores.transposed(), output)]
+        saved += scores.bytes
+        if self.training.model.dropout:
+            mask = scores.to("bool")
+            forward.append(pointwise("aten::native_dropout", [scores], [scores, mask]))
+            backward.append(pointwise("aten::native_dropout_backward", [scores, mask], [scores]))
+            saved += scores.bytes + mask.bytes
+        forward += [matmul(scores, v), pointwise("aten::copy_", [output], [output], is_strided=True)]
+        backward.append(pointwise("aten::_softmax_backward_data", [scores, scores], [scores]))
+        backward += [matmul(scores, k), matmul(scores.transposed(), q)]
+        self.add(forward, backward, saved, scratch=2 * scores.bytes)
+
+    def route(self, x: Tensor, experts: int, routed: Tensor) -> None:
+        """Score the experts, sort the tokens by expert, and send each to its experts' ranks. All get as many."""
+        dtype = "bfloat16" if self._is_megatron else "float32"
+        weight = Tensor((x.shape[1], experts), dtype)
+        scores = Tensor((x.shape[0], experts), dtype)
+        self.parameters += weight.elements
+        choose = [pointwise(name, [scores], [scores]) for name in ("aten::_softmax", "aten::topk", "aten::sort")]
+        gradients = [matmul(scores, weight.transposed()), matmul(scores.transposed(), x.to(dtype))]
+        backward = [pointwise("aten::_softmax_backward_data", [scores, scores], [scores]), *gradients]
+        self.add([matmul(x.to(dtype), weight), *choose], backward, saved=x.to(dtype).bytes)
+
+        self.add([self.fused("permute", [routed], [routed])], [self.fused("permute_backward", [routed], [x])])
+        self._to_other_experts(routed)
+
+    def _to_other_experts(self, routed: Tensor) -> None:
+        """Tokens arrive sorted by their sender, and are sorted again by expert."""
+        if exchange := self.exchange("all_to_all", routed, groups.EXPERT):
+            sort = self.fused("sort_chunks", [routed], [routed])
+            self.add([*exchange, sort], [sort, *exchange], scratch=3 * routed.bytes)
+            self._keep_result(routed, [sort])
+
+    def grouped_linear(self, x: Tensor, outputs: int, experts: int, shares_input: bool = False) -> None:
+        dtype = self.training.dtype
+        weight = Tensor((experts, x.shape[1], outputs), dtype)
+        y = Tensor((x.shape[0], outputs))
+        gradient = weight.to("float32" if self._is_megatron else "bfloat16")
+        self.expert_parameters += weight.elements
+        casts = [*([] if shares_input else self._to_float8(x, dtype)), *self._weight_to_float8(weight)]
+        backward = [
+            *self._to_float8(y, dtype),
+            grouped_matmul(y.to(dtype), weight.transposed(), x),
+            grouped_matmul(x.to(dtype).transposed(), y.to(dtype), gradient),
+        ]
+        saved = 0 if shares_input else x.to(dtype).bytes
+        self.add([*casts, grouped_matmul(x.to(dtype), weight, y)], backward, saved, scratch=x.bytes + y.bytes)
+
+    def combine(self, routed: Tensor, x: Tensor) -> None:
+        """Bring the experts' results back, and add them up with their weights."""
+        self._to_other_experts(routed)
+        forward = self.fused("unpermute", [routed], [x])
+        backward = self.fused("unpermute_backward", [x, routed], [routed])
+        self.add([forward], [backward], saved=routed.bytes, scratch=routed.bytes)
+
+
+def exchanges_heads(training: Training, layout: Layout) -> bool:
+    """Tell whether context parallelism goes by all-to-all. Otherwise each rank gathers all keys and values."""
+    return training.is_megatron and layout.cp > 1 and training.model.kv_heads % (layout.tp * layout.cp) == 0
+
+
+def _around(product: Operator, scatter: list[Operator], overlaps: bool) -> list[Operator]:
+    """An overlapped reduce-scatter sends each part of the product as soon as that is ready."""
+    return [*scatter, product] if overlaps else [product, *scatter]
+
+
+def _alone(operator: Operator) -> Operator:
+    return operator._replace(overlaps=False) if isinstance(operator, Exchange) else operator

@@ -1,0 +1,74 @@
+"""A layout's process groups. Ranks are numbered by tp first, then by cp, dp and pp, as in Megatron and torchtitan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from chakra_tools.hardware.collective_time import Placement
+from chakra_tools.planning.layout import Layout
+from chakra_tools.records import Group
+
+TENSOR = "tensor_parallel"
+CONTEXT = "context_parallel"
+DATA = "data_parallel"  # it spans the context-parallel ranks too, since they hold the same weights
+EXPERT = "expert_parallel"
+EXPERT_DATA = "expert_data_parallel"
+ACTIVATIONS = "pipeline_forward"
+GRADIENTS = "pipeline_backward"
+TIED = "embedding"  # the first and the last stage
+WORLD = "default_pg"
+
+
+def size_and_stride(layout: Layout, purpose: str) -> tuple[int, int]:
+    if purpose == TENSOR:
+        return layout.tp, 1
+    if purpose == CONTEXT:
+        return layout.cp, layout.tp
+    if purpose == DATA:
+        return layout.cp * layout.dp, layout.tp
+    if purpose == EXPERT:
+        return layout.ep, 1
+    if purpose == EXPERT_DATA:
+        return layout.stage_ranks // layout.ep, layout.ep
+    if purpose == WORLD:
+        return layout.stage_ranks * layout.pp, 1
+    return layout.pp, layout.stage_ranks
+
+
+def size_of(layout: Layout, purpose: str) -> int:
+    if purpose == TIED:
+        return min(2, layout.pp)
+    return size_and_stride(layout, purpose)[0]
+
+
+def _members(ranks: int, size: int, stride: int) -> Iterator[range]:
+    for block in range(0, ranks, size * stride):
+        for first in range(block, block + stride):
+            yield range(first, first + size * stride, stride)
+
+
+def groups_of(layout: Layout, purposes: list[str]) -> list[Group]:
+    """Return all groups of those purposes, named by number as PyTorch does. A group of one rank is left out."""
+    ranks = layout.stage_ranks * layout.pp
+    groups: list[Group] = []
+    for purpose in purposes:
+        size, stride = size_and_stride(layout, purpose)
+        for members in _members(ranks, size, stride) if size > 1 else ():
+            listed = (members[0], members[-1]) if purpose == TIED else tuple(members)
+            groups.append(Group(str(len(groups)), len(listed), listed, purpose))
+    return groups
+
+
+def placement_of(layout: Layout, purpose: str, gpus_per_node: int) -> Placement:
+    if purpose == TIED:
+        return Placement.of((0, layout.stage_ranks * (layout.pp - 1)), gpus_per_node)
+    return _worst_placement(layout.stage_ranks * layout.pp, *size_and_stride(layout, purpose), gpus_per_node)
+
+
+@lru_cache(maxsize=4096)
+def _worst_placement(ranks: int, size: int, stride: int, gpus_per_node: int) -> Placement:
+    """Of groups that do the same, the one on the most nodes sets the pace."""
+    by_first_gpu = {members[0] % gpus_per_node: members for members in _members(ranks, size, stride)}
+    placements = [Placement.of(members, gpus_per_node) for members in by_first_gpu.values()]
+    return max(placements, key=lambda placement: placement.nodes)

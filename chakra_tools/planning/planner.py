@@ -1,0 +1,153 @@
+"""Plan a training job on each of some GPUs, and rank all their layouts together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from chakra_tools.dryrun.program import MOST_RANKS
+from chakra_tools.dryrun.timer import Timer
+from chakra_tools.errors import ChakraError
+from chakra_tools.hardware.cluster import Cluster
+from chakra_tools.hardware.gpu import Gpu, usable_bytes
+from chakra_tools.kernels.attention_backends import default_order
+from chakra_tools.model.job import Graphs
+from chakra_tools.notes import Notes
+from chakra_tools.planning.costs import Costs
+from chakra_tools.planning.event_writers import EventWriter
+from chakra_tools.planning.figures import LayoutFigures, PlanFigures, figures_of
+from chakra_tools.planning.launch_flags import unflagged_settings
+from chakra_tools.planning.layout import Layout, Training
+from chakra_tools.planning.search import TOO_CLOSE, Search, fewest_ranks_that_fit, search
+from chakra_tools.planning.sharded_model import ShardedModel
+from chakra_tools.planning.stage_program import predict_layout
+from chakra_tools.text import plain_text, size
+
+_MOST_OPERATORS = 3_000_000  # in the graphs of one rank of each stage
+
+
+class Offer(NamedTuple):
+    gpu: Gpu
+    price: float | None  # of one GPU for an hour
+
+
+class _Ranked(NamedTuple):
+    figures: LayoutFigures
+    model: ShardedModel
+    costs: Costs
+
+
+class Planner:
+    def __init__(
+        self,
+        training: Training,
+        offers: Sequence[Offer],
+        cluster: Cluster,
+        given: Mapping[str, Sequence[Any]],
+        tokens: float | None,
+        replays_all: bool,
+        notes: Notes,
+    ) -> None:
+        """An empty `training.attention` leaves the backend to the framework."""
+        trainings = {offer.gpu.label: _on_gpu(training, offer.gpu) for offer in offers}
+        ranked: list[_Ranked] = []
+        searches = {}
+        for gpu, price in offers:
+            found = search(trainings[gpu.label], Timer(gpu, cluster, None), given, replays_all, notes)
+            searches[gpu.label] = found
+            for replayed in found.replayed:
+                figures = figures_of(replayed, found.costs, gpu.label, tokens, price)
+                ranked.append(_Ranked(figures, replayed.model, found.costs))
+        ranked.sort(key=lambda entry: (not entry.figures.fits, entry.figures.step_us))
+        layouts = [entry.figures for entry in ranked]
+        _mark_ties(layouts)
+        _note_assumptions(list(trainings.values()), offers, notes)
+
+        self._winner = ranked[0]
+        self.figures = PlanFigures(
+            model=training.model.name,
+            parameters=_parameters(training),
+            ranks=training.ranks,
+            batch=training.batch,
+            sequence=training.sequence,
+            framework=training.framework,
+            dtype=training.dtype,
+            attention={label: on_gpu.attention for label, on_gpu in trainings.items()},
+            capacity_bytes={offer.gpu.label: usable_bytes(offer.gpu) for offer in offers},
+            layouts=layouts,
+            not_replayed={
+                "too_large": sum(found.too_large for found in searches.values()),
+                "too_slow": sum(found.too_slow for found in searches.values()),
+            },
+            would_fit={
+                label: _what_would_fit(trainings[label], found)
+                for label, found in searches.items()
+                if not any(replayed.fits for replayed in found.replayed)
+            },
+            notes=list(notes),
+        )
+
+    def graphs(self, all_ranks: bool) -> Graphs:
+        """Return the winner's step, operator by operator."""
+        figures, model, costs = self._winner
+        operators = model.layout.microbatches * sum(
+            count * (len(block.forward) + len(block.recomputed) + len(block.backward))
+            for counts in model.stage_counts
+            for block, count in ((model.blocks[kind], count) for kind, count in counts.items())
+        )
+        if operators > _MOST_OPERATORS:
+            cause = f"One replica's step has {operators:,} operators, past the limit of {_MOST_OPERATORS:,} for graphs."
+            raise ChakraError(cause, "Write a smaller --batch, or fewer --layers.")
+        notes = Notes(self.figures.notes)
+        if not figures.fits:
+            notes.say("warning", "does_not_fit", "no layout fits, so these graphs are of one that would not run")
+        prediction, _ = predict_layout(model, costs, EventWriter, notes)
+        return prediction.graphs(plain_text(f"a plan of {self.figures.model} on {figures.gpu}"), all_ranks, notes)
+
+
+def _on_gpu(training: Training, gpu: Gpu) -> Training:
+    for dtype in dict.fromkeys(["bfloat16", training.dtype]):
+        if dtype not in gpu.tflops:
+            raise ChakraError(f"{gpu.name} cannot multiply {dtype} matrices.", f"It has {', '.join(gpu.tflops)}.")
+    if training.attention:
+        return training
+    if not training.is_megatron:
+        return replace(training, attention="flash")  # torchtitan's own choice is flex_attention, which is timed alike
+    return replace(training, attention=default_order(gpu.capability)[0])
+
+
+def _mark_ties(layouts: list[LayoutFigures]) -> None:
+    best_us: dict[str, float] = {}
+    for layout in layouts:
+        if layout.fits:
+            layout.is_tied_with_best = layout.step_us <= TOO_CLOSE * best_us.setdefault(layout.gpu, layout.step_us)
+
+
+def _parameters(training: Training) -> int:
+    alone = Layout(tp=1, pp=1, virtual_stages=1, cp=1, ep=1, microbatch=1, recompute="none", dp=1, microbatches=1)
+    unpadded = replace(training, framework="torchtitan", attention="flash")
+    return ShardedModel(unpadded, alone).parameters_of(0).total
+
+
+def _note_assumptions(trainings: list[Training], offers: Sequence[Offer], notes: Notes) -> None:
+    if trainings[0].model.experts:
+        notes.say("guessed", "routing_balanced", "every expert gets as many tokens; uneven routing makes a step longer")
+    for offer in offers:
+        if not offer.gpu.curves:
+            notes.say("guessed", "gpu_unmeasured", f"{offer.gpu.name}'s rates, since we have no tables of its kernels")
+    for training in trainings:
+        for setting in unflagged_settings(training):
+            notes.say("left out", "no_flag", f"from the flags, {setting}")
+
+
+def _what_would_fit(training: Training, found: Search) -> str:
+    least = min(replayed.model.fullest.reserved for replayed in found.replayed)
+    gpus_per_node = found.costs.timer.network.gpus_per_node
+    ranks = fewest_ranks_that_fit(training, usable_bytes(found.costs.gpu), gpus_per_node, MOST_RANKS)
+    larger_gpu = f"a GPU with {size(least)} for tensors"
+    if ranks is None:
+        return f"{larger_gpu}, a shorter --sequence or fewer --layers"
+    if ranks == training.ranks:
+        return f"the same ranks with other values of the axes that you gave, or {larger_gpu}"
+    return f"{ranks:,} ranks, or {larger_gpu}"

@@ -1,0 +1,149 @@
+"""A model's blocks as a layout places them, and the memory that they take."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from chakra_tools.planning import sharding
+from chakra_tools.planning.blocks import DENSE_LAYER, EMBEDDING, EXPERT_LAYER, HEAD, Block, build_block
+from chakra_tools.planning.layout import Layout, Training, layers_of_chunks
+from chakra_tools.planning.schedule import most_in_flight
+from chakra_tools.planning.sharding import Parameters
+from chakra_tools.records import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, WEIGHTS
+
+
+class PlacedBlock(NamedTuple):
+    module: str
+    block: Block
+
+
+class StageMemory(NamedTuple):
+    parts: dict[str, int]  # bytes, at the peak
+    reserved: int
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+class _Split(NamedTuple):
+    """The model's modules by chunk, each with its kind of block."""
+
+    modules: list[list[tuple[str, str]]]
+    counts: list[Counter[str]]
+
+
+class ShardedModel:
+    def __init__(self, training: Training, layout: Layout) -> None:
+        self.training = training
+        self.layout = layout
+        self._split = _split(training, _only(layout, "pp", "virtual_stages"))
+        # A block depends on the pipeline only in whether there is one.
+        deciding = _only(layout, "tp", "cp", "ep", "microbatch", "recompute")._replace(pp=min(2, layout.pp))
+        kinds = dict.fromkeys(kind for counts in self._split.counts for kind in counts)
+        self.blocks = {kind: _block(kind, training, deciding) for kind in kinds}
+
+    @property
+    def chunk_count(self) -> int:
+        return len(self._split.counts)
+
+    def blocks_of(self, chunk: int) -> list[PlacedBlock]:
+        return [PlacedBlock(module, self.blocks[kind]) for module, kind in self._split.modules[chunk]]
+
+    def counts_of(self, chunk: int) -> Counter[str]:
+        return self._split.counts[chunk]
+
+    def chunks_of(self, stage: int) -> range:
+        return range(stage, self.chunk_count, self.layout.pp)
+
+    @cached_property
+    def stage_counts(self) -> list[Counter[str]]:
+        return _stage_counts(self.training, _only(self.layout, "pp", "virtual_stages"))
+
+    def parameters_of(self, stage: int) -> Parameters:
+        counts = self.stage_counts[stage].items()
+        return Parameters(
+            dense=sum(self.blocks[kind].parameters * count for kind, count in counts),
+            expert=sum(self.blocks[kind].expert_parameters * count for kind, count in counts),
+        )
+
+    @cached_property
+    def fullest(self) -> StageMemory:
+        """A later stage holds fewer microbatches, so only the first of the stages with the same blocks can be it."""
+        first_with_blocks: dict[frozenset[tuple[str, int]], int] = {}
+        for stage, counts in enumerate(self.stage_counts):
+            first_with_blocks.setdefault(frozenset(counts.items()), stage)
+        memories = [self.memory_of(stage) for stage in first_with_blocks.values()]
+        fullest = max(memories, key=lambda memory: memory.peak)
+        return fullest._replace(reserved=max(memory.reserved for memory in memories))
+
+    def memory_of(self, stage: int) -> StageMemory:
+        """The peak comes early in the first backward pass of a full pipeline, or else once all gradients exist."""
+        blocks = {kind: self.blocks[kind] for kind in self.stage_counts[stage]}
+        saved = 0
+        for own_chunk, chunk in enumerate(self.chunks_of(stage)):
+            per_microbatch = sum(blocks[kind].saved * count for kind, count in self.counts_of(chunk).items())
+            saved += per_microbatch * most_in_flight(self.layout, stage, own_chunk)
+
+        parts = self._state_of(stage)
+        scratch = {kind: block.scratch + self._fsdp_buffers(block) for kind, block in blocks.items()}
+        freed_first = blocks[HEAD].saved if HEAD in blocks else 0
+        in_layers = max((scratch[kind] for kind in blocks if kind in (DENSE_LAYER, EXPERT_LAYER)), default=0)
+        early = saved + max(scratch.get(HEAD, 0), in_layers - freed_first)
+        late = max(in_layers, scratch.get(EMBEDDING, 0))
+        # What one kind of block frees is of the wrong sizes for another, and stays in the allocator's cache.
+        reserved = sum(parts.values()) + saved + sum(scratch.values())
+
+        # FSDP makes the gradients during backward, as the activations go.
+        has_gradients_early = self.training.is_megatron or self.layout.microbatches > 1
+        if not has_gradients_early and early > parts[GRADIENTS] + late:
+            parts[GRADIENTS] = 0
+        elif not has_gradients_early:
+            early = 0
+        return StageMemory(parts | {ACTIVATIONS: max(early, late)}, reserved)
+
+    def _state_of(self, stage: int) -> dict[str, int]:
+        parameters = self.parameters_of(stage)
+        whole = parameters.total
+        owned = sharding.owned(parameters, self.layout)
+        if self.training.is_megatron:
+            narrow_copies = 2 if self.training.dtype == "float8" else 0  # as it is, and transposed
+            return {WEIGHTS: (2 + narrow_copies) * whole, GRADIENTS: 4 * whole, OPTIMIZER_STATE: 12 * owned}
+        if self.layout.pp > 1:  # FSDP then keeps weights and gradients whole from the first microbatch to the last
+            return {WEIGHTS: 4 * owned + 2 * whole, GRADIENTS: 4 * whole, OPTIMIZER_STATE: 8 * owned}
+        return {WEIGHTS: 4 * owned, GRADIENTS: 4 * owned, OPTIMIZER_STATE: 8 * owned}
+
+    def _fsdp_buffers(self, block: Block) -> int:
+        """A block's whole weights and gradients, the next block's weights, and the float32 input of the reduction."""
+        if self.training.is_megatron:
+            return 0
+        bytes_each = 2 if self.layout.pp > 1 else 2 + 2 + 2 + 4
+        return bytes_each * (block.parameters + block.expert_parameters)
+
+
+def _only(layout: Layout, *axes: str) -> Layout:
+    """Return a layout that is the same in those axes alone, so that others can share what is built for it."""
+    plain = Layout(tp=1, pp=1, virtual_stages=1, cp=1, ep=1, microbatch=1, recompute="none", dp=1, microbatches=1)
+    return plain._replace(**{axis: getattr(layout, axis) for axis in axes})
+
+
+_block = lru_cache(maxsize=8192)(build_block)
+
+
+@lru_cache(maxsize=256)
+def _split(training: Training, layout: Layout) -> _Split:
+    modules = [
+        [(f"layers.{layer}", EXPERT_LAYER if training.model.has_experts(layer) else DENSE_LAYER) for layer in layers]
+        for layers in layers_of_chunks(training, layout)
+    ]
+    modules[0].insert(0, (EMBEDDING, EMBEDDING))
+    modules[-1].append((HEAD, HEAD))
+    return _Split(modules, [Counter(kind for _, kind in chunk) for chunk in modules])
+
+
+@lru_cache(maxsize=256)
+def _stage_counts(training: Training, layout: Layout) -> list[Counter[str]]:
+    by_chunk = _split(training, layout).counts
+    return [sum(by_chunk[stage :: layout.pp], Counter()) for stage in range(layout.pp)]
