@@ -29,7 +29,7 @@ MOST_NODES = 6_000_000  # of a job whose ranks all get a graph without being ask
 _HOST_ERROR = 1.0
 _TRACED_HOST_ERROR = 0.3
 # Ranks that lag can add this share of the step beyond what is modelled, and the second for each doubling of the job.
-_LAG = 0.08
+_LAG = 0.05
 _LAG_PER_DOUBLING = 0.01
 # A bandwidth between nodes that nobody gave may be twice the usual 400 Gb/s, or a quarter of it.
 _TIMES_AT_GUESSED_BANDWIDTH = (0.5, 4)

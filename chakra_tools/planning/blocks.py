@@ -16,6 +16,7 @@ EXPERT_LAYER = "expert layer"
 HEAD = "head"
 _VOCABULARY_MULTIPLE = 128  # Megatron pads each rank's part to it
 _LOSS_CHUNKS = 8  # torchtitan's
+_PASSES_OF_A_SPLIT_LOSS = {False: 5, True: 2}  # over its float32 logits, in each direction; eager and compiled
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,16 +46,17 @@ def build_block(kind: str, training: Training, layout: Layout) -> Block:
     forward = tuple(operator for part in parts for operator in part.forward)
     all_saved = sum(part.saved for part in parts)
     layer_input = Tensor((functions.own_tokens, training.model.width)).bytes
+    needed = parts[: functions.needed_by_backward] if training.is_compiled else parts
     recomputed: tuple[Operator, ...] = ()
     saved = all_saved
     made_again = 0
     if kind in (DENSE_LAYER, EXPERT_LAYER) and layout.recompute == "full":
-        recomputed = forward
+        recomputed = tuple(operator for part in needed for operator in part.forward)
         saved = layer_input
         made_again = all_saved - layer_input
     elif kind in (DENSE_LAYER, EXPERT_LAYER) and layout.recompute == "selective":
-        recomputed = tuple(operator for part in parts for operator in part.recomputed)
-        saved = sum(part.kept for part in parts) + (0 if training.is_megatron else layer_input)
+        recomputed = tuple(operator for part in needed for operator in part.recomputed)
+        saved = sum(part.kept for part in needed) + (0 if training.is_megatron else layer_input)
         made_again = sum(max(0, part.saved - part.kept) for part in parts)
     return Block(
         kind=kind,
@@ -155,6 +157,7 @@ def _mlp(functions: Functions, hidden: int) -> None:
         functions.linear(model.width, hidden, "column")
         functions.linear(model.width, hidden, "column", shares_input=True)
     functions.activation(Tensor((functions.tokens, hidden // functions.layout.tp)))
+    functions.end_recomputation()
     functions.linear(hidden, model.width, "row")
 
 
@@ -203,12 +206,16 @@ def _head(functions: Functions) -> None:
         return
 
     # torchtitan takes the head and the loss in chunks of tokens, and sums the chunks' gradients in float32.
-    if training.is_compiled:
-        forward = [functions.fused("loss", [logits], [per_token]), *across_vocabulary]
+    if layout.tp > 1:  # the loss over a split vocabulary is written out, and its all-reduces part the kernels
+        each_way = _PASSES_OF_A_SPLIT_LOSS[training.is_compiled]
+        forward = [*[pointwise("aten::exp", [wide], [wide])] * each_way, *across_vocabulary]
+        backward = [pointwise("aten::mul", [wide], [wide])] * each_way
+    elif training.is_compiled:
+        forward = [functions.fused("loss", [logits], [per_token])]
         backward = [functions.fused("loss_backward", [logits], [logits])]
     else:
         widen = pointwise("aten::_to_copy", [logits], [wide])
-        forward = [widen, pointwise("aten::_log_softmax", [wide], [wide]), *across_vocabulary]
+        forward = [widen, pointwise("aten::_log_softmax", [wide], [wide])]
         backward = [
             pointwise("aten::fill_", [], [wide]),
             pointwise("aten::_log_softmax_backward_data", [wide, wide], [wide]),

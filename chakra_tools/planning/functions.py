@@ -39,6 +39,7 @@ class Functions:
 
     def __init__(self, training: Training, layout: Layout) -> None:
         self.all: list[Function] = []
+        self.needed_by_backward: int | None = None
         self.parameters = 0
         self.expert_parameters = 0
         self.training = training
@@ -59,6 +60,10 @@ class Functions:
         """Have torchtitan's selective recomputation keep the last function's result."""
         if not self._is_megatron:
             self.all[-1] = self.all[-1]._replace(recomputed=tuple(recomputed), kept=result.bytes)
+
+    def end_recomputation(self) -> None:
+        """Mark the last function so far whose result backward needs. The compiler recomputes none after it."""
+        self.needed_by_backward = len(self.all)
 
     def fused(self, name: str, reads: list[Tensor], writes: list[Tensor]) -> Kernel:
         prefix = "transformer_engine::" if self._is_megatron else "triton_poi_fused_"
@@ -118,8 +123,7 @@ class Functions:
         saved = 0 if shares_input else x.to(dtype).bytes
         scatter: list[Operator] = []
         if split == "column" and not shares_input:
-            gather = self.exchange("all_gather", x.shard(tp), groups.TENSOR, overlaps)
-            forward = [*before, *gather, product]
+            forward = [*before, *self._gathered(x), product]
             if self._is_megatron:
                 # It saves only its own tokens. Backward gathers the rest, and hides both collectives behind matmuls.
                 saved //= tp
@@ -128,12 +132,11 @@ class Functions:
                 backward = [*before_backward, *regather, input_gradient, *hidden_scatter, weight_gradient]
             else:
                 gradient_scatter = self.exchange("reduce_scatter", x, groups.TENSOR, overlaps)
-                backward = [*before_backward, weight_gradient, *_around(input_gradient, gradient_scatter, overlaps)]
+                backward = [*before_backward, weight_gradient, *self._scattered(input_gradient, gradient_scatter, x)]
         elif split == "row":
             scatter = self.exchange("reduce_scatter", y, groups.TENSOR, overlaps)
-            forward = [*before, *_around(product, scatter, overlaps)]
-            gather = self.exchange("all_gather", y.shard(tp), groups.TENSOR, overlaps)
-            backward = [*before_backward, *gather, input_gradient, weight_gradient]
+            forward = [*before, *self._scattered(product, scatter, y)]
+            backward = [*before_backward, *self._gathered(y), input_gradient, weight_gradient]
         else:
             forward = [*before, product]
             backward = [*before_backward, input_gradient, weight_gradient]
@@ -141,14 +144,30 @@ class Functions:
             backward.append(pointwise("aten::add", [x, x], [x]))
         self.add(forward, backward, saved, scratch=2 * x.bytes + y.bytes)
 
-        # torchtitan keeps the result of every other matmul, and of each reduce-scatter.
+        # torchtitan keeps the result of every other matmul, and when compiled that of each reduce-scatter.
         self._matmuls += 1
         keeps_product = self._matmuls % 2 == 1
-        if keeps_product or scatter:
-            dropped = [*scatter, product] if keeps_product else scatter
-            kept_rows = (tokens if keeps_product else 0) + (self.own_tokens if scatter else 0)
-            again = [_alone(operator) for operator in forward if operator not in dropped]
-            self._keep_result(Tensor((kept_rows, y.shape[1])), again)
+        keeps_scatter = bool(scatter) and self.training.is_compiled
+        if keeps_scatter:
+            self._keep_result(y.shard(tp))
+        elif keeps_product:
+            self._keep_result(y, [_alone(operator) for operator in forward if operator is not product])
+
+    def _gathered(self, whole: Tensor) -> list[Operator]:
+        overlaps = self.training.overlaps_tp
+        gather = self.exchange("all_gather", whole.shard(self.layout.tp), groups.TENSOR, overlaps)
+        return [*gather, *self._reordered(whole)]
+
+    def _scattered(self, product: Operator, scatter: list[Operator], whole: Tensor) -> list[Operator]:
+        """An overlapped reduce-scatter sends each part of the product as soon as that is ready."""
+        if self.training.overlaps_tp:
+            return [*scatter, product]
+        return [product, *self._reordered(whole), *scatter]
+
+    def _reordered(self, whole: Tensor) -> list[Operator]:
+        """Collectives cut the first dimension, and only Megatron keeps the tokens there."""
+        needs_copy = self.layout.tp > 1 and not self._is_megatron and not self.training.overlaps_tp
+        return [pointwise("aten::cat", [whole], [whole])] if needs_copy else []
 
     def _to_float8(self, tensor: Tensor, dtype: str) -> list[Operator]:
         """Transformer Engine scales by earlier steps' maxima. torchao first reads the tensor for its maximum."""
@@ -202,6 +221,7 @@ class Functions:
         heads = model.heads // layout.tp
         kv_heads = model.kv_heads // layout.tp
         queries = keys = sequence
+        is_causal = True
         by_all_to_all = exchanges_heads(self.training, layout)
         if by_all_to_all:
             heads //= layout.cp
@@ -210,6 +230,7 @@ class Functions:
             # Each rank has an early and a late part of the queries, so that they meet half of the keys on average.
             queries //= layout.cp
             keys //= 2
+            is_causal = False
         query = Tensor((layout.microbatch, heads, queries, model.head_size))
         key = Tensor((layout.microbatch, kv_heads, keys, model.head_size))
         value = Tensor((layout.microbatch, kv_heads, keys, model.value_size))
@@ -228,7 +249,7 @@ class Functions:
         if self.training.attention == "math":
             self._unfused_attention(query, key, value, saved)
         else:
-            forward, backward = fused_attention(self.training.attention, query, key, value, is_causal=queries == keys)
+            forward, backward = fused_attention(self.training.attention, query, key, value, is_causal)
             self.add([forward], [backward], saved, scratch=2 * saved)
             self._keep_result(output)
         if self._is_megatron:  # its selective recomputation is of attention alone
@@ -293,7 +314,8 @@ class Functions:
         if exchange := self.exchange("all_to_all", routed, groups.EXPERT):
             sort = self.fused("sort_chunks", [routed], [routed])
             self.add([*exchange, sort], [sort, *exchange], scratch=3 * routed.bytes)
-            self._keep_result(routed, [sort])
+            if self.training.is_compiled:
+                self._keep_result(routed, [sort])
 
     def grouped_linear(self, x: Tensor, outputs: int, experts: int, shares_input: bool = False) -> None:
         dtype = self.training.dtype
@@ -313,19 +335,24 @@ class Functions:
     def combine(self, routed: Tensor, x: Tensor) -> None:
         """Bring the experts' results back, and add them up with their weights."""
         self._to_other_experts(routed)
-        forward = self.fused("unpermute", [routed], [x])
-        backward = self.fused("unpermute_backward", [x, routed], [routed])
-        self.add([forward], [backward], saved=routed.bytes, scratch=routed.bytes)
+        if not self._is_eager:
+            forward = [self.fused("unpermute", [routed], [x])]
+            backward = [self.fused("unpermute_backward", [x, routed], [routed])]
+            self.add(forward, backward, saved=routed.bytes, scratch=routed.bytes)
+            return
+        wide = routed.to("float32")
+        widen = pointwise("aten::_to_copy", [routed], [wide])
+        weigh = pointwise("aten::mul", [wide], [wide], is_strided=True)
+        narrow = pointwise("aten::_to_copy", [wide], [routed])
+        weights_gradient = [pointwise("aten::mul", [wide, wide], [wide]), pointwise("aten::sum", [wide], [])]
+        forward = [widen, weigh, narrow, pointwise("aten::scatter_add", [routed, x], [x])]
+        backward = [pointwise("aten::gather", [routed], [routed]), widen, weigh, *weights_gradient, narrow]
+        self.add(forward, backward, saved=wide.bytes, scratch=3 * wide.bytes)
 
 
 def exchanges_heads(training: Training, layout: Layout) -> bool:
     """Tell whether context parallelism goes by all-to-all. Otherwise each rank gathers all keys and values."""
     return training.is_megatron and layout.cp > 1 and training.model.kv_heads % (layout.tp * layout.cp) == 0
-
-
-def _around(product: Operator, scatter: list[Operator], overlaps: bool) -> list[Operator]:
-    """An overlapped reduce-scatter sends each part of the product as soon as that is ready."""
-    return [*scatter, product] if overlaps else [product, *scatter]
 
 
 def _alone(operator: Operator) -> Operator:

@@ -61,12 +61,13 @@ def layouts_of(
     """Yield the layouts that the framework accepts. An axis that was not given gets all its likely values."""
     model = training.model
     sizes = _divisors(training.ranks)
+    saves_nothing_selectively = training.is_megatron and training.attention != "math"  # fused attention keeps no scores
     likely: dict[str, Sequence[Any]] = {
         "tp": [tp for tp in sizes if tp <= min(gpus_per_node, _WIDEST_TP)],
         "pp": [pp for pp in sizes if pp <= model.layers],
         "cp": [cp for cp in sizes if cp == 1 or training.sequence // cp >= _SHORTEST_CP_SHARD],
         "ep": sizes if model.experts else [1],
-        "recompute": ("none", "selective", "full"),
+        "recompute": ("none", "full") if saves_nothing_selectively else ("none", "selective", "full"),
     }
     axes = likely | dict(given)
     for tp, pp, cp, ep in product(axes["tp"], axes["pp"], axes["cp"], axes["ep"]):

@@ -94,7 +94,8 @@ class ShardedModel:
         early = saved + max(scratch.get(HEAD, 0), in_layers - freed_first)
         late = max(in_layers, scratch.get(EMBEDDING, 0))
         # What one kind of block frees is of the wrong sizes for another, and stays in the allocator's cache.
-        reserved = sum(parts.values()) + saved + sum(scratch.values())
+        of_vocabulary = max(scratch.get(HEAD, 0), scratch.get(EMBEDDING, 0))
+        reserved = sum(parts.values()) + saved + in_layers + of_vocabulary
 
         # FSDP makes the gradients during backward, as the activations go.
         has_gradients_early = self.training.is_megatron or self.layout.microbatches > 1
@@ -119,7 +120,9 @@ class ShardedModel:
         """A block's whole weights and gradients, the next block's weights, and the float32 input of the reduction."""
         if self.training.is_megatron:
             return 0
-        bytes_each = 2 if self.layout.pp > 1 else 2 + 2 + 2 + 4
+        bytes_each = 2 + 2 + 2 + 4
+        if self.layout.pp > 1 or block.kind == HEAD:  # all but one of them are counted elsewhere
+            bytes_each = 2
         return bytes_each * (block.parameters + block.expert_parameters)
 
 

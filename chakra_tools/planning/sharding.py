@@ -51,6 +51,7 @@ def gather(parameters: Parameters, training: Training, layout: Layout) -> Transf
         if not training.is_megatron:
             kernels.append(pointwise("aten::_foreach_copy_", [shard.to("float32")], [shard]))
             if size > 1:
+                kernels.append(pointwise("fsdp::all_gather_copy_in", [shard], [shard]))
                 kernels.append(pointwise("fsdp::split_with_sizes_copy", [whole], [whole]))
     return Transfer(tuple(exchanges), tuple(kernels))
 

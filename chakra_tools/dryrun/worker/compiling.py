@@ -41,6 +41,18 @@ def _compiled(log: Log, launcher: Launcher, graph: Any, inputs: Any) -> Any:
     return backend(graph, inputs)
 
 
+class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
+    """A backward graph also holds the forward nodes that it computes again."""
+
+    def __init__(self, graph: Any, log: Log) -> None:
+        super().__init__(graph)
+        self._log = log
+
+    def run_node(self, node: Any) -> Any:
+        self._log.runs_forward_node = node.meta.get("partitioner_tag") == "is_forward"
+        return super().run_node(node)
+
+
 def _runner(log: Log, launcher: Launcher, graph: Any, _: Any) -> Callable[[list[Any]], Any]:
     def run(inputs: list[Any]) -> Any:
         """It empties `inputs`, so that backward frees each saved tensor after its last use."""
@@ -49,13 +61,14 @@ def _runner(log: Log, launcher: Launcher, graph: Any, _: Any) -> Callable[[list[
         log.launcher = launcher
         log.fusion = FusedKernel(log.storages)
         try:
-            interpreter = torch.fx.Interpreter(graph)
+            interpreter = _Interpreter(graph, log)
             interpreter.extra_traceback = False
             return interpreter.boxed_run(inputs)
         finally:
             log.end_fused_kernel()
             log.count_views()
             log.launcher, log.fusion = outer
+            log.runs_forward_node = False
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run

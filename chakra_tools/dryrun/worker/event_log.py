@@ -55,6 +55,7 @@ class Log:
         self.new_stream()
         self.launcher: Launcher = "eager"
         self.fusion: FusedKernel | None = None  # within compiled code, the kernel that is being made
+        self.runs_forward_node = False  # of a compiled graph
         self.modules: list[str] = []
         self.sites: dict[tuple[str, str], int] = {("", ""): 0}
         self.free_operators = 0
@@ -115,7 +116,7 @@ class Log:
         event.launcher = self.launcher
         if (node := torch._C._current_autograd_node()) is not None:
             event.site = self._site_of_sequence.get(node._sequence_nr(), 0)
-            event.is_recomputed = torch.is_grad_enabled()  # backward's own operators run without it
+            event.is_recomputed = self.runs_forward_node or torch.is_grad_enabled()  # backward itself runs without
         else:
             event.site, event.sequence = self.note_site()
         return event

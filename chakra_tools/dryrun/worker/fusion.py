@@ -28,6 +28,7 @@ class FusedKernel:
         self._read_bytes: dict[tuple[int, int], int] = {}  # by storage and offset
         self._written_bytes: dict[tuple[int, int], int] = {}
         self._made: dict[Life, weakref.ref[Any]] = {}
+        self._left_empty: set[Life] = set()
         self._dtype = ""
 
     def add(self, call: Call, outputs: list[torch.Tensor]) -> None:
@@ -35,9 +36,13 @@ class FusedKernel:
         self.names[call.traits.name.partition("::")[2].strip("_")] = None
         touches_some_rows = is_sparse(call.traits.name) and outputs
         written = call.written()
-        for tensor in call.inputs if call.traits.reads_values else ():
+        inputs = call.inputs if call.traits.reads_values else []
+        if call.traits.name == "aten::copy":  # its first argument gives only the shape
+            inputs = inputs[1:]
+        for tensor in inputs:
             life = life_of(tensor)
             if life in self._made:
+                self._left_empty.discard(life)
                 continue
             self.inputs.append(tensor)
             is_written = any(tensor is other for other in written)
@@ -51,6 +56,8 @@ class FusedKernel:
         for tensor in outputs:
             if life_of(tensor) not in own:
                 self._made[life_of(tensor)] = weakref.ref(tensor.untyped_storage())
+                if call.traits.launches_nothing:
+                    self._left_empty.add(life_of(tensor))
             if tensor.is_floating_point():
                 self._dtype = str(tensor.dtype).removeprefix("torch.")
 
@@ -67,7 +74,7 @@ class FusedKernel:
         for life, reference in self._made.items():
             if (storage := reference()) is not None:
                 self.storages.resize(life, storage.nbytes())
-                size += storage.nbytes()
+                size += 0 if life in self._left_empty else storage.nbytes()
                 results += 1
         return OperatorInfo(
             name="_".join(["triton_poi_fused", *list(self.names)[:_NAMES_SHOWN]]),
