@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := out/demo
 SAMPLE := sample_traces/synthetic-gpu
 
-.PHONY: demo test lint torch test-newest-torch test-frameworks bench bench-commands bench-prediction bench-hardware bench-dry-run fuzz schema
+.PHONY: demo test lint torch test-newest-torch test-frameworks bench bench-commands bench-prediction bench-hardware bench-dry-run bench-plan fuzz schema
 
 demo: $(VENV)/.product
 	@echo "1. The traces of a synthetic job on 8 GPUs become graphs. Would ASTRA-sim trip on them?"
@@ -69,6 +69,10 @@ bench-hardware: $(VENV)/.pandas
 bench-dry-run: torch $(VENV)/.pandas
 	$(BIN)/python -m pip install -q psutil
 	$(BIN)/python -m benchmarks.dry_runs
+
+bench-plan: torch $(VENV)/.pandas test-frameworks
+	$(BIN)/python -m benchmarks.plans
+	$(NEWEST)/bin/python -m benchmarks.torchtitan_runs
 
 FUZZ_SECONDS ?= 120
 fuzz: $(VENV)/.product

@@ -7,6 +7,7 @@ from helpers import NASTY, SAMPLES, Trace
 from hypothesis import HealthCheck, settings
 
 from chakra_tools import convert_job
+from chakra_tools.hardware import collective_time
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +20,22 @@ def _collector_back_on():
     """Commands turn it off for good."""
     yield
     gc.enable()
+
+
+@pytest.fixture
+def paper_network(monkeypatch):
+    """Round figures in place of the fitted ones. A large message's hop between nodes takes 2.8 times the latency."""
+    attained = collective_time.BetweenNodes(
+        nic_share=0.95,
+        link_share=0.75,
+        ring_relay_us=0,
+        tree_relay_us=0,
+        all_to_all_share=0.95,
+        all_to_all_peer_us=2,
+        send_gb_per_s=190,
+        source="",
+    )
+    monkeypatch.setattr(collective_time, "between_nodes", lambda: attained)
 
 
 @pytest.fixture

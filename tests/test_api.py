@@ -185,7 +185,7 @@ def test_imports_point_one_way():
         assert imports[package] <= set(order[: position + 1]), package
 
 
-@pytest.mark.parametrize("package", ["predict", "edits", "plan", "analysis", "dryrun"])
+@pytest.mark.parametrize("package", ["predict", "edits", "planning", "analysis", "dryrun"])
 def test_prediction_imports_nothing_of_conversion(package):
     imports = imports_by_package()
     reached = {package}

@@ -8,6 +8,7 @@ from helpers import ROOT, Trace, chakra, chakra_json, dry_run, gpu_file, loaded,
 
 import chakra_tools
 from chakra_tools import check_job, load
+from chakra_tools.hardware.collective_time import between_nodes
 
 pytest.importorskip("torch")
 LLAMA, SIDE = ROOT / "examples" / "llama.py", 8192
@@ -36,11 +37,14 @@ def test_small_kernels_take_the_hosts_ten_microseconds_each(tmp_path, gpu):
     assert result["step_us"] == pytest.approx(5000, rel=0.01) and result["doubts"][0]["cause"] == "host_model"
 
 
-@pytest.mark.parametrize(("is_async", "expected"), [(True, 1), (False, 2)])
+@pytest.mark.parametrize(("is_async", "expected"), [(True, 100 / 84), (False, 2)])
 def test_an_asynchronous_collective_hides_behind_compute(tmp_path, gpu, is_async, expected):
+    """Side by side, both are slower by the 16 of the 100 SMs that NCCL holds."""
     step = f"work = torch.distributed.all_reduce(y, async_op={is_async})\nx @ x\nwork and work.wait()"
     path = training_script(tmp_path, step, f"torch.distributed.init_process_group('nccl')\n{SQUARE}\ny = x.clone()")
-    as_long = 2 * SIDE**2 / PRODUCT_US / 1000 / 0.95  # GB/s; each of two ranks sends the tensor once
+    as_long = (
+        2 * SIDE**2 / PRODUCT_US / 1000 / between_nodes().nic_share
+    )  # GB/s; each of two ranks sends the tensor once
     result = dry_run(gpu, "--ranks=2", "--gpus-per-node=1", f"--inter-node-bandwidth={as_long}", path)
     assert result["step_us"] == pytest.approx(expected * PRODUCT_US, rel=0.01)
 

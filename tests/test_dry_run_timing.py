@@ -13,9 +13,11 @@ from chakra_tools import ChakraError, WhatIf
 from chakra_tools.dryrun.launcher import Recording
 from chakra_tools.dryrun.prediction import DryRunPrediction, timer_for
 from chakra_tools.dryrun.program import NO_EVENT, Collective, Event, OperatorInfo, Program, Script
+from chakra_tools.hardware.training_rates import training_rates
 from chakra_tools.notes import Notes
 from chakra_tools.records import Group, Memory, Signature
 
+pytestmark = pytest.mark.usefixtures("paper_network")
 TYPES = {"bfloat16": "c10::BFloat16", "float32": "float", "float64": "double"}
 RATES = {"bfloat16": 100, "tf32": 50, "float32": 10}
 
@@ -121,17 +123,51 @@ def test_batched_float32_matmuls_have_wider_tiles_on_ampere(predict, capability,
     assert predict(rank, gpu={"capability": capability}).step_us == close(us)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
-    ("capability", "is_causal", "us"),
-    [("8.0", False, 1400), ("8.0", True, 700), ("9.0", False, 2400), ("9.0", True, 1200)],
+    ("capability", "backend", "architecture", "table", "factor"),
+    [
+        ("8.0", "flash", "ampere", "flash", 1),
+        ("8.0", "cudnn", "ampere", "flash", 1),  # which has no table of cuDNN
+        ("9.0", "cudnn", "hopper", "cudnn", 1),
+        ("10.0", "flash", "blackwell", "flash", 1),
+        ("10.0", "efficient", "blackwell", "flash", 0.5),
+    ],
 )
-def test_causal_attention_takes_half_as_long(predict, capability, is_causal, us):
-    """Two products of 2 x 210 x 1000 x 1000 x 100 FLOPs, at 60% or 35% of 100 TFLOP/s."""
-    shape = (10, 21, 1000, 100)
-    rank = Rank().op("aten::_scaled_dot_product_flash_attention", shape, shape, shape, values=(0.0, is_causal))
+def test_attention_runs_at_its_backends_share(predict, capability, backend, architecture, table, factor, is_causal):
+    """Each of 100,000 queries has two products of 2 x 128 FLOPs for each key that it sees, and for its start."""
+    shape = (10, 10, 1000, 128)
+    values = (0.0, is_causal) if backend == "flash" else (False, False, 0.0, is_causal)
+    rank = Rank().op(f"aten::_scaled_dot_product_{backend}_attention", shape, shape, shape, values=values)
     figures = predict(rank, gpu={"capability": capability})
-    assert figures.step_us == close(us)
-    assert figures.flops == {"bfloat16": pytest.approx(42e9 if is_causal else 84e9, rel=2e-3)}
+    keys_seen = 500 if is_causal else 1000
+    rates = training_rates().forward
+    flops_per_us = 75e6 * rates.shares[architecture][table] * factor
+    assert figures.step_us == pytest.approx(100_000 * 512 * (keys_seen + rates.startup_keys) / flops_per_us, rel=2e-3)
+    assert figures.flops == {"bfloat16": pytest.approx(100_000 * 512 * keys_seen, rel=2e-3)}
+
+
+def test_training_sustains_less_than_a_benchmark(predict):
+    assert predict(Rank().matmul(), gpu={"sustained": 0.8}).step_us == close(1638.4 / 0.8)
+    assert predict(Rank().matmul(dtype="float32"), gpu={"sustained": 0.8}).step_us == close(16_384 + 4.5 * 128)
+
+
+def test_a_job_keeps_the_pace_of_its_slowest_gpu(predict):
+    """The greatest of 1,000 normal draws lies 3.24 deviations above the mean."""
+    gpu = {"speed_spread": 0.01}
+    assert predict(Rank().streams(1000), gpu=gpu).step_us == close(1000)
+    assert predict(Rank().streams(1000), representatives=[0] * 1000, gpu=gpu).step_us == pytest.approx(1032.4, abs=0.2)
+
+
+def test_mfu_leaves_out_what_is_recomputed(predict):
+    """The matmuls attain three quarters of the peak, and one of the three is run again."""
+    assert predict(Rank().matmul().matmul().matmul(event={"is_recomputed": True})).mfu == pytest.approx(0.75 * 2 / 3)
+
+
+def test_tokens_are_those_that_the_largest_table_is_asked_for(predict):
+    rank = Rank().op("aten::embedding", (50_000, 64), (4, 500)).op("aten::embedding", (500, 64), (500,)).streams(1000)
+    assert predict(rank).tokens_per_s_per_gpu == pytest.approx(2000 / 1e-3, rel=1e-3)
+    assert predict(Rank().streams(1000)).tokens_per_s_per_gpu is None
 
 
 @pytest.mark.parametrize(
@@ -179,7 +215,7 @@ TWO_NODES = {"gpus_per_node": 1, "inter_node_bandwidth": 10}  # a card moves 9,5
 
 @pytest.mark.parametrize(
     ("kind", "us"),
-    [("all_reduce", 10_000 + 2 * 5), ("all_gather", 10_000 + 5), ("reduce_scatter", 5000 + 5), ("all_to_all", 5005.6)],
+    [("all_reduce", 10_000 + 2 * 14), ("all_gather", 10_000 + 14), ("reduce_scatter", 5000 + 14), ("all_to_all", 5007)],
 )
 def test_a_collective_between_nodes_takes_its_time_on_the_cards(predict, kind, us):
     assert predict(*pair(lambda rank: rank.collective(kind, 95_000_000)), **TWO_NODES).step_us == close(us)
@@ -194,32 +230,38 @@ def test_collectives_on_two_streams_share_the_link(predict):
 
 def test_a_collective_waits_for_its_slowest_member(predict):
     ranks = pair(lambda rank: rank.streams(1000 + 2000 * rank.rank).collective("all_reduce", 95_000_000))
-    assert predict(*ranks, **TWO_NODES).step_us == close(3000 + 10_010)
+    assert predict(*ranks, **TWO_NODES).step_us == close(3000 + 10_028)
+
+
+def test_a_collective_and_a_kernel_slow_each_other_while_both_run(predict):
+    """NCCL holds 16 of the 100 SMs. The kernel of 4,200 takes 5,000, and costs the collective the same 800."""
+    ranks = pair(lambda rank: rank.collective("all_reduce", 95_000_000, stream=1).streams(4200).sync(0))
+    assert predict(*ranks, **TWO_NODES).step_us == pytest.approx(3 + 34 + 10_028 + 800 + 10, abs=10)
 
 
 def test_the_range_adds_up_what_each_cause_can_cost(predict):
-    """Kernels of 6,000 may be 20% off, a collective of 10,010 35%, and the whole step of 16,010 another 20%."""
+    """Kernels of 6,000 may be 7% off, a collective of 10,028 35%, and the whole step of 16,028 another 6%."""
     figures = predict(*pair(lambda rank: rank.streams(6000).collective("all_reduce", 95_000_000)), **TWO_NODES)
     extremes = {doubt.cause: [doubt.low_us, doubt.high_us] for doubt in figures.doubts}
     assert list(extremes) == ["network_model", "interference", "kernel_model"]
-    assert extremes["kernel_model"] == close([15_010, 17_210])
-    assert extremes["network_model"] == close([13_414.8, 19_513.5])
-    assert extremes["interference"] == close([16_010, 19_212])
-    assert figures.step_range_us == close([15_010 * 13_414.81 / 16_010, 16_010 + 1200 + 3503.5 + 3202])
+    assert extremes["kernel_model"] == close([15_635.48, 16_448])
+    assert extremes["network_model"] == close([13_428.15, 19_537.8])
+    assert extremes["interference"] == close([16_028, 16_989.68])
+    assert figures.step_range_us == close([15_635.48 * 13_428.15 / 16_028, 16_028 + 420 + 3509.8 + 961.68])
 
 
 def test_a_bandwidth_that_nobody_gave_may_be_a_quarter_or_twice(predict):
     """At the guess of 50 GB/s, 95 MB take 2,000."""
     figures = predict(*pair(lambda rank: rank.collective("all_reduce", 95_000_000)), gpus_per_node=1)
     assert "inter_node_bandwidth" in keys(figures.notes)
-    assert (figures.doubts[0].cause, figures.doubts[0].low_us, figures.doubts[0].high_us) == ("bandwidth", 1005, 8040)
+    assert (figures.doubts[0].cause, figures.doubts[0].low_us, figures.doubts[0].high_us) == ("bandwidth", 1014, 8112)
 
 
 def test_a_rank_stands_for_the_one_whose_group_spans_the_most_nodes(predict):
     """In nodes of three, ranks 0 and 1 share a node, and ranks 2 and 3 do not."""
     rank = Rank(groups=[(0, 1), (2, 3)]).matmul().collective("all_reduce", 95_000_000)
     figures = predict(rank, representatives=[0] * 4, gpus_per_node=3, inter_node_bandwidth=10)
-    assert figures.step_us == close(1638.4 + 10_010)
+    assert figures.step_us == close(1638.4 + 10_028)
     assert figures.flops == {"bfloat16": 4 * 122.88e9}
 
 
@@ -229,7 +271,7 @@ def test_a_send_crosses_nodes_if_any_pipeline_s_does(predict):
     sender = Rank(0, world).collective("send", 95_000_000, peer=1, local_peer=1)
     receiver = Rank(1, world).collective("recv", 95_000_000, peer=0, local_peer=0)
     figures = predict(sender, receiver, representatives=[0, 1, 0, 1], gpus_per_node=3, inter_node_bandwidth=10)
-    assert figures.step_us == close(10_005)
+    assert figures.step_us == close(9500 + 500 + 5)
 
 
 def test_a_group_of_one_sends_nothing(predict):
@@ -252,7 +294,7 @@ def test_an_operator_with_unknown_flops_is_warned_of_and_widens_the_range(predic
     figures = predict(Rank().streams(3000).op("mine::fused", (8,), size=10**9))
     assert "flops_unknown" in keys(figures.notes)
     assert figures.timed_by == pytest.approx({"modelled": 0.75, "unknown": 0.25}, abs=1e-4)
-    assert figures.step_range_us[1] == close(4000 * (1 + 0.75 * 0.2 + 0.25))
+    assert figures.step_range_us[1] == close(4000 * (1 + 0.75 * 0.07 + 0.25))
 
 
 @pytest.fixture

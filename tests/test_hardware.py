@@ -10,6 +10,7 @@ from chakra_tools import ChakraError, Cluster, WhatIf, check_job, load
 from chakra_tools.hardware.collective_time import Network, Placement, collective_time
 from sample_traces.generator import Job
 
+pytestmark = pytest.mark.usefixtures("paper_network")
 A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB", "numSms": 108, "computeMajor": 8, "computeMinor": 0}
 MB = 250_000  # floats
 
@@ -95,21 +96,64 @@ def test_a_printed_gpu_is_a_gpu_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size", "placement", "on_a_card", "hops"),
+    ("kind", "size", "placement", "wire_us", "hops"),
     [
-        ("all_reduce", 8e9, Placement(16, 2, 8), 1e9, 2),  # an eighth on each card, half of it there and back
-        ("all_gather", 1e9, Placement(4, 4, 1), 3e9, 3),
-        ("reduce_scatter", 4e9, Placement(4, 4, 1), 3e9, 3),
-        ("all_to_all", 1e9, Placement(4, 4, 1), 0.75e9, 1),
-        ("send", 1e9, Placement(2, 2, 1), 1e9, 1),
+        ("all_reduce", 8e9, Placement(16, 2, 8), 1e9 / 9500, 2 * 2.8),  # an eighth on each card; half goes each way
+        ("all_gather", 1e9, Placement(4, 4, 1), 3e9 / 9500, 3 * 2.8),
+        ("reduce_scatter", 4e9, Placement(4, 4, 1), 3e9 / 9500, 3 * 2.8),
+        ("all_to_all", 1e9, Placement(4, 4, 1), 0.75e9 / 9500 + 3 * 2, 1),
+        ("send", 1e9, Placement(2, 2, 1), 1e9 / 10_000 + 1e9 / 190_000, 1),  # it is staged, and then sent
     ],
 )
-def test_between_nodes_bandwidth_and_latency_count_apart(kind, size, placement, on_a_card, hops):
+def test_between_nodes_bandwidth_and_latency_count_apart(kind, size, placement, wire_us, hops):
     near, far = (
         collective_time(Network("a100", 8, 300, 10, latency), kind, size, placement).total() for latency in (0, 100)
     )
-    assert near == pytest.approx(on_a_card / 9500, rel=1e-4)
+    assert near == pytest.approx(wire_us, rel=5e-4)
     assert far - near == pytest.approx(100 * hops, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "latency_us"),
+    [
+        ("reduce_scatter", 8, 15 * 2.7 + 112 * 0.6),  # a ring of 15 hops between nodes and 112 within them, by LL
+        ("reduce_scatter", 5e7, 15 * 4 + 112 * 1.9),  # by LL128
+        ("reduce_scatter", 5e9, 15 * 14 + 112 * 3.4),  # by the simple protocol
+        ("all_reduce", 8, 2 * (4 * 5 + 7 * 0.6)),  # up and down a tree of 16 nodes, and a chain within each
+    ],
+)
+def test_nccl_chooses_its_protocol_and_algorithm_by_size(kind, size, latency_us):
+    time = collective_time(Network("h100", 8, 450, 50), kind, size, Placement(128, 16, 8))
+    assert time.latency == pytest.approx(latency_us)
+
+
+def test_a_ring_through_full_nodes_is_bound_by_the_links_within_them():
+    time = collective_time(Network("h100", 8, 450, 100), "reduce_scatter", 16e9, Placement(16, 2, 8))
+    assert time.total() == pytest.approx(15e9 / (450e3 * 0.75) + 14 + 14 * 3.4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"attained": 68}, "is 68, but it is a share"),
+        ({"sustained": 85}, "sustained is 85"),
+        ({"tflops": {"bfloat": 100}}, "the key 'bfloat'"),
+        ({"tflops": {"bf16": 100, "bfloat16": 200}}, "two figures for bfloat16"),
+        ({"link": "3 furlongs"}, "furlongs"),
+    ],
+)
+def test_a_gpu_file_that_would_give_a_wrong_step_is_refused(tmp_path, changes, cause):
+    (tmp_path / "mine.json").write_text(json.dumps(json.loads(chakra("gpus", "h200")) | changes))
+    message = chakra("gpus", tmp_path / "mine.json", status=1)
+    assert cause in message and "mine.json" in message
+
+
+def test_a_gpu_file_takes_the_usual_names_and_units(tmp_path):
+    fields = {"name": "mine", "sms": 1, "memory_gb": 8, "memory_bandwidth": "3TB/s", "link": "800Gb/s"}
+    (tmp_path / "mine.json").write_text(json.dumps(fields | {"tflops": {"BF16": 10, "fp8": 20}, "attained": 0.5}))
+    gpu = json.loads(chakra("gpus", tmp_path / "mine.json"))
+    assert (gpu["memory_bandwidth"], gpu["link"]) == (3000, 100)
+    assert (gpu["tflops"], gpu["attained"]) == ({"bfloat16": 10, "float8": 20}, {"bfloat16": 0.5, "float8": 0.5})
 
 
 def reducing(folder, ranks=(0, 1), world=2, groups=("0",), took=5000, devices=(A100,)):
@@ -127,7 +171,7 @@ def reducing(folder, ranks=(0, 1), world=2, groups=("0",), took=5000, devices=(A
 
 def test_a_call_that_leaves_its_node_takes_the_time_on_the_wire(tmp_path):
     job = reducing(tmp_path)
-    assert windows(job, gpus_per_node=1, inter_node_bandwidth="80Gb/s", inter_node_latency=7) == [100 + 100_014] * 2
+    assert windows(job, gpus_per_node=1, inter_node_bandwidth="80Gb/s", inter_node_latency=10) == [100 + 100_056] * 2
     assert windows(job, inter_node_bandwidth=10) == [5100] * 2
     assert "no_effect" in keys(job.replay(WhatIf(inter_node_bandwidth=10)).notes)
     assert windows(job, intra_node_bandwidth=150) == pytest.approx([100 + 10_000] * 2, rel=0.02)
@@ -140,17 +184,17 @@ def test_calls_on_one_link_share_it(tmp_path):
 
 
 def test_a_traced_network_between_nodes_is_read_off_its_calls(tmp_path):
-    """Sixteen ranks put 950 MB / 8 on each card, so 12,500 show 10 GB/s."""
-    job = reducing(tmp_path, ranks=(0,), world=16, took=12_510)
-    assert windows(job, inter_node_bandwidth=5) == pytest.approx([100 + 25_010], rel=0.002)
+    """Sixteen ranks put 950 MB / 8 on each card, so 12,500 and the hops' 76 show 10 GB/s."""
+    job = reducing(tmp_path, ranks=(0,), world=16, took=12_576)
+    assert windows(job, inter_node_bandwidth=5) == pytest.approx([100 + 25_076], rel=0.002)
 
 
 def test_a_cluster_file_gives_what_flags_do_and_flags_outrank_it(tmp_path):
     prefix, file = reducing(tmp_path).prefix, tmp_path / "cluster.json"
-    file.write_text('{"gpus_per_node": 1, "inter_node_bandwidth": "40Gb/s", "inter_node_latency": 7}', "utf-8-sig")
-    assert chakra_json("replay", prefix, "--cluster", file)["ranks"][0]["simulated_us"] == 200_114
+    file.write_text('{"gpus_per_node": 1, "inter_node_bandwidth": "40Gb/s", "inter_node_latency": 10}', "utf-8-sig")
+    assert chakra_json("replay", prefix, "--cluster", file)["ranks"][0]["simulated_us"] == 200_156
     result = chakra_json("replay", prefix, "--cluster", file, "--inter-node-bandwidth", 10)
-    assert result["ranks"][0]["simulated_us"] == 100_114
+    assert result["ranks"][0]["simulated_us"] == 100_156
     file.write_text('{"gpus_per_nod": 1}')
     assert "cluster.json is no cluster file" in chakra("replay", prefix, "--cluster", file, status=1)
     with pytest.raises(ChakraError, match="--ranks"):
@@ -161,9 +205,9 @@ def test_rank_zero_alone_scales_with_or_without_graphs(tmp_path):
     """2,048 nodes: a card carries 2 x 2047/2048 x 950 MB / 8, and a tree has 11 levels, up and down."""
     job, flags = reducing(tmp_path, ranks=(0,)), ("--inter-node-bandwidth", 10)
     (rank,) = chakra_json("scale", job.prefix, "--ranks", 16_384, *flags)["ranks"]
-    assert rank["simulated_us"] == pytest.approx(100 + 25_000 * 2047 / 2048 + 2 * 11 * 5, abs=0.1)
+    assert rank["simulated_us"] == pytest.approx(100 + 25_000 * 2047 / 2048 + 2 * (11 * 14 + 7 * 3.4), abs=0.1)
     result = chakra_json("scale", job.prefix, "--ranks", 16, *flags, "-o", tmp_path / "wide")
-    assert [rank["simulated_us"] for rank in result["ranks"]] == windows(load(tmp_path / "wide")) == [12_610] * 16
+    assert [rank["simulated_us"] for rank in result["ranks"]] == windows(load(tmp_path / "wide")) == [12_675.6] * 16
     assert check_job(tmp_path / "wide").ok and "wide.network.yml" in result["astra_sim_command"]
     assert "npus_count: [ 8, 2 ]\nbandwidth: [ 300.0, 10.0 ]" in (tmp_path / "wide.network.yml").read_text()
 
@@ -215,7 +259,7 @@ def test_a_sweep_gives_what_single_predictions_give(tmp_path):
     points = chakra_json("sweep", job.prefix, *flags, "-o", tmp_path / "sweep.csv")["points"]
     single = job.scale(16, WhatIf(gpu="h200", inter_node_bandwidth=10)).prediction
     assert (points[3]["step_us"], points[3]["step_range_us"]) == (single.step_us, single.step_range_us)
-    assert points[3]["scaling_efficiency"] == points[1]["step_us"] / single.step_us
+    assert points[3]["scaling_efficiency"] == pytest.approx(points[1]["step_us"] / single.step_us)
     assert points[2]["step_us"] - points[3]["step_us"] == pytest.approx(12_500)
     assert {point["limited_by"] for point in points} == {"communication"}
     rows = list(csv.DictReader((tmp_path / "sweep.csv").open()))

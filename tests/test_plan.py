@@ -289,7 +289,9 @@ class TestSearch:
 
     def test_it_needs_no_pytorch(self):
         command = "plan gpt2 --ranks 2 --batch 2 --sequence 1024 --gpu l4"
-        program = f"import sys; sys.modules['torch'] = None; from chakra_tools.cli.main import main; main({command.split()})"
+        program = (
+            f"import sys; sys.modules['torch'] = None; from chakra_tools.cli.main import main; main({command.split()})"
+        )
         done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
         assert done.returncode == 0 and "Fastest:" in done.stdout, done.stderr
 

@@ -5,6 +5,7 @@ import pytest
 from helpers import Trace, gpu_file, loaded, read_job, tensor
 
 from chakra_tools import WhatIf
+from chakra_tools.hardware.allocator import CachingAllocator
 from chakra_tools.hardware.collective_time import Network, Placement, collective_time
 from chakra_tools.hardware.profiler import Sample, overhead_from
 from chakra_tools.predict.step_range import StepEstimate
@@ -43,6 +44,52 @@ def test_a_pair_with_its_own_link_has_only_that_link():
 
 def test_with_one_rank_in_each_node_nothing_moves_within_a_node():
     assert within_node_us(1, GB, nodes=2) == within_node_us(2, 0)
+
+
+def test_a_ring_of_more_than_eight_in_a_node_carries_a_little_more_over_more_hops():
+    def time_us(ranks, size):
+        return collective_time(Network("b200", 72, 900, 50), "all_reduce", size, Placement(ranks, 1, ranks)).total()
+
+    assert time_us(64, 7 * GB) == pytest.approx(time_us(8, 7 * GB * (63 / 64) / (7 / 8)) + 2 * 56 * 0.6)
+
+
+def test_only_a_nodes_own_part_of_an_all_to_all_stays_within_it():
+    def within_us(size, placement):
+        return collective_time(Network("a100", 8, 300, 50), "all_to_all", size, placement).within
+
+    assert within_us(4 * GB, Placement(32, 4, 8)) == within_us(GB, Placement(8, 1, 8))
+
+
+class TestCachingAllocator:
+    MIB = 1 << 20
+
+    def reserved_mib(self, *requests, capacity=1 << 40):
+        """A request is a size in MiB with its stream, or the position of an earlier one to free."""
+        allocator = CachingAllocator(capacity * self.MIB)
+        blocks = {}
+        for position, request in enumerate(requests):
+            if isinstance(request, int):
+                allocator.free(blocks[request])
+            else:
+                blocks[position] = allocator.allocate(int(request[0] * self.MIB), request[1])
+        return allocator.peak_reserved / self.MIB
+
+    def test_segments_are_rounded_and_shared(self):
+        assert self.reserved_mib((0.5, 0), (0.5, 0), (1, 0)) == 2
+        assert self.reserved_mib((4, 0), (8, 0), (8, 0)) == 20
+        assert self.reserved_mib((33, 0)) == 34
+
+    def test_a_freed_block_serves_only_its_stream(self):
+        assert self.reserved_mib((100, 0), 0, (100, 0)) == 100
+        assert self.reserved_mib((100, 0), 0, (100, 1)) == 200
+
+    def test_neighbours_merge_but_segments_do_not(self):
+        assert self.reserved_mib((100, 0), 0, (30, 0), (30, 0), (40, 0), 2, 4, 3, (100, 0)) == 100
+        assert self.reserved_mib((50, 0), (50, 0), 0, 1, (100, 0)) == 200
+
+    def test_a_full_gpu_gives_back_only_unused_segments(self):
+        assert self.reserved_mib((50, 0), (50, 0), 0, 1, (100, 0), capacity=120) == 100
+        assert self.reserved_mib((100, 0), 0, (20, 0), (90, 0), capacity=120) == 190
 
 
 def test_a_step_of_no_time_has_no_range():
