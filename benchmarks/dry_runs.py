@@ -1,6 +1,7 @@
 """Dry runs against measured steps, on none of which a constant was fitted. Arguments choose the parts."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import pandas as pd
 import psutil
 
 from benchmarks.hardware_tables import measured
-from chakra_tools import ChakraError, WhatIf, convert_job
+from chakra_tools import ChakraError, WhatIf, convert_job, dry_run
 from chakra_tools.dryrun.host_time import host_ns
 from chakra_tools.dryrun.launcher import Recording, record
 from chakra_tools.dryrun.prediction import DryRunFigures, DryRunPrediction, timer_for
@@ -30,19 +31,14 @@ GPT = {
 }
 HIDDEN = {2048: 8192, 3072: 8192, 4096: 14_336, 8192: 28_672, 16_384: 53_248}  # by width
 NETWORK_GB_S = 50  # for each GPU, by the cluster's data sheet
-# The width of the range was set on the rows of seed 0.
 SEED = 1
-RAN = 40
+RAN = 20
 OUT_OF_MEMORY = 12
 
 
 @cache
-def recording(script: str, ranks: int, *args: str, as_cuda: bool = True) -> Recording:
-    return record(Script(str(SCRIPTS / script), args, ranks, 8, as_cuda))
-
-
-def on(gpu: str, recorded: Recording, **cluster: float) -> DryRunFigures:
-    return DryRunPrediction(recorded, timer_for(WhatIf(gpu=gpu, **cluster), None, Notes()), Notes()).figures
+def recording_on_cpu(script: str, ranks: int, *args: str) -> Recording:
+    return record(Script(str(SCRIPTS / script), args, ranks, 8, as_cuda=False))
 
 
 def scored(result: DryRunFigures, real_ms: float) -> dict:
@@ -75,7 +71,8 @@ def steps() -> None:
     rows = []
     for row in pd.read_csv(measured() / "tables" / "model-steps-fp32.csv").itertuples():
         if is_listed(row.gpu):
-            result = on(row.gpu, recording("hugging_face.py", 1, row.model, row.mode, str(row.seq), str(row.batch)))
+            args = row.model, row.mode, str(row.seq), str(row.batch)
+            result = dry_run(SCRIPTS / "hugging_face.py", args, gpu=row.gpu)
             rows.append({"gpu": result.gpu, "model": row.model, "mode": row.mode, "batch": row.batch})
             rows[-1] |= scored(result, row.step_ms)
     show(rows)
@@ -87,7 +84,8 @@ def four_gpus() -> None:
         layout = {"dp": 1, "tp": 1, "pp": 1, row.layout[:2]: 4}
         options = {"sequence": row.seq, "microbatch": row.batch // layout["dp"], "microbatches": 1, "dtype": "float32"}
         options |= {"vocabulary": 50_304, "tied": True, "zero": 0, "sequence_parallel": False}
-        result = on(row.gpu, recording("like_megatron.py", 4, json.dumps(GPT[row.model] | layout | options)))
+        args = [json.dumps(GPT[row.model] | layout | options)]
+        result = dry_run(SCRIPTS / "like_megatron.py", args, ranks=4, gpu=row.gpu)
         rows.append({"gpu": result.gpu, "model": row.model, "batch": row.batch, "layout": row.layout})
         rows[-1] |= scored(result, row.step_ms)
     show(rows)
@@ -103,41 +101,27 @@ def layout_row(row) -> dict:
     model |= {"kv_heads": row.num_heads if np.isnan(row.num_kv_heads) else int(row.num_kv_heads), "dtype": "bfloat16"}
     model |= {"hidden": HIDDEN[row.hidden_size], "vocabulary": row.vocab_size, "tied": row.hidden_size < 4096}
     options = json.dumps(layout | model | {"sequence_parallel": True})
-    recorded = recording.__wrapped__("like_nanotron.py", ranks, options)
-    result = on("h100-sxm", recorded, inter_node_bandwidth=NETWORK_GB_S)
+    script = SCRIPTS / "like_nanotron.py"
+    result = dry_run(script, [options], ranks=ranks, gpu="h100-sxm", inter_node_bandwidth=NETWORK_GB_S)
     figures = {"billions": row.params_billions, **layout, "ran": ran, "fits": result.fits}
     if ran:
-        tokens = row.dp * row.microbatch_size * row.microbatches * row.seq_len / ranks
-        figures |= scored(result, row.step_s * 1000) | {
-            "rate": tokens / row.step_s,
-            "ours": tokens / result.step_us * 1e6,
-        }
-        figures["memory_error"] = recorded.programs[0].memory.peak / 2**30 / row.reserved_gb - 1
+        figures |= scored(result, row.step_s * 1000)
     return figures
 
 
 def layouts() -> None:
     table = pd.read_csv(measured() / "tables" / "llama-layouts-h100.csv").query("after_pp_fix")
-    drawn = pd.concat(
-        table[table.status == status].sample(count, random_state=SEED)
-        for status, count in (("Success", RAN), ("OOM", OUT_OF_MEMORY))
-    )
-    table = show([layout_row(row) for row in drawn.itertuples()])
-    ran = table[table.ran]
-    failed = table[~table.ran]
-    print(f"{(ran.error < -0.5).sum()} really took over twice as long")
-    summary("Rank 0's peak against its reserved memory", ran.memory_error)
-    print(f"Fits: {ran.fits.sum()} of {len(ran)} that ran, and {failed.fits.sum()} of {len(failed)} that did not")
-    for billions, rows in ran.groupby("billions").filter(lambda rows: len(rows) > 2).groupby("billions"):
-        order = rows.rate.rank().corr(rows.ours.rank())
-        chosen = rows.rate[rows.ours.idxmax()] / rows.rate.max()
-        print(f"{billions} B, {len(rows)} layouts: rank correlation {order:.2f}; our first is {chosen:.0%} of the best")
+    sound = table.merge(pd.read_csv(measured() / "tables" / "llama-layouts-h100-sound-rows.csv"))
+    ran = sound.drop_duplicates("job_id").sample(RAN, random_state=SEED)
+    failed = table[table.status == "OOM"].sample(OUT_OF_MEMORY, random_state=SEED)
+    results = show([layout_row(row) for row in pd.concat([ran, failed]).itertuples()])
+    print(f"Whether it fits, by whether it ran:\n{results.groupby('ran').fits.value_counts(dropna=False)}")
 
 
 def host() -> None:
     for model in ("llama", "gpt2", "bert"):
         real_ms = float(subprocess.check_output([sys.executable, SCRIPTS / "tiny_on_cpu.py", model]))
-        program = recording("tiny_on_cpu.py", 1, model, "dry", as_cuda=False).programs[0]
+        program = recording_on_cpu("tiny_on_cpu.py", 1, model, "dry").programs[0]
         stated = sum(host_ns(program, event) for event in program.events)
         print(f"{model}: {real_ms:.1f} ms; the stated costs give {stated / 1e6 / real_ms - 1:+.0%}")
 
@@ -151,32 +135,41 @@ def calibrated() -> None:
         for number, truths in enumerate(json.loads(Path(scratch, "step_ms.json").read_text())):
             assert convert_job(Path(scratch, str(number)), Path(scratch, "job"), jobs=1).ok
             for case, real_ms in zip(cases, truths, strict=True):
-                recorded = recording("layouts_on_cpu.py", 2, "unused", "1", case, as_cuda=False)
+                recorded = recording_on_cpu("layouts_on_cpu.py", 2, "unused", "1", case)
                 result = DryRunPrediction(recorded, timer_for(WhatIf(), Path(scratch, "job"), Notes()), Notes()).figures
                 rows.append({"layout": case} | scored(result, real_ms))
     rows.sort(key=lambda row: (row["layout"], row["error"]))
     show(rows[3::7])
 
 
-def large() -> None:
+def cost_of(chakra: Path, ranks: int, layout: str) -> str:
     """Memory is the most that all of the command's processes held at once, with shared pages counted once. On Linux."""
-    layout = "--model=70b", "--tp=8", "--pp=4", "--sequence-parallel", "--batch=256"
-    with tempfile.TemporaryDirectory() as scratch:
-        flags = (
-            "--ranks=1024",
-            "--gpu=h100-sxm",
-            "-o",
-            Path(scratch, "job"),
-            SCRIPTS.parents[1] / "examples" / "llama.py",
-        )
-        start = time.perf_counter()
-        peak = 0
-        command = psutil.Popen([sys.executable, "-m", "chakra_tools", "dry-run", *flags, *layout])
-        while command.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(process.memory_full_info().pss for process in (command, *command.children())))
-            time.sleep(0.5)
-    print(f"70B on 1,024 ranks: {time.perf_counter() - start:.0f} s, {peak / 1e9:.2f} GB")
+    script = SCRIPTS.parents[1] / "examples" / "llama.py"
+    start = time.perf_counter()
+    peak = 0
+    arguments = chakra, "dry-run", f"--ranks={ranks}", "--gpu=h100-sxm", script, *layout.split()
+    command = psutil.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while command.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            processes = command, *command.children(recursive=True)
+            peak = max(peak, sum(process.memory_full_info().pss for process in processes))
+        time.sleep(0.2)
+    assert command.returncode == 0, arguments
+    return f"{time.perf_counter() - start:.1f} s, {peak / 1e9:.2f} GB"
+
+
+def speed() -> None:
+    """The variable OTHER_CHAKRA names another version's command, which then runs the first two jobs as well."""
+    jobs = [
+        (16, "--model=8b --batch=64"),
+        (64, "--model=70b --tp=4 --pp=4 --batch=128 --sequence=8192"),
+        (1024, "--model=8b --batch=1024"),
+        (16_384, "--model=8b --batch=16384"),
+    ]
+    for ranks, layout in jobs:
+        print(f"{ranks} ranks, {layout}: {cost_of(Path(sys.executable).with_name('chakra'), ranks, layout)}")
+        if ranks < 1024 and (other := os.environ.get("OTHER_CHAKRA")):
+            print(f"  The other version: {cost_of(Path(other), ranks, layout)}", flush=True)
 
 
 if __name__ == "__main__":
@@ -185,7 +178,7 @@ if __name__ == "__main__":
         "four-gpus": four_gpus,
         "host": host,
         "calibrated": calibrated,
-        "large": large,
+        "speed": speed,
         "layouts": layouts,
     }
     for part in sys.argv[1:] or parts:

@@ -25,8 +25,8 @@ def show(browser, tmp_path):
     """Runs a command that writes a page, and opens that. No page may fail or load anything."""
     trouble, pages = [], []
 
-    def shown(*command, width=1200, theme="light"):
-        chakra(*command, "-o", tmp_path / "page.html")
+    def shown(*command, width=1200, theme="light", flag="-o"):
+        chakra(*command, flag, tmp_path / "page.html")
         page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=theme)
         page.set_default_timeout(10_000)
         page.on("pageerror", lambda error: trouble.append(error))
@@ -265,6 +265,16 @@ def test_names_stay_text_in_every_page(show, nasty, tmp_path):
     for one, place in ((page, "#details"), (page, "#kernels"), (diff, "#kernels"), (sweep, "#points")):
         assert ("</script><img src=x" in one.inner_text(place), one.locator("img").count()) == (True, 0)
     assert (column(diff, "kernels", 4), sweep.locator("circle").count()) == (["-0.450"], 2)
+
+
+def test_a_plan_plots_each_layout_and_keeps_names_as_text(show, tmp_path):
+    gpu = json.loads(chakra("gpus", "l4")) | {"name": "</script><img src=x>"}
+    (tmp_path / "gpu.json").write_text(json.dumps(gpu))
+    job = "gpt2", "--ranks=1", "--batch=128", "--sequence=1024", "--microbatch=1,2,128", "--recompute=none"
+    page = show("plan", *job, "--gpu", tmp_path / "gpu.json", flag="--page")
+    assert ("</script><img src=x" in page.inner_text("#layouts"), page.locator("img").count()) == (True, 0)
+    assert page.locator("circle").count() == 3
+    assert "microbatch 128 (does not fit)" in page.content()
 
 
 def test_a_syncs_row_selects_the_longest_and_names_the_kernel_that_it_waits_for(show, tmp_path):
