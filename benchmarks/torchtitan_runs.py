@@ -27,7 +27,7 @@ LAYOUTS = [
     ("llama3-8b", {"ranks": 32, "batch": 64, "tp": 2, "microbatch": 2}),
     ("llama3-70b", {"ranks": 64, "batch": 16, "tp": 4, "recompute": "full", "compile": False}),
     ("qwen3-14b", {"ranks": 16, "batch": 32, "microbatch": 2, "sequence": 4096}),
-    ("llama3-8b", {"ranks": 8, "batch": 16, "pp": 2, "virtual_stages": 4, "recompute": "none", "sequence": 4096}),
+    ("llama3-8b", {"ranks": 8, "batch": 16, "pp": 2, "virtual_stages": 3, "recompute": "none", "sequence": 4096}),
 ]
 
 

@@ -168,10 +168,11 @@ def _tree(network: Network, kind: str, total_bytes: float, placement: Placement,
     """Two binary trees join the nodes, and a chain joins each node's ranks. Data goes up and then down."""
     _, nodes, local_ranks = placement
     bus_bytes = 2 * total_bytes * (1 - 1 / nodes)
-    local_hop_us = protocol.local_hop + (0 if protocol is _LL else between_nodes().tree_relay_us)
     network_hop_us = protocol.tree_hop * network.latency / USUAL_LATENCY
-    latency_us = 2 * (math.log2(nodes) * network_hop_us + (local_ranks - 1) * local_hop_us)
-    return _over_all_channels(network, bus_bytes, placement, protocol, latency_us)
+    latency_us = 2 * (math.log2(nodes) * network_hop_us + (local_ranks - 1) * protocol.local_hop)
+    time = _over_all_channels(network, bus_bytes, placement, protocol, latency_us)
+    relay_us = 0 if protocol is _LL else 2 * (local_ranks - 1) * between_nodes().tree_relay_us
+    return time._replace(within=time.within + relay_us)
 
 
 def _over_all_channels(

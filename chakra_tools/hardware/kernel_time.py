@@ -20,6 +20,7 @@ _OLDEST_MEASURED = "a100-sxm-80gb"
 # Without tensor cores, a matmul's first and last tiles leave SMs idle. That adds this many times the square root of
 # its ideal time. In NeuSight's table of float32 linear layers, five of six GPUs gave 4.1 to 5.2.
 _RAMP_WITHOUT_TENSOR_CORES = 4.5
+_TYPICAL_GPUS = "a100", "h100", "h200", "b200", "l40s"  # fixed, so that adding a GPU changes no other's predictions
 _IDEAL_TIMES = np.geomspace(1e-3, 1e9, 400)  # at which the model is tabulated, to look work up by its time
 
 
@@ -39,7 +40,7 @@ def median_curves(measured: list[Curves]) -> Curves:
 
 @cache
 def _typical_curves() -> Curves:
-    return median_curves([gpu.curves for gpu in known_gpus() if gpu.curves])
+    return median_curves([gpu.curves for gpu in known_gpus() if gpu.curves and gpu.name.startswith(_TYPICAL_GPUS)])
 
 
 def curves_of(gpu: Gpu) -> Curves:
