@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 
 @click.command(context_settings=HELP, cls=Command)
 @click.option("--pytorch-et-file", metavar="FILE", help="The execution trace. Leave it out if you have none.")
-@click.option("--kineto-file", metavar="FILE", required=True, help="The Kineto trace.")
+@click.option("--kineto-file", metavar="FILE", required=True, help="The Kineto trace, or a file of Nsight Systems.")
 @click.option("--output-file", metavar="FILE", required=True, help="The linked JSON to write.")
 @click.option("--step", type=int, help="Link only this ProfilerStep.")
+@click.option("--rank", type=click.IntRange(min=0), help="The rank to take, from a file that holds several.")
 @click.option("--log-level", type=LOG_LEVELS, default="INFO", help="Above INFO, print the notes alone.")
 @reading_options
 @json_option
@@ -34,13 +35,16 @@ def main(
     kineto_file: str,
     output_file: str,
     step: int | None,
+    rank: int | None,
     log_level: str,
     strict: bool,
     max_size: int | None,
     as_json: bool,
 ) -> None:
     """Join one rank's execution trace and Kineto trace. Inputs may be gzipped; - is standard input or output."""
-    account = link_to_file(pytorch_et_file, kineto_file, output_file, step=step, strict=strict, max_size=max_size)
+    account = link_to_file(
+        pytorch_et_file, kineto_file, output_file, step=step, rank=rank, strict=strict, max_size=max_size
+    )
     account.show(as_json, log_level)
 
 
@@ -65,7 +69,7 @@ def link_to_file(
     kineto = input_named(kineto)
     output = output_named(output)
     guard([host, kineto], [output])
-    trace = link_files(kineto, host, step, ReadOptions(strict, max_size))
+    trace = link_files(kineto, host, step, ReadOptions(strict, max_size), rank)
     if trace.placement.rank is None:
         trace.placement.rank = rank
     elif rank not in (None, trace.placement.rank):

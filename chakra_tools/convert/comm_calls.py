@@ -17,6 +17,8 @@ from chakra_tools.traces.events import CALL_KINDS, KERNEL, NONE, SPAN, STREAM_WA
 RECORD = "record_param_comms"
 _C10D = "c10d"
 _BACKEND = "backend"
+_LIBRARY = "library"  # a call of NCCL's own API, which Nsight records
+_LIBRARY_NAME = re.compile("nccl[A-Z]")
 _BACKEND_NAME = re.compile(r"(\w*ccl|ucc):(?!:)")
 _COMM_KERNEL = re.compile(r"nccl|rccl|msccl|oneccl", re.IGNORECASE)
 _KINDS = (
@@ -80,6 +82,8 @@ def _layer(name: str) -> str:
         return GROUP_NOTE
     if name == RECORD:
         return RECORD
+    if _LIBRARY_NAME.match(name):
+        return _LIBRARY
     return _BACKEND if _BACKEND_NAME.match(name) else ""
 
 
@@ -138,6 +142,10 @@ def _join(outer: CommCall | None, layer: str, event: HostEvent, index: int, even
         call.annotation = call.annotation or event
         call.kind = call.kind or kind_named(event.name)
         return call
+    if layer is _LIBRARY and (outer or not event.comm):
+        if outer and event.comm:
+            outer.record = outer.record or event
+        return outer
     kind = kind_named(recorded_name(event))
     if outer is None or kind in _NO_DATA or (outer.record and events[event.parent] is outer.operator):
         return CommCall(index, record=event, kind=kind)

@@ -24,16 +24,23 @@ from chakra_tools.records import Collections, Operator, Profiling
 from chakra_tools.traces.distributed import GROUPS_NODE, read_distributed_info
 from chakra_tools.traces.events import SPAN, HostEvent
 from chakra_tools.traces.host import HostTrace, integer, read_host_trace
-from chakra_tools.traces.kineto import KinetoTrace, read_kineto_trace
+from chakra_tools.traces.kineto import KinetoTrace
+from chakra_tools.traces.one_rank import read_one_rank
 
 
 def link_files(
-    kineto_path: PathLike, host_path: PathLike | None, step: int | None = None, options: ReadOptions | None = None
+    kineto_path: PathLike,
+    host_path: PathLike | None,
+    step: int | None = None,
+    options: ReadOptions | None = None,
+    rank: int | None = None,
 ) -> LinkedTrace:
+    """An Nsight file may take the Kineto trace's place. `rank` chooses in a file of several."""
     notes = Notes()
     options = options or ReadOptions()
     host = None if host_path is None else read_host_trace(host_path, options, notes)
-    return link(read_kineto_trace(kineto_path, options, notes), host, step, notes)
+    pid = integer(host.header.get("pid"), 0) if host else 0
+    return link(read_one_rank(kineto_path, rank, pid or None, options, notes), host, step, notes)
 
 
 def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: Notes) -> LinkedTrace:
@@ -57,7 +64,8 @@ def link(kineto: KinetoTrace, host: HostTrace | None, step: int | None, notes: N
         del pairs
     start, host_end = host_span(kineto, None if is_split else matched_events, step)
     operators = operators_within(kineto, start, host_end, notes)
-    work, window = work_within(kineto, start, host_end, notes)
+    keeps_all_work = kineto.keeps_all_work and step is None and host is None
+    work, window = work_within(kineto, start, host_end, keeps_all_work, notes)
     window.end = max([window.end, *(event.end for event in operators if event.kind is SPAN)])
     events = merge_calls(operators, [call for call in kineto.calls if start <= call.start <= host_end], notes)
     close_open_batches(operators, notes)

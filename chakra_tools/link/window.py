@@ -18,6 +18,10 @@ def host_span(kineto: KinetoTrace, matched: list[HostEvent] | None, step: int | 
     if step is not None:
         return _one_step(kineto, steps, step)
     events = matched or kineto.operators or kineto.calls
+    if kineto.keeps_all_work and not matched:
+        on_host = [*kineto.operators, *kineto.calls]
+        start = min([kineto.work[0].start, *(event.start for event in on_host)])
+        return start, max([start, *(event.end for event in on_host)])
     if not events:
         return kineto.work[0].start, kineto.work[0].start
     starts = sorted([event.start for event in events])
@@ -57,11 +61,15 @@ def operators_within(kineto: KinetoTrace, start: int, end: int, notes: Notes) ->
     return inside
 
 
-def work_within(kineto: KinetoTrace, start: int, host_end: int, notes: Notes) -> tuple[list[DeviceOp], Window]:
+def work_within(
+    kineto: KinetoTrace, start: int, host_end: int, keeps_all: bool, notes: Notes
+) -> tuple[list[DeviceOp], Window]:
     """Return the work that was launched in the window or held the device during it, and the window."""
     launched_at = {call.order: call.start for call in kineto.calls if call.kind is LAUNCH}
     first_call = min((call.order for call in kineto.calls if call.order > NONE), default=NONE)
-    running = [op for op in kineto.work if op.end > start or launched_at.get(op.correlation, start - 1) >= start]
+    running = kineto.work
+    if not keeps_all:
+        running = [op for op in running if op.end > start or launched_at.get(op.correlation, start - 1) >= start]
     end = max([host_end, *(op.end for op in running if launched_at.get(op.correlation, host_end + 1) <= host_end)])
     inside = []
     for op in running:
@@ -72,7 +80,7 @@ def work_within(kineto: KinetoTrace, start: int, host_end: int, notes: Notes) ->
         else:
             wanted = launch <= host_end
             op.inherited = launch < start
-        if wanted:
+        if wanted or keeps_all:
             inside.append(op)
     notes.count("left out", "work_outside", "device events outside the window", len(kineto.work) - len(inside))
     return inside, Window(start, host_end, max([end, *(op.end for op in inside)]))

@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Literal
@@ -100,23 +100,16 @@ def convert_job(
     runner = Runner(jobs, scheduler)
     given_groups = {} if groups is None else read_groups(groups)
     paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    discovery = discover(paths, step, options, notes)
+    discovery = discover(paths, step, options, notes, parts={})
     with guarding([groups, *discovery.traces]), writing_job(prefix), _staging(prefix) as stage, collector_paused():
-        tasks = {
-            rank: Task(
-                rank=rank,
-                kineto=os.path.abspath(kineto),
-                host=None if host is None else os.path.abspath(host),
-                step=step,
-                options=options,
-                output=str(stage / f"{rank}.columns"),
-                comm_kernels=comm_kernels,
-            )
-            for rank, (kineto, host) in discovery.pairs.items()
-        }
-        reused = _reusable_ranks(tasks, prefix)
-        to_convert = [task for rank, task in tasks.items() if rank not in reused]
-        converted = _convert_ranks(to_convert, prefix, discovery, runner, progress)
+        settings = Task(rank=0, kineto="", host=None, step=step, options=options, output="", comm_kernels=comm_kernels)
+        tasks = _tasks_of(discovery, settings, stage)
+        reused, converted = _first_round(tasks, prefix, discovery, runner, progress)
+        if discovery.merged:  # which only reading a whole file shows
+            notes = Notes()
+            discovery = discover(paths, step, options, notes, _split(discovery.merged, stage, options, notes))
+            tasks = _tasks_of(discovery, settings, stage)
+            reused, converted = _first_round(tasks, prefix, discovery, runner, progress)
         ranks = dict(sorted((reused | converted).items()))
         result = ConvertResult(
             ok=False,
@@ -175,6 +168,31 @@ def _staging(prefix: PathLike) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def _tasks_of(discovery: Discovery, settings: Task, stage: Path) -> dict[int, Task]:
+    return {
+        rank: replace(
+            settings,
+            rank=rank,
+            kineto=os.path.abspath(kineto),
+            host=None if host is None else os.path.abspath(host),
+            output=str(stage / f"{rank}.columns"),
+            in_export=discovery.in_exports.get(rank),
+        )
+        for rank, (kineto, host) in discovery.pairs.items()
+    }
+
+
+def _split(merged: list[Path], stage: Path, options: ReadOptions, notes: Notes) -> dict[Path, list[Path]]:
+    from chakra_tools.traces.merged import split_merged_trace
+
+    parts = {}
+    for number, path in enumerate(merged):
+        folder = stage / f"merged{number}"
+        folder.mkdir()
+        parts[path] = list(split_merged_trace(path, folder, options, notes).values())
+    return parts
+
+
 def _reusable_ranks(tasks: dict[int, Task], prefix: PathLike) -> dict[int, CachedRank]:
     """Return the ranks whose traces, options and graphs are as the last conversion left them."""
     reusable = {}
@@ -186,14 +204,16 @@ def _reusable_ranks(tasks: dict[int, Task], prefix: PathLike) -> dict[int, Cache
     return reusable
 
 
-def _convert_ranks(
-    tasks: list[Task],
+def _first_round(
+    by_rank: dict[int, Task],
     prefix: PathLike,
     discovery: Discovery,
     runner: Runner,
     progress: Callable[[int, int], None] | None,
-) -> dict[int, CachedRank]:
-    """Run the first round. Ranks that fail are added to `discovery.failures`."""
+) -> tuple[dict[int, CachedRank], dict[int, CachedRank]]:
+    """Return the ranks that are reused, and those that were converted. Those that fail go to `discovery.failures`."""
+    reused = _reusable_ranks(by_rank, prefix)
+    tasks = [task for rank, task in by_rank.items() if rank not in reused]
     input_states = {task.rank: inputs_state(task) for task in tasks}
     converted = {}
     member_lists: dict[tuple[int, ...], tuple[int, ...]] = {}
@@ -209,9 +229,10 @@ def _convert_ranks(
                 raise ChakraError(result.message.replace(task.output, str(graph_path(prefix, task.rank))))
             else:
                 discovery.failures[task.rank] = result.message
+                discovery.merged += [discovery.pairs[task.rank][0]] if result.is_merged else []
             if progress:
                 progress(count, len(tasks))
-    return converted
+    return reused, converted
 
 
 def _converted_rank(rank: int, prefix: PathLike, agreed: AgreedJob, simulated: int, reused: bool) -> ConvertedRank:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -16,15 +17,21 @@ from chakra_tools.formats.byte_stream import PackedError, ReadOptions
 from chakra_tools.notes import Notes
 from chakra_tools.pipeline.cycles import Files, keep_one_cycle
 from chakra_tools.traces.identity import Identity, identify
+from chakra_tools.traces.nsight.files import export_of, is_database, is_report
+
+if TYPE_CHECKING:
+    from chakra_tools.traces.nsight.processes import Process, RankInExport
 
 _RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,6})(?!\d)", re.IGNORECASE)
-_LOOKS_LIKE_A_TRACE = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
+_LOOKS_LIKE_A_TRACE = re.compile(r"\.(json|sqlite)(\.gz)?$|\.nsys-rep$|\.qdrep$", re.IGNORECASE)
 _ZIPPED_WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".npz")
 
 
 class Discovery(Struct):
     pairs: dict[int, tuple[Path, Path | None]] = {}  # the Kineto trace, then the host trace
+    in_exports: dict[int, RankInExport] = {}  # the ranks that have an export of Nsight's in the Kineto trace's place
     traces: list[Path] = []  # all that were found
+    merged: list[Path] = []  # Kineto traces that seem to hold several ranks
     failures: dict[int, str] = {}
     problems: list[str] = []  # of no known rank
     passed_over: list[str] = []  # files named like traces, each with the reason
@@ -46,30 +53,89 @@ def _name_pattern(path: Path) -> str:
     return re.sub(r"\d+", "#", path.name)
 
 
-def discover(paths: list[PathLike], step: int | None, options: ReadOptions, notes: Notes) -> Discovery:
+def discover(
+    paths: list[PathLike], step: int | None, options: ReadOptions, notes: Notes, parts: Mapping[Path, list[Path]]
+) -> Discovery:
+    """`parts` has the files into which merged traces were split."""
     result = Discovery()
     traces: dict[Path, Identity] = {}
     others: dict[Path, ChakraError] = {}
-    for path in {os.path.realpath(path): path for path in _files(paths)}.values():
+    nsight_files = []
+    files = {os.path.realpath(path): path for path in _files(paths)}.values()
+    for path in [part for file in files for part in parts.get(file) or [file]]:
         try:
             traces[path] = identify(path, options)
         except ChakraError as error:
             others[path] = error
-    result.traces = list(traces)
-    _account_for(others, set(map(Path, paths)), result, notes)
+            if is_report(path) or is_database(path, options):
+                nsight_files.append(path)
     devices = [path for path, identity in traces.items() if not identity.is_host]
     hosts = [path for path, identity in traces.items() if identity.is_host]
+
+    processes = []
+    if devices:
+        for path in nsight_files:
+            others[path] = ChakraError(f"{path} is not read, since there are Kineto traces too.")
+    else:
+        processes = _processes_in(nsight_files, others, options, notes)
+    result.traces = [*traces, *(path for path in nsight_files if path not in others)]
+    result.traces += {process.path for process in processes}.difference(result.traces)
+    _account_for(others, set(map(Path, paths)), result, notes)
+    if processes:
+        _add_exported_ranks(processes, {host: traces[host].pid for host in hosts}, result, notes)
+        return result
     if not devices:
         what = "only execution traces, which have no times" if hosts else "no trace"
         reasons = "".join(f"\n{reason}" for reason in result.passed_over[:5])
         raise ChakraError(
             f"Found {what} in {', '.join(map(str, paths))}.{reasons}",
-            "Each rank needs its Kineto trace, from torch.profiler.",
+            "Each rank needs its Kineto trace, from torch.profiler, or an export of Nsight Systems.",
         )
     devices_of_rank, hosts_of_rank = _by_rank(devices, hosts, traces, result, notes)
     keep_one_cycle(devices=devices_of_rank, hosts=hosts_of_rank, traces=traces, step=step, options=options, notes=notes)
     _pair(devices_of_rank, hosts_of_rank, result)
     return result
+
+
+def _processes_in(
+    nsight_files: list[Path], others: dict[Path, ChakraError], options: ReadOptions, notes: Notes
+) -> list[Process]:
+    """Each file leaves `others`, or gets the real cause there. A report and its export count once."""
+    if not nsight_files:
+        return []
+    from chakra_tools.traces.nsight.processes import processes_in
+
+    by_export: dict[str, list[Process]] = {}
+    for path in nsight_files:
+        try:
+            export = export_of(path, notes) if is_report(path) else path
+            if os.path.realpath(export) not in by_export:
+                by_export[os.path.realpath(export)] = processes_in(export, options, notes)
+            del others[path]
+        except ChakraError as error:
+            others[path] = error
+    return [process for processes in by_export.values() for process in processes]
+
+
+def _add_exported_ranks(
+    processes: list[Process], pid_of_host: dict[Path, int | None], result: Discovery, notes: Notes
+) -> None:
+    from chakra_tools.pipeline.nsight_ranks import exported_ranks
+
+    exports = list(dict.fromkeys(process.path for process in processes))
+    ranks_in_names = _ranks_from_names(exports)
+    # nsys numbers its files from 1, or by process id, so other numbers than those after "rank" must count from 0.
+    is_explicit = all(_RANK_IN_NAME.search(os.path.join(*path.parts[-2:])) for path in exports)
+    if not is_explicit and sorted(ranks_in_names.values()) != list(range(len(exports))):
+        ranks_in_names = {}
+    ranks = exported_ranks(processes, pid_of_host, ranks_in_names | _ranks_from_names(list(pid_of_host)), notes)
+    for rank, (export, host, place) in ranks.items():
+        result.pairs[rank] = export, host
+        result.in_exports[rank] = place
+    for host in sorted(pid_of_host.keys() - {rank.host for rank in ranks.values()}):
+        result.problems.append(
+            f"Cannot tell which of Nsight's processes belongs to {host} (process {pid_of_host[host]})."
+        )
 
 
 def _account_for(others: dict[Path, ChakraError], named: set[Path], result: Discovery, notes: Notes) -> None:
@@ -128,6 +194,7 @@ def _pair(devices_of_rank: Files, hosts_of_rank: Files, result: Discovery) -> No
         rank_hosts = hosts_of_rank.get(rank, [])
         if len(rank_devices) > 1 or len(rank_hosts) > 1:
             kind, rivals = ("Kineto", rank_devices) if len(rank_devices) > 1 else ("execution", rank_hosts)
+            result.merged += rank_devices if len(rank_devices) == 1 else []
             listed = " and ".join(map(str, rivals))
             result.failures[rank] = f"It has {len(rivals)} {kind} traces: {listed}.\nGive the files of one run only."
         elif not rank_devices:

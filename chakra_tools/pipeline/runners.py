@@ -14,6 +14,7 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.files import WriteError
 from chakra_tools.memory import available_memory, collector_paused
 from chakra_tools.pipeline.worker import Task, WriteTask
+from chakra_tools.traces.kineto import MergedTrace
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -33,6 +34,7 @@ class TaskFailure:
 
     message: str
     is_write_error: bool = False  # the disk is at fault, and not the rank
+    is_merged: bool = False  # its trace holds several ranks
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ def _run_task(task: Task | WriteTask) -> Any:
         with collector_paused():
             return task.run()
     except ChakraError as error:
-        return TaskFailure(str(error), is_write_error=isinstance(error, WriteError))
+        return TaskFailure(
+            str(error), is_write_error=isinstance(error, WriteError), is_merged=isinstance(error, MergedTrace)
+        )
     except MemoryError:
         trace = _conversion_of(task).kineto
         return TaskFailure(f"Out of memory while converting {trace}.\nLower --jobs, or pick one step with --step.")

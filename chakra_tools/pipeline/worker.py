@@ -11,7 +11,7 @@ import os
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
@@ -23,10 +23,16 @@ from chakra_tools.formats.column_file import pack_columns
 from chakra_tools.formats.node_bytes import NodeTimes
 from chakra_tools.formats.payloads import encode_in_chunks, encode_payloads
 from chakra_tools.formats.writer import node_times_of, write_columns
-from chakra_tools.link.linker import link_files
+from chakra_tools.link.linker import link
 from chakra_tools.model.info import Info
 from chakra_tools.model.node import Graph, Node, comm_ops_of
 from chakra_tools.model.rank_columns import RankColumns, columns_of
+from chakra_tools.notes import Notes
+from chakra_tools.traces.host import read_host_trace
+from chakra_tools.traces.kineto import KinetoTrace, read_kineto_trace
+
+if TYPE_CHECKING:
+    from chakra_tools.traces.nsight.processes import RankInExport
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Task:
     options: ReadOptions
     output: str  # in the staging folder
     comm_kernels: str | None = None
+    in_export: RankInExport | None = None  # where `kineto` is an export of Nsight's
 
     def run(self) -> Summary:
         graph = _convert(self)
@@ -127,9 +134,20 @@ class Summary(msgspec.Struct):
 
 
 def _convert(task: Task) -> Graph:
-    trace = link_files(task.kineto, task.host, task.step, task.options)
+    notes = Notes()
+    host = None if task.host is None else read_host_trace(task.host, task.options, notes)
+    trace = link(_read_times(task, notes), host, task.step, notes)
+    del host
     trace.placement.rank = task.rank
     return convert(trace, comm_kernels=task.comm_kernels)
+
+
+def _read_times(task: Task, notes: Notes) -> KinetoTrace:
+    if task.in_export is None:
+        return read_kineto_trace(task.kineto, task.options, notes)
+    from chakra_tools.traces.nsight.reader import read_export
+
+    return read_export(task.kineto, task.in_export, task.options, notes)
 
 
 def _comm_node(graph: Graph, row: int, times: NodeTimes) -> CommNode:

@@ -50,6 +50,10 @@ _EPOCH_FRACTION = re.compile(rb'"ts"\s*:\s*(\d{14,}\.|\d\.\d+[eE]\+?1[3-9])')
 _BAD_TIME = "bad_time"
 
 
+class MergedTrace(ChakraError):
+    """It can be split into a file for each rank."""
+
+
 class KinetoTrace(Struct):
     path: PathLike
     header: dict[str, Any] = {}
@@ -61,6 +65,22 @@ class KinetoTrace(Struct):
     operators: list[HostEvent] = []
     calls: list[HostEvent] = []  # those that launch, record or wait
     work: list[DeviceOp] = []
+    keeps_all_work: bool = False  # Nsight's ranges are optional, so they do not bound the window
+
+
+def operator_with_shapes(dims: bytes, types: bytes, concrete: bytes = b"", fw_tid: int | None = None) -> Operator:
+    """Return what stands for an operator's record where there is no execution trace. The lists are JSON."""
+    return Operator(
+        id=0,
+        name="",
+        parent=0,
+        rf_id=0,
+        fw_parent=0,
+        seq_id=NONE,
+        inputs=concrete or EMPTY_LIST,
+        outputs=EMPTY_LIST,
+        signature=Signature(fw_tid=fw_tid or 0, input_shapes=dims or EMPTY_LIST, input_types=types),
+    )
 
 
 def nanoseconds(microseconds: bytes) -> int | None:
@@ -157,7 +177,7 @@ class _Reader:
             key = (lists, args.fw_tid)
             operator.operator = self.shapes.get(key) or self.recorded_shapes(key)
         if args.collective is not None:
-            operator.comm = _comm_args(args)
+            operator.comm = comm_args(args)
         self.trace.operators.append(operator)
 
     def frame(self, name: str | None, event: Event, exact: bool) -> None:
@@ -199,20 +219,8 @@ class _Reader:
         return self.threads[tid]
 
     def recorded_shapes(self, key: tuple[bytes, int | None]) -> Operator:
-        (dims, types, concrete) = key[0].split(b"\0")
-        fw_tid = key[1]
-        signature = Signature(fw_tid=fw_tid or 0, input_shapes=dims or EMPTY_LIST, input_types=types)
-        self.shapes[key] = Operator(
-            id=0,
-            name="",
-            parent=0,
-            rf_id=0,
-            fw_parent=0,
-            seq_id=NONE,
-            inputs=concrete or EMPTY_LIST,
-            outputs=EMPTY_LIST,
-            signature=signature,
-        )
+        dims, types, concrete = key[0].split(b"\0")
+        self.shapes[key] = operator_with_shapes(dims, types, concrete, fw_tid=key[1])
         return self.shapes[key]
 
     def device_record(self, event: Event, args: Args, op: DeviceOp) -> None:
@@ -229,7 +237,7 @@ class _Reader:
             return
         op.correlation = NONE if args.correlation is None else args.correlation
         op.bytes = max(0, _small(args.size, 0)) if args.size else 0
-        op.comm = None if args.collective is None else _comm_args(args)
+        op.comm = None if args.collective is None else comm_args(args)
         op.grid = int_list(args.grid) if args.grid else ()
         self.trace.work.append(op)
 
@@ -253,7 +261,7 @@ def _small(value: Any, default: int) -> int:
     return number if abs(number) < _LATEST else default
 
 
-def _comm_args(args: Args) -> dict[str, Any]:
+def comm_args(args: Args) -> dict[str, Any]:
     return {key: value for name, key in COMM_ARGS.items() if (value := getattr(args, name)) is not None}
 
 
@@ -272,9 +280,9 @@ def read_kineto_trace(path: PathLike, options: ReadOptions, notes: Notes) -> Kin
     reader.drop_untimed_operators()
     trace = reader.trace
     if len(reader.processes) > 1:
-        raise ChakraError(
+        raise MergedTrace(
             f"{path} holds the operators of {len(reader.processes)} processes, as a merged trace does.",
-            "Give each rank's own file, as its profiler wrote it.",
+            "Choose one with --rank, or give the file to `chakra convert`, which takes them all.",
         )
     trace.calls = keep_calls(reader.calls, trace.work, trace.operators, reader.syncs, notes)
     if not trace.operators and not trace.work:
