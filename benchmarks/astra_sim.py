@@ -1,48 +1,57 @@
-"""Our prediction beside ASTRA-sim's, on the same graphs and cluster: python -m benchmarks.astra_sim PROGRAM"""
+"""Our step beside ASTRA-sim's, on the same graphs and their starter files: python -m benchmarks.astra_sim PROGRAM"""
 
-import os
-import re
-import shlex
-import subprocess
 import sys
 import tempfile
 from itertools import product
 from pathlib import Path
 
-from chakra_tools import WhatIf, convert_job, load
+from chakra_tools import dry_run, plan, simulate
+
+LLAMA = Path(__file__).parent.parent / "examples" / "llama.py"
+FIXED = {"tp": 1, "pp": 1, "virtual_stages": 1, "cp": 1, "ep": 1, "microbatch": 1, "recompute": "none"}
+
+
+def llama(flags: str, sequences_per_rank: float):
+    def write(prefix: Path, ranks: int, **machine) -> list[str]:
+        args = f"--model=8b --layers=4 --batch={round(ranks * sequences_per_rank)} {flags}".split()
+        return [note.key for note in dry_run(LLAMA, args, ranks=ranks, output=prefix, **machine).notes]
+
+    return write
+
+
+def planned(model: str, **layout):
+    def write(prefix: Path, ranks: int, **machine) -> list[str]:
+        frame = plan(
+            model, layers=4, ranks=ranks, batch=ranks, sequence=4096, output=prefix, **machine, **FIXED | layout
+        )
+        return [note["key"] for note in frame.attrs["notes"]]
+
+    return write
+
 
 JOBS = {
-    "synthetic TP x PP x DP": (Path(__file__).parent.parent / "sample_traces" / "synthetic-gpu", False),
-    "kineto-ddp": (Path(os.environ["CHAKRA_PUBLIC_TRACES"], "kineto-ddp"), True),
+    "FSDP": llama("", 1),
+    "TP 2 x FSDP": llama("--tp=2", 1 / 2),
+    "TP 4 x PP 4": planned("llama3-70b", tp=4, pp=4),
+    "TP 8 x PP 2": planned("llama3-70b", tp=8, pp=2),
+    "EP 8, in Megatron": planned("mixtral-8x7b", ep=8),
+    "EP 16 x FSDP": planned("deepseek-v2-lite", ep=16, framework="torchtitan"),
+    "EP 8 x PP 2": planned("qwen3-30b-a3b", ep=8, pp=2),
 }
 
 
-def astra_ms(program: str, command: str, ranks: int, folder: str) -> float:
-    printed = subprocess.run([program, *shlex.split(command)[1:]], capture_output=True, text=True, cwd=folder).stdout
-    ends = re.findall(r"sys\[\d+\] finished, (\d+) cycles", printed)
-    if len(ends) != ranks:
-        sys.exit(f"Only {len(ends)} of {ranks} ranks finished.")
-    return max(map(int, ends)) / 1e6
-
-
-def window_ms(result) -> float:
-    return max(rank.simulated_us for rank in result.ranks) / 1000
-
-
 def main(program: str) -> None:
-    print("| Job | Ranks | GB/s | Ours, ms | With `--slots` | ASTRA-sim | Difference |\n|---|--:|--:|--:|--:|--:|--:|")
-    for (name, (traces, unprofiled)), ranks, bandwidth in product(JOBS.items(), (8, 64), (2, 12.5, 50)):
+    print("| Job | Ranks | GB/s | Ours, ms | ASTRA-sim | Warned | Largest cause |\n|---|--:|--:|--:|--:|---|---|")
+    for (name, write), ranks, bandwidth in product(JOBS.items(), (16, 64), (50, 12.5)):
         with tempfile.TemporaryDirectory() as scratch:
-            convert_job(traces, Path(scratch, "traced"))
-            what_if = WhatIf(gpus_per_node=4, inter_node_bandwidth=bandwidth, without_profiler=unprofiled)
-            wider = load(Path(scratch, "traced")).scale(ranks, what_if)
-            theirs = astra_ms(program, wider.save(Path(scratch, "job")).astra_sim_command, ranks, scratch)
-            ours = window_ms(wider.prediction)
-            slots = window_ms(wider.replay(slots=True))
-        print(
-            f"| {name} | {ranks} | {bandwidth} | {ours:.1f} | {slots:.1f} | {theirs:.1f} | {theirs / ours - 1:+.0%} |"
-        )
+            prefix = Path(scratch, "job")
+            notes = write(prefix, ranks, gpu="h100-sxm", inter_node_bandwidth=bandwidth)
+            result = simulate(prefix, astra_sim=program)
+        is_warned = any(key.startswith("slow_link") for key in notes)
+        cause = " ".join(cause.text for cause in result.causes[:1])
+        figures = f"{result.step_us / 1000:.1f} | {result.change:+.1%} | {'yes' if is_warned else ''}"
+        print(f"| {name} | {ranks} | {bandwidth} | {figures} | {cause} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(os.path.abspath(sys.argv[1]))
+    main(sys.argv[1])

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from chakra_tools.pipeline.conversion import convert_job
     from chakra_tools.plan_api import plan
     from chakra_tools.predict.what_if import WhatIf
+    from chakra_tools.simulate_api import simulate
     from chakra_tools.storage.check_and_repair import check_job, repair_job
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "plan",
     "repair_job",
     "replay_job",
+    "simulate",
 ]
 
 _HOMES = {
@@ -44,6 +46,7 @@ _HOMES = {
     "plan": "plan_api",
     "repair_job": "storage.check_and_repair",
     "replay_job": "api",
+    "simulate": "simulate_api",
 }
 
 if not TYPE_CHECKING:

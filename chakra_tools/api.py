@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 from chakra_tools.edits.selection import chosen_ranks
 from chakra_tools.errors import require, require_extra
-from chakra_tools.files import PathLike, guarding
-from chakra_tools.formats.job_files import groups_path
+from chakra_tools.files import PathLike, guarding, write_text
+from chakra_tools.job_source import open_job
 from chakra_tools.memory import collector_paused
 from chakra_tools.model.job import Graphs, Job
 from chakra_tools.notes import Notes
@@ -24,7 +24,6 @@ from chakra_tools.records import MAX_WORLD
 from chakra_tools.replay.measured import measured_schedule
 from chakra_tools.replay.retiming import event_times
 from chakra_tools.replay.run import Baseline, Run, baseline_of
-from chakra_tools.storage.loading import load_job
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -40,10 +39,10 @@ _MOST_DRAWN_RANKS = 64
 
 
 def load(prefix: PathLike, *, groups: PathLike | None = None) -> LoadedJob:
-    """Read PREFIX.<rank>.et, of any tool. `groups` is a groups file other than PREFIX.groups.json."""
+    """Read PREFIX.<rank>.et, of any tool, or a folder of raw traces. `groups` replaces PREFIX.groups.json."""
     with collector_paused():
-        job = load_job(prefix, groups)
-    return LoadedJob(os.fspath(prefix), job, [groups or groups_path(prefix)])
+        job, inputs = open_job(prefix, groups)
+    return LoadedJob(os.fspath(prefix), job, inputs)
 
 
 def replay_job(
@@ -129,17 +128,36 @@ class LoadedJob(_Tables):
                 write_page(report, self._baseline.run, step, ranks, page)
         return report
 
-    def diff(self, other: LoadedJob | ReplayResult, *, page: PathLike | None = None) -> Diff:
-        """What differs from this job's typical step in the other's. With `page`, also write it there as HTML."""
+    def diff(
+        self,
+        other: LoadedJob | ReplayResult,
+        *,
+        page: PathLike | None = None,
+        fail_above: float | None = None,
+        markdown: PathLike | None = None,
+    ) -> Diff:
+        """What differs from this job's typical step in the other's. `page` and `markdown` are files to write it to.
+
+        With `fail_above`, a fraction, its `regression` says whether the other is that much slower.
+        """
         from chakra_tools.analysis.diff import compare
+        from chakra_tools.analysis.regression import judge
         from chakra_tools.render.diff import write_diff_page
+        from chakra_tools.render.diff_markdown import as_markdown
 
         other = other.job if isinstance(other, ReplayResult) else other
         require(isinstance(other, LoadedJob), "other", other, "a job from load(), or a replay's result")
-        with self._guarding(page), other._guarding(page), collector_paused():
+        is_limit = fail_above is None or (isinstance(fail_above, Real) and float(fail_above) >= 0)
+        require(is_limit, "fail_above", fail_above, "a fraction, such as 0.05")
+        require(isinstance(markdown, str | os.PathLike | None), "markdown", markdown, "the path of a file")
+        with self._guarding(page), other._guarding(page), guarding([], [page, markdown]), collector_paused():
             diff = compare((self.prefix, other.prefix), (self._baseline.run, other._baseline.run))
+            if fail_above is not None:
+                diff.regression = judge(diff, self._job, other._job, float(fail_above))
             if page is not None:
                 write_diff_page(diff, page)
+            if markdown is not None:
+                write_text(markdown, as_markdown(diff))
         return diff
 
     def _guarding(self, page: PathLike | None, *inputs: PathLike) -> AbstractContextManager[None]:

@@ -69,6 +69,10 @@ def _check_output(path: PathLike) -> None:
         raise ChakraError(f"The output {path} is also an input.", "Choose another output path.")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "chakra-tools")
+
+
 def partial_path(target: Path) -> Path:
     return target.with_name(f".{target.name[:_NAME_LENGTH]}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
 

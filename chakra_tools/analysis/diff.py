@@ -17,6 +17,7 @@ from chakra_tools.analysis.critical_path import HOST_GAP
 from chakra_tools.analysis.hot_spots import kernels
 from chakra_tools.analysis.pauses import GARBAGE_COLLECTION, PAUSE
 from chakra_tools.analysis.rank_work import CLEARLY_SLOWER, rank_work
+from chakra_tools.analysis.regression import Regression
 from chakra_tools.analysis.typical_step import TypicalStep
 from chakra_tools.edits.profiler_share import profiler_share
 from chakra_tools.model.kinds import NO_ROW
@@ -26,6 +27,7 @@ from chakra_tools.notes import Note, Notes
 from chakra_tools.replay.host_time import split_by_owner
 from chakra_tools.replay.measured import is_traced
 from chakra_tools.replay.run import Run
+from chakra_tools.results import Result
 
 _UNLIKE_PROFILERS = 0.1  # of the step
 _WORTH_NAMING = 0.02  # of the step
@@ -38,6 +40,7 @@ class Side:
     ranks: int
     step_us: float
     changes: list[str]  # with any, it is a prediction
+    step_spread_us: list[float]  # from the first to the last decile of its steps
 
 
 @dataclass
@@ -59,8 +62,8 @@ class RankChange:
     others_ratio: float
 
 
-@dataclass
-class Diff:
+@dataclass(repr=False)
+class Diff(Result):
     """Each list has the largest change first."""
 
     a: Side
@@ -75,6 +78,7 @@ class Diff:
     notes: list[Note]
     waiting: list[Change] = field(default_factory=list)  # for other ranks, in each collective
     ranks_that_changed: list[RankChange] = field(default_factory=list)
+    regression: Regression | None = None  # where a limit was given
 
 
 class _Summary(NamedTuple):
@@ -107,6 +111,7 @@ def compare(prefixes: tuple[str, str], runs: tuple[Run, Run]) -> Diff:
         **{table: _changes(a.tables[table], b.tables[table]) for table in a.tables},
         ranks_that_changed=[change for part in a.work_ns for change in _rank_changes(a, b, part)],
         notes=list(notes),
+        regression=None,
     )
 
 
@@ -134,7 +139,8 @@ def _summary(prefix: str, run: Run, is_measured: bool) -> _Summary:
         part: dict(zip(job.ranks, np.median(by_step, axis=1).tolist(), strict=True))
         for part, by_step in rank_work(job, run.timing, step.pauses)._asdict().items()
     }
-    side = Side(prefix, len(times), periods.of_job / 1000, job.changes)
+    step_us = periods.of_job / 1000
+    side = Side(prefix, len(times), step_us, job.changes, [step_us * factor for factor in job.steps.spread])
     return _Summary(side, tables, work_ns, profiler_share(run, step_ns=periods.of_job))
 
 

@@ -49,6 +49,7 @@ from chakra_tools.replay.measured import is_traced
 from chakra_tools.replay.periods import step_index_of
 from chakra_tools.replay.run import Baseline, Run, profiled_window
 from chakra_tools.replay.timing import Timing
+from chakra_tools.results import Result
 
 _ANY_NVLINK_GBS = 300  # a PCIe card may have a bridge, which its file does not know
 _LOADER_AS_PROFILED = (
@@ -75,8 +76,8 @@ class PhaseTime:
     place: NodeRef | None
 
 
-@dataclass
-class Report:
+@dataclass(repr=False)
+class Report(Result):
     """All but `steps` and `trust` is of one step."""
 
     prefix: str

@@ -28,6 +28,7 @@ from chakra_tools.progress import tracked
 from chakra_tools.ranks.machine import capacities_of
 from chakra_tools.ranks.view import view_of, world_size
 from chakra_tools.replay.run import Baseline
+from chakra_tools.results import Result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -61,8 +62,8 @@ class Point:
         return row
 
 
-@dataclass
-class Sweep:
+@dataclass(repr=False)
+class Sweep(Result):
     """Its fields are what `chakra sweep --json` prints."""
 
     prefix: str

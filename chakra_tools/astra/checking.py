@@ -17,13 +17,16 @@ from chakra_tools.files import PathLike
 from chakra_tools.model.comm import Groups
 from chakra_tools.model.finding import Finding
 from chakra_tools.model.job import Graphs
+from chakra_tools.model.kinds import BATCH, CHECKPOINT, STORAGE
+from chakra_tools.model.tables import is_any_of
+from chakra_tools.results import Result
 from chakra_tools.text import ms, rank_list
 
 _WIDE = 4000  # ready nodes; ASTRA-sim scans them all at every step
 
 
-@dataclass
-class CheckResult:
+@dataclass(repr=False)
+class CheckResult(Result):
     ok: bool
     ranks: int
     faults: list[Finding]
@@ -62,7 +65,7 @@ def check_graphs(graphs: Graphs, unreadable: list[Finding] | None = None) -> Che
             text += ". This dry run wrote only the ranks that differ; --write-all writes them all"
         faults.append(Finding("missing_ranks", text))
     faults += _groups_file_faults(graphs.groups, world)
-    warnings: list[Finding] = []
+    warnings = list(_storage_warnings(graphs))
     if not (unreadable or graphs.defects):
         trial = AstraTrial(graphs)
         warnings += _slot_warnings(graphs, trial)
@@ -78,6 +81,17 @@ def _groups_file_faults(groups: Groups, world: int) -> Iterator[Finding]:
             yield Finding("bad_group_name", f"the groups file has the name {name!r}; ASTRA-sim needs a 32-bit number")
         if max(ranks, default=0) >= world:
             yield Finding("bad_group", f"group {name} lists rank {max(ranks)}, and the job has {world} ranks")
+
+
+def _storage_warnings(graphs: Graphs) -> Iterator[Finding]:
+    """They are valid, and nothing could stand in for them, so they are no fault."""
+    rows = np.flatnonzero(is_any_of(graphs.nodes.type, STORAGE, BATCH, CHECKPOINT))
+    if len(rows):
+        text = (
+            f"{len(rows):,} storage, batch and checkpoint nodes, on which ASTRA-sim exits "
+            'unless its system file has "replay-only": 1'
+        )
+        yield Finding("storage_nodes", text)
 
 
 def _slot_warnings(graphs: Graphs, trial: AstraTrial) -> Iterator[Finding]:

@@ -6,12 +6,12 @@ slow only between ranks that agree in the first dimension, whatever nodes they a
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from chakra_tools.hardware.collective_time import Network
 from chakra_tools.model.comm import Groups
-from chakra_tools.model.kinds import BROADCAST, COLLECTIVE, SEND
+from chakra_tools.model.kinds import BROADCAST, COLLECTIVE, SEND, collective_name
 from chakra_tools.notes import Notes
 from chakra_tools.ranks.view import JobView
 
@@ -26,24 +26,30 @@ class Dimension(NamedTuple):
 
 class Traffic(NamedTuple):
     members: tuple[int, ...]
-    comm_ops: int
-    bytes: int
+    calls: Counter[tuple[str, int]]  # by kind and size, as ASTRA-sim is told them; each rank's part counts
     is_world: bool  # such a collective goes dimension by dimension
+
+    @property
+    def comm_ops(self) -> int:
+        return self.calls.total()
+
+    @property
+    def bytes(self) -> int:
+        return sum(size * count for (_, size), count in self.calls.items())
 
 
 def traffic_of(view: JobView, groups: Groups, world: int) -> list[Traffic]:
-    comm_ops = Counter[str | tuple[int, int]]()
-    sizes = Counter[str | tuple[int, int]]()
+    calls: dict[str | tuple[int, int], Counter[tuple[str, int]]] = defaultdict(Counter)
     for rank, rank_view in view.items():
         for simulated in (comm.simulated for comm in rank_view.comm_ops):
-            if simulated.type == SEND or (simulated.type == COLLECTIVE and simulated.comm_type != BROADCAST):
-                route = (rank, simulated.comm_dst or 0) if simulated.type == SEND else simulated.pg_name or ""
-                comm_ops[route] += 1
-                sizes[route] += simulated.comm_size or 0
+            if simulated.type == SEND:
+                calls[rank, simulated.comm_dst or 0]["send", simulated.comm_size or 0] += 1
+            elif simulated.type == COLLECTIVE and simulated.comm_type != BROADCAST:
+                calls[simulated.pg_name or ""][collective_name(simulated.comm_type), simulated.comm_size or 0] += 1
     traffic = []
-    for route, count in comm_ops.items():
+    for route, of_route in calls.items():
         members = route if isinstance(route, tuple) else tuple(groups.get(route, range(world)))
-        traffic.append(Traffic(members, count, sizes[route], isinstance(route, str) and len(members) == world))
+        traffic.append(Traffic(members, of_route, isinstance(route, str) and len(members) == world))
     return traffic
 
 

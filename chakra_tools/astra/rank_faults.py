@@ -50,7 +50,7 @@ def _type_faults(graphs: Graphs) -> Iterator[tuple[int, Fault]]:
     costs = graphs.costs
     for row in np.flatnonzero(types == kinds.METADATA).tolist():
         yield row, ("metadata_node", "is a METADATA_NODE, on which ASTRA-sim aborts")
-    for row in np.flatnonzero((types == kinds.INVALID) | (types > COLLECTIVE)).tolist():
+    for row in np.flatnonzero((types == kinds.INVALID) | (types > kinds.CHECKPOINT)).tolist():
         yield row, ("invalid_node", "is an INVALID_NODE or of an unknown type, behind which ASTRA-sim stalls")
     memory = np.flatnonzero(is_any_of(types, kinds.MEM_LOAD, kinds.MEM_STORE))
     for row in memory[positions_in(costs.node[costs.bytes >= 0], memory) == NO_ROW].tolist():

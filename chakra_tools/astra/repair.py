@@ -20,14 +20,15 @@ from chakra_tools.model.node_order import topological
 from chakra_tools.model.tables_builder import tables_of
 from chakra_tools.notes import Note, Notes
 from chakra_tools.ranks.view import JobView, RankView, adopt_foreign, world_size
+from chakra_tools.results import Result
 from chakra_tools.text import rank_list
 
 _MOST_SWAPS = 1000
 Files = dict[int, Graph]  # by rank
 
 
-@dataclass
-class RepairResult:
+@dataclass(repr=False)
+class RepairResult(Result):
     ok: bool
     changes: list[Finding]
     faults: list[Finding]  # those that could not be mended

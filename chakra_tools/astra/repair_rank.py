@@ -45,7 +45,7 @@ def _mend_type(rank: int, node: Node, groups: Groups, world: int) -> Iterator[Fi
         node.type = kinds.COMPUTE
         node.on_host = True
         node.duration = 0
-    elif not kinds.METADATA < node.type <= kinds.COLLECTIVE:
+    elif not kinds.METADATA < node.type <= kinds.CHECKPOINT:
         node.type = kinds.COMPUTE
         yield about(rank, node.id, node.name, "invalid_node", "was of no valid type and is now a compute node")
     elif node.type in kinds.COMM_TYPES and node.on_host:

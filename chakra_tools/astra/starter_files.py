@@ -10,10 +10,12 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from chakra_tools.astra.network_layout import dimensions_for, split_in_two, traffic_of
+from chakra_tools.astra.network_fit import USUAL_CHUNKS, NetworkFit
+from chakra_tools.astra.network_layout import Dimension, dimensions_for, split_in_two, traffic_of
 from chakra_tools.files import Batch, PathLike
 from chakra_tools.formats.job_files import groups_path
 from chakra_tools.hardware.cluster import network_of
+from chakra_tools.hardware.collective_time import Network
 from chakra_tools.hardware.machine import gpu_in
 from chakra_tools.model.comm import Groups
 from chakra_tools.model.finding import Finding
@@ -44,6 +46,33 @@ def network_file_faults(path: PathLike, ranks: int) -> Iterator[Finding]:
         yield Finding("network_size", f"{path} has {count:,} ranks and the job has {ranks:,}; ASTRA-sim would {fate}")
 
 
+def _dimensions(
+    view: JobView, groups: Groups, network: Network, memory_bandwidth: float, notes: Notes
+) -> tuple[list[Dimension], bool]:
+    """Return the real links if ASTRA-sim would time the job well on them, and else fitted ones. Tell which."""
+    ranks = world_size(view)
+    traffic = traffic_of(view, groups, ranks)
+    on_real_links = Notes()
+    dimensions = dimensions_for(ranks, network, traffic, on_real_links)
+    if groups and len(dimensions) == 1:
+        dimensions = split_in_two(dimensions[0], on_real_links)
+
+    window_us = max(rank_view.info.profiled or 0 for rank_view in view.values()) / 1000
+    can_fit = len(view) == ranks and window_us > 0 and (bool(groups) or ranks > network.gpus_per_node)
+    fit = NetworkFit(ranks, network, traffic, memory_bandwidth) if can_fit else None
+    if fit is None or fit.is_close(dimensions, window_us):
+        notes.extend(on_real_links)
+        return dimensions, False
+
+    dimensions = fit.best(needs_two_dimensions=bool(groups))
+    if groups and len(dimensions) == 1:
+        dimensions = split_in_two(dimensions[0], notes)
+    text = "the network file has the bandwidths that the job's groups attain, in place of those of the links"
+    notes.say("replaced", "network_laid_out", text)
+    fit.note_errors(dimensions, window_us, notes)
+    return dimensions, True
+
+
 def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Groups, notes: Notes) -> str:
     """Add files that describe the machine that the graphs record. Return the command that runs them."""
     info = next(iter(view.values())).info
@@ -55,9 +84,8 @@ def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Gro
         network_meant = network_meant._replace(
             intra=network_meant.intra * machine.link_speed, inter=network_meant.inter * machine.link_speed
         )
-    dimensions = dimensions_for(ranks, network_meant, traffic_of(view, groups, ranks), notes)
-    if groups and len(dimensions) == 1:
-        dimensions = split_in_two(dimensions[0], notes)
+    memory_bandwidth = round(gpu.memory_bandwidth) if gpu else _USUAL_MEMORY_BANDWIDTH
+    dimensions, is_fitted = _dimensions(view, groups, network_meant, memory_bandwidth, notes)
     counts, bandwidths, latencies = ([*map(str, column)] for column in zip(*dimensions, strict=True))
     network = (
         f"topology: [ {', '.join(['Switch'] * len(dimensions))} ]\n"
@@ -65,18 +93,23 @@ def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Gro
         f"bandwidth: [ {', '.join(bandwidths)} ]  # GB/s\n"
         f"latency: [ {', '.join(latencies)} ]  # ns\n"
     )
+    if is_fitted:
+        network += (
+            f"# These are fitted to what the job's groups attain. The links have {network_meant.intra:g} GB/s within "
+            f"nodes of {network_meant.gpus_per_node}, and {network_meant.inter:g} between them.\n"
+        )
     system = {
         "scheduling-policy": "LIFO",
         "endpoint-delay": 10,
         "active-chunks-per-dimension": 1,
-        "preferred-dataset-splits": 4,
+        "preferred-dataset-splits": 1 if is_fitted else USUAL_CHUNKS,
         **{
             f"{name}-implementation": ["ring"] * len(dimensions)
             for name in ("all-reduce", "all-gather", "reduce-scatter")
         },
         "all-to-all-implementation": ["direct1"] * len(dimensions),  # "direct" sends to all peers at full speed each
         "collective-optimization": "localBWAware",
-        "local-mem-bw": round(gpu.memory_bandwidth) if gpu else _USUAL_MEMORY_BANDWIDTH,
+        "local-mem-bw": memory_bandwidth,
         "boost-mode": 0,
         "replay-only": 0,
         "roofline-enabled": 0,

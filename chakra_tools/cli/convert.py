@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import fields
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -15,12 +14,7 @@ from chakra_tools import progress
 from chakra_tools.cli.common import POSITIVE, Command, comm_kernels_option, guard, json_option, reading_options
 from chakra_tools.cli.hardware_options import cluster_options
 from chakra_tools.cli.terminal import say, say_all, say_json
-from chakra_tools.text import Table, ms, percent, rank_list
-
-if TYPE_CHECKING:
-    from chakra_tools.pipeline.conversion import ConvertResult
-
-_MOST_LINES = 20
+from chakra_tools.text import rank_list
 
 
 @click.command("convert", cls=Command)
@@ -46,6 +40,7 @@ def command(cluster: str | None, as_json: bool, **options: Any) -> None:
     """Turn a job's traces into graphs. Folders are searched. The cluster's flags go into ASTRA-sim's network file."""
     from chakra_tools.hardware.cluster import Cluster, cluster_given
     from chakra_tools.pipeline.conversion import convert_job
+    from chakra_tools.render.conversion import conversion_lines
 
     guard([cluster], [])
     cluster_flags = {field.name: options.pop(field.name) for field in fields(Cluster)}
@@ -56,7 +51,7 @@ def command(cluster: str | None, as_json: bool, **options: Any) -> None:
     if as_json:
         say_json(result)
     else:
-        say_all(_lines(result))
+        say_all(conversion_lines(result))
     failed: dict[str, list[int]] = defaultdict(list)
     for failure in result.failures:
         ranks = failed[failure.message]
@@ -65,30 +60,3 @@ def command(cluster: str | None, as_json: bool, **options: Any) -> None:
     for message, ranks in failed.items():
         say(f"Error: rank {rank_list(ranks)}: {message}" if ranks else f"Error: {message}", err=True)
     sys.exit(0 if result.ok else 1)
-
-
-def _lines(result: ConvertResult) -> Iterator[str | Table]:
-    from chakra_tools.notes import merge_notes
-
-    yield from (f"passed over: {reason.splitlines()[0]}" for reason in result.passed_over[:_MOST_LINES])
-    yield from map(str, result.notes)
-    yield from merge_notes({rank.rank: rank.notes for rank in result.ranks})
-    if result.astra_sim_command:
-        yield f"\nRun it in ASTRA-sim with:\n  {result.astra_sim_command}"
-    if result.ranks:
-        header = ("rank", "operators", "matched", "device events", "costed", "profiled", "replay", "error", "")
-        rows = [
-            (
-                converted.rank,
-                f"{converted.operators:,}",
-                f"{converted.matched:,}",
-                f"{converted.device_events:,}",
-                percent(converted.costed_share, False),
-                ms(converted.profiled_us * 1000),
-                ms(converted.simulated_us * 1000),
-                percent(converted.error),
-                "unchanged" if converted.reused else "",
-            )
-            for converted in result.ranks
-        ]
-        yield from ("", Table(header, rows))

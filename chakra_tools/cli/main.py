@@ -18,6 +18,7 @@ from chakra_tools.cli import (
     replay,
     report,
     scale,
+    simulate,
     sweep,
     timeline,
 )
@@ -36,6 +37,7 @@ for module in (
     plan,
     check,
     repair,
+    simulate,
     replay,
     scale,
     sweep,

@@ -20,20 +20,20 @@ def command(
     prefix: str, output: str, replayed: bool, astra_log: str | None, step: int | None, groups: str | None, as_json: bool
 ) -> None:
     """Write all ranks as one trace for Perfetto."""
+    from chakra_tools.astra.log import parts_of_log
     from chakra_tools.astra.logged_run import logged_schedule
-    from chakra_tools.formats.job_files import job_files
+    from chakra_tools.job_source import open_job
     from chakra_tools.notes import Notes
     from chakra_tools.render import timeline
     from chakra_tools.render.chrome_trace import write_chrome_trace
     from chakra_tools.replay.measured import measured_schedule
     from chakra_tools.replay.periods import step_index_of
     from chakra_tools.replay.run import measured_run
-    from chakra_tools.storage.loading import load_job
 
     if replayed and astra_log:
         raise click.UsageError("Give --replayed or --astra-log, not both.")
-    guard([*job_files(prefix, groups), astra_log], [output])
-    job = load_job(prefix, groups)
+    job, inputs = open_job(prefix, groups)
+    guard([*inputs, *(parts_of_log(astra_log) if astra_log else ())], [output])
     notes = Notes(job.notes)
     step_index = step_index_of(job, step)
     if not (replayed or astra_log or job.nodes.start.any()):

@@ -21,12 +21,13 @@ from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.step_range import Uncertainty
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.replay.run import baseline_of
+from chakra_tools.results import Result
 from chakra_tools.storage.loading import load_job
 from chakra_tools.text import plain_text
 
 
-@dataclass
-class DryRunFigures:
+@dataclass(repr=False)
+class DryRunFigures(Result):
     """Its fields are what `chakra dry-run --json` prints."""
 
     step_us: float

@@ -39,7 +39,7 @@ def _encode_stored(payload: Payload) -> bytes:
     if payload.outputs:
         fields.append(wire.field(_OUTPUTS_KEY, payload.outputs))
     fields += [wire.field(wire.ATTR_KEY, attribute) for attribute in payload.attrs]
-    return b"".join(fields)
+    return b"".join(fields) + payload.other_fields
 
 
 def _encode_operators(operators: list[Operator]) -> Iterator[bytes]:

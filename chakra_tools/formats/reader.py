@@ -24,7 +24,7 @@ from chakra_tools.formats.attributes import (
 )
 from chakra_tools.formats.framing import PARSE_ERRORS, damaged, frames
 from chakra_tools.formats.groups_text import decode_groups
-from chakra_tools.formats.schema import message, shallow_node
+from chakra_tools.formats.schema import message, shallow_node, unknown_fields_of
 from chakra_tools.formats.seal import SEAL_ATTRS
 from chakra_tools.hardware.machine import Machine
 from chakra_tools.model.comm import CommOp, SimulatedComm
@@ -86,7 +86,7 @@ def _info(path: PathLike, frame: bytes) -> Info:
     unsealed = [attr for attr in metadata.attr if attr.name not in SEAL_ATTRS or not _has_our_seal(metadata)]
     encoded = [attr.SerializeToString() for attr in unsealed]
     attrs = dict(map(decode_attribute.__wrapped__, encoded))
-    info = Info(version=_typed(metadata.version, str), other_attrs=encoded)
+    info = Info(version=_typed(metadata.version, str), other_attrs=encoded, other_fields=unknown_fields_of(metadata))
     if "format_version" not in attrs or "origin_ns" not in attrs:
         info.account.changes = [_typed(change, str) for change in attrs.get(PREDICTION_ATTR, ())]
         info.other_attrs = [data for data in encoded if decode_attribute(data)[0] != PREDICTION_ATTR]
@@ -165,6 +165,9 @@ class _NodeDecoder:
         if not (0 <= node.duration < _LATEST and 0 <= node.inclusive < _LATEST and abs(node.start) < _LATEST):
             raise _TimeOutOfRangeError(node.id)
         node.payload = Stored(raw.inputs, raw.outputs, others)
+        raw.DiscardUnknownFields()
+        if raw.ByteSize() != len(frame):
+            node.payload.other_fields = unknown_fields_of(self.parse(frame))
         if node.role == OPERATOR:
             _, shapes, types = stored_texts(raw.inputs)
             node.payload.input_shapes = share(shapes, shapes)

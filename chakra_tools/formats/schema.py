@@ -39,13 +39,24 @@ def message(name: str) -> Any:
     return _class_in(_pool(), name)
 
 
+def unknown_fields_of(parsed: Any) -> bytes:
+    """Return the fields that its class lacks, as they were encoded."""
+    rest = type(parsed)()
+    rest.CopyFrom(parsed)
+    for field in rest.DESCRIPTOR.fields:
+        rest.ClearField(field.name)
+    return bytes(rest.SerializeToString())
+
+
 @cache
 def shallow_node() -> Any:
     """Return a Node class whose inner messages stay bytes. Most attributes repeat, and need parsing only once."""
     from google.protobuf import descriptor_pb2
 
     file = descriptor_pb2.FileDescriptorProto.FromString(_file_descriptor())
-    for field in next(kind for kind in file.message_type if kind.name == "Node").field:
+    fields = next(kind for kind in file.message_type if kind.name == "Node").field
+    del fields[[field.name for field in fields].index("storage")]  # it is carried along with the unknown fields
+    for field in fields:
         if field.type == field.TYPE_MESSAGE:
             field.type = field.TYPE_BYTES
             field.ClearField("type_name")

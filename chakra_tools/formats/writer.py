@@ -75,7 +75,7 @@ def _encode_metadata(info: Info) -> bytes:
     metadata = message("GlobalMetadata")(version=info.version)
     for attr in attrs:
         metadata.attr.add().MergeFromString(attr)
-    data: bytes = metadata.SerializeToString()
+    data: bytes = metadata.SerializeToString() + info.other_fields
     return varint(len(data)) + data
 
 

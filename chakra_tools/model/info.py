@@ -52,6 +52,7 @@ class Info(msgspec.Struct):
     overhead: Overhead = _NO_OVERHEAD  # worked out from its nodes, and not in its file
     version: str = "0.0.4"
     other_attrs: list[bytes] = []
+    other_fields: bytes = b""  # that a later schema adds
 
     def copy(self) -> Info:
         replace = msgspec.structs.replace

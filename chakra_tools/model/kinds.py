@@ -13,6 +13,9 @@ COMPUTE = 4
 SEND = 5
 RECV = 6
 COLLECTIVE = 7
+STORAGE = 8
+BATCH = 9
+CHECKPOINT = 10
 COMM_TYPES = (SEND, RECV, COLLECTIVE)
 
 # Collective types, as on the wire.

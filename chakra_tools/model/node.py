@@ -33,6 +33,7 @@ class Stored(msgspec.Struct, gc=False):
     attrs: list[bytes]
     input_shapes: str = ""  # these two are read only for operators
     input_types: str = ""
+    other_fields: bytes = b""  # `storage`, and any that a later schema adds
 
 
 class Node(msgspec.Struct, gc=False):

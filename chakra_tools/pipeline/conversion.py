@@ -6,10 +6,10 @@ import contextlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.files import PARTIAL_SUFFIX, PathLike, guarding
@@ -33,6 +33,7 @@ from chakra_tools.pipeline.discovery import Discovery, discover
 from chakra_tools.pipeline.job_replay import replayed_lengths
 from chakra_tools.pipeline.runners import Runner, TaskFailure
 from chakra_tools.pipeline.worker import Task
+from chakra_tools.results import Result
 from chakra_tools.text import rank_list
 
 
@@ -58,8 +59,8 @@ class Failure:
     message: str
 
 
-@dataclass
-class ConvertResult:
+@dataclass(repr=False)
+class ConvertResult(Result):
     ok: bool
     ranks: list[ConvertedRank]
     failures: list[Failure]
@@ -67,6 +68,9 @@ class ConvertResult:
     passed_over: list[str]
     notes: list[Note]
     astra_sim_command: str | None  # None where ASTRA-sim cannot run the job: it needs all ranks, and two or more
+
+    if TYPE_CHECKING:
+        _traces: list[Path] = field(init=False)  # that were read
 
 
 def convert_job(
@@ -101,7 +105,8 @@ def convert_job(
     given_groups = {} if groups is None else read_groups(groups)
     paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     discovery = discover(paths, step, options, notes, parts={})
-    with guarding([groups, *discovery.traces]), writing_job(prefix), _staging(prefix) as stage, collector_paused():
+    traces = discovery.traces
+    with guarding([groups, *traces]), writing_job(prefix), _staging(prefix) as stage, collector_paused():
         settings = Task(rank=0, kineto="", host=None, step=step, options=options, output="", comm_kernels=comm_kernels)
         tasks = _tasks_of(discovery, settings, stage)
         reused, converted = _first_round(tasks, prefix, discovery, runner, progress)
@@ -145,6 +150,7 @@ def convert_job(
                 result.astra_sim_command = command
 
             _note_coverage(result, discovery, prefix, strict, notes)
+    result._traces = traces
     result.ok = not result.failures
     result.notes = list(notes)
     return result

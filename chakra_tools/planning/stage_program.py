@@ -8,7 +8,7 @@ from chakra_tools.dryrun.job_prediction import JobPrediction
 from chakra_tools.dryrun.timer import TimedProgram
 from chakra_tools.notes import Notes
 from chakra_tools.planning import groups, sharding
-from chakra_tools.planning.blocks import own_vocabulary
+from chakra_tools.planning.blocks import HEAD, own_vocabulary
 from chakra_tools.planning.costs import Costs
 from chakra_tools.planning.event_writers import FIRST_FREE_STREAM, EventWriter
 from chakra_tools.planning.operators import Exchange, Tensor
@@ -53,7 +53,6 @@ class _Stage:
         self._stage = stage
         self._writer = writer
         self._blocks = {chunk: model.blocks_of(chunk) for chunk in model.chunks_of(stage)}
-        self._reshards = not self._training.is_megatron and self._layout.pp == 1
         self._before_last_pass: list[int] = []
         self._reductions: list[int] = []  # that are still running
 
@@ -110,9 +109,13 @@ class _Stage:
             else:
                 self._writer.forward(placed)
 
+    def _is_resharded(self, placed: PlacedBlock) -> bool:
+        """In a pipeline FSDP keeps its weights whole, but for the head's, which the chunked loss gathers itself."""
+        return not self._training.is_megatron and (self._layout.pp == 1 or placed.block.kind == HEAD)
+
     def _gather_before(self, placed: PlacedBlock, current: Pass) -> Transfer | None:
         is_first_use = not current.is_backward and current.microbatch == 0
-        if self._reshards or (is_first_use and self._training.overlaps_dp):
+        if self._is_resharded(placed) or (is_first_use and self._training.overlaps_dp):
             return sharding.gather(_parameters_of(placed), self._training, self._layout)
         return None
 
@@ -120,15 +123,21 @@ class _Stage:
         parameters = _parameters_of(placed)
         is_last = current.microbatch == self._layout.microbatches - 1
         self._writer.run(sharding.accumulate(parameters, self._training, self._layout))
-        if self._reshards:
+        if self._is_resharded(placed):
             self._writer.wait_for(self._reductions)  # FSDP holds the input of only one reduction at a time
             self._reductions = []
-        if self._reshards or (is_last and self._training.is_megatron and self._training.overlaps_dp):
+        if self._is_resharded(placed) or (is_last and self._training.is_megatron and self._training.overlaps_dp):
             self._reduce(parameters)
-        elif is_last and not self._training.is_megatron and placed is self._blocks[current.chunk][0]:
+        if (
+            is_last
+            and self._layout.pp > 1
+            and not self._training.is_megatron
+            and placed is self._blocks[current.chunk][0]
+        ):
             # In a pipeline, FSDP reduces a chunk's gradients only after its last backward pass.
             for other in reversed(self._blocks[current.chunk]):
-                self._reduce(_parameters_of(other))
+                if not self._is_resharded(other):
+                    self._reduce(_parameters_of(other))
 
     def _reduce(self, parameters: Parameters) -> None:
         reduction = sharding.reduce(parameters, self._training, self._layout)

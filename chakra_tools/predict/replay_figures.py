@@ -19,6 +19,7 @@ from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.replay.periods import step_index_of
 from chakra_tools.replay.run import Baseline, Run, Window, profiled_window, window_of
+from chakra_tools.results import Result
 
 if TYPE_CHECKING:
     from chakra_tools.storage.writing import Saved
@@ -48,8 +49,8 @@ class ReplayedRank:
     steps: list[ReplayedStep]
 
 
-@dataclass
-class ReplayFigures:
+@dataclass(repr=False)
+class ReplayFigures(Result):
     step_us: float  # the slowest rank's, with the what-ifs, if any
     baseline_step_us: float
     ranks: list[ReplayedRank]

@@ -13,7 +13,7 @@ _MEANING = "Times are of one rank's typical step, on average. An operator has it
 _PARTS = {"overlapped_comm": "overlapped", "exposed_comm": "transfer"}
 
 
-def _lines(diff: Diff) -> Iterator[str]:
+def lines_of(diff: Diff) -> Iterator[str]:
     yield f"Step time: {time_of(diff.a.step_us)} in A, {time_of(diff.b.step_us)} in B ({percent(diff.change)})"
     for label, side in (("A", diff.a), ("B", diff.b)):
         origin = f"predicted for {'; '.join(side.changes)}" if side.changes else "as measured"
@@ -45,6 +45,10 @@ def _row(change: Change) -> list[str]:
     return [change.name, time_of(change.a_us), time_of(change.b_us), difference, status]
 
 
+def sections_of(diff: Diff) -> list[Section]:
+    return [section for section, _ in _sections(diff)]
+
+
 def _sections(diff: Diff) -> Iterator[tuple[Section, list[Change]]]:
     for key, subject, title in (
         ("phases", "phase", "Phases"),
@@ -64,7 +68,7 @@ def _sections(diff: Diff) -> Iterator[tuple[Section, list[Change]]]:
 
 
 def as_text(diff: Diff) -> Iterator[str | Table]:
-    yield from _lines(diff)
+    yield from lines_of(diff)
     for section, changes in _sections(diff):
         rows = [[short(cell) for cell in row] for row in section.rows[:FOLDED_ROWS]]
         yield ""
@@ -75,8 +79,8 @@ def as_text(diff: Diff) -> Iterator[str | Table]:
             yield f"and {len(rest):,} more, of which {came:,} came and {went:,} went, in --json"
 
 
-def write_diff_page(diff: Diff, path: PathLike) -> None:
-    from chakra_tools.render.html import MOST_ROWS, write_html
+def bars_of(diff: Diff) -> tuple[list[tuple[str, dict[str, float]]], dict[str, str]]:
+    """Return a bar for each job, and the label of each of their parts."""
     from chakra_tools.render.sections import PARTS
 
     changes = {}
@@ -86,12 +90,19 @@ def write_diff_page(diff: Diff, path: PathLike) -> None:
     parts = {part: label for part, label in PARTS.items() if part in changes}
     bar_a = {part: changes[part].a_us or 0 for part in parts}
     bar_b = {part: changes[part].b_us or 0 for part in parts}
+    return [("A", bar_a), ("B", bar_b)], parts
+
+
+def write_diff_page(diff: Diff, path: PathLike) -> None:
+    from chakra_tools.render.html import MOST_ROWS, write_html
+
+    bars, parts = bars_of(diff)
     write_html(
         "diff.html",
         path,
         diff=diff,
-        lines=list(_lines(diff)),
+        lines=list(lines_of(diff)),
         parts=parts,
-        bars=[("A", bar_a), ("B", bar_b)],
-        sections=[section.cut(MOST_ROWS) for section, _ in _sections(diff)],
+        bars=bars,
+        sections=[section.cut(MOST_ROWS) for section in sections_of(diff)],
     )

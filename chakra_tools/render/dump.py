@@ -10,6 +10,7 @@ from typing import Any
 
 from chakra_tools.files import PathLike
 from chakra_tools.formats.framing import messages
+from chakra_tools.formats.schema import unknown_fields_of
 
 
 def _plain(value: Any) -> Any:
@@ -31,11 +32,28 @@ def _attributes(message: Any) -> dict[str, Any]:
     return attributes
 
 
+def _fields(message: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for field, value in message.ListFields():
+        if field.message_type:
+            fields[field.name] = _fields(value)
+        elif field.enum_type and value in field.enum_type.values_by_number:
+            fields[field.name] = field.enum_type.values_by_number[value].name
+        else:
+            fields[field.name] = _plain(value)
+    return fields | _unknown(message)
+
+
+def _unknown(message: Any) -> dict[str, Any]:
+    encoded = unknown_fields_of(message)
+    return {"unknown_fields": _plain(encoded)} if encoded else {}
+
+
 def json_lines(path: PathLike) -> Iterator[str]:
     """The metadata, then each node. Attributes form an object, and numbers stay numbers, which suits jq."""
     stream = messages(path)
     metadata = next(stream)
-    yield json.dumps({"version": _plain(metadata.version), "attr": _attributes(metadata)})
+    yield json.dumps({"version": _plain(metadata.version), "attr": _attributes(metadata)} | _unknown(metadata))
     for node in stream:
         node_type = node.DESCRIPTOR.fields_by_name["type"].enum_type.values_by_number.get(node.type)
         line = {
@@ -49,7 +67,9 @@ def json_lines(path: PathLike) -> Iterator[str]:
         }
         for side in filter(node.HasField, ("inputs", "outputs")):
             line[side] = {part: _plain(getattr(getattr(node, side), part)) for part in ("values", "shapes", "types")}
-        yield json.dumps(line | {"attr": _attributes(node)})
+        if node.HasField("storage"):
+            line["storage"] = _fields(node.storage)
+        yield json.dumps(line | {"attr": _attributes(node)} | _unknown(node))
 
 
 def protobuf_json(path: PathLike) -> Iterator[str]:

@@ -47,5 +47,9 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def rendered(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
 def write_html(template: str, path: PathLike, **values: Any) -> None:
-    write_text(path, _environment().get_template(template).render(values))
+    write_text(path, rendered(template, **values))

@@ -22,9 +22,9 @@ _MOST_CURVES = 4
 _WORTH_SHOWING = 0.25  # of a GPU's memory
 
 
-def plots_of(report: Report, job: Job) -> dict[str, Plot]:
-    """Return the plots, by the key of the table that each goes with."""
-    plots = {"families": _roofline(report), "sizes": _messages(report), "memory": _memory(report, job)}
+def plots_of(report: Report, job: Job | None) -> dict[str, Plot]:
+    """Return the plots, by the key of the table that each goes with. That of memory needs the job."""
+    plots = {"families": _roofline(report), "sizes": _messages(report), "memory": job and _memory(report, job)}
     return {key: plot for key, plot in plots.items() if plot}
 
 

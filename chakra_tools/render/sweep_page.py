@@ -20,7 +20,7 @@ _MOST_TICKS = 9
 
 
 def write_sweep_page(sweep: Sweep, path: PathLike) -> None:
-    plots, left_out = _plots(sweep)
+    plots, left_out = sweep_plots(sweep)
     section = section_of(sweep).cut(MOST_POINTS)
     write_html(
         "sweep.html", path, sweep=sweep, section=section, plots=plots, left_out=left_out, fixed=fixed_settings(sweep)
@@ -31,7 +31,7 @@ def _label(point: Point, axes: list[str]) -> str:
     return short(", ".join(described(point, axis) for axis in axes), 120)
 
 
-def _plots(sweep: Sweep) -> tuple[list[Plot], int]:
+def sweep_plots(sweep: Sweep) -> tuple[list[Plot], int]:
     """Return the plots, and how many points they all leave out. Each swept setting is the x axis of some of them."""
     values = {axis: list(dict.fromkeys(getattr(point, axis) for point in sweep.points)) for axis in sweep.axes}
     varied = [axis for axis in values if len(values[axis]) > 1]

@@ -26,13 +26,14 @@ from chakra_tools.model.rank_columns import RankColumns, columns_of
 from chakra_tools.notes import Note, Notes
 from chakra_tools.progress import tracked
 from chakra_tools.ranks.view import RankView, view_of, world_size
+from chakra_tools.results import Result
 from chakra_tools.storage.loading import read_source
 from chakra_tools.storage.rank_slice import slice_rank
 from chakra_tools.text import rank_list
 
 
-@dataclass
-class Saved:
+@dataclass(repr=False)
+class Saved(Result):
     astra_sim_command: str | None  # None for a part of a job, which ASTRA-sim cannot run
     notes: list[Note]
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from chakra_tools import progress
 from chakra_tools.errors import ChakraError
+from chakra_tools.files import cache_folder
 
 _SOURCE = Path(__file__).with_name("shim.cpp")
 Listener = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
@@ -54,7 +55,7 @@ def load_shim(scratch: str) -> ctypes.PyDLL:
 
 
 def _cache_folder(scratch: str) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "chakra-tools")
+    folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
