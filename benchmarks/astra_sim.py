@@ -13,7 +13,7 @@ FIXED = {"tp": 1, "pp": 1, "virtual_stages": 1, "cp": 1, "ep": 1, "microbatch": 
 
 def llama(flags: str, sequences_per_rank: float):
     def write(prefix: Path, ranks: int, **machine) -> list[str]:
-        args = f"--model=8b --layers=4 --batch={round(ranks * sequences_per_rank)} {flags}".split()
+        args = f"--model=8b --batch={round(ranks * sequences_per_rank)} {flags}".split()
         return [note.key for note in dry_run(LLAMA, args, ranks=ranks, output=prefix, **machine).notes]
 
     return write
@@ -40,9 +40,11 @@ JOBS = {
 }
 
 
-def main(program: str) -> None:
+def main(program: str, *chosen: str) -> None:
+    """Further arguments choose the jobs by name."""
+    jobs = {name: JOBS[name] for name in chosen or JOBS}
     print("| Job | Ranks | GB/s | Ours, ms | ASTRA-sim | Warned | Largest cause |\n|---|--:|--:|--:|--:|---|---|")
-    for (name, write), ranks, bandwidth in product(JOBS.items(), (16, 64), (50, 12.5)):
+    for (name, write), ranks, bandwidth in product(jobs.items(), (16, 64), (50, 12.5)):
         with tempfile.TemporaryDirectory() as scratch:
             prefix = Path(scratch, "job")
             notes = write(prefix, ranks, gpu="h100-sxm", inter_node_bandwidth=bandwidth)
@@ -54,4 +56,4 @@ def main(program: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

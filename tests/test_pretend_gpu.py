@@ -92,6 +92,22 @@ def test_skip_and_steps_choose_the_steps(run):
     assert run(LINEAR, step, "--skip=4", "--steps=1")["flops"] == {"float32": 5 * 2 * PRODUCT}
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize(("wait", "products"), [("side.wait_stream(torch.cuda.current_stream())", 2), ("", 1)])
+def test_a_side_stream_waits_for_the_step_before(run, steps, wait, products):
+    """Without the wait, its product runs beside the main stream's of the step before."""
+    before = LINEAR + "    side = torch.cuda.Stream()\n    x = x.repeat(16, 1)"
+    step = f"""
+        {wait}
+        with torch.cuda.stream(side):
+            x @ model.weight.detach()
+        torch.cuda.current_stream().wait_stream(side)
+        model(x)
+        optimizer.step()
+    """
+    assert run(before, step, f"--steps={steps}")["step_us"] == pytest.approx(products * 16 * PRODUCT / 10e6, rel=0.1)
+
+
 def test_a_script_that_profiles_itself_runs(run):
     before = (
         LINEAR + "    profiler = torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=1))"

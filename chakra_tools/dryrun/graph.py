@@ -48,7 +48,12 @@ def graph_of(timed: TimedProgram, timer: Timer, world: int, is_folded: bool) -> 
         rank=program.rank,
         world_size=world,
         groups=[Group(group.name, group.size, group.ranks, group.description) for group in groups],
-        account=Account(device_events=len(rank.launched), notes=program.notes, folded=is_folded),
+        account=Account(
+            device_events=len(rank.launched),
+            notes=program.notes,
+            folded=is_folded,
+            waits_for_step_before=rank.waits_for_step_before(),
+        ),
         devices=[as_device(timer.gpu)] if timer.gpu else [],
         profiling=Profiling(removed=True),
         sites=[Site(module, source, nodes) for (module, source), nodes in nodes_at_site.items()],
@@ -70,6 +75,11 @@ class _RankRun:
         self._timer = timer
         self._last_on_stream: dict[int, Node] = {}
         self._last_on_host: Node | None = None
+        self._waiting_for_streams: list[tuple[Node, int]] = []  # for their work in the step before
+
+    def waits_for_step_before(self) -> list[tuple[int, int]]:
+        tails = self._last_on_stream
+        return [(node.id, tails[stream].id) for node, stream in self._waiting_for_streams if stream in tails]
 
     def add_event(self, index: int, event: Event) -> Node:
         on_cpu = self._timer.on_host
@@ -94,6 +104,9 @@ class _RankRun:
             self._wait_for_collectives(map(self.launched.get, event.awaits), node)
         elif event.awaits is not None:
             self._synchronize(map(self.launched.get, event.awaits), node)
+        if event.streams_before and not on_cpu:
+            waiter = self.launched.get(index, node)
+            self._waiting_for_streams += [(waiter, stream) for stream in event.streams_before]
         self._extend_enclosing_events(index)
         return node
 

@@ -86,6 +86,7 @@ class Event(Struct, array_like=True, gc=False):
     launcher: Launcher = "eager"
     is_recomputed: bool = False  # a forward operator that a checkpoint runs again during backward
     python_ns: int = 0  # host time that is known apart from the counts above
+    streams_before: tuple[int, ...] = ()  # whose last work before the recording it waits for
 
 
 class Program(Struct):

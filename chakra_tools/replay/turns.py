@@ -145,6 +145,8 @@ def _entry_lags(job: Job, timing: Timing, entries: Array, step_index: int) -> Ar
 
 
 def _waits_for_earlier_steps(job: Job, timing: Timing, step_index: int) -> _Waits:
+    if len(job.steps) == 1:
+        return _stated_waits(job)
     edges = job.edges
     of_node = job.steps.of_node
     crossing = np.zeros(0, np.int32)
@@ -161,6 +163,17 @@ def _waits_for_earlier_steps(job: Job, timing: Timing, step_index: int) -> _Wait
         lag=timing.lag[crossing],
         turns_back=step_index - of_node[edges.source[crossing]].astype(np.int64),
     )
+
+
+def _stated_waits(job: Job) -> _Waits:
+    """A dry run knows what its only step waits for in the one before, which is not in its graphs."""
+    pairs = [np.zeros((0, 2), np.int32)]
+    for index, info in enumerate(job.infos):
+        if waits := info.account.waits_for_step_before:
+            rows = job.nodes.rows_of(index, [node for wait in waits for node in wait]).reshape(-1, 2)
+            pairs.append(rows[(rows != NO_ROW).all(axis=1)].astype(np.int32))
+    target, source = np.concatenate(pairs).T
+    return _Waits(target, source, lag=np.zeros(len(target), np.int32), turns_back=np.ones(len(target), np.int64))
 
 
 def _counterparts(job: Job, rows: Array, step_index: int) -> Array:

@@ -19,6 +19,9 @@ def cut_out(log: Log, bounds: list[Bound], capacity: int | None) -> tuple[list[E
     events: list[Event] = []
     new_index: list[int] = []  # for each event from the first on
 
+    tails = {event.stream: index for index, event in enumerate(log.events[:first]) if event.stream is not None}
+    stream_of_tail = {index: stream for stream, index in tails.items()}
+
     def renumbered(indexes: tuple[int, ...]) -> tuple[int, ...]:
         return tuple([new_index[index - first] for index in indexes if index >= first])
 
@@ -30,4 +33,7 @@ def cut_out(log: Log, bounds: list[Bound], capacity: int | None) -> tuple[list[E
             parent = new_index[event.parent - first] if event.parent >= start.event else step
             awaits = None if event.awaits is None else renumbered(event.awaits)
             events.append(replace(event, parent=parent, after=renumbered(event.after), awaits=awaits))
+            if len(bounds) == 2 and (event.after or event.awaits):  # a later step would show these waits itself
+                awaited = (*event.after, *(event.awaits or ()))
+                events[-1].streams_before = tuple(stream_of_tail[index] for index in awaited if index in stream_of_tail)
     return events, log.storages.memory(bounds[0].change, bounds[-1].change, new_index or [0], first, capacity)

@@ -73,6 +73,14 @@ class Log:
     def current(self, stream: Stream) -> None:
         self._current_stream.value = stream.number
 
+    def switch(self, is_on: bool) -> None:
+        """An event stands for the unrecorded work on each stream, so that waits for it are seen."""
+        if is_on and not self.is_on:
+            for stream in self.streams:
+                self.events.append(Event("unrecorded", NO_EVENT, stream=stream.number))
+                stream.tail = len(self.events) - 1
+        self.is_on = is_on
+
     def count_views(self) -> None:
         """Call it before the launcher changes. Compiled code makes its views at no cost."""
         if self.launcher == "eager":

@@ -96,13 +96,13 @@ class Steps:
 
     def _record_if_needed(self) -> None:
         """Without a count, the optimizers may yet mark other steps than `capture` does."""
-        self.log.is_on = self.count is None or self.number >= (self.skip or 0)
+        self.log.switch(self.count is None or self.number >= (self.skip or 0))
 
     def end_captured_step(self) -> None:
         assert self._captured is not None and self.skip is not None
         self.number += 1
-        self._captured.append(self._bound(self.number))
         self._record_if_needed()
+        self._captured.append(self._bound(self.number))
         self._on_step()
         if not self._waits_for_capture or self.number != self.skip + (self.count or _USUAL_STEPS):
             return
