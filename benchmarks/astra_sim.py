@@ -43,7 +43,7 @@ JOBS = {
 def main(program: str, *chosen: str) -> None:
     """Further arguments choose the jobs by name."""
     jobs = {name: JOBS[name] for name in chosen or JOBS}
-    print("| Job | Ranks | GB/s | Ours, ms | ASTRA-sim | Warned | Largest cause |\n|---|--:|--:|--:|--:|---|---|")
+    print("| Job | Ranks | GB/s | Our step | Theirs | Their window | Warned | Largest cause |")
     for (name, write), ranks, bandwidth in product(jobs.items(), (16, 64), (50, 12.5)):
         with tempfile.TemporaryDirectory() as scratch:
             prefix = Path(scratch, "job")
@@ -51,7 +51,10 @@ def main(program: str, *chosen: str) -> None:
             result = simulate(prefix, astra_sim=program)
         is_warned = any(key.startswith("slow_link") for key in notes)
         cause = " ".join(cause.text for cause in result.causes[:1])
-        figures = f"{result.step_us / 1000:.1f} | {result.change:+.1%} | {'yes' if is_warned else ''}"
+        in_window = result.astra_sim_window_us / result.window_us - 1
+        figures = (
+            f"{result.step_us / 1000:.1f} ms | {result.change:+.1%} | {in_window:+.1%} | {'yes' if is_warned else ''}"
+        )
         print(f"| {name} | {ranks} | {bandwidth} | {figures} | {cause} |", flush=True)
 
 

@@ -13,6 +13,8 @@ from chakra_tools.model.job import Job
 from chakra_tools.notes import Notes
 from chakra_tools.storage.loading import load_job
 
+_FOR_ASTRA_SIM_ONLY = "order_edges", "network_laid_out", "slow_link_unfelt", "slow_link_overfelt"  # keys of notes
+
 
 def open_job(source: PathLike, groups: PathLike | None) -> tuple[Job, list[PathLike]]:
     """Return the job, and the files that it comes from."""
@@ -52,7 +54,7 @@ def _from_traces(source: PathLike, groups: PathLike | None) -> tuple[Job, list[P
             path.unlink()
     job = load_job(prefix)
     notes = Notes(job.notes)
-    known = {note.key for note in job.notes} | {"earlier_ranks", "network_laid_out"}
+    known = {note.key for note in job.notes} | {"earlier_ranks", *_FOR_ASTRA_SIM_ONLY}
     notes.extend(note for note in result.notes if note.key not in known)
     for reason in result.passed_over:
         notes.say("warning", "passed_over", reason.splitlines()[0])

@@ -23,6 +23,12 @@ def _collector_back_on():
 
 
 @pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
 def paper_network(monkeypatch):
     """Round figures in place of the fitted ones. A large message's hop between nodes takes 2.8 times the latency."""
     attained = collective_time.BetweenNodes(

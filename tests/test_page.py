@@ -8,7 +8,7 @@ import shutil
 import pytest
 from helpers import SAMPLES, Trace, chakra, chakra_json, generated, loaded
 
-from chakra_tools import convert_job
+from chakra_tools import convert_job, load
 from sample_traces.generator import Hardware, Job
 
 
@@ -275,6 +275,17 @@ def test_a_plan_plots_each_layout_and_keeps_names_as_text(show, tmp_path):
     assert ("</script><img src=x" in page.inner_text("#layouts"), page.locator("img").count()) == (True, 0)
     assert page.locator("circle").count() == 3
     assert "microbatch 128 (does not fit)" in page.content()
+
+
+def test_a_notebook_shows_results_in_colour_and_keeps_its_own_style(browser, sample):
+    job = load(sample)
+    page = browser.new_page()
+    page.set_content("<section id=own>text</section>" + job.report()._repr_html_() + job.replay()._repr_html_())
+    background = "element => getComputedStyle(element).backgroundColor"
+    assert page.locator(".bars div > *").first.evaluate(background) == "rgb(110, 163, 240)"
+    assert page.locator("#own").evaluate(background) == "rgba(0, 0, 0, 0)"
+    assert page.locator("table").last.locator("th").all_inner_texts()[:2] == ["rank", "step"]
+    page.close()
 
 
 def test_a_syncs_row_selects_the_longest_and_names_the_kernel_that_it_waits_for(show, tmp_path):

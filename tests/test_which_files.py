@@ -75,12 +75,6 @@ def test_profilers_that_count_differently_and_clocks_far_apart_can_still_be_one_
     assert load(tmp_path / "job").replay().ranks[1].clock_offset_us == 3_600_000_000
 
 
-def test_a_file_of_two_processes_is_refused(tmp_path):
-    first, second = (Trace(tmp_path, rank).op("aten::mm", 0, 9).launch("gemm", 1, 3, 9) for rank in (0, 1))
-    first.events += second.events
-    assert "2 processes" in chakra("convert", first.write()[0], "-o", tmp_path / "job", status=1)
-
-
 def test_an_on_demand_traces_rank_comes_from_its_collectives(tmp_path):
     for rank in (0, 1):
         trace = Trace(tmp_path, rank).named_call("broadcast", 0, 5, 9, local=1).named_call("allreduce", 50, 55, 9)

@@ -34,7 +34,8 @@ class SimulationFigures(Result):
     astra_sim_step_us: float
     change: float | None  # from ours to ASTRA-sim's, as a fraction
     step: int  # its number
-    astra_sim_window_us: float  # when its last rank finished
+    window_us: float  # when the last rank finishes all steps in our replay
+    astra_sim_window_us: float
     causes: list[Cause]  # the largest first
     notes: list[Note]
 
@@ -58,6 +59,7 @@ def compare_with_log(run: Run, logged: Schedule, notes: list[Note]) -> Simulatio
         astra_sim_step_us=theirs_ns / 1000,
         change=theirs_ns / ours_ns - 1 if ours_ns else None,
         step=job.steps.numbers[job.steps.typical],
+        window_us=int(run.schedule().end.max()) / 1000,
         astra_sim_window_us=int(logged.end.max()) / 1000,
         causes=sorted(named, key=lambda cause: -abs(cause.change_us)),
         notes=notes,

@@ -94,8 +94,7 @@ def _from_text(printed: Iterable[str | Table]) -> View:
     view = View([])
     for item in printed:
         if isinstance(item, Table):
-            header, *rows = item.cells()
-            view.tables.append(Section(key="", title="", lead="", header=header, rows=list(rows)))
+            view.tables.append(Section(key="", title="", lead="", header=item.header, rows=list(item.cells())))
         elif item.strip():
             view.lines.append(item.strip())
     return view
