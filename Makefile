@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := out/demo
 SAMPLE := sample_traces/synthetic-gpu
 
-.PHONY: demo test lint torch test-newest-torch test-frameworks bench bench-commands bench-prediction bench-hardware bench-dry-run bench-plan fuzz schema
+.PHONY: demo test lint torch test-newest-torch test-frameworks bench bench-commands bench-nsight bench-prediction bench-hardware bench-dry-run bench-plan fuzz schema
 
 demo: $(VENV)/.product
 	@echo "1. The traces of a synthetic job on 8 GPUs become graphs. Would ASTRA-sim trip on them?"
@@ -58,11 +58,14 @@ bench-commands:
 	$(PYTHON) -m venv out/bench/new && out/bench/new/bin/pip install -q ".[numba,pandas]"
 	out/bench/new/bin/python -m benchmarks.commands out/bench/old/bin $${ASTRA_SIM:+--astra-sim "$$ASTRA_SIM"}
 
+bench-nsight: $(VENV)/.product
+	$(BIN)/python -m benchmarks.nsight
+
 bench-prediction: torch
 	$(BIN)/python -m benchmarks.synthetic_predictions
 	$(BIN)/python -m benchmarks.real_predictions
 
-bench-hardware: $(VENV)/.pandas
+bench-hardware: torch $(VENV)/.pandas
 	$(BIN)/python -m benchmarks.hardware
 	test -z "$$ASTRA_SIM" || $(BIN)/python -m benchmarks.astra_sim "$$ASTRA_SIM"
 

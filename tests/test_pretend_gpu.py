@@ -288,6 +288,14 @@ def test_without_a_compiler_it_says_so_and_runs_on_the_cpu(run, tmp_path, monkey
     assert "Install g++" in note["text"] and result["flops"] == {"float32": 2 * PRODUCT}
 
 
+def test_a_script_for_the_cpu_whose_capture_is_in_a_module_still_runs(run, tmp_path):
+    (tmp_path / "loop.py").write_text("import chakra_tools\nrecorder = chakra_tools.capture('unused').__enter__()")
+    before = LINEAR.replace(".cuda()", "").replace('"cuda"', '"cpu"')
+    before += "    from loop import recorder\n    torch.cpu.current_stream().synchronize()"
+    result = run(before, "model(x).sum().backward()\noptimizer.step()\nrecorder.step()")
+    assert result["flops"] == {"float32": 2 * PRODUCT} and "cpu_as_gpu" in keys(result)
+
+
 @pytest.mark.parametrize("mistake", ["import no_such_module", "{}['key']", "nn.Linear(3, 3)(torch.ones(4))"])
 def test_the_scripts_own_error_is_not_called_ours(run, mistake):
     result = run("", mistake, status=1)

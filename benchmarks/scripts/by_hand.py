@@ -13,8 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 import chakra_tools
 
 o = SimpleNamespace(**json.loads(sys.argv[1]))
-dist.init_process_group("gloo")
-mesh = init_device_mesh("cpu", (o.pp, o.dp, o.tp), mesh_dim_names=("pp", "dp", "tp"))
+dist.init_process_group("nccl")
+torch.set_default_device("cuda")
+mesh = init_device_mesh("cuda", (o.pp, o.dp, o.tp), mesh_dim_names=("pp", "dp", "tp"))
 stage = mesh["pp"].get_local_rank()
 tensor_group = mesh["tp"].get_group()
 data_group = mesh["dp"].get_group()
@@ -85,7 +86,7 @@ class Stage(nn.Module):
 def received(way):
     x = torch.empty(o.microbatch * o.sequence // (o.tp if o.sequence_parallel else 1), o.width, dtype=dtype)
     dist.recv(x, dist.get_rank() + way * o.dp * o.tp)
-    torch.cpu.current_stream().synchronize()  # both read the shape that comes with it
+    torch.cuda.current_stream().synchronize()  # both read the shape that comes with it
     return x
 
 

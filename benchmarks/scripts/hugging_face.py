@@ -19,14 +19,14 @@ def run(config, trains, sequence, batch):
     kind = transformers.AutoModelForCausalLM
     if config.model_type == "bert":
         kind = transformers.AutoModelForPreTraining if trains else transformers.AutoModelForSequenceClassification
-    model = kind.from_config(config, attn_implementation="eager").train(trains)
-    tokens = torch.ones(batch, sequence, dtype=torch.int64)
+    model = kind.from_config(config, attn_implementation="eager").train(trains).cuda()
+    tokens = torch.ones(batch, sequence, dtype=torch.int64, device="cuda")
     with chakra_tools.capture("unused", skip=1, steps=1) as recorder, torch.set_grad_enabled(trains):
         for _ in range(2):
             logits = model(tokens)[0]
             if trains:
                 torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
-            torch.cpu.synchronize()  # each was timed alone
+            torch.cuda.synchronize()  # each was timed alone
             recorder.step()
 
 

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -18,6 +19,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple
 
 from chakra_tools import progress
@@ -162,7 +164,7 @@ def _record_ranks(request: _Request, requests: Connection, answers: Connection) 
         notes.say("guessed", "cpu_as_gpu", "the script computes on the CPU, so its CPU tensors are taken for the GPU's")
         return record_with(on_cpu)
     except ChakraError as error:
-        if not mentions_capture(request.script):
+        if not _may_be_written_for_us(request.script):
             raise
         with contextlib.suppress(ChakraError):  # it may have been written for a dry run on the CPU
             first_line = error.cause.splitlines()[0]
@@ -170,6 +172,15 @@ def _record_ranks(request: _Request, requests: Connection, answers: Connection) 
             notes.say("warning", "cpu_as_gpu", text)
             return record_with(on_cpu)
         raise
+
+
+def _may_be_written_for_us(script: Script) -> bool:
+    """Its loop, and so `capture`, may be in a module beside it."""
+    if script.is_module or mentions_capture(script):
+        return not script.is_module
+    imported = set(re.findall(r"^\s*(?:from|import) (\w+)", Path(script.path).read_text(errors="replace"), re.M))
+    modules = (Path(script.path).with_name(f"{name}.py") for name in imported)
+    return any(mentions_capture(script._replace(path=str(module))) for module in modules if module.is_file())
 
 
 def _shim_for(request: _Request, notes: Notes) -> ctypes.PyDLL | None:
