@@ -249,6 +249,11 @@ def test_attention_takes_the_backend_that_is_asked_for(run, tmp_path, capability
     assert [backend in name for name in kernels(tmp_path).query("family == 'attention'").name] == [True, True]
 
 
+def test_a_script_that_chooses_the_cpu_gets_the_gpus_own_backend(run, tmp_path):
+    run(HEADS.replace('"cuda"', '"cpu"'), "F.scaled_dot_product_attention(q, k, v).sum().backward()")
+    assert kernels(tmp_path).query("family == 'attention'").name.str.contains("cudnn").tolist() == [True, True]
+
+
 def test_float8_runs_at_its_own_rate(run):
     before = """
         x = torch.empty(8192, 8192, device="cuda", dtype=torch.float8_e4m3fn)

@@ -155,7 +155,7 @@ def _record_ranks(request: _Request, requests: Connection, answers: Connection) 
             method, request, lambda guard: _recording(Processes(script, shim, guard, requests, answers), request, notes)
         )
 
-    on_cpu = request.script._replace(gpu=None)
+    on_cpu = request.script._replace(sees_gpu=False)
     if shim is None:
         return record_with(on_cpu)
     try:

@@ -23,7 +23,8 @@ class Script(NamedTuple):
     ranks: int
     gpus_per_node: int
     as_cuda: bool  # or else as the CPU would run it
-    gpu: Gpu | None = None  # that the script sees. With none it sees no CUDA, and its CPU tensors count as the GPU's.
+    gpu: Gpu | None = None  # that it is predicted for
+    sees_gpu: bool = True  # if not, or with no GPU, it sees no CUDA, and its CPU tensors count as the GPU's
     is_module: bool = False  # `path` is then a module's name
     skip: int | None = None  # these two overrule the steps that we or `capture` would choose
     steps: int | None = None

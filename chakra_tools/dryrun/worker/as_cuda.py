@@ -15,9 +15,9 @@ from chakra_tools.notes import Notes
 _libraries: list[Any] = []  # their kernels last as long as they do
 
 
-def act_as_cuda(attention_backend: str | None, notes: Notes) -> None:
+def act_as_cuda(capability: str, attention_backend: str | None, notes: Notes) -> None:
     _libraries.append(torch.library.Library("aten", "IMPL"))
-    attention.choose_as_cuda(_libraries[-1], "CPU", capability="", asked=attention_backend, notes=notes)
+    attention.choose_as_cuda(_libraries[-1], "CPU", capability=capability, asked=attention_backend, notes=notes)
     _fuse_dropout()
     _fuse_rms_norm()
     _cast_as_cuda()

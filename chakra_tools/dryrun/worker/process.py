@@ -86,7 +86,7 @@ class _Rank:
     ) -> None:
         self.script = script
         self.rank = rank
-        self.shim = shim if script.gpu else None
+        self.shim = shim if script.gpu and script.sees_gpu else None
         self.channel = channel
         self.files = files
         self.log = Log(self.shim)
@@ -249,7 +249,7 @@ def _prepare(worker: _Rank, script: Script) -> None:
         cuda_graphs.follow_graphs(log, worker.steps)
         extensions.stand_in_for_extensions(worker.values)
     elif script.as_cuda:
-        as_cuda.act_as_cuda(script.attention, log.notes)
+        as_cuda.act_as_cuda(script.gpu.capability if script.gpu else "", script.attention, log.notes)
         as_cuda.give_the_cpu_streams(log)
 
 
