@@ -1,15 +1,22 @@
 """Small parts of the hardware models and of predictions, each against a value worked out on paper."""
 
+import re
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-from helpers import Trace, gpu_file, loaded, read_job, tensor
+from helpers import Trace, gpu_file, loaded, named, read_job, tensor
 
 from chakra_tools import WhatIf
 from chakra_tools.hardware.allocator import CachingAllocator
 from chakra_tools.hardware.collective_time import Network, Placement, collective_time
 from chakra_tools.hardware.profiler import Sample, overhead_from
 from chakra_tools.predict.step_range import StepEstimate
+from chakra_tools.predict.traced_collectives import TracedCollectives
 from chakra_tools.replay.late_waits import _usual_times
+from chakra_tools.replay.periods import _is_steady
+from chakra_tools.replay.timing import measured_timing
+from chakra_tools.replay.turns import _counterparts
 
 A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB"}
 GB = 10**9
@@ -138,3 +145,60 @@ def test_written_graphs_end_after_work_that_nothing_waits_for_any_more(tmp_path)
     graph = read_job(tmp_path / "free")[0]
     by_id = {node.id: node.name for node in graph.nodes}
     assert sorted(by_id[source] for source in graph.nodes[-1].after) == ["cudaStreamSynchronize", "gemm"]
+
+
+def test_only_calls_of_a_known_size_with_untraced_peers_count_as_waiting(tmp_path):
+    """Of two all-reduces of one size, the slower waited for 200. Those of unknown sizes may just differ."""
+    trace = Trace(tmp_path, groups={"0": (0, 1)}, devices=[A100]).op("aten::empty", 0, 2000)
+    for number, (size, took) in enumerate(((tensor(1000), 100), (tensor(1000), 300), (None, 100), (None, 400))):
+        trace.record("allreduce", 10 + 20 * number, size, seq=number + 1)
+        trace.launch("ncclKernel", 12 + 20 * number, 200 + 400 * number, took, stream=20)
+    job = loaded(trace)._job
+    assert (TracedCollectives(job, measured_timing(job).transfer).waiting / 1000).tolist() == [0, 200, 0, 0]
+
+
+def late_second_rank(folder):
+    """Rank 1 starts 40 later. On each, an operator from 0 to 20 launches a kernel from 10 to 110."""
+    traces = [Trace(folder / "t", rank, late=40 * rank) for rank in (0, 1)]
+    return loaded(*(trace.op("aten::mm", 0, 20).launch("gemm", 2, 10, 100) for trace in traces))
+
+
+def test_a_ranks_late_start_is_counted_once(tmp_path):
+    result = late_second_rank(tmp_path).replay(WhatIf(gpu_speed=2))
+    assert [(rank.start_us, rank.profiled_us) for rank in result.ranks] == [(0, 110), (40, 110)]
+    assert [rank.steps[0].profiled_us for rank in result.ranks] == [110, 110]
+    events = result.nodes().query("rank == 1 and role in ('operator', 'kernel')")
+    assert events[["start_us", "end_us"]].to_numpy().tolist() == [[40, 60], [50, 100]]
+
+
+def test_a_written_prediction_keeps_the_lag_before_a_kernel_out_of_the_kernel(tmp_path):
+    late_second_rank(tmp_path).replay(WhatIf(gpu_speed=2)).save(tmp_path / "faster")
+    kernel = named(read_job(tmp_path / "faster")[0], "gemm")
+    assert (kernel.start, kernel.inclusive) == (10_000, 50_000) and kernel.duration > kernel.inclusive
+
+
+@pytest.mark.parametrize(
+    ("ends", "is_steady"),
+    [
+        ([[0, 0]], False),
+        ([[0, 5], [10, 15]], True),  # both lanes advanced alike
+        ([[0, 5], [10, 12]], False),
+        ([[0, 5], [10, 12], [20, 19]], True),  # each advanced as in the turn before
+        ([[0, 5], [10, 12], [20, 22], [30, 31]], False),
+    ],
+)
+def test_a_step_is_steady_once_its_lanes_keep_their_pace(ends, is_steady):
+    assert _is_steady(list(np.array(ends)), SimpleNamespace(reach=1)) == is_steady
+
+
+def test_a_kernels_counterpart_in_another_step_has_the_same_place_on_its_stream(tmp_path):
+    trace = Trace(tmp_path, world=1)
+    for step in range(4):
+        at = 1000 * step
+        trace.op(f"ProfilerStep#{step}", at, 1000).launch("short", at + 1, at + 5, 100).launch(
+            "long", at + 3, at + 105, 300
+        )
+    job = loaded(trace)._job
+    shorts = job.nodes.named(re.compile("short"))
+    longs = job.nodes.named(re.compile("long"))
+    assert _counterparts(job, np.array([shorts[1], longs[0]]), 2).tolist() == [shorts[2], longs[2]]
