@@ -23,11 +23,11 @@ LAYOUTS = [
     ("llama3-8b", {"ranks": 16, "batch": 16, "pp": 2, "tp": 2, "virtual_stages": 2, "compile": False}),
     ("llama3-70b", {"ranks": 128, "batch": 64, "tp": 8, "microbatch": 4, "recompute": "full"}),
     ("deepseek-v2-lite", {"ranks": 8, "batch": 16, "ep": 8, "microbatch": 2, "sequence": 4096, "compile": False}),
+    ("llama3-8b", {"ranks": 8, "batch": 16, "pp": 2, "virtual_stages": 3, "recompute": "none", "sequence": 4096}),
     # The plan's operators were written down from dry runs of the layouts above, and from none of those below.
     ("llama3-8b", {"ranks": 32, "batch": 64, "tp": 2, "microbatch": 2}),
     ("llama3-70b", {"ranks": 64, "batch": 16, "tp": 4, "recompute": "full", "compile": False}),
     ("qwen3-14b", {"ranks": 16, "batch": 32, "microbatch": 2, "sequence": 4096}),
-    ("llama3-8b", {"ranks": 8, "batch": 16, "pp": 2, "virtual_stages": 3, "recompute": "none", "sequence": 4096}),
 ]
 
 

@@ -21,7 +21,7 @@ from chakra_tools.memory import collector_paused
 from chakra_tools.model.job import Job
 from chakra_tools.notes import Notes
 from chakra_tools.ranks.view import view_of
-from chakra_tools.replay.run import measured_run
+from chakra_tools.replay.run import baseline_of
 from chakra_tools.replay.schedule import NEVER
 from chakra_tools.storage.check_and_repair import check_job
 from chakra_tools.storage.loading import load_job
@@ -55,8 +55,8 @@ def simulate(
 
     notes = Notes()
     with collector_paused(), tempfile.TemporaryDirectory() as folder:
-        job = load_job(prefix, groups)
-        job = replace(job, offsets=np.zeros_like(job.offsets))  # ASTRA-sim starts all ranks together
+        run = baseline_of(load_job(prefix, groups)).run
+        job = replace(run.job, offsets=np.zeros_like(run.job.offsets))  # ASTRA-sim starts all ranks together
         own_system, own_network, memory = _starter_files(prefix, job, Path(folder), notes)
         groups_file = (groups or groups_path(prefix)) if job.groups else None
         inputs = Inputs(prefix, system or own_system, network or own_network, memory, groups_file)
@@ -64,7 +64,7 @@ def simulate(
         if missing := np.count_nonzero(logged.end == NEVER):
             cause = f"ASTRA-sim finished, but its log lacks {missing:,} of the {len(job.nodes):,} nodes."
             raise ChakraError(cause, "An old release keeps only the end of its log. Upgrade it, or trace fewer steps.")
-        result = Simulation(**vars(compare_with_log(measured_run(job), logged, list(notes))))
+        result = Simulation(**vars(compare_with_log(replace(run, job=job), logged, list(notes))))
 
     read = [groups or groups_path(prefix), *(path for path in (system, network) if path)]
     result.job = LoadedJob(os.fspath(output or prefix), lambda: logged_graphs(job, logged), read)

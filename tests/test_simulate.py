@@ -67,6 +67,15 @@ def test_the_difference_is_split_by_its_causes(job, stand_in):
     assert "default_cluster" in keys(result.notes) and "0.280 ms in ASTRA-sim" in repr(result)
 
 
+def test_our_step_is_the_replays_although_the_ranks_started_apart(stand_in, tmp_path):
+    """Rank 1 starts 300 late, so rank 0's all-reduce of 400 is mostly waiting."""
+    traces = [Trace(tmp_path / "t", rank, groups={"0": (0, 1)}, late=300 * rank) for rank in (0, 1)]
+    job = loaded(*(trace.collective("allreduce", 0, 10, 400 - 300 * trace.rank) for trace in traces))
+    nodes = [(node.rank, node.id, 0, 1) for node in job.nodes().itertuples()]
+    result = simulate(job.prefix, astra_sim=stand_in(log_lines(*nodes)))
+    assert result.step_us == job.replay().step_us and result.window_us == 110
+
+
 def test_its_run_is_a_job_for_report_and_diff(job, stand_in, tmp_path):
     printed = chakra("simulate", job, "--astra-sim", stand_in(log_lines(*RUN)), "-o", tmp_path / "run")
     assert "Step time: 0.150 ms in our replay, 0.280 ms in ASTRA-sim (+86.67%)" in printed
