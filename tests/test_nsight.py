@@ -68,6 +68,13 @@ def test_all_work_is_kept_whatever_the_ranges_cover(export, converted):
     assert "graphs_whole" in keys(result.ranks[0].notes)
 
 
+def test_a_range_whose_time_is_garbage_is_counted_and_left_out(export, converted):
+    export.process().range("damaged", -(2**63) / 1000 + 10, 9e15).launch("gelu", 52, 60, 100)
+    result, job = converted(export)
+    assert [name for _, name, _ in device_events(job[0])] == ["gelu"]
+    assert "bad_time" in keys(result.ranks[0].notes)
+
+
 def test_emit_nvtx_gives_operators_with_shapes_and_a_matmul_its_cost(export, converted, tmp_path):
     export.rows["TARGET_INFO_GPU"].append((0, "NVIDIA H100 80GB HBM3", 132, 85 * 10**9))
     process = export.process().range("my block, with a comma", 0, 30).range("MyFunction, seq = 4, op_id = 8", 1, 28)
@@ -236,6 +243,11 @@ class TestFiles:
         assert convert_job(path, tmp_path / "plain").ok and convert_job(packed, tmp_path / "packed").ok
         assert (tmp_path / "plain.0.et").read_bytes() == (tmp_path / "packed.0.et").read_bytes()
         assert os.listdir(path.parent) == [path.name] and path.read_bytes() == before
+
+    def test_an_export_beside_its_packed_copy_counts_once(self, path, tmp_path):
+        path.with_suffix(".sqlite.gz").write_bytes(gzip.compress(path.read_bytes()))
+        result = convert_job(path.parent, tmp_path / "job")
+        assert len(result.ranks) == 1 and "exported_twice" in keys(result.notes)
 
     @pytest.mark.parametrize("pack", [bytes, gzip.compress])
     def test_a_cut_file(self, path, pack):

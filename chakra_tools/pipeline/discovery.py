@@ -103,7 +103,7 @@ def _processes_in(
     """Each file leaves `others`, or gets the real cause there. A report and its export count once."""
     if not nsight_files:
         return []
-    from chakra_tools.traces.nsight.processes import processes_in
+    from chakra_tools.traces.nsight.processes import processes_in, without_copies
 
     by_export: dict[str, list[Process]] = {}
     for path in nsight_files:
@@ -114,7 +114,7 @@ def _processes_in(
             del others[path]
         except ChakraError as error:
             others[path] = error
-    return [process for processes in by_export.values() for process in processes]
+    return without_copies([process for processes in by_export.values() for process in processes], notes)
 
 
 def _add_exported_ranks(

@@ -25,6 +25,8 @@ EVENT_RECORDS = "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
 RANGES = "NVTX_EVENTS"
 STRINGS = "StringIds"
 
+LATEST = 1 << 61  # nanoseconds; beyond it a time is garbage
+
 # A global id holds the thread in its low bits, the process in as many above them, and then the machine.
 ID_BITS = 24
 ID_MASK = (1 << ID_BITS) - 1

@@ -25,6 +25,7 @@ class Process:
     path: Path
     key: int  # its global id, without the thread's bits
     host_name: str
+    session_start: int | None
     device: int  # its first
     # The communicators that it uses, each with the payload that tells its size, if that was recorded.
     communicators: dict[int, Payload] = field(default_factory=dict)
@@ -54,12 +55,29 @@ def host_name_in(export: Export) -> str:
     return next((value or "" for name, value in settings if name == "Hostname"), "")
 
 
+def session_start_in(export: Export) -> int | None:
+    """Return the nanoseconds since the epoch from which the export's times count."""
+    starts = export.rows("TARGET_INFO_SESSION_START_TIME", ("utcEpochNs",))
+    return next((start for (start,) in starts if start and 0 < start < 1 << 61), None)
+
+
+def without_copies(processes: list[Process], notes: Notes) -> list[Process]:
+    """A folder may hold an export twice, as when it was unpacked there."""
+    by_identity: dict[object, Process] = {}
+    for process in processes:
+        by_identity.setdefault((process.host_name, process.key, process.session_start or process.path), process)
+    text = "processes that a second export holds again"
+    notes.count("left out", "exported_twice", text, len(processes) - len(by_identity))
+    return list(by_identity.values())
+
+
 def processes_in(path: Path, options: ReadOptions, notes: Notes) -> list[Process]:
     with database.opened(path, options) as export:
         host_name = host_name_in(export)
+        session_start = session_start_in(export)
         processes: dict[int, Process] = {}
         for key, device in sorted(_owners(export, database.KERNELS) | _owners(export, database.GRAPHS)):
-            processes.setdefault(key, Process(path, key, host_name, device))
+            processes.setdefault(key, Process(path, key, host_name, session_start, device))
         if not processes:
             raise ChakraError(f"{path} holds no kernel.", "Check that the capture range was reached.")
         copying = {key for key, _ in _owners(export, database.COPIES) | _owners(export, database.MEMSETS)}

@@ -56,7 +56,7 @@ def read_ranges(export: Export, process: int, last_time: int, notes: Notes) -> R
         if end is None and start is not None:
             counts["open"] += 1
             end = max(start, last_time)
-        if start is None or end < start:
+        if start is None or not -database.LATEST < start <= end < database.LATEST:
             counts["untimed"] += 1
             continue
 

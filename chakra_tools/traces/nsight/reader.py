@@ -18,7 +18,7 @@ from chakra_tools.traces.kineto import KinetoTrace
 from chakra_tools.traces.nsight import database
 from chakra_tools.traces.nsight.database import ID_MASK, Export
 from chakra_tools.traces.nsight.nccl_calls import describe_nccl_calls
-from chakra_tools.traces.nsight.processes import RankInExport, host_name_in
+from chakra_tools.traces.nsight.processes import RankInExport, host_name_in, session_start_in
 from chakra_tools.traces.nsight.ranges import add_matmul_types, read_ranges, step_marks
 from chakra_tools.traces.runtime_calls import RuntimeCall, keep_calls
 
@@ -30,7 +30,6 @@ _EVENT_SYNC = 1
 _STREAM_WAIT = 2
 _STREAM_SYNC = 3
 _API_VERSION = re.compile(r"(_ptsz|_ptds|_v\d{4,5})+$")
-_LATEST = 1 << 61
 
 
 def read_export(path: PathLike, place: RankInExport, options: ReadOptions, notes: Notes) -> KinetoTrace:
@@ -49,7 +48,7 @@ def read_export(path: PathLike, place: RankInExport, options: ReadOptions, notes
             "host_name": host_name_in(export),
             "deviceProperties": _device_properties(export, devices),
         }
-        origin = next((start for (start,) in export.rows("TARGET_INFO_SESSION_START_TIME", ("utcEpochNs",))), None)
+        origin = session_start_in(export)
 
     if untimed := reader.untimed + ranges.untimed:
         what = "records with no time or a negative duration"
@@ -79,7 +78,7 @@ class _Reader:
     def _timed_rows(self, table: str, *columns: str) -> Iterator[tuple[Any, ...]]:
         """Each row begins with its start and its end. CUPTI writes zeros where it has no times."""
         for row in self._export.rows(table, ("start", "end", *columns), self._process):
-            if row[0] is not None and row[1] and -_LATEST < row[0] <= row[1] < _LATEST:
+            if row[0] is not None and row[1] and -database.LATEST < row[0] <= row[1] < database.LATEST:
                 yield row
             else:
                 self.untimed += 1
