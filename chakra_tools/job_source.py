@@ -55,7 +55,7 @@ def _from_traces(source: PathLike, groups: PathLike | None) -> tuple[Job, list[P
     job = load_job(prefix)
     notes = Notes(job.notes)
     known = {note.key for note in job.notes} | {"earlier_ranks", *_FOR_ASTRA_SIM_ONLY}
-    notes.extend(note for note in result.notes if note.key not in known)
+    notes.add(note for note in result.notes if note.key not in known)
     for reason in result.passed_over:
         notes.say("warning", "passed_over", reason.splitlines()[0])
     return replace(job, notes=tuple(notes)), [*result._traces, *([groups] if groups else [])]

@@ -45,6 +45,14 @@ class Notes:
         for note in notes:
             self.say(note.kind, note.key, note.text)
 
+    def add(self, notes: Iterable[Note]) -> None:
+        """Take the notes over, with their counts."""
+        for note in notes:
+            if note.count is None:
+                self.say(note.kind, note.key, note.text)
+            else:
+                self.count(note.kind, note.key, note.text, note.count)
+
     def __iter__(self) -> Iterator[Note]:
         return (Note(kind, text, count, key) for (kind, key, text), count in self._counts.items())
 
@@ -55,10 +63,7 @@ def merge_notes(by_rank: Mapping[int, Iterable[Note]]) -> list[str]:
     ranks = defaultdict(list)
     for rank, notes in by_rank.items():
         for note in notes:
-            if note.count is None:
-                merged.say(note.kind, note.key, note.text)
-            else:
-                merged.count(note.kind, note.key, note.text, note.count)
+            merged.add([note])
             ranks[note.kind, note.text].append(rank)
     if len(by_rank) == 1:
         return list(map(str, merged))

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import shutil
 
 import pytest
@@ -216,5 +217,7 @@ def test_an_all_to_all_lowered_to_transfers_keeps_the_hot_spot(tmp_path):
 def test_the_network_file_has_a_level_within_nodes_and_one_between(traces, tmp_path):
     convert_job(traces, tmp_path / "job", cluster=Cluster(2, 450, 25))
     network = (tmp_path / "job.network.yml").read_text()
-    assert "npus_count: [ 2, 2 ]" in network and "bandwidth: [ 450, 25 ]" in network
+    assert "npus_count: [ 2, 2 ]" in network and "450 GB/s within nodes of 2, and 25 between them" in network
+    within, between = json.loads(re.search(r"bandwidth: (\[.*\])", network).group(1))
+    assert 20 < between <= 25 and 100 < within <= 450  # what the groups attain of the links
     assert json.loads((tmp_path / "job.system.json").read_text())["all-reduce-implementation"] == ["ring", "ring"]

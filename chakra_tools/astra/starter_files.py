@@ -61,7 +61,7 @@ def _dimensions(
     can_fit = len(view) == ranks and window_us > 0 and (bool(groups) or ranks > network.gpus_per_node)
     fit = NetworkFit(ranks, network, traffic, memory_bandwidth) if can_fit else None
     if fit is None or fit.is_close(dimensions, window_us):
-        notes.extend(on_real_links)
+        notes.add(on_real_links)
         return dimensions, False
 
     dimensions = fit.best(needs_two_dimensions=bool(groups))
