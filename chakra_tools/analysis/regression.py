@@ -59,7 +59,8 @@ def _obstacles(diff: Diff, a: Job, b: Job) -> Iterator[str]:
         return
     if bool(len(a.computing)) != bool(len(b.computing)):
         yield f"only {'A' if len(a.computing) else 'B'} has kernels"
-    gpu_a, gpu_b = _gpu_name(a), _gpu_name(b)
+    gpu_a = _gpu_name(a)
+    gpu_b = _gpu_name(b)
     if gpu_a and gpu_b and gpu_a != gpu_b:
         yield f"A ran on {short(gpu_a)}, and B on {short(gpu_b)}"
     yield from (note.text for note in diff.notes if note.key == "profilers_differ")

@@ -36,7 +36,9 @@ def command(
     from chakra_tools.render.diff import as_text
 
     if b is None and markdown not in (None, "-"):  # --markdown took A for its file
-        a, b, markdown = str(markdown), a, "-"
+        b = a
+        a = str(markdown)
+        markdown = "-"
     if b is None:
         raise click.UsageError("Missing argument 'B'.")
     if markdown == "-" and as_json:

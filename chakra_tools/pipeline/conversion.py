@@ -235,7 +235,9 @@ def _first_round(
                 raise ChakraError(result.message.replace(task.output, str(graph_path(prefix, task.rank))))
             else:
                 discovery.failures[task.rank] = result.message
-                discovery.merged += [discovery.pairs[task.rank][0]] if result.is_merged else []
+                if result.is_merged:
+                    kineto, _ = discovery.pairs[task.rank]
+                    discovery.merged.append(kineto)
             if progress:
                 progress(count, len(tasks))
     return reused, converted

@@ -58,7 +58,7 @@ def host_name_in(export: Export) -> str:
 def session_start_in(export: Export) -> int | None:
     """Return the nanoseconds since the epoch from which the export's times count."""
     starts = export.rows("TARGET_INFO_SESSION_START_TIME", ("utcEpochNs",))
-    return next((start for (start,) in starts if start and 0 < start < 1 << 61), None)
+    return next((start for (start,) in starts if start and 0 < start < database.LATEST), None)
 
 
 def without_copies(processes: list[Process], notes: Notes) -> list[Process]:
