@@ -89,6 +89,15 @@ def bandwidth_in(text: str) -> float:
     return in_giga / 8 if is_bits else in_giga
 
 
+def bucket_bytes_in(text: str) -> int:
+    """Read text such as 100MB. As in DDP's bucket_cap_mb, a megabyte is 1,024 x 1,024 bytes, and the usual unit."""
+    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?|\.\d+)\s*(?:([KMG])i?B?)?\s*", text, re.IGNORECASE)
+    size = round(float(match.group(1)) * 1024 ** (1 + "KMG".index((match.group(2) or "M").upper()))) if match else 0
+    if not size:
+        raise ValueError(f"{text!r} is not a size such as 100MB.")
+    return size
+
+
 def microseconds_in(text: str, usual_unit: str = "") -> float:
     """Read text such as 5us or 1.5s. With no `usual_unit`, the time needs a unit, and must not be zero."""
     match = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?|\.\d+)\s*(s|ms|us|µs|ns)?\s*", text)

@@ -19,7 +19,8 @@ from chakra_tools.errors import ChakraError, require_extra
 from chakra_tools.hardware.gpu import Gpu, usable_bytes
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.alternatives import alternatives_to
-from chakra_tools.predict.changes import Changed, apply_changes
+from chakra_tools.predict.changes import Changed
+from chakra_tools.predict.edited_model import Start, must_move_first, start_of
 from chakra_tools.predict.replay_figures import notes_that_still_hold
 from chakra_tools.predict.step_range import step_with_range
 from chakra_tools.predict.target_hardware import TracedHardware
@@ -53,7 +54,7 @@ class Point:
     limited_by: str  # compute, host, communication or stall: what has the most of the critical path
     limit_share: float
     main_doubt: str | None
-    peak_bytes: int | None  # of the fullest rank, as traced
+    peak_bytes: int | None  # of the fullest rank
     fits: bool | None
 
     def row(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class _Sweeper:
         self.data_parallel_group = data_parallel_group
         self.notes = Notes([*notes_that_still_hold(baseline.run, base), *baseline.lag_notes])
         self.world = world_size(view_of(self.job))
-        self.traced_hardware = TracedHardware(baseline.run, base.source_gpu)
+        self._starts: dict[object, tuple[Start, TracedHardware]] = {}
         self._gpu_by_label: dict[str, Gpu] = {}
         self._unscaled_steps_ns: dict[str, float] = {}  # by machine
 
@@ -101,10 +102,11 @@ class _Sweeper:
 
     def point(self, settings: dict[str, Any], layout: Layout | None, notes: Notes) -> Point:
         what_if = replace(self.base, **settings)
+        start, traced_hardware = self._start_of(what_if)
         changed = self._changed(what_if, layout, notes)
         periods = changed.run.periods()
         step_ns = periods.of_job
-        estimate = step_with_range(changed.run, alternatives_to(changed), periods=periods)
+        estimate = step_with_range(changed.run, alternatives_to(changed), factors=start.factors, periods=periods)
 
         machine_key = repr(settings)
         if machine_key not in self._unscaled_steps_ns:
@@ -112,14 +114,14 @@ class _Sweeper:
             self._unscaled_steps_ns[machine_key] = unscaled_ns
 
         limit, limit_share = _main_limit(TypicalStep.steady(changed.run.job, periods))
-        machine = changed.hardware.machines[0] if changed.hardware else self.job.infos[0].machine
-        traced_gpus = self.traced_hardware.gpus
+        machine = changed.hardware.machines[0] if changed.hardware else start.run.job.infos[0].machine
+        traced_gpus = traced_hardware.gpus
         gpu = machine.gpu or traced_gpus[0]
         if gpu is None or gpu == traced_gpus[0]:
-            capacities = capacities_of(self.job, traced_gpus)
+            capacities = capacities_of(start.run.job, traced_gpus)
         else:
             capacities = [usable_bytes(gpu)] * len(self.job.ranks)
-        memory = memory_of(self.job, capacities)
+        memory = memory_of(start.run.job, capacities)
         return Point(
             gpu=self._label(gpu, what_if) if gpu else None,
             ranks=layout.ranks if layout else self.world,
@@ -141,8 +143,19 @@ class _Sweeper:
         return f"{gpu.name} ({what_if.gpu})"
 
     def _changed(self, what_if: WhatIf, layout: Layout | None, notes: Notes) -> Changed:
-        hardware = self.traced_hardware.target(what_if, chosen_ranks(self.job, what_if.ranks), layout, notes)
-        return apply_changes(self.traced, what_if, notes, hardware=hardware)
+        start, traced_hardware = self._start_of(what_if)
+        chosen = chosen_ranks(self.job, what_if.ranks)
+        return start.apply(what_if, notes, traced_hardware.target(start.rest_of(what_if), chosen, layout, notes))
+
+    def _start_of(self, what_if: WhatIf) -> tuple[Start, TracedHardware]:
+        """The model is edited once, unless that takes the GPU of each point."""
+        key = what_if.gpu if must_move_first(self.traced, what_if) else None
+        if key not in self._starts:
+            notes = Notes()
+            start = start_of(self.traced, what_if, None, notes)
+            self.notes = Notes([*self.notes, *notes])
+            self._starts[key] = (start, TracedHardware(start.run, start.rest_of(what_if).source_gpu))
+        return self._starts[key]
 
 
 def _main_limit(step: TypicalStep) -> tuple[str, float]:

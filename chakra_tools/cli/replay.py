@@ -8,6 +8,7 @@ import click
 
 from chakra_tools.cli.common import Command, groups_option, json_option, rank_set, step_option
 from chakra_tools.cli.hardware_options import cluster_options, gpu_option, profiler_options, traced_gpu_option
+from chakra_tools.cli.model_options import model_options
 from chakra_tools.cli.terminal import say_all, say_json
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def operator_speed(text: str) -> tuple[str, float]:
 @click.argument("prefix")
 @click.option("--slots", is_flag=True, help="As ASTRA-sim: one host, compute and communication node at a time.")
 @profiler_options
+@model_options
 @gpu_option
 @traced_gpu_option
 @cluster_options()

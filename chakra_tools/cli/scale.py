@@ -14,6 +14,7 @@ from chakra_tools.cli.hardware_options import (
     profiler_options,
     traced_gpu_option,
 )
+from chakra_tools.cli.model_options import model_options
 from chakra_tools.cli.replay import show
 
 
@@ -26,6 +27,7 @@ from chakra_tools.cli.replay import show
 @traced_gpu_option
 @cluster_options()
 @profiler_options
+@model_options
 @json_option
 def command(
     prefix: str, ranks: int, output: str | None, data_parallel_group: str | None, as_json: bool, **changes: Any

@@ -14,6 +14,7 @@ from chakra_tools.cli.hardware_options import (
     profiler_options,
     traced_gpu_option,
 )
+from chakra_tools.cli.model_options import model_options
 from chakra_tools.cli.terminal import say, say_all, say_json
 
 
@@ -25,6 +26,7 @@ from chakra_tools.cli.terminal import say, say_all, say_json
 @traced_gpu_option
 @group_option
 @profiler_options
+@model_options
 @click.option("-o", "--output", metavar="FILE", help="Also write it as .csv, or as an .html page with plots.")
 @groups_option
 @json_option

@@ -13,7 +13,7 @@ from chakra_tools.convert.communication import describe_communication
 from chakra_tools.convert.cost import assign_costs
 from chakra_tools.convert.event_builder import EventGraphBuilder
 from chakra_tools.convert.groups import GroupRegistry, lower_rank
-from chakra_tools.convert.lifetimes import memory_of
+from chakra_tools.convert.peak_memory import memory_of
 from chakra_tools.convert.program import HostProgram
 from chakra_tools.link.model import LinkedTrace
 from chakra_tools.model.info import Account, Info

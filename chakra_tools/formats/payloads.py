@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
+from msgspec.structs import replace
+
 from chakra_tools.formats import wire
 from chakra_tools.formats.schema import message
 from chakra_tools.model.node import Stored
@@ -28,6 +30,25 @@ def encode_in_chunks(payloads: Iterable[Payload]) -> Iterator[list[bytes]]:
     while chunk := list(islice(remaining, _CHUNK)):
         operators = _encode_operators([payload for payload in chunk if type(payload) is Operator])
         yield [next(operators) if type(payload) is Operator else _encode_stored(payload) for payload in chunk]
+
+
+def stored_with_operands(stored: Stored, operator: Operator) -> Stored:
+    """Return the payload with this operator's arguments and results in place of its own."""
+    signature = operator.signature
+    values, shapes, types = map(cached_python_list, (operator.inputs, signature.input_shapes, signature.input_types))
+    inputs = message("IOInfo")(values=values, shapes=shapes, types=types)
+    outputs = message("IOInfo")(
+        values=cached_python_list(operator.outputs),
+        shapes=cached_python_list(signature.output_shapes),
+        types=cached_python_list(signature.output_types),
+    )
+    return replace(
+        stored,
+        inputs=inputs.SerializeToString(),
+        outputs=outputs.SerializeToString(),
+        input_shapes=shapes.decode(),
+        input_types=types.decode(),
+    )
 
 
 def _encode_stored(payload: Payload) -> bytes:

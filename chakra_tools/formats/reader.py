@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from functools import lru_cache
 from operator import index
 from typing import Any
 
@@ -32,7 +33,18 @@ from chakra_tools.model.info import Account, Info
 from chakra_tools.model.kinds import COMM_TYPES, OPERATOR
 from chakra_tools.model.node import Edge, Graph, Node, Stored, step_numbers
 from chakra_tools.python_lists import python_literal_list
-from chakra_tools.records import MAX_WORLD, DeviceProperties, Kernel, Memory, Profiling, Site
+from chakra_tools.records import (
+    EMPTY_LIST,
+    MAX_WORLD,
+    NO_OPERATOR,
+    DeviceProperties,
+    Kernel,
+    Memory,
+    Operator,
+    Profiling,
+    Signature,
+    Site,
+)
 
 _SHARED_ATTRS = {"is_cpu_op", "num_ops", "tensor_size"}
 _OUR_ATTRS = {"role", "tid", "stream", "device", "edge_sources", "edge_kinds", "edge_inferred", *KERNEL_ATTRS}
@@ -255,3 +267,21 @@ def stored_lists(encoded_io: bytes) -> tuple[list[Any], list[Any], list[Any]]:
     """The values, shapes and types of a node's inputs or outputs; empty where they do not parse."""
     values, shapes, types = map(python_literal_list, stored_texts(encoded_io))
     return values, shapes, types
+
+
+def stored_operator(name: str, stored: Stored) -> Operator:
+    """Return an operator's arguments and results as a trace has them. Its attributes stay in `stored`."""
+    inputs, input_shapes, input_types = map(_as_json, stored_texts(stored.inputs))
+    outputs, output_shapes, output_types = map(_as_json, stored_texts(stored.outputs))
+    signature = Signature(
+        input_shapes=input_shapes, input_types=input_types, output_shapes=output_shapes, output_types=output_types
+    )
+    is_of_host_trace = b"Tensor(" in input_types or output_types != EMPTY_LIST
+    return msgspec.structs.replace(
+        NO_OPERATOR, id=int(is_of_host_trace), name=name, inputs=inputs, outputs=outputs, signature=signature
+    )
+
+
+@lru_cache(maxsize=1 << 12)
+def _as_json(python_list: str) -> bytes:
+    return msgspec.json.encode(python_literal_list(python_list))

@@ -8,3 +8,5 @@ STEP_PREFIX = "ProfilerStep#"
 NUMBERED_STEP = re.compile(rf"^{STEP_PREFIX}(\d{{1,18}})$")
 LOADER_RECORD = re.compile("DataLoader")
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"
+ACCUMULATION_RECORD = "torch::autograd::AccumulateGrad"
+ZERO_GRAD_PREFIX = "Optimizer.zero_grad"

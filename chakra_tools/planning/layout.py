@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
+from chakra_tools.model.pipeline_schedule import spread_layers
 from chakra_tools.planning.architecture import Architecture
 
 _WIDEST_TP = 16
@@ -162,10 +163,7 @@ def layers_of_chunks(training: Training, layout: Layout) -> list[range]:
     chunks = layout.pp * layout.virtual_stages
     layers = training.model.layers
     if training.is_megatron:
-        # Where they do not divide, the last chunk and then the first are spared, for the head and the embedding.
-        counts = [layers // chunks] * chunks
-        for chunk in [*range(1, chunks - 1), 0][: layers % chunks]:
-            counts[chunk] += 1
+        counts = spread_layers(layers, chunks)
     else:
         # torchtitan counts the embedding and the head as a layer each, and gives the first chunks what is left over.
         counts = [(layers + 2) // chunks + (1 if chunk < (layers + 2) % chunks else 0) for chunk in range(chunks)]

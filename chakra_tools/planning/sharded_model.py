@@ -6,10 +6,10 @@ from collections import Counter
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from chakra_tools.model.pipeline_schedule import most_in_flight
 from chakra_tools.planning import sharding
 from chakra_tools.planning.blocks import DENSE_LAYER, EMBEDDING, EXPERT_LAYER, HEAD, Block, build_block
 from chakra_tools.planning.layout import Layout, Training, layers_of_chunks
-from chakra_tools.planning.schedule import most_in_flight
 from chakra_tools.planning.sharding import Parameters
 from chakra_tools.records import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 

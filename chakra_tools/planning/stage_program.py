@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from chakra_tools.dryrun.job_prediction import JobPrediction
 from chakra_tools.dryrun.timer import TimedProgram
+from chakra_tools.model.pipeline_schedule import Pass, passes_of
 from chakra_tools.notes import Notes
 from chakra_tools.planning import groups, sharding
 from chakra_tools.planning.blocks import HEAD, own_vocabulary
 from chakra_tools.planning.costs import Costs
 from chakra_tools.planning.event_writers import FIRST_FREE_STREAM, EventWriter
 from chakra_tools.planning.operators import Exchange, Tensor
-from chakra_tools.planning.schedule import Pass, passes_of
 from chakra_tools.planning.sharded_model import PlacedBlock, ShardedModel
 from chakra_tools.planning.sharding import Parameters, Transfer
 from chakra_tools.records import Memory

@@ -38,6 +38,8 @@ def alternatives_to(changed: Changed) -> Iterator[Alternative]:
     if changed.hardware:
         for cause, hardware in changed.hardware.alternatives:
             yield cause, change_again(unprofiled, hardware=hardware).run
+    for timing in changed.other_starts:
+        yield "model_edit", change_again(replace(unprofiled, timing=timing)).run
     if (without_guesses := _without_guessed_waits(unprofiled)) is not None:
         yield "guessed_edges", change_again(without_guesses).run
     for run in _other_profiler_removals(changed):

@@ -52,6 +52,7 @@ class Changed(NamedTuple):
     before_speeds: Timing  # after the edits and the hardware
     after_speeds: Timing  # and before comm ops slow each other down
     profiler_scale: float | None  # how much of its estimated cost was removed; None if no estimate was needed
+    other_starts: tuple[Timing, ...] = ()  # in place of the timing of `unprofiled`, if its model was edited
 
 
 def apply_changes(

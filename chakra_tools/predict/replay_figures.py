@@ -14,6 +14,7 @@ from chakra_tools.model.tables import Array
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.alternatives import alternatives_to
 from chakra_tools.predict.changes import Changed, apply_changes
+from chakra_tools.predict.edited_model import start_of
 from chakra_tools.predict.step_range import StepEstimate, Uncertainty, step_with_range
 from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
@@ -61,6 +62,8 @@ class ReplayFigures(Result):
     unprofiled_step_us: float | None = None  # with the profiler taken out, and no other change
     graph_plans: dict[str, float] = field(default_factory=dict)  # the slowest window for each way to join the phases
     modelled_by: dict[str, float] = field(default_factory=dict)  # on another GPU: the share of device time, by method
+    peak_bytes: int | None = None  # after an edit of the model: the memory of the fullest rank
+    baseline_peak_bytes: int | None = None
     astra_sim_command: str | None = None  # where the run was written as a whole job
 
     def saved(self, saved: Saved) -> ReplayFigures:
@@ -86,9 +89,11 @@ def predict(baseline: Baseline, what_if: WhatIf, *, slots: bool, step: int | Non
     job = baseline.run.job
     step_index = step_index_of(job, step)
     change_notes = Notes(baseline.lag_notes)
-    traced_hardware = TracedHardware(baseline.run, what_if.source_gpu)
-    hardware = traced_hardware.target(what_if, chosen_ranks(job, what_if.ranks), layout, change_notes)
-    changed = apply_changes(baseline.run, what_if, change_notes, hardware=hardware)
+    start = start_of(baseline.run, what_if, step_index, change_notes)
+    rest = start.rest_of(what_if)
+    traced_hardware = TracedHardware(start.run, rest.source_gpu)
+    hardware = traced_hardware.target(rest, chosen_ranks(job, what_if.ranks), layout, change_notes)
+    changed = start.apply(what_if, change_notes, hardware)
 
     traced = under_rules(baseline.run, slots, is_changed=False)
     run = traced
@@ -97,15 +102,19 @@ def predict(baseline: Baseline, what_if: WhatIf, *, slots: bool, step: int | Non
     after = before
     if changed.descriptions:
         run = under_rules(changed.run, slots)
-        periods = run.periods(step_index)
+        periods = run.periods(start.step_index)
         after = _Outcome(window_of(run.job, run.schedule()), periods.of_ranks)
     alternatives = ((cause, under_rules(other, slots)) for cause, other in alternatives_to(changed))
-    estimate = step_with_range(run, alternatives, step_index=step_index, periods=periods)
+    estimate = step_with_range(run, alternatives, step_index=start.step_index, factors=start.factors, periods=periods)
+    if start.is_edited:
+        ranks = _edited_ranks(job, before, after, job.steps.typical if step_index is None else step_index)
+    else:
+        ranks = _replayed_ranks(changed.run.job, before, after, step_index)
 
     figures = ReplayFigures(
         step_us=estimate.step_us,
         baseline_step_us=float(before.periods.max()) / 1000,
-        ranks=_replayed_ranks(changed.run.job, before, after, step_index),
+        ranks=ranks,
         changes=job.changes + changed.descriptions,
         notes=notes_that_still_hold(baseline.run, what_if, step_index, None if slots else before.periods.max()),
         step_range_us=estimate.range_us,
@@ -116,8 +125,16 @@ def predict(baseline: Baseline, what_if: WhatIf, *, slots: bool, step: int | Non
     if changed.descriptions:
         figures.notes += change_notes
     if what_if.removes_profiler:
-        figures.unprofiled_step_us = under_rules(changed.unprofiled, slots).periods(step_index).of_job / 1000
+        unprofiled = start.unprofiled or changed.unprofiled
+        figures.unprofiled_step_us = under_rules(unprofiled, slots).periods(step_index).of_job / 1000
+    if what_if.edits_model:
+        figures.peak_bytes = _peak_bytes(changed.run.job)
+        figures.baseline_peak_bytes = _peak_bytes(job)
     return Prediction(figures, changed, estimate)
+
+
+def _peak_bytes(job: Job) -> int | None:
+    return max((info.memory.peak for info in job.infos if info.memory), default=None)
 
 
 def notes_that_still_hold(
@@ -183,4 +200,19 @@ def _replayed_ranks(job: Job, before: _Outcome, after: _Outcome, step_index: int
             steps=steps[index],
         )
         ranks.append(replayed)
+    return ranks
+
+
+def _edited_ranks(traced: Job, before: _Outcome, after: _Outcome, step_index: int) -> list[ReplayedRank]:
+    """An edited job has one step, so that step stands for the window on both sides."""
+    profiled_us = (profiled_window(traced).steps[:, step_index] / 1000).tolist()
+    ranks = _replayed_ranks(traced, before, before, step_index)
+    for index, rank in enumerate(ranks):
+        rank.profiled_us = profiled_us[index]
+        rank.baseline_us = rank.steps[0].simulated_us
+        rank.simulated_us = float(after.window.steps[index, 0]) / 1000
+        rank.error = rank.baseline_us / profiled_us[index] - 1 if profiled_us[index] else None
+        rank.change = rank.simulated_us / rank.baseline_us - 1 if rank.baseline_us else 0.0
+        rank.step_us = float(after.periods[index]) / 1000
+        rank.steps[0].simulated_us = rank.simulated_us
     return ranks

@@ -21,6 +21,7 @@ CAUSES = {
     "graphs": "what a graph really saves",
     "network": "latency, which grows with a group",
     "gpu_model": "the model of kernels on another GPU",
+    "model_edit": "the times of what the edit of the model adds or resizes",
     "kernel_model": "the model of kernels",
     "host_model": "the host's time for each operator",
     "interference": "ranks that lag, and collectives that slow the kernels beside them",

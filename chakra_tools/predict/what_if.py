@@ -13,9 +13,11 @@ from chakra_tools.errors import ChakraError, require
 from chakra_tools.files import PathLike
 from chakra_tools.hardware.cluster import Cluster, cluster_given, in_gb_per_second
 from chakra_tools.hardware.gpu import Gpu, gpu_named
+from chakra_tools.text import bucket_bytes_in
 
 _SLOWEST = 1e-6
 _FASTEST = 1e12
+_MOST_REPEATS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,28 @@ class WhatIf:
     inter_node_bandwidth: float | str | None = None
     inter_node_latency: float | None = None  # microseconds
     cluster: Cluster | PathLike | None = None  # the four above outrank it
+    layers: int | None = None  # of the whole model, over all stages
+    batch: tuple[int, int] | None = None  # of one microbatch on one rank: as traced, and as wanted
+    microbatches: int | None = None  # in a step
+    dtype: Literal["bfloat16", "float8"] | None = None
+    bucket_size: int | str | None = None  # of DDP's buckets: bytes, or such as "100MB"
+
+    @property
+    def edits_model(self) -> bool:
+        return any((self.layers, self.batch, self.microbatches, self.dtype, self.bucket_size))
+
+    @property
+    def batch_sizes(self) -> tuple[int, int] | None:
+        return None if self.batch is None else (int(self.batch[0]), int(self.batch[1]))
+
+    @property
+    def bucket_bytes(self) -> int | None:
+        if not isinstance(self.bucket_size, str):
+            return self.bucket_size
+        try:
+            return bucket_bytes_in(self.bucket_size)
+        except ValueError as error:
+            raise ChakraError(f"bucket_size: {error}") from None
 
     @cached_property
     def target_gpu(self) -> Gpu | None:
@@ -71,6 +95,7 @@ class WhatIf:
     def __post_init__(self) -> None:
         self._check_speeds()
         self._check_edits()
+        self._check_model()
         is_rank_list = isinstance(self.ranks, Collection) and all(isinstance(rank, Integral) for rank in self.ranks)
         require(is_rank_list or self.ranks is None, "ranks", self.ranks, "a list of ranks, or None for all")
 
@@ -104,6 +129,24 @@ class WhatIf:
         time = self.step_time_us
         is_time = time is None or (isinstance(time, Real) and 0 < float(time) < 1e15)
         require(is_time, "step_time_us", time, "a positive number")
+
+    def _check_model(self) -> None:
+        wanted = f"a whole number from 1 to {_MOST_REPEATS:,}"
+        for name in ("layers", "microbatches"):
+            value = getattr(self, name)
+            require(value is None or _is_count(value, _MOST_REPEATS), name, value, wanted)
+        batch = self.batch
+        is_pair = (
+            isinstance(batch, tuple | list) and len(batch) == 2 and all(_is_count(size, 1 << 31) for size in batch)
+        )
+        require(batch is None or is_pair, "batch", batch, "two positive sizes, the traced one first, such as (8, 16)")
+        require(self.dtype in (None, "bfloat16", "float8"), "dtype", self.dtype, '"bfloat16" or "float8"')
+        size = self.bucket_bytes
+        require(size is None or _is_count(size, 1 << 60), "bucket_size", self.bucket_size, 'bytes, or such as "100MB"')
+
+
+def _is_count(value: object, most: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and 1 <= int(value) <= most
 
 
 def _require_speed(name: str, speed: object) -> None:

@@ -27,7 +27,7 @@ class Carry(NamedTuple):
     earlier_by: Array  # how much earlier that node ended then
 
 
-class _Waits(NamedTuple):
+class EarlierWaits(NamedTuple):
     """Edges from an earlier turn."""
 
     target: Array
@@ -63,7 +63,7 @@ class Turns:
         self._queue_of_entry = queue_of_lane[nodes.lane[self._entries]]
         self._entry_lags = _entry_lags(job, timing, self._entries, step_index)
 
-        self._waits = _waits_for_earlier_steps(job, timing, step_index)
+        self._waits = waits_for_earlier_steps(job, timing, step_index)
         self.watched = np.concatenate([exits, self._waits.source])
         self.reach = int(self._waits.turns_back.max(initial=1))  # how many turns back anything waits
 
@@ -144,7 +144,7 @@ def _entry_lags(job: Job, timing: Timing, entries: Array, step_index: int) -> Ar
     return entry_lags
 
 
-def _waits_for_earlier_steps(job: Job, timing: Timing, step_index: int) -> _Waits:
+def waits_for_earlier_steps(job: Job, timing: Timing, step_index: int) -> EarlierWaits:
     if len(job.steps) == 1:
         return _stated_waits(job)
     edges = job.edges
@@ -157,7 +157,7 @@ def _waits_for_earlier_steps(job: Job, timing: Timing, step_index: int) -> _Wait
         crossing = typed[(source_step >= max(0, step_index - _MOST_STEPS_BACK)) & (source_step < step_index)]
     sources = _counterparts(job, edges.source[crossing], step_index)
     crossing = crossing[sources != NO_ROW]
-    return _Waits(
+    return EarlierWaits(
         target=edges.target[crossing],
         source=sources[sources != NO_ROW],
         lag=timing.lag[crossing],
@@ -165,7 +165,7 @@ def _waits_for_earlier_steps(job: Job, timing: Timing, step_index: int) -> _Wait
     )
 
 
-def _stated_waits(job: Job) -> _Waits:
+def _stated_waits(job: Job) -> EarlierWaits:
     """A dry run knows what its only step waits for in the one before, which is not in its graphs."""
     pairs = [np.zeros((0, 2), np.int32)]
     for index, info in enumerate(job.infos):
@@ -173,7 +173,7 @@ def _stated_waits(job: Job) -> _Waits:
             rows = job.nodes.rows_of(index, [node for wait in waits for node in wait]).reshape(-1, 2)
             pairs.append(rows[(rows != NO_ROW).all(axis=1)].astype(np.int32))
     target, source = np.concatenate(pairs).T
-    return _Waits(target, source, lag=np.zeros(len(target), np.int32), turns_back=np.ones(len(target), np.int64))
+    return EarlierWaits(target, source, lag=np.zeros(len(target), np.int32), turns_back=np.ones(len(target), np.int64))
 
 
 def _counterparts(job: Job, rows: Array, step_index: int) -> Array:

@@ -1,56 +1,55 @@
-"""A rank's memory, from when the execution trace first and last shows each storage."""
+"""When each storage is made and last used, from the tensors that an execution trace records."""
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, compress
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from chakra_tools.link.model import LinkedTrace
-from chakra_tools.model.record_names import BACKWARD_PREFIX
+from chakra_tools.model.record_names import ACCUMULATION_RECORD, BACKWARD_PREFIX, ZERO_GRAD_PREFIX
 from chakra_tools.records import (
     ACTIVATIONS,
     GRADIENTS,
-    MEMORY_PARTS,
     OPTIMIZER_STATE,
     WEIGHTS,
-    Memory,
     Operator,
     Signature,
     int_list,
     parse_list,
-    thinned,
 )
-from chakra_tools.traces.events import HostEvent
 
 _FORWARD = 1
-_BACKWARD = 2
-_OPTIMIZER = 4
+BACKWARD = 2
+OPTIMIZER = 4
 _ACCUMULATION = 8
 _HOLDS_GRADIENTS = 16  # within what adds to a parameter's .grad, or clears it
 _TENSOR = rb'\[\d+, ?([1-9]\d{0,19}), ?(\d{1,14}, ?\d{1,14}, ?\d\d?), ?"%s'  # its storage and its extent
-_ON_HOST = re.compile(_TENSOR % rb'cpu"')
-_ON_DEVICE = re.compile(_TENSOR % rb'(?!cpu|meta|")')
+ON_HOST = re.compile(_TENSOR % rb'cpu"')
+ON_DEVICE = re.compile(_TENSOR % rb'(?!cpu|meta|")')
 # They touch no memory that their callers and users do not, and an expanded view would overcount it.
 _VIEWS = re.compile(
     r"aten::(as_strided|_?(unsafe_)?view|_reshape_alias|t|transpose|permute|(un)?squeeze|expand|detach|select|slice|narrow"
     r"|expand_as|broadcast_to|broadcast_tensors)$"
 )
-_MAKES_STATE = {f"aten::{name}" for name in ("zeros", "zeros_like", "new_zeros", "full_like", "ones_like", "clone")}
 _ZERO = re.compile(rb"\b0\b")
-_LARGEST = (1 << 60) - 1
-_BEFORE_THE_TRACE = -1
+BEFORE_THE_TRACE = -1
 
 
-class _Lifetime(Struct, gc=False):
+class RecordedEvent(Protocol):
+    name: str
+    start: int
+    end: int
+    parent: int  # an index, or -1
+    operator: Operator | None
+
+
+class Lifetime(Struct, gc=False):
     born: int  # an event's index
+    first_read: int = 0  # of one from before the trace
     last: int = 0
     size: int = 0
     phases: int = 0  # in which it was used
@@ -61,61 +60,19 @@ class _Lifetime(Struct, gc=False):
 
         What an optimizer makes is its state only if it `is_kept` for later steps.
         """
-        if self.born == _BEFORE_THE_TRACE:
+        if self.born == BEFORE_THE_TRACE:
             if self.phases & _HOLDS_GRADIENTS:
                 return GRADIENTS
             if self.phases & _FORWARD:
                 return WEIGHTS
-            return GRADIENTS if self.phases & _BACKWARD else OPTIMIZER_STATE
-        if phase_of_birth & _OPTIMIZER:
+            return GRADIENTS if self.phases & BACKWARD else OPTIMIZER_STATE
+        if phase_of_birth & OPTIMIZER:
             return OPTIMIZER_STATE if is_kept else ACTIVATIONS
-        is_gradient = self.phases & _BACKWARD and self.phases & (_OPTIMIZER | _ACCUMULATION)
+        is_gradient = self.phases & BACKWARD and self.phases & (OPTIMIZER | _ACCUMULATION)
         return GRADIENTS if is_gradient else ACTIVATIONS
 
 
-def memory_of(trace: LinkedTrace) -> Memory | None:
-    """Prefer Kineto's memory events to the estimate. The estimate can still tell what the peak is made of."""
-    recorded = trace.memory
-    if not trace.matching.matched or (recorded and (recorded.parts or recorded.is_partial)):
-        return recorded
-    estimate = _estimate(trace.events, _ON_DEVICE if trace.work else _ON_HOST)
-    if not (recorded and estimate):
-        return recorded or estimate
-    lasting = {part: size for part, size in estimate.parts.items() if part != ACTIVATIONS}
-    rest = recorded.peak - sum(lasting.values())
-    return replace(recorded, parts=lasting | {ACTIVATIONS: rest}) if rest >= 0 else recorded
-
-
-def _estimate(events: list[HostEvent], tensor: re.Pattern[bytes]) -> Memory | None:
-    phases = _phases(events)
-    lifetimes = _lifetimes(events, phases, tensor)
-    if not lifetimes:
-        return None
-    growth = [0] * (len(events) + 1)
-    for lifetime in lifetimes:
-        if lifetime.born == _BEFORE_THE_TRACE:  # it is taken to outlive the trace too
-            lifetime.last = len(events) - 1
-        growth[max(0, lifetime.born)] += lifetime.size
-        growth[lifetime.last + 1] -= lifetime.size
-    totals = list(accumulate(growth[:-1]))
-    peak = max(totals)
-    if peak > _LARGEST:
-        return None
-
-    peak_index = totals.index(peak)
-    backward = [index for index, phase in enumerate(phases) if phase & _BACKWARD]
-    parts: Counter[str] = Counter()
-    for lifetime in lifetimes:
-        if lifetime.born <= peak_index <= lifetime.last:
-            spans_a_pass = bisect_left(backward, lifetime.born) < bisect_left(backward, lifetime.last)
-            is_kept = spans_a_pass or events[lifetime.born].name in _MAKES_STATE
-            parts[lifetime.part(phases[lifetime.born], is_kept)] += lifetime.size
-    changes = list(compress(enumerate(totals), growth))
-    curve = thinned(changes or [(0, peak)])
-    return Memory("lifetimes", peak, curve, {part: parts[part] for part in MEMORY_PARTS if parts[part]})
-
-
-def _phases(events: list[HostEvent]) -> list[int]:
+def phases_of(events: Sequence[RecordedEvent]) -> list[int]:
     """Return each event's phase, as bits. An event with no phase of its own has its parent's."""
     phases = [_FORWARD] * (len(events) + 1)  # the last stands for no parent
     phase_of_name = {name: _phase_named(name) for name in {event.name for event in events}}
@@ -123,7 +80,7 @@ def _phases(events: list[HostEvent]) -> list[int]:
     closure_ends = {}  # by the index of an optimizer's step that runs forward and backward first
     for index, event in enumerate(events):
         phase = phase_of_name[event.name]
-        if phase == _OPTIMIZER and (passes := bisect_left(backward_starts, event.end)):
+        if phase == OPTIMIZER and (passes := bisect_left(backward_starts, event.end)):
             closure_ends[index] = backward_starts[passes - 1]
         is_in_closure = event.parent in closure_ends and event.start < closure_ends[event.parent]
         phases[index] = phase or (_FORWARD if is_in_closure else phases[event.parent])
@@ -131,20 +88,20 @@ def _phases(events: list[HostEvent]) -> list[int]:
 
 
 def _phase_named(name: str) -> int:
-    if name == "torch::autograd::AccumulateGrad":
-        return _BACKWARD | _ACCUMULATION | _HOLDS_GRADIENTS
-    if name.startswith("Optimizer.zero_grad"):
-        return _OPTIMIZER | _HOLDS_GRADIENTS
+    if name == ACCUMULATION_RECORD:
+        return BACKWARD | _ACCUMULATION | _HOLDS_GRADIENTS
+    if name.startswith(ZERO_GRAD_PREFIX):
+        return OPTIMIZER | _HOLDS_GRADIENTS
     if "AccumulateGrad" in name:
-        return _BACKWARD | _ACCUMULATION
+        return BACKWARD | _ACCUMULATION
     if name.startswith(BACKWARD_PREFIX):
-        return _BACKWARD
-    return _OPTIMIZER if name.startswith("Optimizer.") else 0
+        return BACKWARD
+    return OPTIMIZER if name.startswith("Optimizer.") else 0
 
 
-def _lifetimes(events: list[HostEvent], phases: list[int], tensor: re.Pattern[bytes]) -> list[_Lifetime]:
+def lifetimes_of(events: Sequence[RecordedEvent], phases: list[int], tensor: re.Pattern[bytes]) -> list[Lifetime]:
     """Storage ids are reused, so a result that is none of its operator's inputs starts a new lifetime."""
-    current: dict[bytes, _Lifetime] = {}  # by storage id
+    current: dict[bytes, Lifetime] = {}  # by storage id
     lifetimes = []
     views = set(filter(_VIEWS.match, {event.name for event in events}))
     expanded: dict[tuple[bytes, bytes], int] = {}  # by storage id and extent: what such a view really reaches
@@ -163,10 +120,10 @@ def _lifetimes(events: list[HostEvent], phases: list[int], tensor: re.Pattern[by
         for storage, extent in tensor.findall(operator.inputs):
             lifetime = current.get(storage)
             if lifetime is None:
-                lifetime = _Lifetime(born=_BEFORE_THE_TRACE)
+                lifetime = Lifetime(born=BEFORE_THE_TRACE, first_read=index)
                 current[storage] = lifetime
                 lifetimes.append(lifetime)
-            if lifetime.born == _BEFORE_THE_TRACE and (size := bytes_reached(storage, extent)) > lifetime.size:
+            if lifetime.born == BEFORE_THE_TRACE and (size := bytes_reached(storage, extent)) > lifetime.size:
                 lifetime.size = size
             lifetime.last = index
             lifetime.phases |= phases[index]
@@ -175,7 +132,7 @@ def _lifetimes(events: list[HostEvent], phases: list[int], tensor: re.Pattern[by
             if lifetime is None or (lifetime.last != index and lifetime.promised_until < event.end):
                 if expanded and not _has_zero_stride(operator.signature):  # its storage id has a new owner
                     expanded.pop((storage, extent), None)
-                lifetime = _Lifetime(index)
+                lifetime = Lifetime(index)
                 lifetime.phases = phases[index]
                 lifetime.promised_until = event.end
                 current[storage] = lifetime

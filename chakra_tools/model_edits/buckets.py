@@ -1,0 +1,216 @@
+"""Sort DDP's gradients into other buckets. A bucket's all-reduce starts when its last gradient is ready."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import msgspec
+
+from chakra_tools.model_edits.exchanges import exchange_like, wait_for, without_exchanges
+from chakra_tools.model_edits.operands import operands_of, with_operands
+from chakra_tools.model_edits.parameters import ACCUMULATION, gradients_in
+from chakra_tools.model_edits.retiming import ERROR_WITHOUT_COST, Retimer, add_doubt
+from chakra_tools.model_edits.step import REDUCTION, Call, Event, RankStep, last_kernel, main_stream
+from chakra_tools.notes import Notes
+
+MEBIBYTE = 1 << 20
+# From DistributedDataParallel: with its default size, the first bucket is smaller, so that it can start early.
+_DEFAULT_LIMIT = 25 * MEBIBYTE
+_DEFAULT_FIRST_LIMIT = MEBIBYTE
+_WIRE_SHARES = (1, 0.5)  # of the gradients' bytes; a hook may send them in 16 bits
+
+
+class Limits(NamedTuple):
+    """A bucket is full once it holds that many bytes."""
+
+    first: float
+    others: float
+
+    def bucket_ends(self, sizes: Sequence[float]) -> list[int]:
+        """Return the index of each bucket's last gradient."""
+        ends: list[int] = []
+        held = 0.0
+        for index, size in enumerate(sizes):
+            held += size
+            if held >= (self.others if ends else self.first) or index == len(sizes) - 1:
+                ends.append(index)
+                held = 0
+        return ends
+
+
+class Buckets:
+    """The all-reduces that a rank's backward passes launch from their gradients' hooks."""
+
+    def __init__(self, step: RankStep) -> None:
+        self._step = step
+        self._all_reduces: list[Event] = []
+        self._sizes: list[float] = []  # of the gradients of one pass
+        self._ends: list[int] = []
+        self._wire_share = 1.0
+        self._host_ns = 0.0
+        self.knows_gradients = True
+        passes = (step.calls[span.start : span.stop] for span in _backward_passes(step.calls))
+        self.exist = all(map(self._read_pass, passes)) and bool(self._all_reduces)
+
+    def _read_pass(self, calls: list[Call]) -> bool:
+        """Return whether its all-reduces, if it has any, carry its gradients."""
+        gradients = gradients_in(calls)
+        all_reduces = {index: event for index, call in enumerate(calls) for event in _gradient_all_reduces(call)}
+        if not all_reduces:
+            return True
+        places = list(gradients)
+        ends = [sum(place < index for place in places) - 1 for index in all_reduces]
+        wire_bytes = [event.exchange.comm.bytes for event in all_reduces.values() if event.exchange]
+        if not places or min(wire_bytes) < 0 or ends[-1] != len(places) - 1:
+            return False
+
+        sizes = [float(gradient.bytes) if gradient else 0.0 for gradient in gradients.values()]
+        if all(gradients.values()):
+            self._wire_share = sum(wire_bytes) / max(1.0, sum(sizes))
+            if self._wire_share not in _WIRE_SHARES:
+                return False
+        else:
+            self.knows_gradients = False
+            for start, end, of_bucket in zip([-1, *ends], ends, wire_bytes, strict=False):
+                sizes[start + 1 : end + 1] = [of_bucket / max(1, end - start)] * (end - start)
+        for place, size in zip(places, sizes, strict=True):
+            calls[_last_call_of_gradient(calls, place, gradients)].gradient_bytes = size
+        self._all_reduces += all_reduces.values()
+        self._sizes = sizes
+        self._ends = ends
+        return True
+
+    def has_limit(self, size: int) -> bool:
+        """Tell whether the traced buckets are those that DDP makes for that size."""
+        if self.knows_gradients:
+            choices = Limits(size, size), Limits(_DEFAULT_FIRST_LIMIT, size)
+            return any(limits.bucket_ends(self._sizes) == self._ends for limits in choices)
+        return self.traced_limits().others == size
+
+    def traced_limits(self) -> Limits:
+        """The default if it fits, or else the roundest size that is as much as every full bucket holds."""
+        totals = [0.0, *accumulate(self._sizes)]
+        held = [totals[end + 1] - totals[start + 1] for start, end in zip([-1, *self._ends], self._ends, strict=False)]
+        default = Limits(_DEFAULT_FIRST_LIMIT, _DEFAULT_LIMIT)
+        if not self.knows_gradients:
+            least = min(held[1:-1], default=_DEFAULT_LIMIT)
+            is_default = _DEFAULT_LIMIT <= least < 2 * _DEFAULT_LIMIT
+            return default if is_default else Limits(held[0], least)
+        if default.bucket_ends(self._sizes) == self._ends:
+            return default
+        if len(held) == 1:
+            return Limits(float("inf"), float("inf"))
+        least = min(held[:-1])
+        for size in (least // (5 * MEBIBYTE) * 5 * MEBIBYTE, least // MEBIBYTE * MEBIBYTE, least):
+            if size and Limits(size, size).bucket_ends(self._sizes) == self._ends:
+                return Limits(size, size)
+        return Limits(held[0], min(held[1:-1], default=max(held)))
+
+    def take_out(self) -> None:
+        """The buckets do not line up with the layers, so those are found and copied without them."""
+        self._step.calls, host_ns = without_exchanges(self._step.calls, self._all_reduces)
+        self._host_ns = host_ns / len(self._all_reduces)
+
+    def put_in(self, limits: Limits, retimer: Retimer, notes: Notes) -> None:
+        calls = self._step.calls
+        stream = main_stream(calls)
+        before: dict[int, list[Call]] = defaultdict(list)  # what goes in front of the call at each index
+        lanes = sorted({event.lane for event in self._all_reduces})
+        for span in _backward_passes(calls):
+            places = [index for index in span if calls[index].gradient_bytes]
+            sizes = [calls[index].gradient_bytes for index in places]
+            copies = _copies_back(calls, span.stop)
+            first = 0
+            for number, last in enumerate(limits.bucket_ends(sizes)):
+                ready = places[last]
+                hook = next(
+                    event
+                    for event in (calls[ready].head, *calls[ready].head.ancestors())
+                    if event.name.startswith(ACCUMULATION)
+                )
+                kernel = last_kernel(calls[span.start : ready + 1], stream)
+                call = exchange_like(self._all_reduces[-1], self._host_ns, hook, hook, kernel)
+                call.phase = "backward"
+                self._resize(call, round(sum(sizes[first : last + 1]) * self._wire_share), retimer)
+                all_reduce = call.events[-1]
+                all_reduce.lane = lanes[number % len(lanes)]
+                before[ready + 1].append(call)
+
+                needed_at = copies[first] if len(copies) == len(places) else span.stop
+                for wait in wait_for(all_reduce, calls[needed_at:], stream):
+                    wait.phase = REDUCTION
+                    before[needed_at].append(wait)
+                first = last + 1
+        new_calls = []
+        for index in range(len(calls) + 1):
+            new_calls += sorted(before[index], key=lambda call: call.phase == REDUCTION)
+            new_calls += calls[index : index + 1]
+        self._step.calls = new_calls
+        if not self.knows_gradients:
+            text = "the trace has no shapes, so the gradients in each of DDP's buckets are taken to be equally large"
+            notes.say("guessed", "gradient_sizes", text)
+
+    def _resize(self, call: Call, size: int, retimer: Retimer) -> None:
+        """Its time follows from those of all the traced all-reduces, the larger ones counting for more."""
+        operator, all_reduce = call.events
+        traced = [event.exchange for event in self._all_reduces if event.exchange]
+        weighted_ns = sum(retimer.comm_model(exchange, size) * exchange.comm.bytes for exchange in traced)
+        exchange = all_reduce.exchange
+        assert exchange
+        if operator.operator:
+            inputs, outputs = operands_of(operator.operator)
+            factor = size / max(1, exchange.comm.bytes)
+            resized = (
+                [item._replace(shape=(round(item.elements * factor),)) for item in side] for side in (inputs, outputs)
+            )
+            operator.operator = with_operands(operator.operator, *resized)
+        exchange.comm = msgspec.structs.replace(exchange.comm, bytes=size)
+        exchange.transfer = weighted_ns / max(1, sum(other.comm.bytes for other in traced))
+        add_doubt(all_reduce, exchange.transfer * ERROR_WITHOUT_COST)
+
+
+def _backward_passes(calls: Sequence[Call]) -> list[range]:
+    spans = []
+    start = 0
+    for is_backward, group in groupby(calls, lambda call: call.phase == "backward"):
+        stop = start + len(list(group))
+        if is_backward:
+            spans.append(range(start, stop))
+        start = stop
+    return spans
+
+
+def _gradient_all_reduces(call: Call) -> list[Event]:
+    """With find_unused_parameters, DDP also reduces a map of integers."""
+    if not call.comm_events() or not call.is_within(ACCUMULATION):
+        return []
+    types = call.head.operator.signature.input_types if call.head.operator else b""
+    if b"Tensor(int)" in types:
+        return []
+    return [event for event in call.comm_events() if event.exchange and event.exchange.comm.kind == "all_reduce"]
+
+
+def _last_call_of_gradient(calls: Sequence[Call], place: int, gradients: Container[int]) -> int:
+    """It is ready once it has been copied into its bucket."""
+    last = place
+    while last + 1 < len(calls) and last + 1 not in gradients:
+        following = calls[last + 1]
+        is_in_hook = any(around.name.startswith(ACCUMULATION) for around in following.head.ancestors())
+        if not is_in_hook or following.comm_events() or calls[place].head.name.startswith("aten::"):
+            break
+        last += 1
+    return last
+
+
+def _copies_back(calls: Sequence[Call], start: int) -> list[int]:
+    """Return the indexes of the calls that copy each gradient back out of its bucket."""
+    copies = []
+    for index in range(start, len(calls)):
+        if calls[index].phase != REDUCTION:
+            break
+        if calls[index].head.name == "aten::copy_":
+            copies.append(index)
+    return copies

@@ -1,0 +1,223 @@
+"""Run forward and backward for another number of microbatches before the optimizer steps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from chakra_tools.errors import ChakraError
+from chakra_tools.model.pipeline_schedule import Pass, passes_of
+from chakra_tools.model_edits.exchanges import without_exchanges
+from chakra_tools.model_edits.operands import Operand
+from chakra_tools.model_edits.parameters import ACCUMULATION, gradients_in, optimized_shapes
+from chakra_tools.model_edits.passes import BACKWARD, FORWARD, OTHER, TRANSFER, Schedule, Section, Stages
+from chakra_tools.model_edits.rearranging import rearranged
+from chakra_tools.model_edits.retiming import Elementwise, Retimer
+from chakra_tools.model_edits.stage_transfers import StageTransfers
+from chakra_tools.model_edits.step import REDUCTION, Call, Event, RankStep, events_of, last_kernel, main_stream
+from chakra_tools.notes import Notes
+
+
+class _Parts(NamedTuple):
+    before: list[Call]
+    passes: dict[Pass, list[Call]]  # in the traced order
+    after: list[Call]
+
+
+def runs_all_forward_first(steps: list[RankStep], stages: Stages, schedule: Schedule) -> bool:
+    """Tell whether the traced order is GPipe's. Refuse one that is neither that nor 1F1B."""
+    orders = {step.rank: list(stages.passes_of(step, schedule).values()) for step in steps}
+    if all(order == _order(schedule, stages.of_rank[rank], order, False) for rank, order in orders.items()):
+        return False
+    if all(order == _order(schedule, stages.of_rank[rank], order, True) for rank, order in orders.items()):
+        return True
+    shown = "".join("B" if one.is_backward else "F" for one in orders[steps[-1].rank])[:40]
+    raise ChakraError(
+        f"The passes of a step run in an order that is neither GPipe nor 1F1B. Rank {steps[-1].rank} runs {shown}.",
+        "Use `chakra dry-run` on the changed script.",
+    )
+
+
+def _order(schedule: Schedule, stage: int, traced: list[Pass], all_forward_first: bool) -> list[Pass]:
+    order = passes_of(schedule, stage)
+    if not any(one.is_backward for one in traced):
+        return [one for one in order if not one.is_backward]
+    return sorted(order, key=lambda one: one.is_backward) if all_forward_first else order
+
+
+def change_microbatches(
+    step: RankStep,
+    stages: Stages,
+    traced: Schedule,
+    wanted: int,
+    *,
+    all_forward_first: bool,
+    retimer: Retimer,
+    notes: Notes,
+) -> None:
+    if traced.virtual_stages > 1 and wanted % traced.pp:
+        cause = f"An interleaved pipeline of {traced.pp} ranks cannot run {wanted} microbatches."
+        raise ChakraError(cause, f"Give a multiple of {traced.pp}.")
+    parts = _parts_of(step, stages, traced)
+    transfers = None
+    if comm_events := stages.transfers_of(step):
+        calls, host_ns = without_exchanges(step.calls, comm_events)
+        transfers = StageTransfers(step, stages, traced, comm_events, host_ns / len(comm_events))
+        parts = _with_calls_replaced(parts, calls)
+        step.calls = calls
+
+    order = _order(
+        replace(traced, microbatches=wanted), stages.of_rank[step.rank], list(parts.passes), all_forward_first
+    )
+    models = [_model_for(one, traced.microbatches, wanted) for one in order]
+    in_order = [*parts.before, *(call for model in models for call in parts.passes[model]), *parts.after]
+    copies = rearranged(step.calls, in_order)
+
+    accumulator = _Accumulator(step, retimer)
+    calls = copies[: len(parts.before)]
+    position = len(calls)
+    for one, model in zip(order, models, strict=True):
+        of_pass = copies[position : position + len(parts.passes[model])]
+        position += len(of_pass)
+        if one.is_backward and one.microbatch > 0 and model.microbatch == 0:
+            of_pass = accumulator.adding(of_pass)
+            if traced.microbatches == 1 and stages.count == 1:
+                _allow_for_one_reduction(of_pass, notes)
+        elif one.is_backward and one.microbatch == 0 and model.microbatch > 0:
+            of_pass = _making_gradients(of_pass, parts.passes[one])
+        calls += transfers.around(one, of_pass, calls) if transfers else of_pass
+    step.calls = calls + copies[position:]
+
+
+def _model_for(one: Pass, traced: int, wanted: int) -> Pass:
+    """The first microbatch may gather weights and the last reduce gradients, so the others are like neither."""
+    if wanted == 1:
+        return one._replace(microbatch=traced - 1 if one.is_backward else 0)
+    if one.microbatch == 0 or traced == 1:
+        return one._replace(microbatch=0)
+    if one.microbatch == wanted - 1:
+        return one._replace(microbatch=traced - 1)
+    if traced == 2:
+        return one._replace(microbatch=0 if one.is_backward else 1)
+    return one._replace(microbatch=1 + (one.microbatch - 1) % (traced - 2))
+
+
+def _parts_of(step: RankStep, stages: Stages, schedule: Schedule) -> _Parts:
+    """What lies between two passes goes with the one that it finishes or prepares."""
+    calls = step.calls
+    passes = stages.passes_of(step, schedule)
+    sections = stages.sections_of(step)
+    if any(section.kind not in (FORWARD, BACKWARD, TRANSFER, OTHER) for section in _between(sections)):
+        raise ChakraError(
+            "An optimizer steps between two passes, so they are no microbatches of one step.",
+            "Use `chakra dry-run` on the changed script.",
+        )
+    spans = [section.span for section in passes]
+    last_inside = _last_call_inside(calls)
+    starts = []
+    for number, span in enumerate(spans):
+        earliest = spans[number - 1].start + 1 if number else 0
+        latest_end = spans[number + 1].start if number + 1 < len(spans) else span.stop + _finishing(calls, span.stop)
+        start = span.start
+        if number and not list(passes.values())[number].is_backward:
+            start = spans[number - 1].stop + _finishing(calls, spans[number - 1].stop)
+        elif not number and stages.count == 1:
+            while start and calls[start - 1].phase == "data":
+                start -= 1
+        # A record that opens before the pass, and holds no more than the pass, is part of it.
+        around = set(calls[span.start].head.ancestors())
+        for index in range(start - 1, earliest - 1, -1):
+            if calls[index].arithmetic_families():
+                break
+            if calls[index].head in around and last_inside[calls[index].head] < latest_end:
+                start = index
+        starts.append(start)
+    end = spans[-1].stop + (_finishing(calls, spans[-1].stop) if stages.count == 1 else 0)
+    of_passes = {
+        one: calls[start:stop] for one, start, stop in zip(passes.values(), starts, [*starts[1:], end], strict=True)
+    }
+    return _Parts(calls[: starts[0]], of_passes, calls[end:])
+
+
+def _between(sections: list[Section]) -> list[Section]:
+    places = [index for index, section in enumerate(sections) if section.is_pass]
+    return sections[places[0] : places[-1]]
+
+
+def _finishing(calls: list[Call], start: int) -> int:
+    """Return how many calls from there on finish the backward pass before them."""
+    count = 0
+    while start + count < len(calls) and calls[start + count].phase == REDUCTION:
+        count += 1
+    return count
+
+
+def _last_call_inside(calls: list[Call]) -> dict[Event, int]:
+    last_inside = {}
+    for index, call in enumerate(calls):
+        for record in (call.head, *call.head.ancestors()):
+            last_inside[record] = index
+    return last_inside
+
+
+def _with_calls_replaced(parts: _Parts, calls: list[Call]) -> _Parts:
+    """`calls` has what is left of each call."""
+    holder = {event: call for call in calls for event in call.events}
+
+    def left_of(old_calls: list[Call]) -> list[Call]:
+        return list(dict.fromkeys(holder[event] for event in events_of(old_calls) if event in holder))
+
+    passes = {one: left_of(of_pass) for one, of_pass in parts.passes.items()}
+    return _Parts(left_of(parts.before), passes, left_of(parts.after))
+
+
+class _Accumulator:
+    """A first microbatch makes the gradients. Each further one adds to them."""
+
+    def __init__(self, step: RankStep, retimer: Retimer) -> None:
+        self._elementwise = Elementwise(step, retimer)
+        self._stream = main_stream(step.calls)
+        self._optimized = [Operand(0, shape, "float", storage=0) for shape in optimized_shapes(step.calls)]
+
+    def adding(self, calls: list[Call]) -> list[Call]:
+        for call in calls:
+            call.memory = call.memory._replace(gradients=0)
+        if any(call.head.name == "aten::add_" and call.is_within(ACCUMULATION) for call in calls):
+            return calls  # the traced job keeps its gradients from step to step
+
+        sums: dict[int, list[Operand]] = defaultdict(list)  # by the index of the call that they follow
+        for index, gradient in gradients_in(calls).items():
+            if gradient:
+                sums[index].append(gradient)
+        if not sums:
+            last = max(index for index, call in enumerate(calls) if call.phase == BACKWARD)
+            sums[last] = self._optimized
+        kernel = last_kernel(calls, self._stream)
+        with_sums = []
+        for index, call in enumerate(calls):
+            with_sums.append(call)
+            for gradient in sums.get(index, ()):
+                with_sums.append(self._elementwise.call("aten::add_", [gradient, gradient], [gradient], call, kernel))
+        return with_sums
+
+
+def _making_gradients(calls: list[Call], first_pass: list[Call]) -> list[Call]:
+    """Turn a later backward pass into the only one."""
+    staying = [call for call in calls if not (call.head.name == "aten::add_" and call.is_within(ACCUMULATION))]
+    made = sum(call.memory.gradients for call in first_pass)
+    for call in staying:
+        call.memory = call.memory._replace(gradients=made / len(staying))
+    return staying
+
+
+def _allow_for_one_reduction(calls: list[Call], notes: Notes) -> None:
+    """A trace of one microbatch does not show whether the script would reduce gradients after each."""
+    of_gradients = (call for call in calls if call.is_within((ACCUMULATION, "FSDP::post_backward")))
+    for event in (event for call in of_gradients for event in call.comm_events()):
+        event.may_shrink = event.time
+        text = (
+            "gradients are reduced after each microbatch, as after the traced one; the low end of the range has "
+            "one reduction, as with no_sync"
+        )
+        notes.say("guessed", "reduced_each_microbatch", text)

@@ -1,0 +1,176 @@
+"""Rewrite the tensors that an operator is called with and returns, in either kind of trace's notation."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from chakra_tools.kernels.tensors import item_size
+from chakra_tools.records import Operator, Signature, int_list, parse_list
+
+_TENSOR_TYPE = re.compile(r"Tensor\(((?:[^()]|\([^()]*\))*)\)")
+_TYPE_NAMES = {"float32": "float", "bfloat16": "c10::BFloat16", "float8": "c10::Float8_e4m3fn"}
+
+
+class Operand(NamedTuple):
+    argument: int  # its place among the inputs, or among the outputs
+    shape: tuple[int, ...]
+    type: str  # as the trace spells it
+    storage: int  # 0: unknown
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * item_size(self.type)
+
+    def as_dtype(self, dtype: str) -> Operand:
+        return self._replace(type=_TYPE_NAMES[dtype])
+
+
+Rewrite = Callable[[Operand], Operand]
+
+
+def operands_of(operator: Operator) -> tuple[list[Operand], list[Operand]]:
+    """Return its input tensors and its output tensors."""
+    inputs: list[Operand] = []
+    outputs: list[Operand] = []
+
+    def collect_into(operands: list[Operand]) -> Rewrite:
+        def collect(operand: Operand) -> Operand:
+            operands.append(operand)
+            return operand
+
+        return collect
+
+    _rewrite_both(operator, collect_into(inputs), collect_into(outputs))
+    return inputs, outputs
+
+
+def with_operands(operator: Operator, inputs: list[Operand], outputs: list[Operand]) -> Operator:
+    """The lists stand in place of those of `operands_of`."""
+    next_input = iter(inputs)
+    next_output = iter(outputs)
+    new_inputs, new_outputs = _rewrite_both(operator, lambda _: next(next_input), lambda _: next(next_output))
+    return _with_lists(operator, new_inputs, new_outputs)
+
+
+def new_operator(name: str, inputs: list[Operand], outputs: list[Operand], device: str) -> Operator:
+    """Describe an operator that an edit adds."""
+
+    def lists_of(operands: list[Operand]) -> _Lists:
+        values = [[item.storage, item.storage, 0, item.elements, item_size(item.type), device] for item in operands]
+        return _Lists(values, [list(item.shape) for item in operands], [f"Tensor({item.type})" for item in operands])
+
+    empty = Operator(1, name, parent=0, rf_id=0, fw_parent=0, seq_id=-1, inputs=b"", outputs=b"", signature=Signature())
+    return _with_lists(empty, lists_of(inputs), lists_of(outputs))
+
+
+def longest_list(operator: Operator) -> list[tuple[int, ...]]:
+    """Return the shapes in its longest list of tensors."""
+    lists = [shapes for shapes in parse_list(operator.signature.input_shapes) if _is_list_of_shapes(shapes)]
+    return [tuple(shape) for shape in max(lists, key=len, default=[])]
+
+
+def with_lists_reordered(operator: Operator, length: int, order: list[int]) -> Operator:
+    """Each argument that is a list of that length gets the items at the indexes in `order`."""
+    sides = _lists_of(operator)
+    for values, shapes, types in sides:
+        for index, kind in enumerate(types):
+            for column in (values, shapes):
+                if index < len(column) and isinstance(column[index], list) and "List" in str(kind):
+                    items = column[index]
+                    column[index] = [items[place] for place in order] if len(items) == length else items
+            item_types = str(kind).removeprefix("GenericList[").removesuffix("]").split(",")
+            if len(item_types) == length:
+                types[index] = f"GenericList[{','.join(item_types[place] for place in order)}]"
+    return _with_lists(operator, *sides)
+
+
+class _Lists(NamedTuple):
+    values: list[Any]
+    shapes: list[Any]
+    types: list[Any]
+
+
+def _lists_of(operator: Operator) -> tuple[_Lists, _Lists]:
+    signature = operator.signature
+    inputs = _Lists(*map(parse_list, (operator.inputs, signature.input_shapes, signature.input_types)))
+    outputs = _Lists(*map(parse_list, (operator.outputs, signature.output_shapes, signature.output_types)))
+    return inputs, outputs
+
+
+def _with_lists(operator: Operator, inputs: _Lists, outputs: _Lists) -> Operator:
+    encode = msgspec.json.encode
+    signature = msgspec.structs.replace(
+        operator.signature,
+        input_shapes=encode(inputs.shapes),
+        input_types=encode(inputs.types),
+        output_shapes=encode(outputs.shapes),
+        output_types=encode(outputs.types),
+        input_strides=b"",
+        output_strides=b"",
+    )
+    return msgspec.structs.replace(
+        operator, inputs=encode(inputs.values), outputs=encode(outputs.values), signature=signature
+    )
+
+
+def _rewrite_both(operator: Operator, of_input: Rewrite, of_output: Rewrite) -> tuple[_Lists, _Lists]:
+    inputs, outputs = _lists_of(operator)
+    for lists, rewrite in ((inputs, of_input), (outputs, of_output)):
+        for index, kind in enumerate(lists.types[: len(lists.shapes)]):
+            if "Tensor(" not in str(kind):
+                _rewrite_kineto_argument(lists, index, rewrite)
+            elif index < len(lists.values):
+                _rewrite_host_argument(lists, index, rewrite)
+    return inputs, outputs
+
+
+def _is_list_of_shapes(shapes: Any) -> bool:
+    return isinstance(shapes, list) and any(shapes) and all(isinstance(shape, list) for shape in shapes)
+
+
+def _rewrite_kineto_argument(lists: _Lists, index: int, rewrite: Rewrite) -> None:
+    shapes = lists.shapes[index]
+    kind = str(lists.types[index])
+    if _is_list_of_shapes(shapes):
+        lists.shapes[index] = [list(rewrite(Operand(index, int_list(shape), "", 0)).shape) for shape in shapes]
+    elif int_list(shapes):
+        operand = rewrite(Operand(index, int_list(shapes), kind, 0))
+        lists.shapes[index] = list(operand.shape)
+        lists.types[index] = operand.type
+
+
+def _rewrite_host_argument(lists: _Lists, index: int, rewrite: Rewrite) -> None:
+    """A tensor is [id, storage, offset, elements, item size, device], and may stand in lists. They change in place."""
+    types = []
+    old_types = iter(_TENSOR_TYPE.findall(lists.types[index]))
+    pending = [(lists.values[index], lists.shapes[index])]
+    while pending:
+        value, shape = pending.pop()
+        if not isinstance(value, list) or not isinstance(shape, list):
+            continue
+        if len(value) not in (5, 6) or len(int_list(value[:5])) != 5:
+            pending += reversed(list(zip(value, shape, strict=False)))
+            continue
+        old = Operand(index, int_list(shape), next(old_types, ""), storage=value[1])
+        new = rewrite(old) if old.shape or value[4] else old
+        types.append(new.type)
+        if new == old:
+            continue
+        shape[:] = new.shape
+        if new.storage != old.storage:
+            value[:3] = new.storage, new.storage, 0
+        if value[4]:
+            value[2] = value[2] * new.elements // max(1, old.elements)
+            value[3] = new.elements
+            value[4] = item_size(new.type) or value[4]
+    new_types = iter(types)
+    lists.types[index] = _TENSOR_TYPE.sub(lambda match: f"Tensor({next(new_types, match[1])})", lists.types[index])

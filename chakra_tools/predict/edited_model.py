@@ -1,0 +1,166 @@
+"""The run that a what-if starts from: the traced one, or its typical step with the model edited."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from chakra_tools.edits.selection import require_our_graphs
+from chakra_tools.errors import ChakraError
+from chakra_tools.hardware.arithmetic import dtype_on
+from chakra_tools.hardware.collective_time import collective_time
+from chakra_tools.hardware.gpu import Gpu, gpu_named
+from chakra_tools.notes import Notes
+from chakra_tools.predict.alternatives import alternatives_to
+from chakra_tools.predict.changes import Changed, apply_changes
+from chakra_tools.predict.step_range import step_with_range
+from chakra_tools.predict.target_hardware import TargetHardware, TracedHardware
+from chakra_tools.predict.traced_network import TracedNetwork
+from chakra_tools.predict.what_if import WhatIf
+from chakra_tools.ranks.assembly import assemble
+from chakra_tools.ranks.machine import gpus_of
+from chakra_tools.replay.run import Run, baseline_of
+from chakra_tools.replay.timing import Timing
+
+if TYPE_CHECKING:
+    from chakra_tools.model_edits.step import Exchange
+
+_TYPICAL_GPU = "a100-sxm-80gb"  # whose model gives the ratios of kernels where the traced GPU is unknown
+
+
+class Start(NamedTuple):
+    run: Run
+    step_index: int | None
+    descriptions: list[str]  # of what has been changed already
+    done: dict[str, object]  # the fields of the what-if that have been carried out, each with its default
+    factors: dict[str, tuple[float, float]]  # how far those may be off, by cause
+    other_timings: tuple[Timing, ...]  # with the edits' guesses at their extremes
+    unprofiled: Run | None
+
+    @property
+    def is_edited(self) -> bool:
+        return bool(self.other_timings)
+
+    def rest_of(self, what_if: WhatIf) -> WhatIf:
+        return replace(what_if, **self.done)  # type: ignore[arg-type]
+
+    def apply(self, what_if: WhatIf, notes: Notes, hardware: TargetHardware | None) -> Changed:
+        """Make the changes that are left."""
+        changed = apply_changes(self.run, self.rest_of(what_if), notes, hardware=hardware)
+        descriptions = [*self.descriptions, *changed.descriptions]
+        if "without the profiler" in changed.descriptions:
+            descriptions.sort(key=lambda text: text != "without the profiler")
+        return changed._replace(descriptions=descriptions, other_starts=self.other_timings)
+
+
+def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes) -> Start:
+    unedited = Start(traced, step_index, [], {}, {}, (), None)
+    if not what_if.edits_model:
+        return unedited
+    from chakra_tools.model_edits.editing import ModelEdits, edit_model
+
+    require_our_graphs(traced.job, "An edit of the model")
+    if what_if.ranks is not None:
+        raise ChakraError("A model is the whole job's, so --ranks cannot go with its edits.", "Leave --ranks out.")
+    edits = ModelEdits(what_if.layers, what_if.batch_sizes, what_if.microbatches, what_if.dtype, what_if.bucket_bytes)
+
+    early_notes = Notes()
+    first = _first_changes(traced, what_if, early_notes)
+    run = first.run
+    done: dict[str, object] = {"without_profiler": False, "step_time_us": None}
+    if first.hardware:
+        from chakra_tools.predict.predicted_graphs import graphs_of_what_if
+
+        changes = traced.job.changes + first.descriptions
+        run = baseline_of(assemble(graphs_of_what_if(first, changes, None, traced.job.infos[0].account.step_range))).run
+        done.update(gpu=None, traced_gpu=None)
+
+    gpus = _gpus_for_ratios(run, replace(what_if, **done), notes)  # type: ignore[arg-type]
+    chosen_step = traced.job.steps.typical if step_index is None else step_index
+    edited = edit_model(run, chosen_step, edits, gpus, _CommModel(run, what_if.source_gpu), notes)
+    if edited is None:
+        return unedited._replace(descriptions=list(edits.descriptions()))
+
+    notes.add(early_notes)
+    if len(traced.job.steps) > 1:
+        number = traced.job.steps.numbers[chosen_step]
+        notes.say("inferred", "step_edited", f"step {number} is edited, and the result has that step alone")
+    return Start(
+        run=edited.run,
+        step_index=None if step_index is None else 0,
+        descriptions=[*first.descriptions, *edits.descriptions()],
+        done=done,
+        factors=_factors_of(first, step_index),
+        other_timings=(edited.quickest, edited.slowest),
+        unprofiled=first.unprofiled if what_if.removes_profiler else None,
+    )
+
+
+def must_move_first(traced: Run, what_if: WhatIf) -> bool:
+    """Tell whether only the new GPU has the new type, so that the job cannot be edited on the traced one."""
+    if not what_if.dtype or what_if.gpu is None:
+        return False
+    return any(gpu and what_if.dtype not in gpu.tflops for gpu in gpus_of(traced.job, Notes(), what_if.source_gpu))
+
+
+def _first_changes(traced: Run, what_if: WhatIf, notes: Notes) -> Changed:
+    """The profiler's cost is fitted to the traced model's step, so it is taken out before any edit."""
+    first = WhatIf(without_profiler=what_if.without_profiler, step_time_us=what_if.step_time_us)
+    hardware = None
+    if must_move_first(traced, what_if):
+        first = replace(first, gpu=what_if.gpu, traced_gpu=what_if.traced_gpu)
+        all_ranks = np.ones(len(traced.job.ranks), dtype=bool)
+        hardware = TracedHardware(traced, what_if.source_gpu).target(first, all_ranks, None, notes)
+    return apply_changes(traced, first, notes, hardware=hardware)
+
+
+def _factors_of(first: Changed, step_index: int | None) -> dict[str, tuple[float, float]]:
+    if not first.descriptions:
+        return {}
+    followed = first._replace(descriptions=[*first.descriptions, "the edits"])
+    estimate = step_with_range(first.run, alternatives_to(followed), step_index=step_index)
+    return {
+        doubt.cause: (doubt.low_us / estimate.step_us, doubt.high_us / estimate.step_us)
+        for doubt in estimate.uncertainties
+        if doubt.cause in ("profiler", "gpu_model", "network_model")
+    }
+
+
+def _gpus_for_ratios(run: Run, what_if: WhatIf, notes: Notes) -> list[Gpu]:
+    gpus = gpus_of(run.job, notes, what_if.source_gpu)
+    is_unknown = any(gpu is None and not on_host for gpu, on_host in zip(gpus, run.job.computes_on_host, strict=True))
+    if is_unknown and what_if.dtype:
+        raise ChakraError("--dtype needs the traced GPU's rates, and it is unknown.", "Name it with --traced-gpu.")
+    if is_unknown and what_if.batch:
+        text = f"the traced GPU is unknown, so kernels grow as on an {_TYPICAL_GPU}; --traced-gpu names it"
+        notes.say("guessed", "traced_gpu", text)
+    for gpu in filter(None, gpus):
+        if what_if.dtype:
+            dtype_on(gpu, what_if.dtype)  # refuses a type that the GPU lacks
+    return [gpu or gpu_named(_TYPICAL_GPU) for gpu in gpus]
+
+
+class _CommModel:
+    """Times a traced comm op at another size. What it spent waiting for peers that were not traced stays."""
+
+    def __init__(self, run: Run, named_gpu: Gpu | None) -> None:
+        self._run = run
+        self._named_gpu = named_gpu
+
+    @cached_property
+    def _traced(self) -> TracedNetwork:
+        job = self._run.job
+        return TracedNetwork(self._run, job.infos[0].machine.network_gpu or gpus_of(job, Notes(), self._named_gpu)[0])
+
+    def __call__(self, exchange: Exchange, size: int) -> float:
+        traced = self._traced
+        class_index = traced.collectives.class_index[exchange.traced_row]
+        kind = traced.collectives.classes[class_index].kind
+        placement = traced.placements[class_index]
+        before = collective_time(traced.network, kind, exchange.comm.bytes, placement).total()
+        after = collective_time(traced.network, kind, size, placement).total()
+        waiting = min(exchange.transfer, float(traced.waiting[exchange.traced_row]))
+        return waiting + (exchange.transfer - waiting) * (after / before if before else 1)
