@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import replace
 
 from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, KERNEL, LAUNCH, OPERATOR, SPAN, STALL, STREAM_WAIT, WAIT
-from chakra_tools.model_edits.step import Call, Event, Link, Stretch, events_of
+from chakra_tools.model_edits.step import Call, Event, Link, Stretch, events_of, first_on_stream
 
 
 def without_exchanges(calls: Sequence[Call], comm_events: Collection[Event]) -> tuple[list[Call], float]:
@@ -81,8 +81,7 @@ def wait_for(comm_event: Event, calls: Sequence[Call], stream: int | None) -> li
     On a GPU their first kernel on the stream waits. A CPU backend makes the host wait.
     """
     if comm_event.device != CPU_DEVICE:
-        first = next((event for event in events_of(calls) if not event.on_host and event.lane == stream), None)
-        if first:
+        if first := first_on_stream(calls, stream):
             first.links += (Link(comm_event, STREAM_WAIT),)
         return []
     assert comm_event.parent

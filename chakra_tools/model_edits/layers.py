@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.model.kinds import STREAM_WAIT
 from chakra_tools.model.pipeline_schedule import spread_layers
 from chakra_tools.model_edits.all_parameters import AllParameters
 from chakra_tools.model_edits.passes import BACKWARD, FORWARD, OPTIMIZER, TRANSFER, Schedule, Section, Stages
 from chakra_tools.model_edits.rearranging import rearranged
 from chakra_tools.model_edits.repeats import Repeat, all_repeats, best_repeat, repeated_order, times_of_each_period
 from chakra_tools.model_edits.retiming import Retimer
-from chakra_tools.model_edits.step import Call, RankStep, events_of, unnumbered
+from chakra_tools.model_edits.step import Call, RankStep, events_of, first_on_stream, unnumbered
 from chakra_tools.notes import Notes
 from chakra_tools.text import ms
 
@@ -80,7 +81,7 @@ class LayerFinder:
         inner = best_repeat(self.sequence, block.periods[0], is_a_layer)
         if inner and inner.count > 2 and inner.score >= _INNER_SHARE * len(block.periods[0]):
             raise ChakraError(
-                f"{where} runs a block {inner.count} times, and all of that {block.count} times, so either may be meant.",
+                f"{where} runs a block {inner.count} times, and all that {block.count} times: either may be meant.",
                 "Trace steps that run the model once, or use `chakra dry-run` on the changed script.",
             )
 
@@ -176,21 +177,25 @@ def change_layers(finder: LayerFinder, wanted: list[int], retimer: Retimer, note
     times_of: dict[range, int] = {}
     of_layers: set[int] = set()
     for section in finder.sections:
+        if section.kind == TRANSFER:
+            continue
+        choices = [of_rank, *of_chunks]  # FSDP reduces one chunk's gradients at a time
         if section.is_pass:
             chunk = finder.chunk_of[section]
             choices = [(finder.blocks[chunk].count, wanted[chunk])]
-        else:
-            choices = [] if section.kind == TRANSFER else [of_rank, *of_chunks]
-        for traced, new in choices:
-            repeats = finder.repeats_in(section, traced)
-            for repeat in repeats:
-                typical = _typical_periods(finder, repeat)
-                times_of.update(zip(repeat.periods, times_of_each_period(repeat, typical, new), strict=True))
-                of_layers.update(repeat.extent(finder.sequence, section.span))
-                if section.is_pass:
-                    _allow_for_unlike_layers(step.calls, repeat, new, notes)
-            if repeats:
-                break
+        readings = [(finder.repeats_in(section, traced), new) for traced, new in dict.fromkeys(choices)]
+        repeats, new = max(readings, key=lambda reading: sum(repeat.score for repeat in reading[0]))
+        for repeat in repeats:
+            times = times_of_each_period(repeat, _typical_periods(finder, section, repeat), new)
+            times_of.update(zip(repeat.periods, times, strict=True))
+            extent = repeat.extent(finder.sequence, section.span)
+            of_layers.update(extent)
+            if not times[0]:
+                _hand_on_waits(
+                    step.calls, extent, [period for period, runs in zip(repeat.periods, times, strict=True) if not runs]
+                )
+            if section.is_pass:
+                _allow_for_unlike_layers(step.calls, repeat, new, notes)
 
     order = [step.calls[index] for index in repeated_order(len(step.calls), times_of)]
     first_backward = min(
@@ -201,7 +206,19 @@ def change_layers(finder: LayerFinder, wanted: list[int], retimer: Retimer, note
     step.calls = rearranged(step.calls, order)
 
 
-def _typical_periods(finder: LayerFinder, repeat: Repeat) -> list[int]:
+def _hand_on_waits(calls: list[Call], layers: range, removed: list[range]) -> None:
+    """The first layer waits for what comes before all layers, such as a receive. If it goes, the next one must."""
+    first = removed[0]
+    gone = {index for period in removed for index in period}
+    staying = [calls[index] for index in range(first.stop, len(calls)) if index not in gone]
+    of_layers = set(events_of(calls[layers.start : layers.stop]))
+    for event in events_of(calls[first.start : first.stop]):
+        waits = tuple(link for link in event.links if link.kind == STREAM_WAIT and link.source not in of_layers)
+        if waits and (heir := first_on_stream(staying, event.lane)):
+            heir.links += waits
+
+
+def _typical_periods(finder: LayerFinder, section: Section, repeat: Repeat) -> list[int]:
     """The first and the last may lack a prefetch, or wait for something else than the others do."""
     periods = repeat.periods
     calls = finder.step.calls
@@ -213,14 +230,17 @@ def _typical_periods(finder: LayerFinder, repeat: Repeat) -> list[int]:
         events = events_of(calls[index] for index in period)
         return [(link.kind, unnumbered(link.source.name)) for event in events for link in event.links]
 
-    def is_like_the_middle(period: range) -> bool:
-        middle = periods[len(periods) // 2]
-        return len(period) == len(middle) and comm_ops(period) == comm_ops(middle) and waits(period) == waits(middle)
+    def is_like_the_middle(period: range, among: list[int]) -> bool:
+        middle = periods[among[len(among) // 2]]
+        return len(period) == len(middle) and waits(period) == waits(middle)
 
-    if len(periods) == 2:
-        return [max((0, 1), key=lambda index: comm_ops(periods[index]).total())]
+    # One that also holds another module's collective, or lacks a layer's, is no model for more.
+    in_section = comm_ops(section.span)
+    of_a_layer = +Counter({item: count // repeat.count for item, count in in_section.items()})
+    usual = [index for index, period in enumerate(periods) if comm_ops(period) == of_a_layer]
+    usual = usual or list(range(len(periods)))
     ends = (0, len(periods) - 1)
-    return [index for index, period in enumerate(periods) if index not in ends or is_like_the_middle(period)]
+    return [index for index in usual if index not in ends or is_like_the_middle(periods[index], usual)]
 
 
 def _allow_for_unlike_layers(calls: list[Call], repeat: Repeat, wanted: int, notes: Notes) -> None:

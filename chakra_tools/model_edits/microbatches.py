@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.model.kinds import STREAM_WAIT
 from chakra_tools.model.pipeline_schedule import Pass, passes_of
 from chakra_tools.model_edits.exchanges import without_exchanges
 from chakra_tools.model_edits.operands import Operand
@@ -15,7 +17,17 @@ from chakra_tools.model_edits.passes import BACKWARD, FORWARD, OTHER, TRANSFER, 
 from chakra_tools.model_edits.rearranging import rearranged
 from chakra_tools.model_edits.retiming import Elementwise, Retimer
 from chakra_tools.model_edits.stage_transfers import StageTransfers
-from chakra_tools.model_edits.step import REDUCTION, Call, Event, RankStep, events_of, last_kernel, main_stream
+from chakra_tools.model_edits.step import (
+    REDUCTION,
+    Call,
+    Event,
+    Link,
+    RankStep,
+    events_of,
+    first_on_stream,
+    last_kernel,
+    main_stream,
+)
 from chakra_tools.notes import Notes
 
 
@@ -77,9 +89,17 @@ def change_microbatches(
     accumulator = _Accumulator(step, retimer)
     calls = copies[: len(parts.before)]
     position = len(calls)
+    final_waits = _final_waits(parts, main_stream(step.calls)) if traced.microbatches == 1 and stages.count == 1 else []
+    pending_waits: tuple[Link, ...] = ()
     for one, model in zip(order, models, strict=True):
         of_pass = copies[position : position + len(parts.passes[model])]
         position += len(of_pass)
+        if first := first_on_stream(of_pass, accumulator.stream) if pending_waits else None:
+            first.links += pending_waits
+        copy_of = dict(zip(events_of(parts.passes[model]), events_of(of_pass), strict=True))
+        pending_waits = tuple(
+            link._replace(source=copy_of[link.source]) for link in final_waits if link.source in copy_of
+        )
         if one.is_backward and one.microbatch > 0 and model.microbatch == 0:
             of_pass = accumulator.adding(of_pass)
             if traced.microbatches == 1 and stages.count == 1:
@@ -88,6 +108,12 @@ def change_microbatches(
             of_pass = _making_gradients(of_pass, parts.passes[one])
         calls += transfers.around(one, of_pass, calls) if transfers else of_pass
     step.calls = calls + copies[position:]
+
+
+def _final_waits(parts: _Parts, stream: int | None) -> list[Link]:
+    """Return how the optimizer waits for the only backward pass's reductions. A next forward pass waits so too."""
+    first = first_on_stream(parts.after, stream)
+    return [link for link in first.links if link.kind == STREAM_WAIT] if first else []
 
 
 def _model_for(one: Pass, traced: int, wanted: int) -> Pass:
@@ -115,42 +141,46 @@ def _parts_of(step: RankStep, stages: Stages, schedule: Schedule) -> _Parts:
         )
     spans = [section.span for section in passes]
     last_inside = _last_call_inside(calls)
+    end = spans[-1].stop
+    while stages.count == 1 and end < len(calls) and calls[end].phase == REDUCTION:
+        end += 1
+
     starts = []
-    for number, span in enumerate(spans):
-        earliest = spans[number - 1].start + 1 if number else 0
-        latest_end = spans[number + 1].start if number + 1 < len(spans) else span.stop + _finishing(calls, span.stop)
-        start = span.start
-        if number and not list(passes.values())[number].is_backward:
-            start = spans[number - 1].stop + _finishing(calls, spans[number - 1].stop)
+    for number, section in enumerate(passes):
+        start = section.span.start
+        if number and section.kind == FORWARD:
+            start = _end_of_pass(calls, sections, list(passes)[number - 1], start)
         elif not number and stages.count == 1:
             while start and calls[start - 1].phase == "data":
                 start -= 1
         # A record that opens before the pass, and holds no more than the pass, is part of it.
-        around = set(calls[span.start].head.ancestors())
-        for index in range(start - 1, earliest - 1, -1):
+        around = set(calls[section.span.start].head.ancestors())
+        next_start = spans[number + 1].start if number + 1 < len(spans) else end
+        for index in reversed(range(spans[number - 1].start + 1 if number else 0, start)):
             if calls[index].arithmetic_families():
                 break
-            if calls[index].head in around and last_inside[calls[index].head] < latest_end:
+            if calls[index].head in around and last_inside[calls[index].head] < next_start:
                 start = index
         starts.append(start)
-    end = spans[-1].stop + (_finishing(calls, spans[-1].stop) if stages.count == 1 else 0)
-    of_passes = {
-        one: calls[start:stop] for one, start, stop in zip(passes.values(), starts, [*starts[1:], end], strict=True)
-    }
+    bounds = pairwise([*starts, end])
+    of_passes = {one: calls[start:stop] for one, (start, stop) in zip(passes.values(), bounds, strict=True)}
     return _Parts(calls[: starts[0]], of_passes, calls[end:])
+
+
+def _end_of_pass(calls: list[Call], sections: list[Section], last: Section, next_start: int) -> int:
+    """The loss follows forward, before any transfer. Reductions follow backward."""
+    gap = range(last.span.stop, next_start)
+    if last.kind == FORWARD:
+        return min(
+            (part.span.start for part in sections if part.kind == TRANSFER and part.span.start in gap),
+            default=next_start,
+        )
+    return max((index + 1 for index in gap if calls[index].phase == REDUCTION), default=gap.start)
 
 
 def _between(sections: list[Section]) -> list[Section]:
     places = [index for index, section in enumerate(sections) if section.is_pass]
     return sections[places[0] : places[-1]]
-
-
-def _finishing(calls: list[Call], start: int) -> int:
-    """Return how many calls from there on finish the backward pass before them."""
-    count = 0
-    while start + count < len(calls) and calls[start + count].phase == REDUCTION:
-        count += 1
-    return count
 
 
 def _last_call_inside(calls: list[Call]) -> dict[Event, int]:
@@ -177,7 +207,7 @@ class _Accumulator:
 
     def __init__(self, step: RankStep, retimer: Retimer) -> None:
         self._elementwise = Elementwise(step, retimer)
-        self._stream = main_stream(step.calls)
+        self.stream = main_stream(step.calls)
         self._optimized = [Operand(0, shape, "float", storage=0) for shape in optimized_shapes(step.calls)]
 
     def adding(self, calls: list[Call]) -> list[Call]:
@@ -193,7 +223,7 @@ class _Accumulator:
         if not sums:
             last = max(index for index, call in enumerate(calls) if call.phase == BACKWARD)
             sums[last] = self._optimized
-        kernel = last_kernel(calls, self._stream)
+        kernel = last_kernel(calls, self.stream)
         with_sums = []
         for index, call in enumerate(calls):
             with_sums.append(call)

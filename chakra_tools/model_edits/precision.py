@@ -10,11 +10,11 @@ from itertools import count
 from chakra_tools.kernels.attention_backends import attention_named, default_order
 from chakra_tools.kernels.catalogue import arithmetic_of
 from chakra_tools.kernels.families import dtype_named
-from chakra_tools.model.kinds import LAUNCH, STALL, TRANSFER_KINDS
+from chakra_tools.model.kinds import LAUNCH, STALL, STREAM_WAIT, TRANSFER_KINDS
 from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
 from chakra_tools.model_edits.parameters import is_of_activations, layout_free, parameter_shapes, weight_among
 from chakra_tools.model_edits.retiming import Elementwise, Retimer, operator_with_the_cost
-from chakra_tools.model_edits.step import Call, Event, RankStep, events_of
+from chakra_tools.model_edits.step import Call, Event, Link, RankStep, events_of, last_kernel, main_stream
 from chakra_tools.notes import Notes
 from chakra_tools.records import Operator
 
@@ -50,6 +50,24 @@ def _dtype_of(kernel: Event) -> str | None:
 
 def to_bfloat16(step: RankStep, retimer: Retimer, notes: Notes) -> None:
     _Autocast(step, retimer, notes).run()
+    _allow_for_fused_attention(step, notes)
+
+
+def _allow_for_fused_attention(step: RankStep, notes: Notes) -> None:
+    """Where no fused kernel takes float32, PyTorch writes attention out, with a softmax that nothing else uses."""
+    softmaxes = (event for event in events_of(step.calls) if event.name == "aten::_safe_softmax")
+    scores = {tensor.elements for event in softmaxes for tensor in event.tensors()}
+    if not scores:
+        return
+    for kernel in events_of(step.calls):
+        operands = _operands(kernel.parent) if kernel.computes and kernel.parent else ([], [])
+        if any(operand.elements in scores for side in operands for operand in side):
+            kernel.may_shrink = kernel.work
+    text = (
+        "the trace has PyTorch's unfused attention, and so has the prediction. In bfloat16 PyTorch would likely fuse "
+        "it, which takes far less memory, and brings the step near the low end of the range"
+    )
+    notes.say("warning", "attention_unfused", text)
 
 
 def to_float8(step: RankStep, retimer: Retimer, notes: Notes) -> None:
@@ -76,6 +94,7 @@ class _Caster:
         self._new_storages = count(_FIRST_NEW_STORAGE)
         self._copies: dict[int, int] = {}  # by key: the storage of its cast, which backward uses again
         self._calls: list[Call] = []
+        self._stream = main_stream(step.calls)
 
     def run(self) -> None:
         for call in self._step.calls:
@@ -100,6 +119,11 @@ class _Caster:
         """The first of them takes over what the call's kernels waited for."""
         kernels = [event for event in call.events if not event.on_host]
         stream = next((kernel for kernel in kernels if kernel.computes), None)
+        if call.comm_events() and (stream := last_kernel(self._calls, self._stream)):
+            added = self._elementwise.call(name, [source], results, call, stream)
+            kernels[0].links += (Link(added.events[-1], STREAM_WAIT),)
+            self._calls.append(added)
+            return
         if stream is None:
             return
         added = self._elementwise.call(name, [source], results, call, stream)
@@ -149,9 +173,18 @@ class _Autocast(_Caster):
         self._is_narrow: dict[int, bool] = {}  # by key
         self._input_was_cast: dict[object, bool] = {}  # by the weight that it met in forward
         self._exchanged: list[int] = []  # the sizes of narrow tensors whose collectives' results are yet to be seen
+        self._scattered: set[int] = set()  # the sizes of the narrow results of forward's reduce-scatters
+        self._gradients: set[int] = set()  # storages
+        self._group_sizes = {group.name: group.size for group in step.info.groups}
 
     def _change(self, call: Call) -> None:
         inputs, outputs = ([operand for operand in side if _is_float32(operand)] for side in _operands(call.head))
+        is_of_gradients = "backward" in call.head.name or any(item.storage in self._gradients for item in inputs)
+        made = {output.storage for output in outputs}
+        if is_of_gradients:
+            self._gradients |= made
+        else:
+            self._gradients -= made
         if call.comm_events():
             self._change_exchange(call, inputs)
         elif any(_dtype_of(kernel) in ("float32", "tf32") for kernel in call.events):
@@ -171,15 +204,32 @@ class _Autocast(_Caster):
         return self._is_narrow[key]
 
     def _change_exchange(self, call: Call, inputs: list[Operand]) -> None:
-        narrow = [operand for operand in inputs if self._narrow(operand)]
-        comm_events = call.comm_events()
-        if narrow and not any(event.exchange and event.exchange.comm.kind in TRANSFER_KINDS for event in comm_events):
-            self._exchanged.append(narrow[0].elements)
-            for event in comm_events:
+        """What a pipeline's stages send each other stays, since both ends must agree."""
+        kinds = {event.exchange.comm.kind for event in call.comm_events() if event.exchange}
+        narrow = {_key_of(operand): operand.storage for operand in inputs if self._narrow(operand)}
+        if inputs and not narrow and "all_gather" in kinds and self._mirrors_a_narrow_scatter(inputs[-1]):
+            self._cast_before(call, inputs[-1], inputs[-1].as_dtype("bfloat16"))
+            narrow = {_key_of(inputs[-1]): self._copies[_key_of(inputs[-1])]}
+        if narrow and kinds.isdisjoint(TRANSFER_KINDS):
+            elements = inputs[-1].elements
+            results = [
+                operand for operand in (*inputs[:-1], *_operands(call.head)[1]) if _key_of(operand) not in narrow
+            ]
+            for event in call.comm_events():
+                assert event.exchange
+                members = self._group_sizes.get(event.exchange.comm.group) or 1
+                sizes = {"all_gather": elements * members, "reduce_scatter": elements // members}
+                self._exchanged.append(sizes.get(event.exchange.comm.kind, elements))
                 self._retimer.resize_exchange(event, 0.5)
-            self._rewrite(call, {_key_of(operand): operand.storage for operand in inputs}, {}, makes_narrow=True)
-            self._is_narrow.update((_key_of(operand), True) for operand in (*inputs, *_operands(call.head)[1]))
+            if "reduce_scatter" in kinds and call.phase != "backward":
+                self._scattered.add(self._exchanged[-1])
+            self._is_narrow.update((_key_of(operand), True) for operand in results)
+            self._rewrite(call, narrow | {_key_of(item): item.storage for item in results}, {}, makes_narrow=True)
         self._calls.append(call)
+
+    def _mirrors_a_narrow_scatter(self, operand: Operand) -> bool:
+        """Sequence parallelism gathers the gradient of what forward scattered, in that type."""
+        return operand.storage in self._gradients and operand.elements in self._scattered
 
     def _change_arithmetic(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> None:
         if "attention" in call.arithmetic_families():  # its statistics stay in float32

@@ -173,6 +173,11 @@ def last_kernel(calls: Sequence[Call], stream: int | None = None) -> Event | Non
     return next((kernel for kernel in kernels if stream in (None, kernel.lane)), None)
 
 
+def first_on_stream(calls: Iterable[Call], stream: int | None) -> Event | None:
+    """Return the event that holds the first work's dependencies: that work, or a stall in front of it."""
+    return next((event for event in events_of(calls) if not event.on_host and event.lane == stream), None)
+
+
 def main_stream(calls: Sequence[Call]) -> int | None:
     """Return the stream that computes the longest, or None for a job on CPUs."""
     times: dict[int, float] = defaultdict(float)

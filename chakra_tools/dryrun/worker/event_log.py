@@ -79,6 +79,9 @@ class Log:
             for stream in self.streams:
                 self.events.append(Event("unrecorded", NO_EVENT, stream=stream.number))
                 stream.tail = len(self.events) - 1
+            self.count_views()
+            self.free_operators = 0  # those of the skipped steps
+            self.subclass_operators = 0
         self.is_on = is_on
 
     def count_views(self) -> None:

@@ -22,6 +22,7 @@ _MOST_UNLIKE_STEPS = 10
 _PATIENCE = 8  # updates, before an optimizer that does not step is given up on
 _REPEATS_WITHOUT_OPTIMIZER = 5
 _MOST_PASSES_UNSTEPPED = 1024
+_HAND_OUT_WEIGHTS = {"scatter", "broadcast"}
 
 
 class Bound(NamedTuple):
@@ -289,5 +290,7 @@ class Steps:
         return any(event.info_index >= 0 for event in self.log.events[start.event : end.event])
 
     def _computes_matmuls(self, since: Bound) -> bool:
-        """Collectives count too."""
-        return any(event.collective or has_flop_formula(event.name) for event in self.log.events[since.event :])
+        """Collectives count too, but for those with which DTensor and DDP hand out the weights, one after another."""
+        events = self.log.events[since.event :]
+        kinds = {event.collective.kind for event in events if event.collective}
+        return bool(kinds - _HAND_OUT_WEIGHTS) or any(has_flop_formula(event.name) for event in events)
