@@ -6,6 +6,7 @@ its shape decides.
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from chakra_tools.records import Operator
 
 RECORD_SHAPES = "Profile with record_shapes=True, or record an execution trace too, as `chakra_tools.capture` does."
 _LEAST_FOLLOWED = 0.9  # of the forward pass's FLOPs must carry the batch
+_WORTH_A_NOTE = 0.02  # of the device's time
 _MOST_UNSEEN = 0.5  # of the kernels' time may be of operators without shapes
 
 # By the place of their left operand. Where both operands carry the batch, the product sums over it.
@@ -63,10 +65,37 @@ def change_batch(step: RankStep, traced: int, wanted: int, retimer: Retimer, not
             _may_stay(event, before[event])
     for kernel in unseen:
         _may_stay(kernel, before[kernel])
+    _allow_for_unfollowed(step, calls, resized, factor, notes)
     text = "kernels whose operators have no shapes, taken to grow with the batch; the range allows that they do not"
     notes.count("guessed", "batch_unseen", text, len(unseen))
     text = "operators on a shape that both weights and activations have, taken for activations; the range allows either"
     notes.count("guessed", "batch_ambiguous", text, len(doubtful))
+
+
+def _allow_for_unfollowed(
+    step: RankStep, calls: list[Call], resized: dict[Event, _Resized], factor: float, notes: Notes
+) -> None:
+    """Work on tensors that are neither weights nor known to carry the batch, such as ragged indexes, may grow too."""
+    parameters = parameter_shapes(step.calls)
+    unfollowed = []
+    for call in calls:
+        if call.is_within("FSDP::") or not resized.keys().isdisjoint(call.events):
+            continue
+        for event in call.events:
+            shapes = (
+                [layout_free(tensor.shape) for tensor in event.parent.tensors()]
+                if event.parent and not event.on_host
+                else []
+            )
+            if (event.computes or event.exchange) and shapes and max(shapes, key=math.prod) not in parameters | {()}:
+                unfollowed.append(event)
+    for event in unfollowed:
+        event.may_grow += event.time * max(0.0, factor - 1)
+        event.may_shrink += event.time * max(0.0, 1 - factor)
+    device_ns = sum(event.time for event in events_of(calls) if not event.on_host)
+    if sum(event.time for event in unfollowed) > _WORTH_A_NOTE * device_ns:
+        text = "kernels on tensors in which no batch was found, which stay as they are; the range allows that they grow"
+        notes.count("guessed", "batch_unfollowed", text, len(unfollowed))
 
 
 def _may_stay(event: Event, time_before: float) -> None:
@@ -125,12 +154,18 @@ class _BatchFollower:
         self._wanted = wanted
         self._parameters = parameter_shapes(step.calls)
         self._carries: dict[int, bool] = {}  # by storage
+        self._views: dict[int, set[int]] = {}  # of a storage that does not carry it: the sizes of its views that do
         self._folded: set[int] = set()  # the sizes of the batch joined with its neighbours, as batch x tokens
         self._activations: set[tuple[int, ...]] = set()  # the layout-free shapes that forward multiplies by weights
         self._guessed = False
+        written: set[int] = set()
         for event in events_of(call for call in calls if call.phase == "forward"):
             inputs, outputs = operands_of(event.operator) if event.operator else ([], [])
             weight = weight_among(event.name, inputs)
+            read = {operand.storage for operand in inputs}
+            written.update(operand.storage for operand in outputs if operand.storage not in read)
+            if weight and weight.storage and weight.storage not in written:
+                self._carries[weight.storage] = False
             if event.name in _PRODUCTS:
                 self._activations.update(
                     layout_free(item.shape) for item in inputs if item.argument == _PRODUCTS[event.name]
@@ -161,9 +196,7 @@ class _BatchFollower:
             input_axes = [self._axis_of_input(event.name, operand, inputs, call.phase) for operand in inputs]
             self._align_product(event.name, inputs, input_axes, call.phase)
             output_axes = [self._axis_of_output(event.name, item, inputs, input_axes, call.phase) for item in outputs]
-            for operand, axis in zip((*inputs, *outputs), (*input_axes, *output_axes), strict=True):
-                if operand.storage and (operand in outputs or operand.storage not in self._carries):
-                    self._carries[operand.storage] = axis is not None
+            self._remember(inputs, input_axes, outputs, output_axes)
             if event is call.head:
                 results = {operand.storage: self._carries[operand.storage] for operand in outputs if operand.storage}
             if any(axis is not None for axis in (*input_axes, *output_axes)):
@@ -173,6 +206,21 @@ class _BatchFollower:
                 resized[event] = _Resized(operator, self._guessed and event.name not in _PRODUCTS)
         self._carries.update(results)  # what it calls may have used the same storage for something else
         return resized
+
+    def _remember(self, inputs: list[Operand], input_axes: _Axes, outputs: list[Operand], output_axes: _Axes) -> None:
+        for operand, axis in zip(inputs, input_axes, strict=True):
+            self._carries.setdefault(operand.storage, axis is not None)
+        reads_the_batch = any(axis is not None for axis in input_axes)
+        read = {operand.storage for operand in inputs}
+        for operand, axis in zip(outputs, output_axes, strict=True):
+            if operand.storage not in read:
+                self._carries[operand.storage] = axis is not None
+                self._views.pop(operand.storage, None)
+            elif axis is not None and reads_the_batch and operand in inputs:  # it is written in place
+                self._carries[operand.storage] = True
+            elif axis is not None:
+                self._views.setdefault(operand.storage, set()).add(operand.elements)
+        self._carries.pop(0, None)
 
     def _resized(self, operands: list[Operand], axes: _Axes) -> list[Operand]:
         resized = []
@@ -215,11 +263,14 @@ class _BatchFollower:
 
     def _axis_of_input(self, name: str, operand: Operand, inputs: list[Operand], phase: str) -> int | None:
         if operand.storage in self._carries:
-            return self._any_axis(operand.shape) if self._carries[operand.storage] else None
+            carries = self._carries[operand.storage] or operand.elements in self._views.get(operand.storage, ())
+            return self._any_axis(operand.shape) if carries else None
         if phase == "forward" and operand == weight_among(name, inputs):
             return None
         if operand.argument == _PRODUCTS.get(name):
             return self._evident_axis(operand.shape)
+        if any(self._carries.get(other.storage) and other.shape == operand.shape for other in inputs):
+            return self._any_axis(operand.shape)  # as the labels have beside the scores
         is_broadcast = any(self._carries.get(other.storage) and other.elements > operand.elements for other in inputs)
         if operand.storage and is_broadcast and "int" not in operand.type and self._traced == 1:
             return None  # a table of positions has axes of size 1 too
@@ -253,8 +304,8 @@ class _BatchFollower:
     def _axis_of_output(self, name: str, output: Operand, inputs: list[Operand], axes: _Axes, phase: str) -> int | None:
         carriers = [(operand, axis) for operand, axis in zip(inputs, axes, strict=True) if axis is not None]
         if not carriers:
-            # It is made from nothing, or cut from a whole batch, or a token is expanded over the batch.
-            is_new = all(operand.elements != output.elements for operand in inputs)
+            # It is made from nothing, or cut from a whole batch or a flat buffer, or a token is expanded over the batch.
+            is_new = all(operand.elements != output.elements or len(operand.shape) == 1 for operand in inputs)
             is_gathered = len(output.shape) == 1 and bool(inputs)
             return self._axis_by_shape(output) if is_new and not is_gathered else None
         if name in _PRODUCTS and len(output.shape) == 2:

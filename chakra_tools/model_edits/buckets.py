@@ -68,7 +68,7 @@ class Buckets:
             return False
 
         sizes = [float(gradient.bytes) if gradient else 0.0 for gradient in gradients.values()]
-        if all(gradients.values()):
+        if any(gradients.values()):
             self._wire_share = sum(wire_bytes) / max(1.0, sum(sizes))
             if self._wire_share not in _WIRE_SHARES:
                 return False

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.model.kinds import STREAM_WAIT
@@ -105,6 +106,9 @@ class LayerFinder:
             )
         return block
 
+    def communicates(self, repeat: Repeat) -> bool:
+        return not self._communicates.isdisjoint(repeat.shared)
+
     def repeats_in(self, section: Section, count: int) -> list[Repeat]:
         span = section.span
         if not section.is_pass:  # the optimizer, clipping and reductions go through the parameters
@@ -114,9 +118,7 @@ class LayerFinder:
             )
 
         def is_of_layers(repeat: Repeat) -> bool:
-            only_communicates = not self._arithmetic_in(repeat.shared) and not self._communicates.isdisjoint(
-                repeat.shared
-            )
+            only_communicates = self.communicates(repeat) and not self._arithmetic_in(repeat.shared)
             return only_communicates or self._is_a_layer(span, repeat)
 
         repeats = all_repeats(self.sequence, span, is_of_layers, count)
@@ -184,7 +186,7 @@ def change_layers(finder: LayerFinder, wanted: list[int], retimer: Retimer, note
             chunk = finder.chunk_of[section]
             choices = [(finder.blocks[chunk].count, wanted[chunk])]
         readings = [(finder.repeats_in(section, traced), new) for traced, new in dict.fromkeys(choices)]
-        repeats, new = max(readings, key=lambda reading: sum(repeat.score for repeat in reading[0]))
+        repeats, new = max(readings, key=lambda reading: (any(map(finder.communicates, reading[0])), bool(reading[0])))
         for repeat in repeats:
             times = times_of_each_period(repeat, _typical_periods(finder, section, repeat), new)
             times_of.update(zip(repeat.periods, times, strict=True))
@@ -245,18 +247,19 @@ def _typical_periods(finder: LayerFinder, section: Section, repeat: Repeat) -> l
 
 def _allow_for_unlike_layers(calls: list[Call], repeat: Repeat, wanted: int, notes: Notes) -> None:
     """The layers that are added or removed may all be like the quickest of the traced ones, or like the slowest."""
-    events = [list(events_of(calls[index] for index in period)) for period in repeat.periods]
-    on_gpu = any(event.computes for event in events[0])
-    working = [[event for event in period if (event.computes if on_gpu else event.on_host)] for period in events]
-    times = [sum(event.work for event in period) for period in working]
-    mean = sum(times) / len(times)
-    if not mean or wanted < 2:
+    if wanted < 2:
         return
     changed_share = abs(wanted - repeat.count) / (wanted - 1)
-    for event in (event for period in working for event in period):
-        event.may_shrink += event.work * changed_share * (1 - min(times) / mean)
-        event.may_grow += event.work * changed_share * (max(times) / mean - 1)
-    if on_gpu and max(times) > _UNLIKE * min(times):
-        text = f"the traced layers are unlike: a pass through one takes {ms(min(times))} to {ms(max(times))}"
-        if not any(note.key == "layers_unlike" for note in notes):
+    periods = [list(events_of(calls[period.start : period.stop])) for period in repeat.periods]
+    kernels = [[event for event in period if event.computes] for period in periods]
+    host_events = [[event for event in period if event.on_host] for period in periods]
+    for working in (kernels, host_events):
+        times = [sum(event.work for event in period) for period in working]
+        mean = sum(times) / len(times)
+        for event in chain.from_iterable(working) if mean else ():
+            event.may_shrink += event.work * changed_share * (1 - min(times) / mean)
+            event.may_grow += event.work * changed_share * (max(times) / mean - 1)
+        is_told = any(note.key == "layers_unlike" for note in notes)
+        if working is kernels and max(times) > _UNLIKE * min(times) and not is_told:
+            text = f"the traced layers are unlike: one's kernels take {ms(min(times))} to {ms(max(times))} in a pass"
             notes.say("warning", "layers_unlike", f"{text}, and the range allows for that")

@@ -25,6 +25,7 @@ _STAYS_WIDE = re.compile(
     r"(layer|group|rms)_norm|(?<!log)_softmax|::softmax|nll_loss|mse_loss|l1_loss|kl_div|binary_cross_entropy"
     r"|::(pow|exp|expm1|log|log1p|log2|rsqrt|reciprocal|cumsum|prod|softplus|norm|linalg_vector_norm)(_backward)?$"
 )
+_STARTS_A_SPLIT_LOSS = ("aten::amax", "aten::max")  # DTensor and Megatron first widen the logits for good
 _FLOAT8_MULTIPLE = 16  # of the sides of a matrix that _scaled_mm takes
 _FIRST_NEW_STORAGE = 1 << 40
 _CAST = "aten::_to_copy"
@@ -278,17 +279,23 @@ class _Autocast(_Caster):
 
     def _change_other(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> None:
         name = call.head.name
+        for operand in _operands(call.head)[0]:
+            if "complex" in operand.type.lower() and self._is_narrow.get(operand.storage):  # it has no 16-bit type
+                pairs = operand._replace(shape=(*operand.shape, 2))
+                self._cast_before(call, pairs.as_dtype("bfloat16"), pairs.as_dtype("float32"))
         largest = max((operand.elements for operand in inputs), default=0)
         deciding = [operand for operand in inputs if "batch_norm" not in name or operand.elements == largest]
         narrow = [operand for operand in deciding if self._narrow(operand)]
         narrow_storages = {_key_of(operand): operand.storage for operand in narrow}
         wide_storages = {}
         makes_narrow = bool(narrow) and len(narrow) == len(deciding)
-        if _STAYS_WIDE.search(name):
+        if _STAYS_WIDE.search(name) or name in _STARTS_A_SPLIT_LOSS:
             for operand in narrow:
                 if call.phase != "backward" or _key_of(operand) not in self._copies:
                     self._cast_before(call, operand.as_dtype("bfloat16"), operand)
                 wide_storages[_key_of(operand)] = self._copies[_key_of(operand)]
+                if name in _STARTS_A_SPLIT_LOSS:
+                    self._is_narrow[_key_of(operand)] = False
             narrow_storages = {}
             makes_narrow = False
         elif (
@@ -303,6 +310,9 @@ class _Autocast(_Caster):
         read_keys = {operand.storage for operand in inputs if operand.storage}
         results = [output for output in outputs if output.storage not in read_keys]
         self._forget(results)
+        self._is_narrow.update(
+            (item.storage, False) for item in _operands(call.head)[1] if "complex" in item.type.lower()
+        )
         for output in results:
             is_narrow = makes_narrow and not (output.argument and "batch_norm" in name)
             self._is_narrow[_key_of(output)] = is_narrow
@@ -339,6 +349,10 @@ class _Autocast(_Caster):
             self._run_in(call, operators, "bfloat16")
         else:
             self._retimer.change_operators(self._step, [call], operators)
+        for kernel in call.events if makes_narrow else ():
+            if kernel.kernel and kernel.kernel.dtype == "float32":
+                kernel.kernel = kernel.kernel._replace(dtype="bfloat16")
+                kernel.name = kernel.name.replace("(float32)", "(bfloat16)")
 
 
 def _is_float32(operand: Operand) -> bool:

@@ -262,6 +262,7 @@ class Elementwise:
         launch = Event("cudaLaunchKernel", LAUNCH_CALL, on_host=True, lane=head.lane, parent=operator)
         operator.stretches = (Stretch(operator, self._host_ns / 2),)
         launch.stretches = (Stretch(launch, self._host_ns / 2),)
+        add_doubt(operator, operator.work * ERROR_WITHOUT_COST)
         dtype = dtype_named(inputs[0].type)
         kernel = Event(
             name=f"{name.removeprefix('aten::')} ({dtype})",
