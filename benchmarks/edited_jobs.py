@@ -168,7 +168,8 @@ def main():
     variants = variants_of(options.model)
     truths = {}
     for label, settings in variants.items():
-        peak = peak_bytes(options.model, settings, options.folder / f"memory.{rank}.json")
+        # The profiler misses what gloo's own threads free, which now and then is a whole set of buckets.
+        peak = min(peak_bytes(options.model, settings, options.folder / f"memory.{rank}.json") for _ in range(3))
         truths[label] = {"settings": settings._asdict(), "peak_bytes": peak, "steps_us": []}
 
     steps = {label: make_step(options.model, settings) for label, settings in variants.items()}

@@ -8,6 +8,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from chakra_tools.model_edits.exchanges import exchange_like, wait_for, without_exchanges
 from chakra_tools.model_edits.operands import operands_of, with_operands
@@ -20,6 +21,7 @@ MEBIBYTE = 1 << 20
 # From DistributedDataParallel: with its default size, the first bucket is smaller, so that it can start early.
 _DEFAULT_LIMIT = 25 * MEBIBYTE
 _DEFAULT_FIRST_LIMIT = MEBIBYTE
+_QUICKER = 0.1  # the share of the traced bytes that went at least as fast as an all-reduce alone does
 _WIRE_SHARES = (1, 0.5)  # of the gradients' bytes; a hook may send them in 16 bits
 
 
@@ -134,7 +136,8 @@ class Buckets:
                 kernel = last_kernel(calls[span.start : ready + 1], stream)
                 call = exchange_like(self._all_reduces[-1], self._host_ns, hook, hook, kernel)
                 call.phase = "backward"
-                self._resize(call, round(sum(sizes[first : last + 1]) * self._wire_share), retimer)
+                size = round(sum(sizes[first : last + 1]) * self._wire_share)
+                self._resize(call, size, last == len(sizes) - 1, retimer)
                 all_reduce = call.events[-1]
                 all_reduce.lane = lanes[number % len(lanes)]
                 before[ready + 1].append(call)
@@ -153,11 +156,18 @@ class Buckets:
             text = "the trace has no shapes, so the gradients in each of DDP's buckets are taken to be equally large"
             notes.say("guessed", "gradient_sizes", text)
 
-    def _resize(self, call: Call, size: int, retimer: Retimer) -> None:
-        """Its time follows from those of all the traced all-reduces, the larger ones counting for more."""
+    def _resize(self, call: Call, size: int, is_last: bool, retimer: Retimer) -> None:
+        """Its time follows from those of the traced all-reduces, the larger ones counting for more.
+
+        Backward slowed most of those. The last one has nothing beside it, and runs as the quicker ones did.
+        """
         operator, all_reduce = call.events
         traced = [event.exchange for event in self._all_reduces if event.exchange]
-        weighted_ns = sum(retimer.comm_model(exchange, size) * exchange.comm.bytes for exchange in traced)
+        times_ns = np.array([retimer.comm_model(exchange, size) for exchange in traced])
+        weights = np.array([exchange.comm.bytes + 1.0 for exchange in traced])
+        beside_backward_ns = float(np.average(times_ns, weights=weights))
+        order = np.argsort(times_ns)
+        alone_ns = float(times_ns[order[np.searchsorted(np.cumsum(weights[order]), _QUICKER * weights.sum())]])
         exchange = all_reduce.exchange
         assert exchange
         if operator.operator:
@@ -168,8 +178,9 @@ class Buckets:
             )
             operator.operator = with_operands(operator.operator, *resized)
         exchange.comm = msgspec.structs.replace(exchange.comm, bytes=size)
-        exchange.transfer = weighted_ns / max(1, sum(other.comm.bytes for other in traced))
+        exchange.transfer = min(alone_ns, beside_backward_ns) if is_last else beside_backward_ns
         add_doubt(all_reduce, exchange.transfer * ERROR_WITHOUT_COST)
+        all_reduce.may_grow += beside_backward_ns - exchange.transfer
 
 
 def _backward_passes(calls: Sequence[Call]) -> list[range]:
