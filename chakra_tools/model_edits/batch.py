@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.kernels.catalogue import operator_cost
+from chakra_tools.model.kinds import STALL
 from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
 from chakra_tools.model_edits.parameters import is_of_activations, layout_free, parameter_shapes, weight_among
 from chakra_tools.model_edits.retiming import Retimer, operator_with_the_cost
@@ -106,7 +107,13 @@ def _may_stay(event: Event, time_before: float) -> None:
 def _unseen_kernels(call: Call) -> list[Event]:
     kernels = (event for event in call.events if event.computes and "emset" not in event.name)
     owners = ((kernel, operator_with_the_cost(kernel.parent)) for kernel in kernels)
-    return [kernel for kernel, owner in owners if owner is None or not _has_tensors(owner)]
+    unseen = [kernel for kernel, owner in owners if owner is None or not _has_tensors(owner)]
+    return [*unseen, *filter(_is_stall_in_a_graph, call.events)]
+
+
+def _is_stall_in_a_graph(event: Event) -> bool:
+    """It stands for kernels of a CUDA graph that were not recorded."""
+    return event.role == STALL and any("Graph" in link.source.name for link in event.links)
 
 
 def _has_tensors(event: Event) -> bool:
@@ -117,7 +124,7 @@ def require_shapes(calls: list[Call], flag: str) -> None:
     if not any(tensor.shape for event in events_of(calls) for tensor in event.tensors()):
         raise ChakraError(f"{flag} needs the shapes of tensors, and the trace has none.", RECORD_SHAPES)
     unseen = sum(kernel.work for call in calls for kernel in _unseen_kernels(call))
-    total = sum(event.work for event in events_of(calls) if event.computes)
+    total = sum(event.work for event in events_of(calls) if event.computes or _is_stall_in_a_graph(event))
     if unseen > _MOST_UNSEEN * total:
         cause = f"{flag} needs the shapes of tensors, and {unseen / total:.0%} of the kernels' time has none."
         raise ChakraError(cause, f"A CUDA graph hides them, so trace the job without one. {RECORD_SHAPES}")
@@ -304,7 +311,7 @@ class _BatchFollower:
     def _axis_of_output(self, name: str, output: Operand, inputs: list[Operand], axes: _Axes, phase: str) -> int | None:
         carriers = [(operand, axis) for operand, axis in zip(inputs, axes, strict=True) if axis is not None]
         if not carriers:
-            # It is made from nothing, or cut from a whole batch or a flat buffer, or a token is expanded over the batch.
+            # It is made from nothing, cut from a whole batch or a flat buffer, or expanded over the batch.
             is_new = all(operand.elements != output.elements or len(operand.shape) == 1 for operand in inputs)
             is_gathered = len(output.shape) == 1 and bool(inputs)
             return self._axis_by_shape(output) if is_new and not is_gathered else None

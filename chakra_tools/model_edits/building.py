@@ -14,14 +14,15 @@ from chakra_tools.formats.payloads import stored_with_operands
 from chakra_tools.model.builder import GraphBuilder
 from chakra_tools.model.comm import CommOp, SimulatedComm
 from chakra_tools.model.job import Graphs, Job
-from chakra_tools.model.kinds import COMM_WAIT, HOST_WAIT, QUEUE_WAIT, TRANSFER_KINDS
+from chakra_tools.model.kinds import ANNOTATION, COMM_WAIT, GAP, HOST_WAIT, QUEUE_WAIT, TRANSFER_KINDS, WAIT
 from chakra_tools.model.node import Edge, Graph, Node
+from chakra_tools.model.record_names import STEP_PREFIX
 from chakra_tools.model.steps import cut_into_steps
 from chakra_tools.model.tables import Array, Collectives
 from chakra_tools.model.tables_builder import tables_of
 from chakra_tools.model.validate import validate
 from chakra_tools.model_edits.peak_memory import MemoryCurve
-from chakra_tools.model_edits.step import PLAIN, Event, RankStep, events_of
+from chakra_tools.model_edits.step import PLAIN, Event, RankStep, Stretch, events_of
 from chakra_tools.ranks.assembly import collectives_table
 from chakra_tools.ranks.matching import match_collectives, signature_of
 from chakra_tools.ranks.view import view_of
@@ -42,15 +43,18 @@ class EditedRun(NamedTuple):
 
 
 def build_run(traced: Job, step_index: int, steps: list[RankStep], curves: list[MemoryCurve | None]) -> EditedRun:
+    number = traced.steps.numbers[step_index]
+    if traced.steps.marked_by != "profiler":
+        for step in steps:
+            _mark_as_one_step(step, number)
     ranks = [_RankGraph(step, curve) for step, curve in zip(steps, curves, strict=True)]
     graphs = tables_of({step.rank: rank.graph for step, rank in zip(steps, ranks, strict=True)}, traced.groups)
     events = [event for rank in ranks for event in (*rank.node_of, None)]  # None stands for the end node
     comm_events = [event for event in events if event and event.exchange]
 
     shape = (len(steps), 1)
-    number = traced.steps.numbers[step_index]
     one_step = cut_into_steps(
-        graphs, traced.steps.marked_by, (number,), start=np.zeros(shape, np.int64), end=np.full(shape, _FOREVER)
+        graphs, "profiler", (number,), start=np.zeros(shape, np.int64), end=np.full(shape, _FOREVER)
     )
     together = np.zeros(len(steps), np.int64)
     job = Job.of_graphs(
@@ -79,6 +83,17 @@ def build_run(traced: Job, step_index: int, steps: list[RankStep], curves: list[
     may_shrink = _whole_ns([event.may_shrink if event else 0 for event in events])
     may_grow = _whole_ns([event.may_grow if event else 0 for event in events])
     return EditedRun(Run(job, timing, plan), _shifted(job, timing, -may_shrink), _shifted(job, timing, may_grow))
+
+
+def _mark_as_one_step(step: RankStep, number: int) -> None:
+    """Without a record around it, a reader of the written graphs would take its microbatches for steps."""
+    record = Event(f"{STEP_PREFIX}{number}", ANNOTATION, on_host=True, lane=step.main_lane)
+    for event in events_of(step.calls):
+        if event.on_host and event.lane == step.main_lane:
+            event.stretches = tuple(Stretch(owner or record, length) for owner, length in event.stretches)
+            if event.parent is None and event.role not in (GAP, WAIT):
+                event.parent = record
+    step.calls[0].events.insert(0, record)
 
 
 def _whole_ns(times: list[float]) -> Array:

@@ -169,9 +169,12 @@ class _Editor:
     def _wanted_layers(self, layers: int) -> list[int] | None:
         """Return the number for each chunk of the pipeline, or None if the job has that many."""
         block = find_block(self._layer_finders())
-        traced = sum(block.counts)
-        on_stages = f" ({' + '.join(map(str, block.counts))} on its stages)" if len(block.counts) > 1 else ""
+        traced = block.total
+        of_stages = [str(like + unlike) for like, unlike in zip(block.counts, block.unlike, strict=True)]
+        on_stages = f" ({' + '.join(of_stages)} on its stages)" if len(of_stages) > 1 else ""
         self._notes.say("inferred", "layers_found", f"the trace has {traced} layers{on_stages}{block.description}")
+        text = "of those layers that are unlike the rest, which stay as they are and get no copies"
+        self._notes.count("inferred", "layers_kept", text, sum(block.unlike))
         if layers == traced:
             self._already(f"the model has {layers} layers already")
             return None

@@ -35,7 +35,12 @@ class Block:
     """The layers of a job as it was traced."""
 
     counts: list[int]  # for each chunk of its pipeline
+    unlike: list[int]  # further layers of each chunk, which have the same attention and are otherwise different
     description: str
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts) + sum(self.unlike)
 
 
 class LayerFinder:
@@ -55,9 +60,11 @@ class LayerFinder:
                 self._communicates.add(number)
 
         self.blocks: dict[int, Repeat] = {}  # by chunk
+        self.unlike: dict[int, int] = {}
         for section, chunk in self.chunk_of.items():
             if section.kind == FORWARD and chunk not in self.blocks:
                 self.blocks[chunk] = self._block_in(section.span)
+                self.unlike[chunk] = self._unlike_layers(section.span, self.blocks[chunk])
 
     def _arithmetic_in(self, items: Counter[Hashable], family: str | None = None) -> int:
         return sum(
@@ -106,6 +113,13 @@ class LayerFinder:
             )
         return block
 
+    def _unlike_layers(self, span: range, block: Repeat) -> int:
+        """Count the layers beside the block's, such as the dense ones in front of a mixture of experts."""
+        attentions = {item: count for item, count in block.shared.items() if "attention" in self._families[item]}
+        in_pass = Counter(self.sequence[span.start : span.stop])
+        further = min((in_pass[item] // count for item, count in attentions.items()), default=0) - block.count
+        return further if 0 < further < block.count else 0
+
     def communicates(self, repeat: Repeat) -> bool:
         return not self._communicates.isdisjoint(repeat.shared)
 
@@ -150,23 +164,29 @@ def _counted(count: int, noun: str) -> str:
 
 def find_block(finders: Sequence[LayerFinder]) -> Block:
     counts: dict[int, int] = {}
+    unlike: dict[int, int] = {}
     for finder in finders:
+        unlike.update(finder.unlike)
         for chunk, block in finder.blocks.items():
             if counts.setdefault(chunk, block.count) != block.count:
                 raise ChakraError(
                     f"Rank {finder.step.rank} has {block.count} layers where another has {counts[chunk]}.",
                     "Use `chakra dry-run` on the changed script.",
                 )
-    return Block([counts[chunk] for chunk in sorted(counts)], finders[0].description())
+    return Block(
+        [counts[chunk] for chunk in sorted(counts)],
+        [unlike[chunk] for chunk in sorted(counts)],
+        finders[0].description(),
+    )
 
 
 def layers_of_chunks(block: Block, layers: int) -> list[int]:
     """What is added or removed is spread evenly, so a stage that was spared a layer still is."""
-    change = layers - sum(block.counts)
+    change = layers - block.total
     spread = spread_layers(abs(change), len(block.counts))
     counts = [count + (more if change > 0 else -more) for count, more in zip(block.counts, spread, strict=True)]
     if min(counts) < 1:
-        cause = f"With {layers} layers, one of the pipeline's {len(counts)} stages would have none."
+        cause = f"With {layers} layers, a stage would have none of the block that repeats."
         raise ChakraError(cause, "Ask for more layers.")
     return counts
 

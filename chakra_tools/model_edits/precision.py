@@ -10,6 +10,8 @@ from itertools import count
 from chakra_tools.kernels.attention_backends import attention_named, default_order
 from chakra_tools.kernels.catalogue import arithmetic_of
 from chakra_tools.kernels.families import dtype_named
+from chakra_tools.kernels.flops import count_flops
+from chakra_tools.kernels.tensors import inputs_of
 from chakra_tools.model.kinds import LAUNCH, STALL, STREAM_WAIT, TRANSFER_KINDS
 from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
 from chakra_tools.model_edits.parameters import is_of_activations, layout_free, parameter_shapes, weight_among
@@ -180,6 +182,8 @@ class _Autocast(_Caster):
 
     def _change(self, call: Call) -> None:
         inputs, outputs = ([operand for operand in side if _is_float32(operand)] for side in _operands(call.head))
+        if call.head.operator and not call.head.operator.id:
+            outputs = _likely_results(call, inputs)
         is_of_gradients = "backward" in call.head.name or any(item.storage in self._gradients for item in inputs)
         made = {output.storage for output in outputs}
         if is_of_gradients:
@@ -188,10 +192,12 @@ class _Autocast(_Caster):
             self._gradients -= made
         if call.comm_events():
             self._change_exchange(call, inputs)
-        elif any(_dtype_of(kernel) in ("float32", "tf32") for kernel in call.events):
+        elif not any(_dtype_of(kernel) in ("float32", "tf32") for kernel in call.events):
+            self._change_other(call, inputs, outputs)
+        elif inputs:
             self._change_arithmetic(call, inputs, outputs)
         else:
-            self._change_other(call, inputs, outputs)
+            self._leave(call)
 
     def _narrow(self, operand: Operand) -> bool:
         key = _key_of(operand)
@@ -235,7 +241,7 @@ class _Autocast(_Caster):
     def _change_arithmetic(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> None:
         if "attention" in call.arithmetic_families():  # its statistics stay in float32
             inputs = [operand for operand in inputs if len(operand.shape) == 4 and operand.shape[-1] > 1]
-            outputs = [operand for operand in outputs if len(operand.shape) == 4 and operand.shape[-1] > 1]
+            outputs = [operand for operand in outputs if len(operand.shape) in (1, 4) and operand.shape[-1] > 1]
         weights = [weight for event in call.events if (weight := weight_among(event.name, _operands(event)[0]))]
         narrow_storages = {}
         cast = []
@@ -274,7 +280,7 @@ class _Autocast(_Caster):
         if "attention" in families or any(len(operand.shape) > 2 for operand in inputs):
             return []
         if weight is None:
-            return outputs or [Operand(0, (inputs[0].shape[0], inputs[-1].shape[-1]), "float", 0)]
+            return outputs
         return outputs if self._input_was_cast[_weight_key(weight)] else []
 
     def _change_other(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> None:
@@ -353,6 +359,14 @@ class _Autocast(_Caster):
             if kernel.kernel and kernel.kernel.dtype == "float32":
                 kernel.kernel = kernel.kernel._replace(dtype="bfloat16")
                 kernel.name = kernel.name.replace("(float32)", "(bfloat16)")
+
+
+def _likely_results(call: Call, inputs: list[Operand]) -> list[Operand]:
+    """Kineto alone records no results. A product's size follows from its operands, and others keep their input's."""
+    for event in call.events:
+        if flop_count := count_flops(event.name, inputs_of(event.operator), []):
+            return [Operand(0, (flop_count.elements_written,), "float", storage=0)]
+    return [max(inputs, key=lambda operand: operand.elements)] if inputs else []
 
 
 def _is_float32(operand: Operand) -> bool:
