@@ -49,7 +49,8 @@ class RecordedEvent(Protocol):
 
 class Lifetime(Struct, gc=False):
     born: int  # an event's index
-    first_read: int = 0  # of one from before the trace
+    first_read: int = 0  # this and its storage's id are set only for one from before the trace
+    storage: int = 0
     last: int = 0
     size: int = 0
     phases: int = 0  # in which it was used
@@ -120,7 +121,7 @@ def lifetimes_of(events: Sequence[RecordedEvent], phases: list[int], tensor: re.
         for storage, extent in tensor.findall(operator.inputs):
             lifetime = current.get(storage)
             if lifetime is None:
-                lifetime = Lifetime(born=BEFORE_THE_TRACE, first_read=index)
+                lifetime = Lifetime(born=BEFORE_THE_TRACE, first_read=index, storage=int(storage))
                 current[storage] = lifetime
                 lifetimes.append(lifetime)
             if lifetime.born == BEFORE_THE_TRACE and (size := bytes_reached(storage, extent)) > lifetime.size:

@@ -14,7 +14,12 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.kernels.catalogue import operator_cost
 from chakra_tools.model.kinds import STALL
 from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
-from chakra_tools.model_edits.parameters import is_of_activations, layout_free, parameter_shapes, weight_among
+from chakra_tools.model_edits.parameters import (
+    layout_free,
+    parameter_shapes,
+    storages_of_weights,
+    weight_among,
+)
 from chakra_tools.model_edits.retiming import Retimer, operator_with_the_cost
 from chakra_tools.model_edits.step import Call, Event, RankStep, events_of
 from chakra_tools.notes import Notes
@@ -26,7 +31,14 @@ _WORTH_A_NOTE = 0.02  # of the device's time
 _MOST_UNSEEN = 0.5  # of the kernels' time may be of operators without shapes
 
 # By the place of their left operand. Where both operands carry the batch, the product sums over it.
-_PRODUCTS = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1, "aten::_scaled_mm": 0, "aten::_grouped_mm": 0}
+_PRODUCTS = {
+    "aten::mm": 0,
+    "aten::addmm": 1,
+    "aten::addmm_": 1,
+    "aten::_scaled_mm": 0,
+    "aten::_grouped_mm": 0,
+    "aten::_scaled_grouped_mm": 0,
+}
 _ONLY_FIRST_RESULT = re.compile(r"(convolution|norm)_backward$")  # the others are the weights' gradients
 _GIVES_A_GRADIENT = re.compile(r"embedding(_dense|_bag)?_backward$")
 
@@ -39,7 +51,7 @@ class _Resized(NamedTuple):
 
 
 def change_batch(step: RankStep, traced: int, wanted: int, retimer: Retimer, notes: Notes) -> None:
-    calls = [call for call in step.calls if is_of_activations(call)]
+    calls = calls_on_activations(step.calls)
     require_shapes(calls, "--batch")
     follower = _BatchFollower(step, calls, traced, wanted)
     resized: dict[Event, _Resized] = {}
@@ -165,14 +177,10 @@ class _BatchFollower:
         self._folded: set[int] = set()  # the sizes of the batch joined with its neighbours, as batch x tokens
         self._activations: set[tuple[int, ...]] = set()  # the layout-free shapes that forward multiplies by weights
         self._guessed = False
-        written: set[int] = set()
+        self._carries.update(dict.fromkeys(storages_of_weights(step.calls), False))
         for event in events_of(call for call in calls if call.phase == "forward"):
             inputs, outputs = operands_of(event.operator) if event.operator else ([], [])
             weight = weight_among(event.name, inputs)
-            read = {operand.storage for operand in inputs}
-            written.update(operand.storage for operand in outputs if operand.storage not in read)
-            if weight and weight.storage and weight.storage not in written:
-                self._carries[weight.storage] = False
             if event.name in _PRODUCTS:
                 self._activations.update(
                     layout_free(item.shape) for item in inputs if item.argument == _PRODUCTS[event.name]
@@ -286,13 +294,14 @@ class _BatchFollower:
     def _align_product(self, name: str, inputs: list[Operand], axes: _Axes, phase: str) -> None:
         """A matrix with two sides of the batch's size does not show which is which. The product does."""
         places = [place for place, operand in enumerate(inputs) if operand.argument - _PRODUCTS.get(name, -9) in (0, 1)]
-        if len(places) != 2 or any(len(inputs[place].shape) != 2 for place in places):
+        if len(places) != 2 or len(inputs[places[0]].shape) != 2 or len(inputs[places[1]].shape) < 2:
             return
         left, right = places
         if axes[left] is not None and axes[right] is not None:
             rows, inner = inputs[left].shape
-            is_summed = self._evident_axis((inner, 0)) == 0 or self._evident_axis((rows, 0)) is None
-            if is_summed and (phase != "forward" or inputs[right].shape[1] != rows):
+            looks_summed = self._evident_axis((inner, 0)) == 0 or self._evident_axis((rows, 0)) is None
+            is_square = phase == "forward" and inputs[right].shape[1] == rows
+            if (phase == "backward" and inputs[right].storage) or (looks_summed and not is_square):
                 axes[left] = 1
                 axes[right] = 0
             elif inputs[right].storage:
@@ -305,8 +314,10 @@ class _BatchFollower:
                 axes[right] = None
         elif axes[left] is not None:
             axes[left] = 0
+            if phase == "forward":
+                self._folded.add(inputs[left].shape[0])  # such as the tokens that experts get
         elif axes[right] is not None:
-            axes[right] = 1
+            axes[right] = len(inputs[right].shape) - 1
 
     def _axis_of_output(self, name: str, output: Operand, inputs: list[Operand], axes: _Axes, phase: str) -> int | None:
         carriers = [(operand, axis) for operand, axis in zip(inputs, axes, strict=True) if axis is not None]
@@ -315,7 +326,7 @@ class _BatchFollower:
             is_new = all(operand.elements != output.elements or len(operand.shape) == 1 for operand in inputs)
             is_gathered = len(output.shape) == 1 and bool(inputs)
             return self._axis_by_shape(output) if is_new and not is_gathered else None
-        if name in _PRODUCTS and len(output.shape) == 2:
+        if name in _PRODUCTS:
             factors = [axis for operand, axis in carriers if operand.argument - _PRODUCTS[name] in (0, 1)]
             return None if len(factors) == 2 else next(iter(factors), 0)
         if _GIVES_A_GRADIENT.search(name) or (output.argument and _ONLY_FIRST_RESULT.search(name)):

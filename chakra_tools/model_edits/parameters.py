@@ -89,6 +89,25 @@ def parameter_shapes(calls: list[Call]) -> set[tuple[int, ...]]:
     return set(map(layout_free, shapes))
 
 
+def storages_of_weights(calls: list[Call]) -> set[int]:
+    """Return the storages that the step does not make, and that the optimizer updates or forward uses as weights."""
+    weights = set()
+    cast_from: dict[int, int] = {}  # by the storage of each tensor that the step has made: that of its source, or 0
+    for call in calls:
+        for event in call.events:
+            inputs, outputs = operands_of(event.operator) if event.operator else ([], [])
+            read = {operand.storage for operand in inputs}
+            if call.phase == "optimizer":
+                weights |= read - cast_from.keys()
+            elif call.phase == "forward" and (weight := weight_among(event.name, inputs)):
+                weights.add(cast_from.get(weight.storage, weight.storage))
+            is_cast = len(inputs) == 1 and call.head.name in ("aten::to", "aten::_to_copy")
+            source = cast_from.get(inputs[0].storage, inputs[0].storage) if is_cast else 0
+            if inputs or event is call.head:
+                cast_from.update((output.storage, source) for output in outputs if output.storage not in read)
+    return weights - {0}
+
+
 def weight_among(name: str, inputs: list[Operand]) -> Operand | None:
     """Return the operand that is a weight, when forward calls the operator."""
     return next((operand for operand in inputs if operand.argument == _WEIGHT_ARGUMENT.get(name)), None)

@@ -18,6 +18,7 @@ from chakra_tools.model.lifetimes import (
     lifetimes_of,
     phases_of,
 )
+from chakra_tools.model_edits.parameters import storages_of_weights
 from chakra_tools.model_edits.step import Event, MemoryEffect, RankStep, events_of
 from chakra_tools.records import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, WEIGHTS, Memory, Operator
 
@@ -51,6 +52,7 @@ def count_allocations(step: RankStep) -> None:
     records = _records(events)
     phases = phases_of(records)
     is_dry_run = step.info.memory is not None and step.info.memory.found_by == "dry_run"
+    weights = storages_of_weights(step.calls) if is_dry_run and step.has_opaque_kernels() else None
     made = [0] * len(events)
     freed = [0] * len(events)
     made_as_gradients = [0] * len(events)
@@ -60,6 +62,9 @@ def count_allocations(step: RankStep) -> None:
             # A dry run does not show the making of a buffer that a reduce-scatter fills.
             if is_dry_run and is_for_optimizer and lifetime.part(0, is_kept=False) == GRADIENTS:
                 made_as_gradients[lifetime.first_read] += lifetime.size
+            elif weights is not None and not is_for_optimizer and lifetime.storage not in weights:
+                made[lifetime.first_read] += lifetime.size  # by a compiled kernel
+                freed[lifetime.last] += lifetime.size
         elif is_for_optimizer and phases[lifetime.born] & BACKWARD:
             made_as_gradients[lifetime.born] += lifetime.size
         else:

@@ -14,9 +14,15 @@ from chakra_tools.kernels.flops import count_flops
 from chakra_tools.kernels.tensors import inputs_of
 from chakra_tools.model.kinds import LAUNCH, STALL, STREAM_WAIT, TRANSFER_KINDS
 from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
-from chakra_tools.model_edits.parameters import is_of_activations, layout_free, parameter_shapes, weight_among
+from chakra_tools.model_edits.parameters import (
+    is_of_activations,
+    layout_free,
+    parameter_shapes,
+    storages_of_weights,
+    weight_among,
+)
 from chakra_tools.model_edits.retiming import Elementwise, Retimer, operator_with_the_cost
-from chakra_tools.model_edits.step import Call, Event, Link, RankStep, events_of, last_kernel, main_stream
+from chakra_tools.model_edits.step import FUSED, Call, Event, Link, RankStep, events_of, last_kernel, main_stream
 from chakra_tools.notes import Notes
 from chakra_tools.records import Operator
 
@@ -30,6 +36,8 @@ _STAYS_WIDE = re.compile(
 _STARTS_A_SPLIT_LOSS = ("aten::amax", "aten::max")  # DTensor and Megatron first widen the logits for good
 _FLOAT8_MULTIPLE = 16  # of the sides of a matrix that _scaled_mm takes
 _FIRST_NEW_STORAGE = 1 << 40
+_KNOWN_OPERATORS = ("aten::", "c10d::", "_c10d_functional::", FUSED)
+_FUSED_BYTES = 0.6  # of a compiled kernel's bytes stay: most of its tensors are halved, and the residual is not
 _CAST = "aten::_to_copy"
 
 
@@ -101,7 +109,7 @@ class _Caster:
 
     def run(self) -> None:
         for call in self._step.calls:
-            if is_of_activations(call) and call.head.name.startswith(("aten::", "c10d::", "_c10d_functional::")):
+            if is_of_activations(call) and call.head.name.startswith(_KNOWN_OPERATORS):
                 self._change(call)
             else:
                 self._leave(call)
@@ -173,10 +181,13 @@ class _Autocast(_Caster):
     def __init__(self, step: RankStep, retimer: Retimer, notes: Notes) -> None:
         super().__init__(step, retimer, notes)
         self._parameters = parameter_shapes(step.calls)
+        self._weights = storages_of_weights(step.calls)
         self._is_narrow: dict[int, bool] = {}  # by key
         self._input_was_cast: dict[object, bool] = {}  # by the weight that it met in forward
         self._exchanged: list[int] = []  # the sizes of narrow tensors whose collectives' results are yet to be seen
         self._scattered: set[int] = set()  # the sizes of the narrow results of forward's reduce-scatters
+        self._fused_user: dict[int, Call] = {}  # by key: the compiled kernel that had it last
+        self._has_opaque_kernels = step.has_opaque_kernels()
         self._gradients: set[int] = set()  # storages
         self._group_sizes = {group.name: group.size for group in step.info.groups}
 
@@ -199,13 +210,18 @@ class _Autocast(_Caster):
         else:
             self._leave(call)
 
+    def _is_weight(self, operand: Operand) -> bool:
+        if operand.storage:
+            return operand.storage in self._weights
+        return layout_free(operand.shape) in self._parameters and len(operand.shape) != 3
+
     def _narrow(self, operand: Operand) -> bool:
         key = _key_of(operand)
-        if not operand.storage and layout_free(operand.shape) in self._parameters and len(operand.shape) != 3:
+        if self._is_weight(operand):
             return False
         if key not in self._is_narrow:
             is_result = len(operand.shape) > 1 and operand.elements in self._exchanged
-            self._is_narrow[key] = is_result
+            self._is_narrow[key] = is_result or (self._has_opaque_kernels and len(operand.shape) > 1)
             if is_result:
                 self._exchanged.remove(operand.elements)
         return self._is_narrow[key]
@@ -248,7 +264,11 @@ class _Autocast(_Caster):
         for operand in inputs:
             key = _key_of(operand)
             is_saved = call.phase == "backward" and key in self._copies
-            if not self._narrow(operand) and not is_saved and operand not in cast:
+            if not self._narrow(operand) and key in self._fused_user:
+                # The compiler makes the cast a part of the kernel that computes the tensor.
+                self._rewrite(self._fused_user.pop(key), {key: operand.storage}, {}, makes_narrow=False)
+                self._is_narrow[key] = True
+            elif not self._narrow(operand) and not is_saved and operand not in cast:
                 self._cast_before(call, operand, operand.as_dtype("bfloat16"))
                 cast.append(operand)
             narrow_storages[key] = operand.storage if self._narrow(operand) else self._copies[key]
@@ -295,7 +315,12 @@ class _Autocast(_Caster):
         narrow_storages = {_key_of(operand): operand.storage for operand in narrow}
         wide_storages = {}
         makes_narrow = bool(narrow) and len(narrow) == len(deciding)
-        if _STAYS_WIDE.search(name) or name in _STARTS_A_SPLIT_LOSS:
+        if name.startswith(FUSED):  # it reads any type, and writes the one that its reader wants
+            makes_narrow = False
+            if not call.head.tensors():
+                self._shrink_opaque(call)
+            self._fused_user.update((_key_of(item), call) for item in outputs or inputs if not self._is_weight(item))
+        elif _STAYS_WIDE.search(name) or name in _STARTS_A_SPLIT_LOSS:
             for operand in narrow:
                 if call.phase != "backward" or _key_of(operand) not in self._copies:
                     self._cast_before(call, operand.as_dtype("bfloat16"), operand)
@@ -327,6 +352,13 @@ class _Autocast(_Caster):
         if narrow_storages or wide_storages:
             self._rewrite(call, narrow_storages, wide_storages, makes_narrow)
         self._calls.append(call)
+
+    def _shrink_opaque(self, call: Call) -> None:
+        for kernel in call.events:
+            if kernel.computes:
+                self._retimer.scale_kernel(kernel, _FUSED_BYTES, error=1)
+        text = f"compiled kernels whose tensors are unknown, taken to move {_FUSED_BYTES:.0%} of their bytes"
+        self._notes.count("guessed", "fused_narrowed", text)
 
     def _rewrite(
         self, call: Call, narrow: dict[int, int], wide: dict[int, int], makes_narrow: bool, is_arithmetic: bool = False

@@ -19,6 +19,7 @@ from chakra_tools.records import Kernel, Operator
 
 PLAIN = ""  # the kind of a link that is an edge of no other kind
 REDUCTION = "reduction"  # a phase: what DDP and FSDP do once backward has ended
+FUSED = "triton_"  # how the names of torch.compile's kernels start
 _NUMBERS = re.compile(r"\d+")
 
 
@@ -162,6 +163,10 @@ class RankStep:
     main_lane: int
     computes_on_host: bool
     weight_growth: float = 1.0  # how many times its traced parameters it now has
+
+    def has_opaque_kernels(self) -> bool:
+        """A dry run does not record the tensors of compiled kernels, so their results seem to come from nowhere."""
+        return any(call.head.name.startswith(FUSED) and not call.head.tensors() for call in self.calls)
 
 
 def events_of(calls: Iterable[Call]) -> Iterator[Event]:

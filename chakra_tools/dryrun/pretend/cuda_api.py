@@ -108,6 +108,10 @@ def _listener(log: Log) -> Callable[[int, int, int], int]:
     return listen
 
 
+_CLOCK_KHZ = 1_980_000  # these two are an H100's; our files of GPUs have neither
+_BUS_BITS = 5120
+
+
 def _properties(gpu: Gpu, index: int) -> SimpleNamespace:
     major, _, minor = (gpu.capability or "9.0").partition(".")
     return SimpleNamespace(
@@ -124,6 +128,11 @@ def _properties(gpu: Gpu, index: int) -> SimpleNamespace:
         max_threads_per_multi_processor=2048,
         regs_per_multiprocessor=65536,
         shared_memory_per_block=49152,
+        shared_memory_per_multiprocessor=228 << 10,
+        clock_rate=_CLOCK_KHZ,
+        # Libraries work the memory's bandwidth out from these two, at two transfers a cycle.
+        memory_bus_width=_BUS_BITS,
+        memory_clock_rate=round(gpu.memory_bandwidth * 1e6 / 2 / (_BUS_BITS / 8)),
         L2_cache_size=50 << 20,
         pci_bus_id=index,
         pci_device_id=0,

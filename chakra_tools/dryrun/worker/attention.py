@@ -60,7 +60,8 @@ class _Chooser:
         able.add("efficient")
         if query.dtype not in _HALVES or self.capability.startswith("7.") or query.shape[-1] > _WIDEST_HEAD:
             return able
-        if query.shape[-1] % 8 == 0 and value.shape[-1] % 8 == 0:
+        learns_its_mask = mask is not None and mask.requires_grad  # as T5's bias does
+        if query.shape[-1] % 8 == 0 and value.shape[-1] % 8 == 0 and not learns_its_mask:
             able.add("cudnn")
         is_square = not is_causal or query.shape[-2] == key.shape[-2]
         if mask is None and value.shape[-1] == query.shape[-1] and is_square:
