@@ -25,7 +25,7 @@ class Stage(llama.Stage):
         if changes.float8:
             from torchao.float8 import convert_to_float8_training
 
-            convert_to_float8_training(self)
+            convert_to_float8_training(self.blocks)
         if changes.compile:
             for block in self.blocks:
                 block.compile()

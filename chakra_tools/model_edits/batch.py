@@ -15,6 +15,7 @@ from chakra_tools.kernels.catalogue import operator_cost
 from chakra_tools.model.kinds import STALL
 from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
 from chakra_tools.model_edits.parameters import (
+    calls_on_activations,
     layout_free,
     parameter_shapes,
     storages_of_weights,

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.model_edits.autocast import to_bfloat16
 from chakra_tools.model_edits.batch import change_batch, require_shapes
 from chakra_tools.model_edits.buckets import MEBIBYTE, Buckets, Limits
 from chakra_tools.model_edits.building import EditedRun, build_run
+from chakra_tools.model_edits.casts import arithmetic_dtypes
+from chakra_tools.model_edits.float8 import to_float8
 from chakra_tools.model_edits.layers import LayerFinder, change_layers, find_block, layers_of_chunks
 from chakra_tools.model_edits.microbatches import change_microbatches, runs_all_forward_first
 from chakra_tools.model_edits.passes import Stages
 from chakra_tools.model_edits.peak_memory import count_allocations, levels_of, memory_after
-from chakra_tools.model_edits.precision import arithmetic_dtypes, to_bfloat16, to_float8
 from chakra_tools.model_edits.reading import read_steps
 from chakra_tools.model_edits.retiming import CommModel, Retimer
 from chakra_tools.notes import Notes

@@ -116,7 +116,7 @@ class LayerFinder:
     def _unlike_layers(self, span: range, block: Repeat) -> int:
         """Count the layers beside the block's, such as the dense ones in front of a mixture of experts."""
         attentions = {item: count for item, count in block.shared.items() if "attention" in self._families[item]}
-        in_pass = Counter(self.sequence[span.start : span.stop])
+        in_pass: Counter[Hashable] = Counter(self.sequence[span.start : span.stop])
         further = min((in_pass[item] // count for item, count in attentions.items()), default=0) - block.count
         return further if 0 < further < block.count else 0
 

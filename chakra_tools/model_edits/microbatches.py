@@ -106,6 +106,9 @@ def change_microbatches(
                 _allow_for_one_reduction(of_pass, notes)
         elif one.is_backward and one.microbatch == 0 and model.microbatch > 0:
             of_pass = _making_gradients(of_pass, parts.passes[one])
+        if one.is_backward and one.microbatch > 0:
+            forward_model = _model_for(one._replace(is_backward=False), traced.microbatches, wanted)
+            _free_all(of_pass, made_by=parts.passes[forward_model])
         calls += transfers.around(one, of_pass, calls) if transfers else of_pass
     step.calls = calls + copies[position:]
 
@@ -230,6 +233,13 @@ class _Accumulator:
             for gradient in sums.get(index, ()):
                 with_sums.append(self._elementwise.call("aten::add_", [gradient, gradient], [gradient], call, kernel))
         return with_sums
+
+
+def _free_all(backward: list[Call], made_by: list[Call]) -> None:
+    """A further microbatch leaves nothing behind, though the pass that it is like may have made what FSDP sums into."""
+    left = max(0.0, sum(call.memory.activations for call in (*made_by, *backward)))
+    for call in backward:
+        call.memory = call.memory._replace(activations=call.memory.activations - left / len(backward))
 
 
 def _making_gradients(calls: list[Call], first_pass: list[Call]) -> list[Call]:

@@ -65,10 +65,20 @@ def mark_reductions(calls: Sequence[Call]) -> None:
         phase_before = call.phase
 
 
-def is_of_activations(call: Call) -> bool:
-    """Tell whether the call may work on activations, and not only on weights and their gradients."""
+def calls_on_activations(calls: Sequence[Call]) -> list[Call]:
+    """Return the calls that may work on activations, and not only on weights and their gradients.
+
+    After the last backward pass, only a pipeline's send does. The rest clips and applies the gradients.
+    """
+    last_backward = max((index for index, call in enumerate(calls) if call.phase == "backward"), default=len(calls))
     of_weights = (ACCUMULATION, "FSDP::all_gather", "FSDP::post_backward")
-    return call.phase not in ("optimizer", REDUCTION) and not call.is_within(of_weights)
+    on_activations = []
+    for index, call in enumerate(calls):
+        sends = any(event.exchange and event.exchange.comm.kind == "send" for event in call.events)
+        is_of_weights = call.phase in ("optimizer", REDUCTION) or call.is_within(of_weights)
+        if sends or (index <= last_backward and not is_of_weights):
+            on_activations.append(call)
+    return on_activations
 
 
 def layout_free(shape: tuple[int, ...]) -> tuple[int, ...]:

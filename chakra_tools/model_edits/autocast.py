@@ -1,62 +1,32 @@
-"""Run a step's matmuls, convolutions and attention in a narrower type, with the casts that autocast adds."""
+"""Run a float32 step's matmuls, convolutions and attention in bfloat16, with the casts that autocast adds."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable
-from itertools import count
 
-from chakra_tools.kernels.attention_backends import attention_named, default_order
-from chakra_tools.kernels.catalogue import arithmetic_of
 from chakra_tools.kernels.families import dtype_named
 from chakra_tools.kernels.flops import count_flops
 from chakra_tools.kernels.tensors import inputs_of
-from chakra_tools.model.kinds import LAUNCH, STALL, STREAM_WAIT, TRANSFER_KINDS
-from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
+from chakra_tools.model.kinds import TRANSFER_KINDS
+from chakra_tools.model_edits.casts import CAST, Caster, dtype_of, key_of, tensors_of
+from chakra_tools.model_edits.operands import Operand, with_operands
 from chakra_tools.model_edits.parameters import (
-    is_of_activations,
     layout_free,
     parameter_shapes,
     storages_of_weights,
     weight_among,
 )
-from chakra_tools.model_edits.retiming import Elementwise, Retimer, operator_with_the_cost
-from chakra_tools.model_edits.step import FUSED, Call, Event, Link, RankStep, events_of, last_kernel, main_stream
+from chakra_tools.model_edits.retiming import Retimer
+from chakra_tools.model_edits.step import FUSED, Call, RankStep, events_of
 from chakra_tools.notes import Notes
-from chakra_tools.records import Operator
 
-DTYPES = ("bfloat16", "float8")
-_HALVES = ("bfloat16", "float16")
 # From the list of "CUDA Ops that can autocast to float32" in PyTorch's documentation, with their backward operators.
 _STAYS_WIDE = re.compile(
     r"(layer|group|rms)_norm|(?<!log)_softmax|::softmax|nll_loss|mse_loss|l1_loss|kl_div|binary_cross_entropy"
     r"|::(pow|exp|expm1|log|log1p|log2|rsqrt|reciprocal|cumsum|prod|softplus|norm|linalg_vector_norm)(_backward)?$"
 )
 _STARTS_A_SPLIT_LOSS = ("aten::amax", "aten::max")  # DTensor and Megatron first widen the logits for good
-_FLOAT8_MULTIPLE = 16  # of the sides of a matrix that _scaled_mm takes
-_FIRST_NEW_STORAGE = 1 << 40
-_KNOWN_OPERATORS = ("aten::", "c10d::", "_c10d_functional::", FUSED)
 _FUSED_BYTES = 0.6  # of a compiled kernel's bytes stay: most of its tensors are halved, and the residual is not
-_CAST = "aten::_to_copy"
-
-
-def arithmetic_dtypes(steps: Iterable[RankStep]) -> Counter[str]:
-    """Return the time of matmuls, convolutions and attention by their type."""
-    times: Counter[str] = Counter()
-    for step in steps:
-        for kernel in events_of(step.calls):
-            if dtype := _dtype_of(kernel):
-                times["float32" if dtype == "tf32" else dtype] += round(kernel.work)
-    return times
-
-
-def _dtype_of(kernel: Event) -> str | None:
-    """Return None for all but a kernel that multiplies."""
-    if not kernel.computes or kernel.kernel is None:
-        return None
-    arithmetic = arithmetic_of(kernel.name, kernel.kernel.family, kernel.kernel.dtype)
-    return arithmetic.dtype if arithmetic else None
 
 
 def to_bfloat16(step: RankStep, retimer: Retimer, notes: Notes) -> None:
@@ -71,7 +41,7 @@ def _allow_for_fused_attention(step: RankStep, notes: Notes) -> None:
     if not scores:
         return
     for kernel in events_of(step.calls):
-        operands = _operands(kernel.parent) if kernel.computes and kernel.parent else ([], [])
+        operands = tensors_of(kernel.parent) if kernel.computes and kernel.parent else ([], [])
         if any(operand.elements in scores for side in operands for operand in side):
             kernel.may_shrink = kernel.work
     text = (
@@ -81,101 +51,7 @@ def _allow_for_fused_attention(step: RankStep, notes: Notes) -> None:
     notes.say("warning", "attention_unfused", text)
 
 
-def to_float8(step: RankStep, retimer: Retimer, notes: Notes) -> None:
-    _Float8(step, retimer, notes).run()
-
-
-def _key_of(operand: Operand) -> int:
-    """Where a trace has no storages, a tensor is taken for the last one of its size."""
-    return operand.storage or -operand.elements
-
-
-def _operands(event: Event) -> tuple[list[Operand], list[Operand]]:
-    return operands_of(event.operator) if event.operator else ([], [])
-
-
-class _Caster:
-    """Goes through a step's calls, rewrites their tensors, and puts casts between them."""
-
-    def __init__(self, step: RankStep, retimer: Retimer, notes: Notes) -> None:
-        self._step = step
-        self._retimer = retimer
-        self._notes = notes
-        self._elementwise = Elementwise(step, retimer)
-        self._new_storages = count(_FIRST_NEW_STORAGE)
-        self._copies: dict[int, int] = {}  # by key: the storage of its cast, which backward uses again
-        self._calls: list[Call] = []
-        self._stream = main_stream(step.calls)
-
-    def run(self) -> None:
-        for call in self._step.calls:
-            if is_of_activations(call) and call.head.name.startswith(_KNOWN_OPERATORS):
-                self._change(call)
-            else:
-                self._leave(call)
-        self._step.calls = self._calls
-
-    def _change(self, call: Call) -> None:
-        raise NotImplementedError
-
-    def _leave(self, call: Call) -> None:
-        self._calls.append(call)
-        if any(_dtype_of(kernel) in ("float32", "tf32") for kernel in call.events) and call.phase != "optimizer":
-            text = (
-                "matmuls, convolutions and attentions of operators that autocast does not know, which keep their type"
-            )
-            self._notes.count("left out", "dtype_kept", text)
-
-    def _add_before(self, call: Call, name: str, source: Operand, results: list[Operand]) -> None:
-        """The first of them takes over what the call's kernels waited for."""
-        kernels = [event for event in call.events if not event.on_host]
-        stream = next((kernel for kernel in kernels if kernel.computes), None)
-        if call.comm_events() and (stream := last_kernel(self._calls, self._stream)):
-            added = self._elementwise.call(name, [source], results, call, stream)
-            kernels[0].links += (Link(added.events[-1], STREAM_WAIT),)
-            self._calls.append(added)
-            return
-        if stream is None:
-            return
-        added = self._elementwise.call(name, [source], results, call, stream)
-        first = kernels[0]
-        waits = tuple(link for link in first.links if link.kind != LAUNCH and link.source not in call.events)
-        if first.role != STALL and first.lane == stream.lane:
-            first.links = tuple(link for link in first.links if link not in waits)
-        added.events[-1].links += waits
-        self._calls.append(added)
-
-    def _cast_before(self, call: Call, source: Operand, result: Operand) -> None:
-        result = result._replace(storage=next(self._new_storages) if source.storage else 0)
-        self._add_before(call, _CAST, source, [result])
-        self._copies[_key_of(source)] = result.storage
-
-    def _forget(self, outputs: list[Operand]) -> None:
-        for output in outputs:
-            self._copies.pop(_key_of(output), None)
-
-    def _run_in(self, call: Call, operators: dict[Event, Operator], dtype: str) -> None:
-        """Give the call's events their new operators, and its arithmetic the new type."""
-        others = Call([], call.phase)
-        for event in call.events:
-            owner = operator_with_the_cost(event.parent)
-            if _dtype_of(event) and owner and owner.operator:
-                name = self._kernel_name(event, owner, dtype)
-                self._retimer.change_arithmetic(event, owner, operators.get(owner, owner.operator), dtype, name)
-            else:
-                others.events.append(event)
-        self._retimer.change_operators(self._step, [others], operators)
-
-    def _kernel_name(self, kernel: Event, owner: Event, dtype: str) -> str:
-        assert kernel.kernel
-        name = owner.name.rpartition("::")[2]
-        if kernel.kernel.family == "attention":  # in 16 bits, PyTorch has faster backends
-            backend = default_order(self._retimer.gpu.capability)[0]
-            name = f"{backend}_attention{'_backward' if attention_named(kernel.name).is_backward else ''}"
-        return f"{name} ({dtype})"
-
-
-class _Autocast(_Caster):
+class _Autocast(Caster):
     """Weights stay in float32. An operator's result is narrow if it multiplies, or if all that it reads is."""
 
     def __init__(self, step: RankStep, retimer: Retimer, notes: Notes) -> None:
@@ -192,7 +68,7 @@ class _Autocast(_Caster):
         self._group_sizes = {group.name: group.size for group in step.info.groups}
 
     def _change(self, call: Call) -> None:
-        inputs, outputs = ([operand for operand in side if _is_float32(operand)] for side in _operands(call.head))
+        inputs, outputs = ([operand for operand in side if _is_float32(operand)] for side in tensors_of(call.head))
         if call.head.operator and not call.head.operator.id:
             outputs = _likely_results(call, inputs)
         is_of_gradients = "backward" in call.head.name or any(item.storage in self._gradients for item in inputs)
@@ -203,7 +79,7 @@ class _Autocast(_Caster):
             self._gradients -= made
         if call.comm_events():
             self._change_exchange(call, inputs)
-        elif not any(_dtype_of(kernel) in ("float32", "tf32") for kernel in call.events):
+        elif not any(dtype_of(kernel) in ("float32", "tf32") for kernel in call.events):
             self._change_other(call, inputs, outputs)
         elif inputs:
             self._change_arithmetic(call, inputs, outputs)
@@ -216,7 +92,7 @@ class _Autocast(_Caster):
         return layout_free(operand.shape) in self._parameters and len(operand.shape) != 3
 
     def _narrow(self, operand: Operand) -> bool:
-        key = _key_of(operand)
+        key = key_of(operand)
         if self._is_weight(operand):
             return False
         if key not in self._is_narrow:
@@ -229,14 +105,14 @@ class _Autocast(_Caster):
     def _change_exchange(self, call: Call, inputs: list[Operand]) -> None:
         """What a pipeline's stages send each other stays, since both ends must agree."""
         kinds = {event.exchange.comm.kind for event in call.comm_events() if event.exchange}
-        narrow = {_key_of(operand): operand.storage for operand in inputs if self._narrow(operand)}
+        narrow = {key_of(operand): operand.storage for operand in inputs if self._narrow(operand)}
         if inputs and not narrow and "all_gather" in kinds and self._mirrors_a_narrow_scatter(inputs[-1]):
             self._cast_before(call, inputs[-1], inputs[-1].as_dtype("bfloat16"))
-            narrow = {_key_of(inputs[-1]): self._copies[_key_of(inputs[-1])]}
+            narrow = {key_of(inputs[-1]): self._copies[key_of(inputs[-1])]}
         if narrow and kinds.isdisjoint(TRANSFER_KINDS):
             elements = inputs[-1].elements
             results = [
-                operand for operand in (*inputs[:-1], *_operands(call.head)[1]) if _key_of(operand) not in narrow
+                operand for operand in (*inputs[:-1], *tensors_of(call.head)[1]) if key_of(operand) not in narrow
             ]
             for event in call.comm_events():
                 assert event.exchange
@@ -246,8 +122,8 @@ class _Autocast(_Caster):
                 self._retimer.resize_exchange(event, 0.5)
             if "reduce_scatter" in kinds and call.phase != "backward":
                 self._scattered.add(self._exchanged[-1])
-            self._is_narrow.update((_key_of(operand), True) for operand in results)
-            self._rewrite(call, narrow | {_key_of(item): item.storage for item in results}, {}, makes_narrow=True)
+            self._is_narrow.update((key_of(operand), True) for operand in results)
+            self._rewrite(call, narrow | {key_of(item): item.storage for item in results}, {}, makes_narrow=True)
         self._calls.append(call)
 
     def _mirrors_a_narrow_scatter(self, operand: Operand) -> bool:
@@ -258,11 +134,11 @@ class _Autocast(_Caster):
         if "attention" in call.arithmetic_families():  # its statistics stay in float32
             inputs = [operand for operand in inputs if len(operand.shape) == 4 and operand.shape[-1] > 1]
             outputs = [operand for operand in outputs if len(operand.shape) in (1, 4) and operand.shape[-1] > 1]
-        weights = [weight for event in call.events if (weight := weight_among(event.name, _operands(event)[0]))]
+        weights = [weight for event in call.events if (weight := weight_among(event.name, tensors_of(event)[0]))]
         narrow_storages = {}
         cast = []
         for operand in inputs:
-            key = _key_of(operand)
+            key = key_of(operand)
             is_saved = call.phase == "backward" and key in self._copies
             if not self._narrow(operand) and key in self._fused_user:
                 # The compiler makes the cast a part of the kernel that computes the tensor.
@@ -274,21 +150,21 @@ class _Autocast(_Caster):
             narrow_storages[key] = operand.storage if self._narrow(operand) else self._copies[key]
         if call.phase != "backward" and weights:
             activations = [
-                operand for operand in cast if len(operand.shape) > 1 and _key_of(operand) != _key_of(weights[0])
+                operand for operand in cast if len(operand.shape) > 1 and key_of(operand) != key_of(weights[0])
             ]
             self._input_was_cast[_weight_key(weights[0])] = bool(activations)
 
         widened = self._results_to_widen(call, inputs, outputs) if call.phase == "backward" else []
         self._forget(outputs)
         for output in outputs:
-            self._is_narrow[_key_of(output)] = output not in widened
-            narrow_storages[_key_of(output)] = next(self._new_storages) if output in widened else output.storage
+            self._is_narrow[key_of(output)] = output not in widened
+            narrow_storages[key_of(output)] = next(self._new_storages) if output in widened else output.storage
         self._rewrite(call, narrow_storages, {}, makes_narrow=True, is_arithmetic=True)
         self._calls.append(call)
         kernel = [event for event in call.events if event.computes][-1]
         for output in widened:
-            source = output.as_dtype("bfloat16")._replace(storage=narrow_storages[_key_of(output)])
-            self._calls.append(self._elementwise.call(_CAST, [source], [output], call, kernel))
+            source = output.as_dtype("bfloat16")._replace(storage=narrow_storages[key_of(output)])
+            self._calls.append(self._elementwise.call(CAST, [source], [output], call, kernel))
 
     def _results_to_widen(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> list[Operand]:
         """A gradient is cast back wherever forward cast its tensor: always a weight's, and often an input's."""
@@ -305,28 +181,28 @@ class _Autocast(_Caster):
 
     def _change_other(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> None:
         name = call.head.name
-        for operand in _operands(call.head)[0]:
+        for operand in tensors_of(call.head)[0]:
             if "complex" in operand.type.lower() and self._is_narrow.get(operand.storage):  # it has no 16-bit type
                 pairs = operand._replace(shape=(*operand.shape, 2))
                 self._cast_before(call, pairs.as_dtype("bfloat16"), pairs.as_dtype("float32"))
         largest = max((operand.elements for operand in inputs), default=0)
         deciding = [operand for operand in inputs if "batch_norm" not in name or operand.elements == largest]
         narrow = [operand for operand in deciding if self._narrow(operand)]
-        narrow_storages = {_key_of(operand): operand.storage for operand in narrow}
+        narrow_storages = {key_of(operand): operand.storage for operand in narrow}
         wide_storages = {}
         makes_narrow = bool(narrow) and len(narrow) == len(deciding)
         if name.startswith(FUSED):  # it reads any type, and writes the one that its reader wants
             makes_narrow = False
             if not call.head.tensors():
                 self._shrink_opaque(call)
-            self._fused_user.update((_key_of(item), call) for item in outputs or inputs if not self._is_weight(item))
+            self._fused_user.update((key_of(item), call) for item in outputs or inputs if not self._is_weight(item))
         elif _STAYS_WIDE.search(name) or name in _STARTS_A_SPLIT_LOSS:
             for operand in narrow:
-                if call.phase != "backward" or _key_of(operand) not in self._copies:
+                if call.phase != "backward" or key_of(operand) not in self._copies:
                     self._cast_before(call, operand.as_dtype("bfloat16"), operand)
-                wide_storages[_key_of(operand)] = self._copies[_key_of(operand)]
+                wide_storages[key_of(operand)] = self._copies[key_of(operand)]
                 if name in _STARTS_A_SPLIT_LOSS:
-                    self._is_narrow[_key_of(operand)] = False
+                    self._is_narrow[key_of(operand)] = False
             narrow_storages = {}
             makes_narrow = False
         elif (
@@ -335,20 +211,20 @@ class _Autocast(_Caster):
             for operand in deciding:  # the gradient of a narrow result is narrow
                 if operand not in narrow and operand.elements == largest:
                     self._cast_before(call, operand, operand.as_dtype("bfloat16"))
-                    narrow_storages[_key_of(operand)] = self._copies[_key_of(operand)]
+                    narrow_storages[key_of(operand)] = self._copies[key_of(operand)]
             makes_narrow = True
 
         read_keys = {operand.storage for operand in inputs if operand.storage}
         results = [output for output in outputs if output.storage not in read_keys]
         self._forget(results)
         self._is_narrow.update(
-            (item.storage, False) for item in _operands(call.head)[1] if "complex" in item.type.lower()
+            (item.storage, False) for item in tensors_of(call.head)[1] if "complex" in item.type.lower()
         )
         for output in results:
             is_narrow = makes_narrow and not (output.argument and "batch_norm" in name)
-            self._is_narrow[_key_of(output)] = is_narrow
+            self._is_narrow[key_of(output)] = is_narrow
             if is_narrow:
-                narrow_storages[_key_of(output)] = output.storage
+                narrow_storages[key_of(output)] = output.storage
         if narrow_storages or wide_storages:
             self._rewrite(call, narrow_storages, wide_storages, makes_narrow)
         self._calls.append(call)
@@ -364,10 +240,10 @@ class _Autocast(_Caster):
         self, call: Call, narrow: dict[int, int], wide: dict[int, int], makes_narrow: bool, is_arithmetic: bool = False
     ) -> None:
         """`narrow` and `wide` give, by key, the storage that a tensor now has. Inner ones follow the result."""
-        outer_keys = {_key_of(operand) for side in _operands(call.head) for operand in side}
+        outer_keys = {key_of(operand) for side in tensors_of(call.head) for operand in side}
 
         def rewritten(operand: Operand) -> Operand:
-            key = _key_of(operand)
+            key = key_of(operand)
             if not _is_float32(operand):
                 return operand
             if key in narrow:
@@ -379,7 +255,7 @@ class _Autocast(_Caster):
         operators = {}
         for event in call.events:
             if event.operator:
-                inputs, outputs = _operands(event)
+                inputs, outputs = tensors_of(event)
                 operators[event] = with_operands(
                     event.operator, list(map(rewritten, inputs)), list(map(rewritten, outputs))
                 )
@@ -407,50 +283,3 @@ def _is_float32(operand: Operand) -> bool:
 
 def _weight_key(weight: Operand) -> object:
     return weight.storage or layout_free(weight.shape)
-
-
-class _Float8(_Caster):
-    """As in today's recipes, the linear layers multiply in float8, and all else stays in 16 bits.
-
-    Each operand is scanned for its largest value and then cast, in both of the layouts that its two products need.
-    """
-
-    def _change(self, call: Call) -> None:
-        outputs = _operands(call.head)[1]
-        products = [event for event in call.events if event.name in ("aten::mm", "aten::addmm")]
-        factors = _operands(products[0])[0][-2:] if len(products) == 1 else []
-        fits = len(factors) == 2 and all(side % _FLOAT8_MULTIPLE == 0 for factor in factors for side in factor.shape)
-        if fits and any(_dtype_of(kernel) in _HALVES for kernel in call.events):
-            self._change_product(call, factors)
-        elif any(map(_dtype_of, call.events)):
-            text = "attentions, convolutions and odd or batched matmuls, which stay in 16 bits as in float8 training"
-            self._notes.count("inferred", "float8_kept", text)
-        if outputs or call.phase != "backward":
-            self._forget(outputs)
-        self._calls.append(call)
-
-    def _change_product(self, call: Call, factors: list[Operand]) -> None:
-        storages = {}
-        for factor in factors:
-            key = _key_of(factor)
-            if call.phase != "backward" or key not in self._copies:
-                self._add_before(call, "aten::amax", factor, [])
-                layouts = [factor.as_dtype("float8")._replace(storage=next(self._new_storages)) for _ in range(2)]
-                self._add_before(call, _CAST, factor, layouts)
-                self._copies[key] = layouts[1].storage
-                storages[key] = layouts[0].storage
-            else:
-                storages[key] = self._copies[key]
-
-        operators = {}
-        for event in call.events:
-            if event.operator:
-                inputs, outputs = _operands(event)
-                inputs = [
-                    item.as_dtype("float8")._replace(storage=storages[_key_of(item)])
-                    if _key_of(item) in storages
-                    else item
-                    for item in inputs
-                ]
-                operators[event] = with_operands(event.operator, inputs, outputs)
-        self._run_in(call, operators, "float8")
