@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := out/demo
 SAMPLE := sample_traces/synthetic-gpu
 
-.PHONY: demo test lint torch test-newest-torch test-frameworks bench bench-commands bench-nsight bench-prediction bench-hardware bench-dry-run bench-plan fuzz schema
+.PHONY: demo test lint torch test-newest-torch test-frameworks bench bench-commands bench-nsight bench-prediction bench-hardware bench-dry-run bench-plan bench-edits fuzz schema
 
 demo: $(VENV)/.product
 	@echo "1. The traces of a synthetic job on 8 GPUs become graphs. Would ASTRA-sim trip on them?"
@@ -76,6 +76,10 @@ bench-dry-run: torch $(VENV)/.pandas
 bench-plan: torch $(VENV)/.pandas test-frameworks
 	$(BIN)/python -m benchmarks.plans
 	$(NEWEST)/bin/python -m benchmarks.torchtitan_runs
+
+bench-edits: torch $(VENV)/.pandas
+	$(BIN)/python -m pip install -q torchao==0.18.0
+	$(BIN)/python -m benchmarks.edits
 
 FUZZ_SECONDS ?= 120
 fuzz: $(VENV)/.product

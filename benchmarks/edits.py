@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -99,6 +100,12 @@ def dry_runs(layout: str, scratch: Path) -> None:
     ]
     if layout == "DDP":
         cases += [(f"{size} MB", WhatIf(bucket_size=f"{size}MB"), {}, {"bucket-mb": size}) for size in (5, 200)]
+    if layout == "FSDP":
+        grouped = {"dtype": "float32"}
+        cases.append(("bfloat16, grouped queries", WhatIf(dtype="bfloat16"), grouped, grouped | {"autocast": None}))
+    if layout == "FSDP" and find_spec("torchao"):
+        compiled = {"model": "8b", "compile": None}
+        cases.append(("float8", WhatIf(dtype="float8"), compiled, compiled | {"float8": None}))
     for label, what_if, traced, changed in cases:
         edited = dry(layout, scratch, **traced).replay(what_if)
         truth = dry(layout, scratch, **changed)
@@ -119,7 +126,8 @@ def megatron(traces: Path, scratch: Path) -> None:
     job = load(prefix)
     result = job.replay(WhatIf(layers=80))
     result.save(longer)
-    all_reduces = load(longer).collectives().query("kind == 'all_reduce'").groupby("rank").size()
+    # The trace also has one all-reduce among a single rank, which launches nothing.
+    all_reduces = load(longer).collectives().query("kind == 'all_reduce' and ranks > 1").groupby("rank").size()
     print(f"Megatron, 80 layers: {sorted(set(all_reduces))} all-reduces a rank; check passes: {check_job(longer).ok}")
     print(f"Megatron, 40 layers: {job.replay(WhatIf(layers=40)).step_us / result.baseline_step_us - 1:+.2%}")
     if program := os.environ.get("ASTRA_SIM"):

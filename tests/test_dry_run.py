@@ -178,3 +178,32 @@ def test_the_python_api_gives_the_commands_figures_and_a_job(tmp_path):
     assert chakra_tools.load(tmp_path / "job").replay().step_us == pytest.approx(result.step_us)
     with pytest.raises(chakra_tools.ChakraError, match="args"):
         chakra_tools.dry_run(script, "--steps 3", gpu="h100-sxm")
+
+
+def test_skipped_steps_cost_the_recorded_one_nothing(tmp_path):
+    def step_us(skip):
+        (tmp_path / "train.py").write_text(
+            "import torch, chakra_tools\n"
+            "x = torch.ones(8, 8, device='cuda')\n"
+            f"with chakra_tools.capture('unused', skip={skip}, steps=1) as recorder:\n"
+            f"    for _ in range({skip + 1}):\n"
+            "        for _ in range(100):\n"
+            "            x = x.t()\n"
+            "        x = x @ x\n"
+            "        recorder.step()\n"
+        )
+        return dry_run("--gpu=h100-sxm", tmp_path / "train.py")["step_us"]
+
+    assert step_us(1) == step_us(9)
+
+
+def test_a_mask_that_is_learnt_and_a_look_at_the_memorys_clock(tmp_path):
+    before = """
+        properties = torch.cuda.get_device_properties(0)
+        assert round(2 * properties.memory_clock_rate * properties.memory_bus_width / 8e6) == 3350
+        query = torch.ones(2, 4, 128, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        bias = torch.ones(2, 4, 128, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    """
+    step = "torch.nn.functional.scaled_dot_product_attention(query, query, query, bias).sum().backward()"
+    result = dry_run("--gpu=h100-sxm", training_script(tmp_path, step, before))
+    assert result["flops"] == {"bfloat16": 7 * 2 * (2 * 4 * 128 * 128) * 64}  # two products forward, five backward

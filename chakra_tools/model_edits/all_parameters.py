@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from chakra_tools.hardware.profiler import IDLE_OPERATORS
 from chakra_tools.model_edits.operands import Operand, longest_list, operands_of, with_lists_reordered, with_operands
 from chakra_tools.model_edits.parameters import gradients_in, layout_free, optimized_shapes
 from chakra_tools.model_edits.repeats import all_repeats, repeated_order, times_of_each_period
@@ -42,7 +43,7 @@ class AllParameters:
             shapes = longest_list(call.head.operator) if call.head.operator else []
             if len(shapes) >= self._traced and not call.comm_events():
                 self._resize_lists(call, shapes)
-            elif self._takes_a_flat_buffer(call):
+            elif call.head.name not in IDLE_OPERATORS and self._takes_a_flat_buffer(call):
                 self._resize_flat(call)
 
     def _new_order(self, shapes: list[Shape]) -> list[int]:

@@ -55,6 +55,11 @@ class _Reader:
 
         self._work = run.timing.work.astype(float)
         self._work[job.steps.tails] *= job.steps.tail_inside
+        # A stall in front of a stream's first kernel may be the step before at work. No copy of it must have that.
+        stalls = job.nodes.with_role(Role.STALL)
+        previous = job.previous[stalls]
+        is_first = (previous == NO_ROW) | (~self._is_in_step[previous] & (step_index == 0))
+        self._work[stalls[is_first & (job.nodes.lanes.device[job.nodes.lane[stalls]] != CPU_DEVICE)]] = 0
         off_host = job.nodes.off_host
         self._launcher = np.full(len(job.nodes), NO_ROW)
         self._launcher[off_host] = launchers(job)

@@ -1,0 +1,282 @@
+"""Edits of the model in a trace: against sums on paper, and against the generator's run of the changed job."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from helpers import Trace, chakra, chakra_json, generated, keys, loaded, read_job, said, tensor
+
+from chakra_tools import ChakraError, WhatIf, check_job, convert_job, load
+from chakra_tools.formats.reader import stored_lists
+from chakra_tools.model_edits.repeats import best_repeat
+from sample_traces.generator.training import Job
+
+WIDTH = 2048
+WEIGHT_BYTES = 4 * WIDTH * WIDTH  # 16 of DDP's megabytes
+BACKWARD = "autograd::engine::evaluate_function: "
+# The microseconds of each kernel. The host is always far ahead, so a step is their sum.
+MM, RELU, HEAD, UPDATE, ALL_REDUCE = 1000, 100, 500, 200, 300
+LAYER = MM + RELU + RELU + 2 * MM + UPDATE
+OUTSIDE = HEAD + 2 * HEAD
+
+
+class Mlp:
+    """Writes one rank's trace of a step: like layers, and a narrow head."""
+
+    def __init__(self, folder, layers=4, batch=4096, bucket=0, rank=0, widths=None, gpu="NVIDIA A100-SXM4-80GB"):
+        world = 2 if bucket else 1
+        devices = [{"id": 0, "name": gpu}]
+        self.trace = Trace(folder, rank, world, groups={"0": range(world)}, devices=devices)
+        self.host = 1
+        self.device = 50
+        self.network = 0
+        self.storages = iter(range(1000, 9000))
+        widths = widths or [WIDTH] * layers
+        weights = [tensor(width, width, storage=100 + number) for number, width in enumerate(widths)]
+        head = tensor(WIDTH, 10, storage=99)
+
+        for weight, width in zip(weights, widths, strict=True):
+            self.run("aten::mm", "sgemm", MM, self.new(batch, width), weight)
+            self.run("aten::relu", "elementwise_kernel", RELU, self.new(batch, width))
+        self.run("aten::mm", "sgemm", HEAD, self.new(batch, WIDTH), head)
+        self.backward(HEAD, batch, WIDTH, 10, head)
+        for done, (weight, width) in enumerate(reversed(list(zip(weights, widths, strict=True))), 1):
+            with self.record(BACKWARD + "ReluBackward0"):
+                self.run("aten::threshold_backward", "elementwise_kernel", RELU, self.new(batch, width))
+            self.backward(MM, batch, width, width, weight)
+            with self.record(BACKWARD + "torch::autograd::AccumulateGrad"):
+                self.trace.op("torch::autograd::AccumulateGrad", self.tick(), 1, self.new(width, width))
+                if bucket and done % bucket == 0:
+                    self.all_reduce(bucket, done // bucket)
+        self.device = max(self.device, self.network)
+        with self.record("Optimizer.step#SGD.step"):
+            for number in range(layers * bool(bucket) // max(1, bucket)):
+                self.trace.wait(self.tick(6), seq=number + 1)
+            for weight, width in zip(weights, widths, strict=True):
+                self.run("aten::add_", "elementwise_kernel", UPDATE, weight, self.new(width, width))
+        self.trace.op("ProfilerStep#1", 0, self.tick())
+
+    def new(self, *shape):
+        return tensor(*shape, storage=next(self.storages))
+
+    def tick(self, length=2):
+        self.host += length
+        return self.host - length
+
+    def record(self, name):
+        mlp = self
+
+        class Record:
+            def __enter__(self):
+                self.start = mlp.tick(1)
+
+            def __exit__(self, *_):
+                mlp.trace.op(name, self.start, mlp.tick(1) - self.start)
+
+        return Record()
+
+    def run(self, operator, kernel, length, *inputs):
+        at = self.tick(5)
+        self.trace.op(operator, at, 4, *inputs).launch(kernel, at + 1, self.device, length)
+        self.device += length
+
+    def backward(self, length, batch, rows, columns, weight):
+        with self.record(BACKWARD + "MmBackward0"):
+            transposed = (weight[0], [columns, rows], weight[2])
+            self.run("aten::mm", "sgemm", length, self.new(batch, columns), transposed)
+            self.run("aten::mm", "sgemm", length, self.new(rows, batch), self.new(batch, columns))
+
+    def all_reduce(self, layers, number):
+        start = max(self.device, self.network)
+        self.network = start + layers * ALL_REDUCE
+        data = tensor(layers * WIDTH * WIDTH, storage=number)
+        self.trace.call("cudaEventRecord", self.tick())
+        self.trace.call("cudaStreamWaitEvent", self.tick())
+        self.trace.collective("allreduce", self.tick(10), start, layers * ALL_REDUCE, data, seq=number)
+
+
+def mlp(folder, **options):
+    return loaded(Mlp(folder, **options).trace)
+
+
+def ddp(folder, bucket=2):
+    return loaded(*(Mlp(folder, bucket=bucket, rank=rank).trace for rank in range(2)))
+
+
+def written(result, folder):
+    """Return rank 0's graph, once the job has passed `check` and gives the same step again."""
+    result.save(folder / "edited")
+    assert {fault.code for fault in check_job(folder / "edited").faults} <= {"missing_ranks"}  # of a single rank
+    assert load(folder / "edited").replay().step_us == pytest.approx(result.step_us, rel=0.002)
+    return read_job(folder / "edited")[0]
+
+
+def flops_of(graph):
+    return sum(node.num_ops for node in graph.nodes if node.kernel and node.kernel.family == "matmul")
+
+
+def bucket_sizes(graph):
+    return [node.comm.bytes for node in graph.nodes if node.comm]
+
+
+@pytest.mark.parametrize("layers", [1, 3, 5, 11])
+def test_each_layer_adds_its_forward_its_backward_and_its_update(tmp_path, layers):
+    result = mlp(tmp_path).replay(WhatIf(layers=layers))
+    assert result.baseline_step_us == pytest.approx(4 * LAYER + OUTSIDE, abs=20)
+    assert result.step_us == pytest.approx(layers * LAYER + OUTSIDE, abs=20)
+    assert said(result.notes, "the trace has 4 layers, each with 1 matmul in forward")
+    graph = written(result, tmp_path)
+    assert flops_of(graph) == 6 * 4096 * WIDTH * (layers * WIDTH + 10)
+    assert Counter(node.name for node in graph.nodes)["aten::add_"] == layers
+
+
+def test_a_larger_batch_resizes_activations_and_leaves_the_weights(tmp_path):
+    result = mlp(tmp_path).replay(WhatIf(batch=(4096, 12288)))
+    updates = 4 * UPDATE
+    assert result.step_us == pytest.approx(
+        3 * (4 * LAYER + OUTSIDE - updates) + updates, rel=0.1
+    )  # less the fixed costs
+    low, high = result.step_range_us
+    assert low < result.step_us < high
+    graph = written(result, tmp_path)
+    assert flops_of(graph) == pytest.approx(6 * 12288 * WIDTH * (4 * WIDTH + 10))
+    shapes = {str(stored_lists(node.payload.inputs)[1]) for node in graph.nodes if node.name == "aten::mm"}
+    assert {"[[12288, 2048], [2048, 2048]]", "[[2048, 12288], [12288, 2048]]"} <= shapes
+    assert [node.inclusive for node in graph.nodes if node.kernel][-4:] == [UPDATE * 1000] * 4
+
+
+def test_a_batch_as_large_as_a_layer_is_wide_still_scales_the_flops(tmp_path):
+    result = mlp(tmp_path, batch=WIDTH).replay(WhatIf(batch=(WIDTH, 2 * WIDTH)))
+    assert "batch_ambiguous" in keys(result.notes)
+    assert flops_of(written(result, tmp_path)) == pytest.approx(6 * 2 * WIDTH * WIDTH * (4 * WIDTH + 10), rel=0.002)
+
+
+def test_further_microbatches_add_to_the_gradients_and_the_optimizer_steps_once(tmp_path):
+    result = mlp(tmp_path).replay(WhatIf(microbatches=3))
+    graph = written(result, tmp_path)
+    assert flops_of(graph) == 3 * 6 * 4096 * WIDTH * (4 * WIDTH + 10)
+    assert sum(node.name.startswith("Optimizer.step") for node in graph.nodes) == 1
+    sums = [node.inclusive / 1000 for node in graph.nodes if node.name == "add_ (float32)"]
+    assert sums == pytest.approx([3 * WEIGHT_BYTES / 1.6e6] * 8, rel=0.25)  # at about 1.6 TB/s
+    assert result.step_us == pytest.approx(3 * (4 * LAYER + OUTSIDE) - 8 * UPDATE + sum(sums), abs=40)
+
+
+def test_bfloat16_casts_both_operands_and_multiplies_faster(tmp_path):
+    result = mlp(tmp_path).replay(WhatIf(dtype="bfloat16"))
+    graph = written(result, tmp_path)
+    matmuls = [node for node in graph.nodes if node.kernel and node.kernel.family == "matmul"]
+    assert {node.kernel.dtype for node in matmuls} == {"bfloat16"}
+    assert matmuls[0].inclusive < MM * 1000 / 8  # an A100 has 312 TFLOP/s in place of 19.5
+    operators = [node.name for node in graph.nodes if node.name.startswith("aten::")]
+    assert operators[:3] == ["aten::_to_copy", "aten::_to_copy", "aten::mm"]
+
+
+def test_a_type_that_only_the_new_gpu_has_is_edited_there(tmp_path):
+    job = mlp(tmp_path)
+    with pytest.raises(ChakraError, match="float8 matrices, which a100-sxm-80gb cannot"):
+        job.replay(WhatIf(dtype="float8"))
+    graph = written(job.replay(WhatIf(dtype="float8", gpu="h100-sxm")), tmp_path)
+    dtypes = Counter(node.kernel.dtype for node in graph.nodes if node.kernel and node.kernel.family == "matmul")
+    assert dtypes == {"float8": 12, "bfloat16": 3}  # the head stays
+
+
+@pytest.mark.parametrize(("size", "layers_in_each"), [("16MB", [1, 1, 1, 1]), ("40", [3, 1]), (1 << 30, [4])])
+def test_a_bucket_starts_with_its_last_gradient_and_the_optimizer_waits_for_all(tmp_path, size, layers_in_each):
+    result = ddp(tmp_path).replay(WhatIf(bucket_size=size))
+    assert bucket_sizes(written(result, tmp_path)) == [layers * WEIGHT_BYTES for layers in layers_in_each]
+    exposed = result.step_us - (4 * LAYER + OUTSIDE)  # only the last all-reduce has nothing beside it
+    assert exposed == pytest.approx(layers_in_each[-1] * ALL_REDUCE, rel=0.2)
+
+
+def test_more_layers_fill_more_buckets_of_the_traced_size(tmp_path):
+    result = ddp(tmp_path).replay(WhatIf(layers=7))
+    assert bucket_sizes(written(result, tmp_path)) == [2 * WEIGHT_BYTES] * 3 + [WEIGHT_BYTES]
+
+
+@pytest.mark.parametrize("edit", [{"layers": 4}, {"batch": (8, 8)}, {"microbatches": 1}, {"bucket_size": "25MB"}])
+def test_an_edit_to_the_traced_value_changes_nothing(tmp_path, edit):
+    result = ddp(tmp_path).replay(WhatIf(**edit))
+    assert result.step_us == result.baseline_step_us
+    assert "no_effect" in keys(result.notes)
+
+
+@pytest.mark.parametrize(
+    ("options", "edit", "cause"),
+    [
+        ({"layers": 1}, {"layers": 8}, "no block of operators that repeats"),
+        ({"layers": 7, "widths": [512] * 3 + [WIDTH] * 4}, {"layers": 8}, "one block repeats 4 times, and another 3"),
+        ({}, {"batch": (7, 14)}, r"batch of 7 cannot be followed.*\[4096, 2048\]"),
+        ({}, {"bucket_size": 100}, "needs DDP's all-reduces"),
+        ({}, {"layers": 8, "ranks": [0]}, "--ranks cannot go with"),
+        ({"gpu": "a prototype"}, {"dtype": "bfloat16"}, "--traced-gpu"),
+        ({}, {"layers": 10_000, "microbatches": 10_000}, "the limit is 5,000,000"),
+    ],
+)
+def test_a_model_that_cannot_be_edited_is_refused_with_the_cause(tmp_path, options, edit, cause):
+    with pytest.raises(ChakraError, match=cause):
+        mlp(tmp_path, **options).replay(WhatIf(**edit))
+
+
+def test_without_shapes_layers_are_found_and_a_batch_is_refused(tmp_path):
+    Mlp(tmp_path / "traces").trace.write()[1].unlink()
+    assert convert_job(tmp_path / "traces", tmp_path / "job", jobs=1).ok
+    job = load(tmp_path / "job")
+    with pytest.raises(ChakraError, match="record_shapes=True"):
+        job.replay(WhatIf(batch=(4096, 8192)))
+    result = job.replay(WhatIf(layers=6))
+    assert result.step_us == pytest.approx(6 * LAYER + OUTSIDE, abs=20)
+    assert result.peak_bytes is None and "memory_unknown" in keys(result.notes)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"layers": 0}, {"layers": True}, {"microbatches": 1.5}, {"batch": 8}, {"dtype": "int4"}, {"bucket_size": "big"}],
+)
+def test_a_bad_value_names_its_field(edit):
+    with pytest.raises(ChakraError, match=next(iter(edit))):
+        WhatIf(**edit)
+
+
+@pytest.mark.parametrize(
+    ("sequence", "count"),
+    [("e" + "nanm" * 5 + "nh", 5), ("e" + "cbrcbar" * 4 + "h", 4), ("abcdef", None)],
+)
+def test_the_block_is_the_whole_layer_and_no_half_of_it(sequence, count):
+    repeat = best_repeat(sequence, range(len(sequence)), lambda _: True)
+    assert (repeat and repeat.count) == count
+
+
+@pytest.mark.parametrize(
+    ("traced", "edit", "changed"),
+    [
+        (Job(stages=(3, 3)), {"layers": 10}, {"stages": (5, 5)}),
+        (Job(stages=(5,), sharded=True, microbatches=2), {"layers": 9}, {"stages": (9,)}),
+        (Job(stages=(3, 3)), {"microbatches": 9}, {"microbatches": 9}),
+        (Job(stages=(2, 2, 2), data=1), {"microbatches": 2}, {"microbatches": 2}),
+    ],
+)
+def test_an_edit_gives_the_generators_run_of_the_changed_job(tmp_path, traced, edit, changed):
+    result = load(generated(tmp_path / "traced", traced)).replay(WhatIf(**edit))
+    truth = generated(tmp_path / "changed", replace(traced, **changed))
+    assert result.step_us == pytest.approx(load(truth).replay().step_us, rel=0.04)
+    kinds = [
+        Counter(node.comm.kind for node in graph.nodes if node.comm)
+        for graph in (written(result, tmp_path), read_job(truth)[0])
+    ]
+    assert kinds[0] == kinds[1]
+
+
+def test_scale_and_sweep_take_the_same_edits(tmp_path):
+    ddp(tmp_path)
+    prefix = tmp_path / "out" / "job"
+    flags = "--layers=8", "--bucket-size=100MB", "--gpu=h100-sxm"
+    scaled = chakra_json("scale", prefix, "--ranks=8", *flags)
+    assert chakra_json("sweep", prefix, "--ranks=8", *flags)["points"][0]["step_us"] == scaled["step_us"]
+    assert scaled["changes"][:2] == ["8 layers", "gradient buckets of 100 MB"]
+    assert "FROM:TO" in chakra("replay", prefix, "--batch=8", status=2)
+
+
+def test_megatrons_forty_layers_become_eighty(public, tmp_path):
+    assert convert_job(public / "megatron-tp8", tmp_path / "job").ok
+    graph = written(load(tmp_path / "job").replay(WhatIf(layers=80)), tmp_path)
+    assert sum(node.name.startswith("ncclDevKernel_AllReduce") for node in graph.nodes) == 84 + 2 * 40
