@@ -133,9 +133,7 @@ def test_each_layer_adds_its_forward_its_backward_and_its_update(tmp_path, layer
 def test_a_larger_batch_resizes_activations_and_leaves_the_weights(tmp_path):
     result = mlp(tmp_path).replay(WhatIf(batch=(4096, 12288)))
     updates = 4 * UPDATE
-    assert result.step_us == pytest.approx(
-        3 * (4 * LAYER + OUTSIDE - updates) + updates, rel=0.1
-    )  # less the fixed costs
+    assert result.step_us == pytest.approx(3 * (4 * LAYER + OUTSIDE - updates) + updates, rel=0.1)
     low, high = result.step_range_us
     assert low < result.step_us < high
     graph = written(result, tmp_path)

@@ -35,7 +35,7 @@ class Block:
     """The layers of a job as it was traced."""
 
     counts: list[int]  # for each chunk of its pipeline
-    unlike: list[int]  # further layers of each chunk, which have the same attention or matmuls, and differ otherwise
+    unlike: list[int]  # further layers of each chunk, with the same attention or matmuls
     description: str
 
     @property
@@ -115,12 +115,11 @@ class LayerFinder:
 
     def _unlike_layers(self, span: range, block: Repeat) -> int:
         """Count the layers beside the block's, such as the dense ones in front of a mixture of experts."""
-        families = {item: self._families[item] for item in block.shared}
-        marks = [item for item in families if "attention" in families[item]] or [
-            item for item in families if families[item]
-        ]
+        marks = [item for item in block.shared if "attention" in self._families[item]]
+        if not marks and self._arithmetic_in(block.shared) > 1:  # one matmul alone may be the head
+            marks = [item for item in block.shared if self._families[item]]
         in_pass: Counter[Hashable] = Counter(self.sequence[span.start : span.stop])
-        further = min(in_pass[item] // block.shared[item] for item in marks) - block.count
+        further = min((in_pass[item] // block.shared[item] for item in marks), default=0) - block.count
         return further if 0 < further < block.count else 0
 
     def communicates(self, repeat: Repeat) -> bool:
