@@ -89,7 +89,7 @@ def flops_of(job) -> int:
 
 def dry_runs(layout: str, scratch: Path) -> None:
     microbatches = LAYOUTS[layout][2]
-    in_float32 = {"dtype": "float32", "autocast": False, "kv-heads": 32}
+    in_float32 = {"dtype": "float32", "autocast": False}
     cases = [
         ("twice the layers", WhatIf(layers=16), {}, {"layers": 16}),
         ("half the layers", WhatIf(layers=8), {"layers": 16}, {}),
@@ -100,9 +100,6 @@ def dry_runs(layout: str, scratch: Path) -> None:
     ]
     if layout == "DDP":
         cases += [(f"{size} MB", WhatIf(bucket_size=f"{size}MB"), {}, {"bucket-mb": size}) for size in (5, 200)]
-    if layout == "FSDP":
-        grouped = {"dtype": "float32"}
-        cases.append(("bfloat16, grouped queries", WhatIf(dtype="bfloat16"), grouped, grouped | {"autocast": None}))
     if layout == "FSDP" and find_spec("torchao"):
         compiled = {"model": "8b", "compile": None}
         cases.append(("float8", WhatIf(dtype="float8"), compiled, compiled | {"float8": None}))

@@ -10,7 +10,7 @@ from chakra_tools import WhatIf, check_job, load
 pytest.importorskip("torch")
 
 LLAMA = ROOT / "benchmarks" / "scripts" / "changed_llama.py"
-SIZES = "--model=1b --layers=6 --kv-heads=32 --vocabulary=32000 --sequence=2048 --microbatch=2"
+SIZES = "--model=1b --layers=6 --vocabulary=32000 --sequence=2048 --microbatch=2"
 
 
 def totals(prefix):

@@ -6,10 +6,10 @@ import math
 
 from chakra_tools.hardware.profiler import IDLE_OPERATORS
 from chakra_tools.model_edits.operands import Operand, longest_list, operands_of, with_lists_reordered, with_operands
-from chakra_tools.model_edits.parameters import gradients_in, layout_free, optimized_shapes
+from chakra_tools.model_edits.parameters import gradients_in, layout_free, optimized_shapes, weight_among
 from chakra_tools.model_edits.repeats import all_repeats, repeated_order, times_of_each_period
 from chakra_tools.model_edits.retiming import ERROR_WITHOUT_COST, Retimer, scale_work
-from chakra_tools.model_edits.step import Call, RankStep
+from chakra_tools.model_edits.step import Call, RankStep, events_of
 from chakra_tools.notes import Notes
 
 _LEAST_FLAT = 1 << 16  # elements of a buffer that may hold all parameters
@@ -31,20 +31,39 @@ class AllParameters:
         if not before:
             before = optimized_shapes(step.calls)
             after = [before[index] for index in self._new_order(before)]
+        if not before:  # inference
+            before = _forward_weights(step.calls)
+            after = _forward_weights(new_calls)
         self._shapes = set(map(layout_free, before))
         self._is_known = len(after) != len(before)
         self._growth = _elements(after) / _elements(before) if self._is_known else self._wanted / self._traced
         step.weight_growth *= self._growth
 
-    def resize(self, calls: list[Call]) -> None:
+    def resize(self, calls: list[Call]) -> list[Call]:
+        """Return those that it has resized."""
+        resized = []
         for call in calls:
             if call.phase in ("forward", "backward") or call.is_within("FSDP::") or call.is_background:
                 continue
             shapes = longest_list(call.head.operator) if call.head.operator else []
             if len(shapes) >= self._traced and not call.comm_events():
-                self._resize_lists(call, shapes)
+                if len(self._new_order(shapes)) != len(shapes):
+                    self._resize_lists(call, shapes)
+                    resized.append(call)
             elif call.head.name not in IDLE_OPERATORS and self._takes_a_flat_buffer(call):
                 self._resize_flat(call)
+                resized.append(call)
+        return resized
+
+    def allow_for_an_unchanged_optimizer(self) -> None:
+        calls = [call for call in self._step.calls if call.phase == "optimizer"]
+        if len(calls) < 2 or self._traced == self._wanted:  # its record alone does no work
+            return
+        for event in events_of(calls):
+            event.may_grow += event.time * max(0.0, self._growth - 1)
+            event.may_shrink += event.time * max(0.0, 1 - self._growth)
+        text = "the optimizer's work shows no layers, so it stays; the range allows that it follows the parameters"
+        self._notes.say("warning", "optimizer_unchanged", text)
 
     def _new_order(self, shapes: list[Shape]) -> list[int]:
         times_of: dict[range, int] = {}
@@ -55,8 +74,6 @@ class AllParameters:
 
     def _resize_lists(self, call: Call, shapes: list[Shape]) -> None:
         order = self._new_order(shapes)
-        if len(order) == len(shapes):
-            return
         growth = _elements([shapes[index] for index in order]) / max(1, _elements(shapes))
         host_growth = growth if self._step.computes_on_host else len(order) / len(shapes)
         for event in call.events:
@@ -106,6 +123,15 @@ class AllParameters:
 
 def _gradient_shapes(calls: list[Call]) -> list[Shape]:
     return [gradient.shape for gradient in gradients_in(calls).values() if gradient]
+
+
+def _forward_weights(calls: list[Call]) -> list[Shape]:
+    shapes = []
+    for call in calls:
+        operators = [event.operator for event in call.events if event.operator and call.phase == "forward"]
+        weights = [weight_among(operator.name, operands_of(operator)[0]) for operator in operators]
+        shapes += [weight.shape for weight in weights if weight][:1]
+    return shapes
 
 
 def _elements(shapes: list[Shape]) -> int:

@@ -9,6 +9,7 @@ from chakra_tools.kernels.flops import count_flops
 from chakra_tools.kernels.tensors import inputs_of
 from chakra_tools.model.kinds import TRANSFER_KINDS
 from chakra_tools.model_edits.casts import CAST, Caster, dtype_of, key_of, tensors_of
+from chakra_tools.model_edits.fused_attention import fuse_attention
 from chakra_tools.model_edits.operands import Operand, with_operands
 from chakra_tools.model_edits.parameters import (
     layout_free,
@@ -17,7 +18,7 @@ from chakra_tools.model_edits.parameters import (
     weight_among,
 )
 from chakra_tools.model_edits.retiming import Retimer
-from chakra_tools.model_edits.step import FUSED, Call, RankStep, events_of
+from chakra_tools.model_edits.step import FUSED, Call, RankStep
 from chakra_tools.notes import Notes
 
 # From the list of "CUDA Ops that can autocast to float32" in PyTorch's documentation, with their backward operators.
@@ -30,25 +31,8 @@ _FUSED_BYTES = 0.6  # of a compiled kernel's bytes stay: most of its tensors are
 
 
 def to_bfloat16(step: RankStep, retimer: Retimer, notes: Notes) -> None:
+    fuse_attention(step, retimer, notes)
     _Autocast(step, retimer, notes).run()
-    _allow_for_fused_attention(step, notes)
-
-
-def _allow_for_fused_attention(step: RankStep, notes: Notes) -> None:
-    """Where no fused kernel takes float32, PyTorch writes attention out, with a softmax that nothing else uses."""
-    softmaxes = (event for event in events_of(step.calls) if event.name == "aten::_safe_softmax")
-    scores = {tensor.elements for event in softmaxes for tensor in event.tensors()}
-    if not scores:
-        return
-    for kernel in events_of(step.calls):
-        operands = tensors_of(kernel.parent) if kernel.computes and kernel.parent else ([], [])
-        if any(operand.elements in scores for side in operands for operand in side):
-            kernel.may_shrink = kernel.work
-    text = (
-        "the trace has PyTorch's unfused attention, and so has the prediction. In bfloat16 PyTorch would likely fuse "
-        "it, which takes far less memory, and brings the step near the low end of the range"
-    )
-    notes.say("warning", "attention_unfused", text)
 
 
 class _Autocast(Caster):

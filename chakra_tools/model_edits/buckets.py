@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from chakra_tools.model_edits.exchanges import exchange_like, wait_for, without_exchanges
+from chakra_tools.model_edits.exchanges import exchange_like, wait_for, without_launches
 from chakra_tools.model_edits.operands import operands_of, with_operands
 from chakra_tools.model_edits.parameters import ACCUMULATION, gradients_in
 from chakra_tools.model_edits.retiming import ERROR_WITHOUT_COST, Retimer, add_doubt
@@ -113,7 +113,7 @@ class Buckets:
 
     def take_out(self) -> None:
         """The buckets do not line up with the layers, so those are found and copied without them."""
-        self._step.calls, host_ns = without_exchanges(self._step.calls, self._all_reduces)
+        self._step.calls, host_ns = without_launches(self._step.calls, self._all_reduces)
         self._host_ns = host_ns / len(self._all_reduces)
 
     def put_in(self, limits: Limits, retimer: Retimer, notes: Notes) -> None:
@@ -128,11 +128,8 @@ class Buckets:
             first = 0
             for number, last in enumerate(limits.bucket_ends(sizes)):
                 ready = places[last]
-                hook = next(
-                    event
-                    for event in (calls[ready].head, *calls[ready].head.ancestors())
-                    if event.name.startswith(ACCUMULATION)
-                )
+                records = (calls[ready].head, *calls[ready].head.ancestors())
+                hook = next(record for record in records if record.name.startswith(ACCUMULATION))
                 kernel = last_kernel(calls[span.start : ready + 1], stream)
                 call = exchange_like(self._all_reduces[-1], self._host_ns, hook, hook, kernel)
                 call.phase = "backward"

@@ -13,7 +13,8 @@ from chakra_tools.model_edits.buckets import MEBIBYTE, Buckets, Limits
 from chakra_tools.model_edits.building import EditedRun, build_run
 from chakra_tools.model_edits.casts import arithmetic_dtypes
 from chakra_tools.model_edits.float8 import to_float8
-from chakra_tools.model_edits.layers import LayerFinder, change_layers, find_block, layers_of_chunks
+from chakra_tools.model_edits.layer_finder import LayerFinder, find_block
+from chakra_tools.model_edits.layers import change_layers, layers_of_chunks
 from chakra_tools.model_edits.microbatches import change_microbatches, runs_all_forward_first
 from chakra_tools.model_edits.passes import Stages
 from chakra_tools.model_edits.peak_memory import count_allocations, levels_of, memory_after
@@ -32,9 +33,6 @@ class ModelEdits:
     microbatches: int | None = None
     dtype: str | None = None
     bucket_bytes: int | None = None
-
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
 
     def descriptions(self) -> Iterator[str]:
         if self.layers:
@@ -61,15 +59,19 @@ def edit_model(
     traced_peaks = [max(levels_of(step)) for step in steps]
 
     # Tensors are followed through the step as it was traced, so those edits come before any copies are made.
-    resized = [edits.batch and editor.change_batch(*edits.batch), edits.dtype and editor.change_dtype(edits.dtype)]
-    if any(resized):
+    is_changed = False
+    if edits.batch:
+        is_changed |= editor.change_batch(*edits.batch)
+    if edits.dtype:
+        is_changed |= editor.change_dtype(edits.dtype)
+    if is_changed:
         for step in steps:
             count_allocations(step)
-    restructured = [
-        editor.change_layers_and_buckets(edits.layers, edits.bucket_bytes),
-        edits.microbatches and editor.change_microbatches(edits.microbatches),
-    ]
-    if not any(resized + restructured):
+    if edits.layers or edits.bucket_bytes:
+        is_changed |= editor.change_layers_and_buckets(edits.layers, edits.bucket_bytes)
+    if edits.microbatches:
+        is_changed |= editor.change_microbatches(edits.microbatches)
+    if not is_changed:
         return None
 
     curves = [memory_after(step, peak) for step, peak in zip(steps, traced_peaks, strict=True)]
@@ -134,8 +136,6 @@ class _Editor:
         return True
 
     def change_layers_and_buckets(self, layers: int | None, bucket_bytes: int | None) -> bool:
-        if not layers and not bucket_bytes:
-            return False
         all_buckets = [Buckets(step) for step in self.steps]
         with_buckets = [buckets for buckets in all_buckets if buckets.exist]
         if bucket_bytes and not with_buckets:

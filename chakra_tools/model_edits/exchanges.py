@@ -1,4 +1,4 @@
-"""Take comm ops out of a step, and put new ones like them in."""
+"""Take device work out of a step, and put new comm ops in."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from chakra_tools.model.kinds import COMM_WAIT, CPU_DEVICE, KERNEL, LAUNCH, OPER
 from chakra_tools.model_edits.step import Call, Event, Link, Stretch, events_of, first_on_stream
 
 
-def without_exchanges(calls: Sequence[Call], comm_events: Collection[Event]) -> tuple[list[Call], float]:
-    """Return the calls without these comm ops and the operators that issue them, and the host time that those took.
+def without_launches(calls: Sequence[Call], launched: Collection[Event]) -> tuple[list[Call], float]:
+    """Return the calls without these comm ops or kernels and their operators, and the host time that those took.
 
     What follows such an operator within its call stays, since it may be a wait or the program's own Python.
     """
-    leaving = set(comm_events)
-    issuers = {event.exchange.issuer for event in comm_events if event.exchange}
+    leaving = set(launched)
+    issuers = {event.exchange.issuer for event in launched if event.exchange}
     remaining = []
     stand_in: dict[Event, Event | None] = {}  # for each host event that goes, the one before it on its thread
     last_on_thread: dict[int, Event] = {}

@@ -2,184 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.model.kinds import STREAM_WAIT
 from chakra_tools.model.pipeline_schedule import spread_layers
 from chakra_tools.model_edits.all_parameters import AllParameters
-from chakra_tools.model_edits.passes import BACKWARD, FORWARD, OPTIMIZER, TRANSFER, Schedule, Section, Stages
+from chakra_tools.model_edits.layer_finder import Block, LayerFinder
+from chakra_tools.model_edits.passes import BACKWARD, OPTIMIZER, TRANSFER, Section
 from chakra_tools.model_edits.rearranging import rearranged
-from chakra_tools.model_edits.repeats import Repeat, all_repeats, best_repeat, repeated_order, times_of_each_period
+from chakra_tools.model_edits.repeats import Repeat, repeated_order, times_of_each_period
 from chakra_tools.model_edits.retiming import Retimer
-from chakra_tools.model_edits.step import Call, RankStep, events_of, first_on_stream, unnumbered
+from chakra_tools.model_edits.step import Call, events_of, first_on_stream, unnumbered
 from chakra_tools.notes import Notes
 from chakra_tools.text import ms
 
-_LEAST_SHARE = 0.4  # of a forward pass's matmuls, convolutions and attention must be in its layers
-_RIVAL_SHARE = 0.2  # of the block's; a second block that is so large makes "the layers" unclear
-_INNER_SHARE = 0.7  # a period that is this much layers is a whole run of the model
 _UNLIKE = 1.25  # the slowest layer over the quickest, from which the user is told
-_TRACE_MORE = (
-    "Trace a model with at least two like layers on each stage, or use `chakra dry-run` on the changed script."
-)
 
 
-@dataclass
-class Block:
-    """The layers of a job as it was traced."""
-
-    counts: list[int]  # for each chunk of its pipeline
-    unlike: list[int]  # further layers of each chunk, with the same attention or matmuls
-    description: str
-
-    @property
-    def total(self) -> int:
-        return sum(self.counts) + sum(self.unlike)
-
-
-class LayerFinder:
-    """Finds the runs of layers in one rank's step."""
-
-    def __init__(self, step: RankStep, stages: Stages, schedule: Schedule) -> None:
-        self.step = step
-        self.sections = stages.sections_of(step)
-        self.chunk_of = {section: one.chunk for section, one in stages.passes_of(step, schedule).items()}
-        numbers: dict[Hashable, int] = {}
-        self.sequence = [numbers.setdefault(call.signature(), len(numbers)) for call in step.calls]
-        self._families: dict[Hashable, set[str]] = {}
-        self._communicates = set()
-        for number, call in zip(self.sequence, step.calls, strict=True):
-            self._families[number] = call.arithmetic_families()
-            if call.comm_events():
-                self._communicates.add(number)
-
-        self.blocks: dict[int, Repeat] = {}  # by chunk
-        self.unlike: dict[int, int] = {}
-        for section, chunk in self.chunk_of.items():
-            if section.kind == FORWARD and chunk not in self.blocks:
-                self.blocks[chunk] = self._block_in(section.span)
-                self.unlike[chunk] = self._unlike_layers(section.span, self.blocks[chunk])
-
-    def _arithmetic_in(self, items: Counter[Hashable], family: str | None = None) -> int:
-        return sum(
-            count
-            for item, count in items.items()
-            if (family in self._families[item] if family else self._families[item])
-        )
-
-    def _is_a_layer(self, span: range, repeat: Repeat) -> bool:
-        """Where a pass has attention, each layer has. A loss that is computed in chunks is then no run of layers."""
-        family = (
-            "attention" if self._arithmetic_in(Counter(self.sequence[span.start : span.stop]), "attention") else None
-        )
-        return self._arithmetic_in(repeat.shared, family) > 0
-
-    def _block_in(self, span: range) -> Repeat:
-        is_a_layer = partial(self._is_a_layer, span)
-        block = best_repeat(self.sequence, span, is_a_layer)
-        where = f"The forward pass of rank {self.step.rank}"
-        if block is None:
-            raise ChakraError(f"{where} has no block of operators that repeats.", _TRACE_MORE)
-        inner = best_repeat(self.sequence, block.periods[0], is_a_layer)
-        if inner and inner.count > 2 and inner.score >= _INNER_SHARE * len(block.periods[0]):
-            raise ChakraError(
-                f"{where} runs a block {inner.count} times, and all that {block.count} times: either may be meant.",
-                "Trace steps that run the model once, or use `chakra dry-run` on the changed script.",
-            )
-
-        in_layers = block.count * self._arithmetic_in(block.shared)
-        extent = block.extent(self.sequence, span)
-        in_twins = 0
-        for rest in (range(span.start, extent.start), range(extent.stop, span.stop)):
-            rival = best_repeat(self.sequence, rest, is_a_layer)
-            in_rival = rival.count * self._arithmetic_in(rival.shared) if rival else 0
-            if rival and rival.count == block.count:
-                in_twins += in_rival
-            elif rival and in_rival >= _RIVAL_SHARE * in_layers:
-                cause = f"{where} has unlike layers: one block repeats {block.count} times, and another {rival.count}."
-                raise ChakraError(cause, "Use `chakra dry-run` on the changed script.")
-        in_all = self._arithmetic_in(Counter(self.sequence[span.start : span.stop]))
-        if in_layers + in_twins < _LEAST_SHARE * in_all:
-            raise ChakraError(
-                f"{where} has unlike layers: the block that repeats {block.count} times holds only {in_layers} of its "
-                f"{in_all} matmuls, convolutions and attentions.",
-                _TRACE_MORE,
-            )
-        return block
-
-    def _unlike_layers(self, span: range, block: Repeat) -> int:
-        """Count the layers beside the block's, such as the dense ones in front of a mixture of experts."""
-        marks = [item for item in block.shared if "attention" in self._families[item]]
-        if not marks and self._arithmetic_in(block.shared) > 1:  # one matmul alone may be the head
-            marks = [item for item in block.shared if self._families[item]]
-        in_pass: Counter[Hashable] = Counter(self.sequence[span.start : span.stop])
-        further = min((in_pass[item] // block.shared[item] for item in marks), default=0) - block.count
-        return further if 0 < further < block.count else 0
-
-    def communicates(self, repeat: Repeat) -> bool:
-        return not self._communicates.isdisjoint(repeat.shared)
-
-    def repeats_in(self, section: Section, count: int) -> list[Repeat]:
-        span = section.span
-        if not section.is_pass:  # the optimizer, clipping and reductions go through the parameters
-            is_optimizer = section.kind == OPTIMIZER
-            return all_repeats(
-                self.sequence, span, lambda repeat: is_optimizer or not self._arithmetic_in(repeat.shared), count
-            )
-
-        def is_of_layers(repeat: Repeat) -> bool:
-            only_communicates = self.communicates(repeat) and not self._arithmetic_in(repeat.shared)
-            return only_communicates or self._is_a_layer(span, repeat)
-
-        repeats = all_repeats(self.sequence, span, is_of_layers, count)
-        if not any(self._is_a_layer(span, repeat) for repeat in repeats):
-            raise ChakraError(
-                f"A {section.kind} pass of rank {self.step.rank} does not show the {count} like layers of its first "
-                "forward pass, as when some are frozen or skipped.",
-                "Use `chakra dry-run` on the changed script.",
-            )
-        return repeats
-
-    def description(self) -> str:
-        block = next(iter(self.blocks.values()))
-        calls = [self.step.calls[index] for index in block.periods[len(block.periods) // 2]]
-        families = Counter(family for call in calls for family in call.arithmetic_families())
-        parts = [_counted(count, family) for family, count in sorted(families.items())]
-        if collectives := sum(len(call.comm_events()) for call in calls):
-            parts.append(_counted(collectives, "comm op"))
-        sites = self.step.info.sites
-        modules = [sites[event.site].module for event in events_of(calls) if event.site is not None]
-        numbered = Counter(match[1] for module in modules if (match := re.match(r"(.*?)[._]\d+(\.|$)", module)))
-        name = f" of {numbered.most_common(1)[0][0]}" if numbered else ""
-        return f"{name}, each with {', '.join(parts)} in forward"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def find_block(finders: Sequence[LayerFinder]) -> Block:
-    counts: dict[int, int] = {}
-    unlike: dict[int, int] = {}
-    for finder in finders:
-        unlike.update(finder.unlike)
-        for chunk, block in finder.blocks.items():
-            if counts.setdefault(chunk, block.count) != block.count:
-                raise ChakraError(
-                    f"Rank {finder.step.rank} has {block.count} layers where another has {counts[chunk]}.",
-                    "Use `chakra dry-run` on the changed script.",
-                )
-    return Block(
-        [counts[chunk] for chunk in sorted(counts)],
-        [unlike[chunk] for chunk in sorted(counts)],
-        finders[0].description(),
-    )
+class _Change(NamedTuple):
+    traced: int  # layers
+    wanted: int
 
 
 def layers_of_chunks(block: Block, layers: int) -> list[int]:
@@ -196,38 +41,44 @@ def layers_of_chunks(block: Block, layers: int) -> list[int]:
 def change_layers(finder: LayerFinder, wanted: list[int], retimer: Retimer, notes: Notes) -> None:
     """`wanted` has the new number of layers of each chunk."""
     step = finder.step
-    of_chunks = [(block.count, wanted[chunk]) for chunk, block in finder.blocks.items()]
-    of_rank = (sum(traced for traced, _ in of_chunks), sum(new for _, new in of_chunks))
+    of_chunks = {chunk: _Change(block.count, wanted[chunk]) for chunk, block in finder.blocks.items()}
+    of_rank = _Change(*map(sum, zip(*of_chunks.values(), strict=True)))
     times_of: dict[range, int] = {}
     of_layers: set[int] = set()
     for section in finder.sections:
         if section.kind == TRANSFER:
             continue
-        choices = [of_rank, *of_chunks]  # FSDP reduces one chunk's gradients at a time
-        if section.is_pass:
-            chunk = finder.chunk_of[section]
-            choices = [(finder.blocks[chunk].count, wanted[chunk])]
-        readings = [(finder.repeats_in(section, traced), new) for traced, new in dict.fromkeys(choices)]
-        repeats, new = max(readings, key=lambda reading: (any(map(finder.communicates, reading[0])), bool(reading[0])))
+        # Outside the passes, a run may be of all the rank's layers. FSDP reduces one chunk's at a time.
+        changes = [of_chunks[finder.chunk_of[section]]] if section.is_pass else [of_rank, *of_chunks.values()]
+        repeats, change = _likeliest_repeats(finder, section, changes)
         for repeat in repeats:
-            times = times_of_each_period(repeat, _typical_periods(finder, section, repeat), new)
+            times = times_of_each_period(repeat, _typical_periods(finder, section, repeat), change.wanted)
             times_of.update(zip(repeat.periods, times, strict=True))
             extent = repeat.extent(finder.sequence, section.span)
             of_layers.update(extent)
             if not times[0]:
-                _hand_on_waits(
-                    step.calls, extent, [period for period, runs in zip(repeat.periods, times, strict=True) if not runs]
-                )
+                removed = [period for period in repeat.periods if not times_of[period]]
+                _hand_on_waits(step.calls, extent, removed)
             if section.is_pass:
-                _allow_for_unlike_layers(step.calls, repeat, new, notes)
+                _allow_for_unlike_layers(step.calls, repeat, change.wanted, notes)
 
     order = [step.calls[index] for index in repeated_order(len(step.calls), times_of)]
-    first_backward = min(
-        (part.span.start for part in finder.sections if part.kind == BACKWARD), default=len(step.calls)
-    )
-    others = [call for index, call in enumerate(step.calls) if index >= first_backward and index not in of_layers]
-    AllParameters(step, order, of_rank, retimer, notes).resize(others)
+    backward_starts = [section.span.start for section in finder.sections if section.kind == BACKWARD]
+    after_forward = range(min(backward_starts, default=len(step.calls)), len(step.calls))
+    parameters = AllParameters(step, order, of_rank, retimer, notes)
+    resized = parameters.resize([step.calls[index] for index in after_forward if index not in of_layers])
+    changed = [*resized, *(step.calls[index] for index in of_layers)]
+    if not any(call.phase == OPTIMIZER for call in changed):
+        parameters.allow_for_an_unchanged_optimizer()
     step.calls = rearranged(step.calls, order)
+
+
+def _likeliest_repeats(finder: LayerFinder, section: Section, changes: list[_Change]) -> tuple[list[Repeat], _Change]:
+    """Take the first count at which the section's collectives repeat, or else the first at which anything does."""
+    readings = [(finder.repeats_in(section, change.traced), change) for change in dict.fromkeys(changes)]
+    with_collectives = [(repeats, change) for repeats, change in readings if any(map(finder.communicates, repeats))]
+    with_anything = [(repeats, change) for repeats, change in readings if repeats]
+    return (with_collectives or with_anything or readings)[0]
 
 
 def _hand_on_waits(calls: list[Call], layers: range, removed: list[range]) -> None:

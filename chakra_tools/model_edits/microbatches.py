@@ -10,7 +10,7 @@ from typing import NamedTuple
 from chakra_tools.errors import ChakraError
 from chakra_tools.model.kinds import STREAM_WAIT
 from chakra_tools.model.pipeline_schedule import Pass, passes_of
-from chakra_tools.model_edits.exchanges import without_exchanges
+from chakra_tools.model_edits.exchanges import without_launches
 from chakra_tools.model_edits.operands import Operand
 from chakra_tools.model_edits.parameters import ACCUMULATION, gradients_in, optimized_shapes
 from chakra_tools.model_edits.passes import BACKWARD, FORWARD, OTHER, TRANSFER, Schedule, Section, Stages
@@ -74,7 +74,7 @@ def change_microbatches(
     parts = _parts_of(step, stages, traced)
     transfers = None
     if comm_events := stages.transfers_of(step):
-        calls, host_ns = without_exchanges(step.calls, comm_events)
+        calls, host_ns = without_launches(step.calls, comm_events)
         transfers = StageTransfers(step, stages, traced, comm_events, host_ns / len(comm_events))
         parts = _with_calls_replaced(parts, calls)
         step.calls = calls
@@ -94,7 +94,7 @@ def change_microbatches(
     for one, model in zip(order, models, strict=True):
         of_pass = copies[position : position + len(parts.passes[model])]
         position += len(of_pass)
-        if first := first_on_stream(of_pass, accumulator.stream) if pending_waits else None:
+        if first := first_on_stream(of_pass, accumulator.stream):
             first.links += pending_waits
         copy_of = dict(zip(events_of(parts.passes[model]), events_of(of_pass), strict=True))
         pending_waits = tuple(

@@ -61,15 +61,23 @@ def with_operands(operator: Operator, inputs: list[Operand], outputs: list[Opera
     return _with_lists(operator, new_inputs, new_outputs)
 
 
-def new_operator(name: str, inputs: list[Operand], outputs: list[Operand], device: str) -> Operator:
-    """Describe an operator that an edit adds."""
+def new_operator(
+    name: str, inputs: list[Operand], outputs: list[Operand], device: str, flags: dict[int, bool] | None = None
+) -> Operator:
+    """Describe an operator that an edit adds. `flags` has further arguments by their place, after its tensors."""
 
     def lists_of(operands: list[Operand]) -> _Lists:
         values = [[item.storage, item.storage, 0, item.elements, item_size(item.type), device] for item in operands]
         return _Lists(values, [list(item.shape) for item in operands], [f"Tensor({item.type})" for item in operands])
 
     empty = Operator(1, name, parent=0, rf_id=0, fw_parent=0, seq_id=-1, inputs=b"", outputs=b"", signature=Signature())
-    return _with_lists(empty, lists_of(inputs), lists_of(outputs))
+    arguments = lists_of(inputs)
+    flags = flags or {}
+    for place in range(len(inputs), max(flags, default=0) + 1):
+        arguments.values.append(flags.get(place, "<None>"))
+        arguments.shapes.append([])
+        arguments.types.append("Bool" if place in flags else "None")
+    return _with_lists(empty, arguments, lists_of(outputs))
 
 
 def longest_list(operator: Operator) -> list[tuple[int, ...]]:

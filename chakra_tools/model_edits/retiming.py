@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import median
 
 import msgspec
@@ -107,6 +108,17 @@ class Retimer:
         add_doubt(kernel, kernel.work * (MODEL_ERROR if before.family == "matmul" else ERROR_WITHOUT_COST))
         _scale_costs(kernel, 1, after.bytes / before.bytes)
 
+    def model_attention(self, kernel: Event, operator: Event) -> None:
+        """Make it the fused float32 kernel of that operator, which has no measured time to start from."""
+        assert operator.operator
+        kernel.name = f"{operator.name.removeprefix('aten::')} (float32)"
+        kernel.kernel = Kernel("attention", "float32")
+        workload = _workload(kernel, operator.name, operator.operator)
+        assert workload
+        kernel.stretches = (Stretch(None, self._ns(workload)),)
+        kernel.flops = workload.flops
+        kernel.bytes = workload.bytes
+
     def streaming_ns(self, size: int) -> float:
         return self._ns(Workload("elementwise", "float32", flops=0, bytes=size))
 
@@ -129,15 +141,13 @@ class _Growth:
         before = operator_cost(event.name, event.operator)
         after = operator_cost(event.name, operator)
         if before and after and before.bytes:
-            return cls(
-                after.flops / before.flops if before.flops else after.bytes / before.bytes, after.bytes / before.bytes
-            )
-        old, new = ([item for side in operands_of(one) for item in side] for one in (event.operator, operator))
-        most = max(
-            (now.elements / was.elements for was, now in zip(old, new, strict=False) if was.elements),
-            key=_far_from_one,
-            default=1,
-        )
+            of_bytes = after.bytes / before.bytes
+            return cls(after.flops / before.flops if before.flops else of_bytes, of_bytes)
+
+        # With its cost unknown, it grows as the tensor that changes most.
+        pairs = zip(chain(*operands_of(event.operator)), chain(*operands_of(operator)), strict=False)
+        ratios = [now.elements / was.elements for was, now in pairs if was.elements]
+        most = max(ratios, key=_far_from_one, default=1)
         return cls(most, most)
 
 
@@ -217,7 +227,6 @@ class Elementwise:
     """Makes the casts and additions that an edit adds. They cost the host what the step's own small operators do."""
 
     def __init__(self, step: RankStep, retimer: Retimer) -> None:
-        self._step = step
         self._retimer = retimer
         host_times = []
         queue_lags = []
@@ -227,9 +236,8 @@ class Elementwise:
         for call in step.calls:
             if not call.head.name.startswith("aten::") or call.arithmetic_families():
                 continue
-            own_ns = sum(
-                ns for event in call.events if event.on_host for owner, ns in event.stretches if owner in call.events
-            )
+            stretches = [stretch for event in call.events if event.on_host for stretch in event.stretches]
+            own_ns = sum(stretch.ns for stretch in stretches if stretch.owner in call.events)
             kernels = [event for event in call.events if event.computes]
             if len(kernels) == 1:
                 host_times.append(own_ns)
