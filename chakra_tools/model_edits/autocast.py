@@ -45,7 +45,7 @@ class _Autocast(Caster):
         self._is_narrow: dict[int, bool] = {}  # by key
         self._input_was_cast: dict[object, bool] = {}  # by the weight that it met in forward
         self._exchanged: list[int] = []  # the sizes of narrow tensors whose collectives' results are yet to be seen
-        self._scattered: set[int] = set()  # the sizes of the narrow results of forward's reduce-scatters
+        self._scattered: list[bool] = []  # for each of forward's reduce-scatters: whether it was narrow
         self._fused_user: dict[int, Call] = {}  # by key: the compiled kernel that had it last
         self._has_opaque_kernels = step.has_opaque_kernels()
         self._gradients: set[int] = set()  # storages
@@ -90,7 +90,11 @@ class _Autocast(Caster):
         """What a pipeline's stages send each other stays, since both ends must agree."""
         kinds = {event.exchange.comm.kind for event in call.comm_events() if event.exchange}
         narrow = {key_of(operand): operand.storage for operand in inputs if self._narrow(operand)}
-        if inputs and not narrow and "all_gather" in kinds and self._mirrors_a_narrow_scatter(inputs[-1]):
+        if "reduce_scatter" in kinds and call.phase != "backward":
+            self._scattered.append(bool(narrow))
+        # Sequence parallelism gathers the gradient of what forward scattered, in that type.
+        mirrors_a_scatter = "all_gather" in kinds and bool(inputs) and inputs[-1].storage in self._gradients
+        if mirrors_a_scatter and self._scattered and self._scattered.pop() and not narrow:
             self._cast_before(call, inputs[-1], inputs[-1].as_dtype("bfloat16"))
             narrow = {key_of(inputs[-1]): self._copies[key_of(inputs[-1])]}
         if narrow and kinds.isdisjoint(TRANSFER_KINDS):
@@ -104,15 +108,9 @@ class _Autocast(Caster):
                 sizes = {"all_gather": elements * members, "reduce_scatter": elements // members}
                 self._exchanged.append(sizes.get(event.exchange.comm.kind, elements))
                 self._retimer.resize_exchange(event, 0.5)
-            if "reduce_scatter" in kinds and call.phase != "backward":
-                self._scattered.add(self._exchanged[-1])
             self._is_narrow.update((key_of(operand), True) for operand in results)
             self._rewrite(call, narrow | {key_of(item): item.storage for item in results}, {}, makes_narrow=True)
         self._calls.append(call)
-
-    def _mirrors_a_narrow_scatter(self, operand: Operand) -> bool:
-        """Sequence parallelism gathers the gradient of what forward scattered, in that type."""
-        return operand.storage in self._gradients and operand.elements in self._scattered
 
     def _change_arithmetic(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> None:
         if "attention" in call.arithmetic_families():  # its statistics stay in float32
