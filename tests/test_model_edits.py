@@ -159,6 +159,16 @@ def test_further_microbatches_add_to_the_gradients_and_the_optimizer_steps_once(
     assert result.step_us == pytest.approx(3 * (4 * LAYER + OUTSIDE) - 8 * UPDATE + sum(sums), abs=40)
 
 
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_the_microbatches_of_inference_stay_one_step_when_written(trace, is_marked):
+    trace.op("aten::mm", 10, 5, tensor(64, 64), tensor(64, 64, storage=3)).launch("sgemm", 11, 14, MM)
+    if is_marked:
+        trace.op("ProfilerStep#1", 0, 30)
+    result = loaded(trace).replay(WhatIf(microbatches=3))
+    assert result.step_us == pytest.approx(3 * MM, abs=20)
+    assert flops_of(written(result, trace.folder)) == 3 * 2 * 64**3
+
+
 def test_bfloat16_casts_both_operands_and_multiplies_faster(tmp_path):
     result = mlp(tmp_path).replay(WhatIf(dtype="bfloat16"))
     graph = written(result, tmp_path)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from chakra_tools.errors import ChakraError
 from chakra_tools.model.kinds import STREAM_WAIT
 from chakra_tools.model.pipeline_schedule import Pass, passes_of
+from chakra_tools.model.record_names import STEP_PREFIX
 from chakra_tools.model_edits.exchanges import without_launches
 from chakra_tools.model_edits.operands import Operand
 from chakra_tools.model_edits.parameters import ACCUMULATION, gradients_in, optimized_shapes
@@ -160,7 +161,7 @@ def _parts_of(step: RankStep, stages: Stages, schedule: Schedule) -> _Parts:
         around = set(calls[section.span.start].head.ancestors())
         next_start = spans[number + 1].start if number + 1 < len(spans) else end
         for index in reversed(range(spans[number - 1].start + 1 if number else 0, start)):
-            if calls[index].arithmetic_families():
+            if calls[index].arithmetic_families() or calls[index].head.name.startswith(STEP_PREFIX):
                 break
             if calls[index].head in around and last_inside[calls[index].head] < next_start:
                 start = index
