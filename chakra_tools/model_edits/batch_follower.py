@@ -74,6 +74,7 @@ class BatchFollower:
                 self._folded.add(math.prod(sides))
 
     def follow(self, call: Call) -> dict[Event, Resized]:
+        phase = "forward" if call.head.name == "aten::linear" else call.phase  # in backward it is recomputation
         resized = {}
         results: dict[int, bool] = {}
         for event in call.events:
@@ -81,9 +82,9 @@ class BatchFollower:
                 continue
             inputs, outputs = operands_of(event.operator)
             self._guessed = False
-            input_axes = [self._axis_of_input(event.name, operand, inputs, call.phase) for operand in inputs]
-            self._align_product(event.name, inputs, input_axes, call.phase)
-            output_axes = [self._axis_of_output(event.name, item, inputs, input_axes, call.phase) for item in outputs]
+            input_axes = [self._axis_of_input(event.name, operand, inputs, phase) for operand in inputs]
+            self._align_product(event.name, inputs, input_axes, phase)
+            output_axes = [self._axis_of_output(event.name, item, inputs, input_axes, phase) for item in outputs]
             self._remember(inputs, input_axes, outputs, output_axes)
             if event is call.head:
                 results = {operand.storage: self._carries[operand.storage] for operand in outputs if operand.storage}
