@@ -8,7 +8,7 @@ from helpers import Trace, chakra, chakra_json, generated, keys, loaded, read_jo
 
 from chakra_tools import ChakraError, WhatIf, check_job, convert_job, load
 from chakra_tools.formats.reader import stored_lists
-from chakra_tools.model_edits.repeats import best_repeat
+from chakra_tools.model_edits.repeats import Repeat, best_repeat
 from sample_traces.generator.training import Job
 
 WIDTH = 2048
@@ -272,6 +272,13 @@ def test_an_edit_gives_the_generators_run_of_the_changed_job(tmp_path, traced, e
         for graph in (written(result, tmp_path), read_job(truth)[0])
     ]
     assert kinds[0] == kinds[1]
+
+
+def test_an_embedding_and_a_head_of_one_shape_are_no_part_of_two_layers():
+    parameters = "E" + "qkvoabc" * 2 + "E"
+    layers = best_repeat(parameters, range(16), lambda repeat: repeat.keeps_its_order(parameters), count=2)
+    assert sorted(layers.shared) == sorted("qkvoabc")
+    assert not Repeat((0, 8), Counter("Eqkvoabc")).keeps_its_order(parameters)
 
 
 def test_scale_and_sweep_take_the_same_edits(tmp_path):

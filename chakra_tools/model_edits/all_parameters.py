@@ -67,7 +67,9 @@ class AllParameters:
 
     def _new_order(self, shapes: list[Shape]) -> list[int]:
         times_of: dict[range, int] = {}
-        for repeat in all_repeats(shapes, range(len(shapes)), lambda _: True, self._traced):
+        for repeat in all_repeats(
+            shapes, range(len(shapes)), lambda repeat: repeat.keeps_its_order(shapes), self._traced
+        ):
             all_periods = list(range(len(repeat.periods)))
             times_of.update(zip(repeat.periods, times_of_each_period(repeat, all_periods, self._wanted), strict=True))
         return repeated_order(len(shapes), times_of)

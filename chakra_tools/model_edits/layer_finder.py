@@ -119,10 +119,14 @@ class LayerFinder:
 
     def repeats_in(self, section: Section, count: int) -> list[Repeat]:
         span = section.span
-        if section.kind == OPTIMIZER:
-            return all_repeats(self.sequence, span, lambda _: True, count)
-        if not section.is_pass:  # clipping and reductions go through the parameters too
-            return all_repeats(self.sequence, span, lambda repeat: not self._arithmetic_in(repeat.shared), count)
+
+        def is_of_parameters(repeat: Repeat) -> bool:
+            """Clipping and reductions go through the parameters as the optimizer does, but multiply no matrices."""
+            may_be = section.kind == OPTIMIZER or not self._arithmetic_in(repeat.shared)
+            return may_be and (self.communicates(repeat) or repeat.keeps_its_order(self.sequence))
+
+        if not section.is_pass:
+            return all_repeats(self.sequence, span, is_of_parameters, count)
 
         def is_of_layers(repeat: Repeat) -> bool:
             only_communicates = self.communicates(repeat) and not self._arithmetic_in(repeat.shared)

@@ -120,4 +120,6 @@ def storages_of_weights(calls: list[Call]) -> set[int]:
 
 def weight_among(name: str, inputs: list[Operand]) -> Operand | None:
     """Return the operand that is a weight, when forward calls the operator."""
+    if name == "aten::matmul":  # between two stacks of matrices, both are activations
+        return inputs[1] if len(inputs) > 1 and len(inputs[1].shape) == 2 else None
     return next((operand for operand in inputs if operand.argument == _WEIGHT_ARGUMENT.get(name)), None)

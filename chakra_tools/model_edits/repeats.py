@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import reduce
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice, pairwise, takewhile
 from operator import and_
 from typing import NamedTuple
 
@@ -34,6 +34,18 @@ class Repeat(NamedTuple):
         """The items that it explains, less those within its periods that it does not."""
         unexplained = self.anchors[-1] - self.anchors[0] - (self.count - 1) * self.shared.total()
         return self.count * self.shared.total() - unexplained
+
+    def keeps_its_order(self, sequence: Sequence[Hashable]) -> bool:
+        """Two halves can hold the same items without repeating: [embedding, layer] and [layer, head] do."""
+        if self.count > 2:
+            return True
+        first, second = self.anchors
+        pairs_ahead = zip(sequence[first:second], sequence[second:], strict=False)
+        pairs_behind = zip(reversed(sequence[:first]), reversed(sequence[first:second]), strict=False)
+        matches = [
+            len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) for pairs in (pairs_ahead, pairs_behind)
+        ]
+        return sum(matches) >= _LEAST_SHARED * (second - first)
 
     def extent(self, sequence: Sequence[Hashable], within: range) -> range:
         """Its periods hold one repeat too few. The parts of that one lie just before and after them."""
