@@ -8,7 +8,7 @@ from chakra_tools.hardware.profiler import IDLE_OPERATORS
 from chakra_tools.model_edits.operands import Operand, longest_list, operands_of, with_lists_reordered, with_operands
 from chakra_tools.model_edits.parameters import gradients_in, layout_free, optimized_shapes, weight_among
 from chakra_tools.model_edits.repeats import all_repeats, repeated_order, times_of_each_period
-from chakra_tools.model_edits.retiming import ERROR_WITHOUT_COST, Retimer, scale_work
+from chakra_tools.model_edits.retiming import ERROR_WITHOUT_COST, Retimer, may_scale, scale_work
 from chakra_tools.model_edits.step import Call, RankStep, events_of
 from chakra_tools.notes import Notes
 
@@ -47,8 +47,9 @@ class AllParameters:
                 continue
             shapes = longest_list(call.head.operator) if call.head.operator else []
             if len(shapes) >= self._traced and not call.comm_events():
-                if len(self._new_order(shapes)) != len(shapes):
-                    self._resize_lists(call, shapes)
+                order = self._new_order(shapes)
+                if len(order) != len(shapes):
+                    self._resize_lists(call, shapes, order)
                     resized.append(call)
             elif call.head.name not in IDLE_OPERATORS and self._takes_a_flat_buffer(call):
                 self._resize_flat(call)
@@ -60,8 +61,7 @@ class AllParameters:
         if len(calls) < 2 or self._traced == self._wanted:  # its record alone does no work
             return
         for event in events_of(calls):
-            event.may_grow += event.time * max(0.0, self._growth - 1)
-            event.may_shrink += event.time * max(0.0, 1 - self._growth)
+            may_scale(event, self._growth)
         text = "the optimizer's work shows no layers, so it stays; the range allows that it follows the parameters"
         self._notes.say("warning", "optimizer_unchanged", text)
 
@@ -74,8 +74,7 @@ class AllParameters:
             times_of.update(zip(repeat.periods, times_of_each_period(repeat, all_periods, self._wanted), strict=True))
         return repeated_order(len(shapes), times_of)
 
-    def _resize_lists(self, call: Call, shapes: list[Shape]) -> None:
-        order = self._new_order(shapes)
+    def _resize_lists(self, call: Call, shapes: list[Shape], order: list[int]) -> None:
         growth = _elements([shapes[index] for index in order]) / max(1, _elements(shapes))
         host_growth = growth if self._step.computes_on_host else len(order) / len(shapes)
         for event in call.events:
@@ -89,7 +88,7 @@ class AllParameters:
 
     def _takes_a_flat_buffer(self, call: Call) -> bool:
         """A fused optimizer's kernel counts too, where the trace does not show its list."""
-        inputs = operands_of(call.head.operator)[0] if call.head.operator else []
+        inputs = operands_of(call.head.operator)[0]
         if any(map(self._is_flat, inputs)):
             return True
         shows_nothing = not any(operand.shape for operand in inputs)

@@ -8,9 +8,9 @@ from chakra_tools.kernels.families import dtype_named
 from chakra_tools.kernels.flops import count_flops
 from chakra_tools.kernels.tensors import inputs_of
 from chakra_tools.model.kinds import TRANSFER_KINDS
-from chakra_tools.model_edits.casts import CAST, Caster, dtype_of, key_of, tensors_of
+from chakra_tools.model_edits.casts import CAST, Caster, dtype_of, key_of
 from chakra_tools.model_edits.fused_attention import fuse_attention
-from chakra_tools.model_edits.operands import Operand, with_operands
+from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
 from chakra_tools.model_edits.parameters import (
     layout_free,
     parameter_shapes,
@@ -52,7 +52,9 @@ class _Autocast(Caster):
         self._group_sizes = {group.name: group.size for group in step.info.groups}
 
     def _change(self, call: Call) -> None:
-        inputs, outputs = ([operand for operand in side if _is_float32(operand)] for side in tensors_of(call.head))
+        inputs, outputs = (
+            [operand for operand in side if _is_float32(operand)] for side in operands_of(call.head.operator)
+        )
         if call.head.operator and not call.head.operator.id:
             outputs = _likely_results(call, inputs)
         is_of_gradients = "backward" in call.head.name or any(item.storage in self._gradients for item in inputs)
@@ -100,7 +102,9 @@ class _Autocast(Caster):
         if narrow and kinds.isdisjoint(TRANSFER_KINDS):
             elements = inputs[-1].elements
             results = [
-                operand for operand in (*inputs[:-1], *tensors_of(call.head)[1]) if key_of(operand) not in narrow
+                operand
+                for operand in (*inputs[:-1], *operands_of(call.head.operator)[1])
+                if key_of(operand) not in narrow
             ]
             for event in call.comm_events():
                 assert event.exchange
@@ -116,7 +120,9 @@ class _Autocast(Caster):
         if "attention" in call.arithmetic_families():  # its statistics stay in float32
             inputs = [operand for operand in inputs if len(operand.shape) == 4 and operand.shape[-1] > 1]
             outputs = [operand for operand in outputs if len(operand.shape) in (1, 4) and operand.shape[-1] > 1]
-        weights = [weight for event in call.events if (weight := weight_among(event.name, tensors_of(event)[0]))]
+        weights = [
+            weight for event in call.events if (weight := weight_among(event.name, operands_of(event.operator)[0]))
+        ]
         narrow_storages = {}
         cast = []
         for operand in inputs:
@@ -163,7 +169,7 @@ class _Autocast(Caster):
 
     def _change_other(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> None:
         name = call.head.name
-        for operand in tensors_of(call.head)[0]:
+        for operand in operands_of(call.head.operator)[0]:
             if "complex" in operand.type.lower() and self._is_narrow.get(operand.storage):  # it has no 16-bit type
                 pairs = operand._replace(shape=(*operand.shape, 2))
                 self._cast_before(call, pairs.as_dtype("bfloat16"), pairs.as_dtype("float32"))
@@ -200,7 +206,7 @@ class _Autocast(Caster):
         results = [output for output in outputs if output.storage not in read_keys]
         self._forget(results)
         self._is_narrow.update(
-            (item.storage, False) for item in tensors_of(call.head)[1] if "complex" in item.type.lower()
+            (item.storage, False) for item in operands_of(call.head.operator)[1] if "complex" in item.type.lower()
         )
         for output in results:
             is_narrow = makes_narrow and not (output.argument and "batch_norm" in name)
@@ -222,7 +228,7 @@ class _Autocast(Caster):
         self, call: Call, narrow: dict[int, int], wide: dict[int, int], makes_narrow: bool, is_arithmetic: bool = False
     ) -> None:
         """`narrow` and `wide` give, by key, the storage that a tensor now has. Inner ones follow the result."""
-        outer_keys = {key_of(operand) for side in tensors_of(call.head) for operand in side}
+        outer_keys = {key_of(operand) for side in operands_of(call.head.operator) for operand in side}
 
         def rewritten(operand: Operand) -> Operand:
             key = key_of(operand)
@@ -237,7 +243,7 @@ class _Autocast(Caster):
         operators = {}
         for event in call.events:
             if event.operator:
-                inputs, outputs = tensors_of(event)
+                inputs, outputs = operands_of(event.operator)
                 operators[event] = with_operands(
                     event.operator, list(map(rewritten, inputs)), list(map(rewritten, outputs))
                 )

@@ -13,7 +13,7 @@ from chakra_tools.model_edits.parameters import (
     layout_free,
     parameter_shapes,
 )
-from chakra_tools.model_edits.retiming import Retimer, operator_with_the_cost
+from chakra_tools.model_edits.retiming import Retimer, may_scale, operator_with_the_cost
 from chakra_tools.model_edits.step import Call, Event, RankStep, events_of
 from chakra_tools.notes import Notes
 
@@ -76,8 +76,7 @@ def _allow_for_unfollowed(
             if (event.computes or event.exchange) and shapes and max(shapes, key=math.prod) not in parameters | {()}:
                 unfollowed.append(event)
     for event in unfollowed:
-        event.may_grow += event.time * max(0.0, factor - 1)
-        event.may_shrink += event.time * max(0.0, 1 - factor)
+        may_scale(event, factor)
     device_ns = sum(event.time for event in events_of(calls) if not event.on_host)
     if sum(event.time for event in unfollowed) > _WORTH_A_NOTE * device_ns:
         text = "kernels on tensors in which no batch was found, which stay as they are; the range allows that they grow"

@@ -55,7 +55,7 @@ class BatchFollower:
         self._guessed = False
         self._carries.update(dict.fromkeys(storages_of_weights(step.calls), False))
         for event in events_of(call for call in calls if call.phase == "forward"):
-            inputs, outputs = operands_of(event.operator) if event.operator else ([], [])
+            inputs, outputs = operands_of(event.operator)
             weight = weight_among(event.name, inputs)
             if event.name in _PRODUCTS:
                 self._activations.update(

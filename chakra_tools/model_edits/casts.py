@@ -9,7 +9,7 @@ from itertools import count
 from chakra_tools.kernels.attention_backends import attention_named, default_order
 from chakra_tools.kernels.catalogue import arithmetic_of
 from chakra_tools.model.kinds import LAUNCH, STALL, STREAM_WAIT
-from chakra_tools.model_edits.operands import Operand, operands_of
+from chakra_tools.model_edits.operands import Operand
 from chakra_tools.model_edits.parameters import (
     calls_on_activations,
 )
@@ -44,10 +44,6 @@ def dtype_of(kernel: Event) -> str | None:
 def key_of(operand: Operand) -> int:
     """Where a trace has no storages, a tensor is taken for the last one of its size."""
     return operand.storage or -operand.elements
-
-
-def tensors_of(event: Event) -> tuple[list[Operand], list[Operand]]:
-    return operands_of(event.operator) if event.operator else ([], [])
 
 
 class Caster:

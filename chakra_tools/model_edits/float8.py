@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from chakra_tools.model_edits.casts import CAST, Caster, dtype_of, key_of, tensors_of
-from chakra_tools.model_edits.operands import Operand, with_operands
+from chakra_tools.model_edits.casts import CAST, Caster, dtype_of, key_of
+from chakra_tools.model_edits.operands import Operand, operands_of, with_operands
 from chakra_tools.model_edits.retiming import Retimer
 from chakra_tools.model_edits.step import Call, RankStep
 from chakra_tools.notes import Notes
@@ -27,7 +27,7 @@ class _Float8(Caster):
         self._vocabulary = _side_of_the_head(step.calls)
 
     def _change(self, call: Call) -> None:
-        outputs = tensors_of(call.head)[1]
+        outputs = operands_of(call.head.operator)[1]
         factors = _factors_of(call)
         sides = {side for factor in factors for side in factor.shape[-2:]}
         fits = bool(sides) and self._vocabulary not in sides and not any(side % _FLOAT8_MULTIPLE for side in sides)
@@ -55,7 +55,7 @@ class _Float8(Caster):
         operators = {}
         for event in call.events:
             if event.operator:
-                inputs, outputs = tensors_of(event)
+                inputs, outputs = operands_of(event.operator)
                 inputs = [
                     item.as_dtype("float8")._replace(storage=storages[key_of(item)])
                     if key_of(item) in storages
@@ -70,7 +70,7 @@ def _factors_of(call: Call) -> list[Operand]:
     products = [event for event in call.events if event.name in ("aten::mm", "aten::addmm", "aten::_grouped_mm")]
     if len(products) != 1:
         return []
-    matrices = [operand for operand in tensors_of(products[0])[0] if len(operand.shape) > 1]
+    matrices = [operand for operand in operands_of(products[0].operator)[0] if len(operand.shape) > 1]
     return matrices[-2:] if len(matrices) > 1 else []
 
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from chakra_tools.kernels.attention import SCHEMAS
 from chakra_tools.model.kinds import LAUNCH
-from chakra_tools.model_edits.casts import tensors_of
 from chakra_tools.model_edits.exchanges import without_launches
-from chakra_tools.model_edits.operands import Operand, new_operator
+from chakra_tools.model_edits.operands import Operand, new_operator, operands_of
 from chakra_tools.model_edits.retiming import Elementwise, Retimer
 from chakra_tools.model_edits.step import Call, RankStep, events_of
 from chakra_tools.notes import Notes
@@ -45,7 +44,7 @@ def fuse_attention(step: RankStep, retimer: Retimer, notes: Notes) -> None:
 
     scores = {tensor.elements for event in softmaxes for tensor in event.tensors()}
     for kernel in events_of(step.calls):
-        inputs = tensors_of(kernel.parent)[0] if kernel.computes and kernel.parent else []
+        inputs = operands_of(kernel.parent.operator)[0] if kernel.computes and kernel.parent else []
         if any(operand.elements in scores for operand in inputs):
             kernel.may_shrink = kernel.work
     text = (
@@ -69,7 +68,7 @@ class _Fuser:
         """Return whether each attention could be followed, in forward and in backward."""
         for index, call in enumerate(self._calls):
             for event in call.events:
-                inputs, outputs = tensors_of(event)
+                inputs, outputs = operands_of(event.operator)
                 if event.name == _SOFTMAX and not (outputs and self._find_forward(index, outputs[0])):
                     return False
                 is_backward = event.name == "aten::_softmax_backward_data" and len(inputs) > 1
@@ -191,10 +190,10 @@ class _Fuser:
         return range(place + 1, min(len(self._calls), place + _REACH))
 
     def _inputs(self, place: int) -> list[Operand]:
-        return [operand for operand in tensors_of(self._calls[place].head)[0] if operand.shape]
+        return [operand for operand in operands_of(self._calls[place].head.operator)[0] if operand.shape]
 
     def _outputs(self, place: int) -> list[Operand]:
-        return tensors_of(self._calls[place].head)[1]
+        return operands_of(self._calls[place].head.operator)[1]
 
     def _launches(self, place: int) -> bool:
         return any(event.computes for event in self._calls[place].events)

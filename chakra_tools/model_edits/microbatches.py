@@ -90,7 +90,7 @@ def change_microbatches(
     accumulator = _Accumulator(step, retimer)
     calls = copies[: len(parts.before)]
     position = len(calls)
-    final_waits = _final_waits(parts, main_stream(step.calls)) if traced.microbatches == 1 and stages.count == 1 else []
+    final_waits = _final_waits(parts, accumulator.stream) if traced.microbatches == 1 and stages.count == 1 else []
     pending_waits: tuple[Link, ...] = ()
     for one, model in zip(order, models, strict=True):
         of_pass = copies[position : position + len(parts.passes[model])]

@@ -37,7 +37,7 @@ class Operand(NamedTuple):
 Rewrite = Callable[[Operand], Operand]
 
 
-def operands_of(operator: Operator) -> tuple[list[Operand], list[Operand]]:
+def operands_of(operator: Operator | None) -> tuple[list[Operand], list[Operand]]:
     """Return its input tensors and its output tensors."""
     inputs: list[Operand] = []
     outputs: list[Operand] = []
@@ -49,7 +49,8 @@ def operands_of(operator: Operator) -> tuple[list[Operand], list[Operand]]:
 
         return collect
 
-    _rewrite_both(operator, collect_into(inputs), collect_into(outputs))
+    if operator is not None:
+        _rewrite_both(operator, collect_into(inputs), collect_into(outputs))
     return inputs, outputs
 
 

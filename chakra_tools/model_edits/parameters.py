@@ -40,7 +40,7 @@ def gradients_in(calls: Sequence[Call]) -> dict[int, Operand | None]:
 
 
 def _first_input(call: Call) -> Operand | None:
-    inputs = operands_of(call.head.operator)[0] if call.head.operator else []
+    inputs = operands_of(call.head.operator)[0]
     return inputs[0] if inputs else None
 
 
@@ -91,7 +91,7 @@ def parameter_shapes(calls: list[Call]) -> set[tuple[int, ...]]:
     shapes = {gradient.shape for gradient in gradients_in(calls).values() if gradient}
     for call in calls:
         for event in call.events if call.phase in ("forward", "optimizer") else ():
-            inputs = operands_of(event.operator)[0] if event.operator else []
+            inputs = operands_of(event.operator)[0]
             if call.phase == "optimizer":
                 shapes.update(operand.shape for operand in inputs)
             elif weight := weight_among(event.name, inputs):
@@ -105,7 +105,7 @@ def storages_of_weights(calls: list[Call]) -> set[int]:
     cast_from: dict[int, int] = {}  # by the storage of each tensor that the step has made: that of its source, or 0
     for call in calls:
         for event in call.events:
-            inputs, outputs = operands_of(event.operator) if event.operator else ([], [])
+            inputs, outputs = operands_of(event.operator)
             read = {operand.storage for operand in inputs}
             if call.phase == "optimizer":
                 weights |= read - cast_from.keys()

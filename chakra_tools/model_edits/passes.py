@@ -50,14 +50,8 @@ class Stages:
 
     def _require_all_peers(self, steps: Sequence[RankStep]) -> None:
         for step in steps:
-            for event in events_of(step.calls):
-                comm = event.exchange.comm if event.exchange else None
-                if (
-                    comm
-                    and comm.kind in TRANSFER_KINDS
-                    and not comm.is_from_all_to_all
-                    and comm.peer not in self.of_rank
-                ):
+            for peer in _peers_of_transfers(step).values():
+                if peer not in self.of_rank:
                     raise ChakraError(
                         f"Rank {step.rank} exchanges data with a rank that was not traced, so its pipeline is unknown.",
                         "Convert the traces of all ranks together.",
@@ -67,13 +61,8 @@ class Stages:
         """Return the sends and receives between stages. Those of context parallelism stay within one."""
         if self.count == 1:
             return []
-        transfers = []
-        for event in events_of(step.calls):
-            comm = event.exchange.comm if event.exchange else None
-            is_transfer = comm and comm.kind in TRANSFER_KINDS and not comm.is_from_all_to_all
-            if comm and is_transfer and self.of_rank.get(comm.peer) != self.of_rank[step.rank]:
-                transfers.append(event)
-        return transfers
+        stage = self.of_rank[step.rank]
+        return [event for event, peer in _peers_of_transfers(step).items() if self.of_rank.get(peer) != stage]
 
     def sections_of(self, step: RankStep) -> list[Section]:
         """A pipeline's stage runs several forward passes in a row, with a transfer after each."""
@@ -137,6 +126,16 @@ class Stages:
                 "Only GPipe, 1F1B and interleaved 1F1B can be edited. Use `chakra dry-run` on the changed script.",
             )
         return passes
+
+
+def _peers_of_transfers(step: RankStep) -> dict[Event, int]:
+    """Return the peer of each send and receive that the program itself calls."""
+    peers = {}
+    for event in events_of(step.calls):
+        comm = event.exchange.comm if event.exchange else None
+        if comm and comm.kind in TRANSFER_KINDS and not comm.is_from_all_to_all:
+            peers[event] = comm.peer
+    return peers
 
 
 def _is_of_a_pass(call: Call) -> bool:

@@ -216,6 +216,12 @@ def add_doubt(event: Event, time_ns: float) -> None:
     event.may_grow += time_ns
 
 
+def may_scale(event: Event, factor: float) -> None:
+    """Leave its time as it is, and let the range allow that it takes `factor` times as long."""
+    event.may_grow += event.time * max(0.0, factor - 1)
+    event.may_shrink += event.time * max(0.0, 1 - factor)
+
+
 def _scale_costs(kernel: Event, work: float, size: float) -> None:
     if kernel.flops and kernel.flops > UNKNOWN_COST:
         kernel.flops = max(UNKNOWN_COST + 1, round(kernel.flops * work))

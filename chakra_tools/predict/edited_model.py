@@ -45,6 +45,8 @@ class Start(NamedTuple):
         return bool(self.other_timings)
 
     def rest_of(self, what_if: WhatIf) -> WhatIf:
+        if not self.done:  # a new WhatIf would read its GPU and cluster files again
+            return what_if
         return replace(what_if, **self.done)  # type: ignore[arg-type]
 
     def apply(self, what_if: WhatIf, notes: Notes, hardware: TargetHardware | None) -> Changed:
