@@ -1,6 +1,7 @@
 """Run a script with profile_memory from its first line, and write its recorded step's peak: FOLDER SCRIPT ARG..."""
 
 import contextlib
+import gc
 import json
 import os
 import runpy
@@ -23,14 +24,26 @@ def end_step():
 chakra_tools.capture = lambda *_, **__: contextlib.nullcontext(SimpleNamespace(step=end_step))
 with torch.profiler.profile(profile_memory=True) as profile:
     runpy.run_path(sys.argv[0], run_name="__main__")
+    gc.collect()  # so that the profile has the frees of the model and the optimizer
 path = folder / f"peak.{os.environ['RANK']}"
 profile.export_chrome_trace(str(path))
 events = json.loads(path.read_text())["traceEvents"]
 *_, start, end = sorted(event["ts"] for event in events if event["name"] == "step ends")
-# The profiler misses the frees on Gloo's threads, so its own total drifts up. An address that is used again was freed.
-held, peak = {}, 0
+
+# The profiler misses a free on one of Gloo's threads, and a race decides which thread frees a collective's buffer.
+# Such a block would seem to be held for good, so only the blocks with both ends on record count.
+held, changes = {}, []
 for event in sorted((event for event in events if event["name"] == "[memory]"), key=lambda event: event["ts"]):
-    held[event["args"]["Addr"]] = max(0, event["args"]["Bytes"])
-    if start < event["ts"] < end and event["args"]["Bytes"] > 0:
-        peak = max(peak, sum(held.values()))
+    address, size = event["args"]["Addr"], event["args"]["Bytes"]
+    if size > 0:
+        held[address] = event["ts"], size
+    elif address in held:
+        made_at, size = held.pop(address)
+        changes += [(made_at, size), (event["ts"], -size)]
+
+total, peak = 0, 0
+for time, size in sorted(changes):
+    total += size
+    if start < time < end:
+        peak = max(peak, total)
 path.write_text(str(peak))
