@@ -4,11 +4,18 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from helpers import Trace, chakra, chakra_json, generated, keys, loaded, read_job, said, tensor
+from helpers import SAMPLES, Trace, chakra, chakra_json, generated, keys, loaded, read_job, said, tensor
 
 from chakra_tools import ChakraError, WhatIf, check_job, convert_job, load
 from chakra_tools.formats.reader import stored_lists
+from chakra_tools.model.kinds import KERNEL, STREAM_WAIT
+from chakra_tools.model_edits.building import build_run
+from chakra_tools.model_edits.reading import read_steps
+from chakra_tools.model_edits.rearranging import rearranged
 from chakra_tools.model_edits.repeats import Repeat, best_repeat
+from chakra_tools.model_edits.step import Call, Event, Link
+from chakra_tools.notes import Notes
+from chakra_tools.replay.run import baseline_of
 from sample_traces.generator.training import Job
 
 WIDTH = 2048
@@ -169,6 +176,30 @@ def test_the_microbatches_of_inference_stay_one_step_when_written(trace, is_mark
     assert flops_of(written(result, trace.folder)) == 3 * 2 * 64**3
 
 
+def stalled(trace, stall):
+    """The host waits for a small kernel that starts late, and then launches a matmul."""
+    trace.op("aten::fill_", 10, 5, tensor(64)).launch("fill_kernel", 11, 14 + stall, 5)
+    trace.call("cudaDeviceSynchronize", 16, stall + 5)
+    at = stall + 30
+    trace.op("aten::mm", at, 5, tensor(64, 64), tensor(64, 64, storage=3)).launch("sgemm", at + 1, at + 4, MM)
+    return loaded(trace.op("ProfilerStep#1", 0, at + 10))
+
+
+def test_a_first_stall_that_the_step_before_does_not_explain_stays_once(trace):
+    result = stalled(trace, 50 * MM).replay(WhatIf(microbatches=3))
+    assert result.step_us == pytest.approx(50 * MM + 2 * MM, abs=100)  # the last matmul runs beside the next stall
+    assert result.step_range_us[0] == pytest.approx(3 * MM, abs=100)
+    assert "stall_stays_once" in keys(result.notes)
+
+
+def test_a_first_stall_that_is_the_step_before_at_work_shrinks_with_it(trace):
+    operands = tensor(4096, WIDTH), tensor(WIDTH, WIDTH, storage=3)
+    trace.op("aten::mm", 10, 5, *operands).launch("sgemm", 11, MM - 50, MM).op("ProfilerStep#1", 0, 30)
+    result = loaded(trace).replay(WhatIf(batch=(4096, 1024)))
+    assert result.step_us == pytest.approx(MM / 4, rel=0.2)
+    assert "stall_stays_once" not in keys(result.notes)
+
+
 def test_bfloat16_casts_both_operands_and_multiplies_faster(tmp_path):
     result = mlp(tmp_path).replay(WhatIf(dtype="bfloat16"))
     graph = written(result, tmp_path)
@@ -199,6 +230,49 @@ def test_a_bucket_starts_with_its_last_gradient_and_the_optimizer_waits_for_all(
 def test_more_layers_fill_more_buckets_of_the_traced_size(tmp_path):
     result = ddp(tmp_path).replay(WhatIf(layers=7))
     assert bucket_sizes(written(result, tmp_path)) == [2 * WEIGHT_BYTES] * 3 + [WEIGHT_BYTES]
+
+
+def test_all_reduces_that_are_not_the_gradients_buckets_grow_as_the_parameters_do(tmp_path):
+    assert "buckets_unknown" not in keys(ddp(tmp_path / "whole").replay(WhatIf(layers=7)).notes)
+    result = ddp(tmp_path / "partial", bucket=3).replay(WhatIf(layers=7))  # the fourth gradient is in no all-reduce
+    assert sum(bucket_sizes(written(result, tmp_path))) == pytest.approx(3 * WEIGHT_BYTES * 7 / 4, rel=0.001)
+    assert "buckets_unknown" in keys(result.notes)
+
+
+def test_a_wait_for_work_that_is_removed_is_counted():
+    first, second = (Event(name, KERNEL, on_host=False, lane=lane) for name, lane in [("gather", 20), ("gemm", 7)])
+    second.links = (Link(first, STREAM_WAIT),)
+    calls = [Call([first], "forward"), Call([second], "forward")]
+    notes = Notes()
+    rearranged(calls, calls * 2, notes)
+    assert list(notes) == []
+    rearranged(calls, [calls[1]] * 3, notes)
+    assert [(note.key, note.count) for note in notes] == [("dependencies_removed", 3)]
+
+
+def rebuilt_and_traced_step(prefix):
+    """Take the typical step apart and join it again, with no edit in between."""
+    run = baseline_of(load(prefix)._job).run
+    step_index = run.job.steps.typical
+    steps = read_steps(run, step_index)
+    notes = Notes()
+    rebuilt = build_run(run.job, step_index, steps, [None] * len(steps), notes)
+    assert list(notes) == []
+    return rebuilt.run.periods().of_job, run.periods(step_index).of_job
+
+
+@pytest.mark.parametrize("name", ["synthetic-gpu", "captured-gloo"])
+def test_a_sample_that_is_rebuilt_without_an_edit_has_its_step(tmp_path, name):
+    assert convert_job(SAMPLES / name, tmp_path / "job", jobs=1).ok
+    rebuilt, traced = rebuilt_and_traced_step(tmp_path / "job")
+    assert rebuilt == pytest.approx(traced, rel=0.002)
+
+
+@pytest.mark.parametrize("name", ["kineto-ddp", "kineto-cuda-graphs", "kineto-full-queue", "kineto-mi300-rccl"])
+def test_a_public_trace_that_is_rebuilt_without_an_edit_has_its_step(public, tmp_path, name):
+    convert_job(public / name, tmp_path / "job", jobs=1)
+    rebuilt, traced = rebuilt_and_traced_step(tmp_path / "job")
+    assert rebuilt == pytest.approx(traced, rel=0.002)
 
 
 @pytest.mark.parametrize("edit", [{"layers": 4}, {"batch": (8, 8)}, {"microbatches": 1}, {"bucket_size": "25MB"}])

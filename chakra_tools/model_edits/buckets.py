@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from chakra_tools.errors import ChakraError
 from chakra_tools.model_edits.exchanges import exchange_like, wait_for, without_launches
 from chakra_tools.model_edits.operands import operands_of, with_operands
 from chakra_tools.model_edits.parameters import ACCUMULATION, gradients_in
@@ -22,6 +23,7 @@ MEBIBYTE = 1 << 20
 _DEFAULT_LIMIT = 25 * MEBIBYTE
 _DEFAULT_FIRST_LIMIT = MEBIBYTE
 _QUICKER = 0.1  # the share of the traced bytes that went at least as fast as an all-reduce alone does
+_SAME_SIZE = 0.02  # how far two totals of bytes may differ
 _WIRE_SHARES = (1, 0.5)  # of the gradients' bytes; a hook may send them in 16 bits
 
 
@@ -178,6 +180,39 @@ class Buckets:
         exchange.transfer = min(alone_ns, beside_backward_ns) if is_last else beside_backward_ns
         add_doubt(all_reduce, exchange.transfer * ERROR_WITHOUT_COST)
         all_reduce.may_grow += beside_backward_ns - exchange.transfer
+
+
+class OtherReductions:
+    """The all-reduces from gradients' hooks that cannot be read as buckets, since their sizes are unknown or unlike."""
+
+    def __init__(self, step: RankStep) -> None:
+        self._step = step
+        self._traced_size = _total_size(self._all_reduces())
+
+    def follow_the_parameters(self, retimer: Retimer, notes: Notes) -> None:
+        """Call it after the layers have changed. Where each layer has its own, the copies are right as they are."""
+        all_reduces = self._all_reduces()
+        size = _total_size(all_reduces)
+        wanted_size = self._traced_size * self._step.weight_growth
+        if abs(size - wanted_size) <= _SAME_SIZE * wanted_size:
+            return
+        if not all_reduces:
+            raise ChakraError(
+                "The gradients' all-reduces cannot be read as DDP's buckets, and would go with the removed layers.",
+                "Profile with record_shapes=True, or use `chakra dry-run` on the changed script.",
+            )
+        for all_reduce in all_reduces:
+            retimer.resize_exchange(all_reduce, wanted_size / size)
+        text = "all-reduces of gradients that cannot be read as DDP's buckets, and grow as the parameters do"
+        notes.count("guessed", "buckets_unknown", text, len(all_reduces))
+
+    def _all_reduces(self) -> list[Event]:
+        return [event for call in self._step.calls for event in _gradient_all_reduces(call)]
+
+
+def _total_size(all_reduces: list[Event]) -> int:
+    """Those of unknown size count as one each."""
+    return sum(max(1, event.exchange.comm.bytes) for event in all_reduces if event.exchange)
 
 
 def _backward_passes(calls: Sequence[Call]) -> list[range]:

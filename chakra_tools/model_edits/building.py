@@ -22,7 +22,9 @@ from chakra_tools.model.tables import Array, Collectives
 from chakra_tools.model.tables_builder import tables_of
 from chakra_tools.model.validate import validate
 from chakra_tools.model_edits.peak_memory import MemoryCurve
+from chakra_tools.model_edits.rearranging import count_lost_links
 from chakra_tools.model_edits.step import PLAIN, Event, RankStep, Stretch, events_of
+from chakra_tools.notes import Notes
 from chakra_tools.ranks.assembly import collectives_table
 from chakra_tools.ranks.matching import match_collectives, signature_of
 from chakra_tools.ranks.view import view_of
@@ -33,7 +35,10 @@ from chakra_tools.replay.timing import Timing
 
 _BLOCKING = HOST_WAIT, QUEUE_WAIT, COMM_WAIT
 _FOREVER = 1 << 62
-_RANKS_DIFFER = "The ranks' steps must be alike. Try another step with --step, or `chakra dry-run` on the script."
+_RANKS_DIFFER = (
+    "The ranks' steps must be alike, and the trace must not cut any of them short. "
+    "Try another step with --step, or `chakra dry-run` on the script."
+)
 
 
 class EditedRun(NamedTuple):
@@ -42,12 +47,15 @@ class EditedRun(NamedTuple):
     slowest: Timing
 
 
-def build_run(traced: Job, step_index: int, steps: list[RankStep], curves: list[MemoryCurve | None]) -> EditedRun:
+def build_run(
+    traced: Job, step_index: int, steps: list[RankStep], curves: list[MemoryCurve | None], notes: Notes
+) -> EditedRun:
     number = traced.steps.numbers[step_index]
     if traced.steps.marked_by != "profiler":
         for step in steps:
             _mark_as_one_step(step, number)
     ranks = [_RankGraph(step, curve) for step, curve in zip(steps, curves, strict=True)]
+    count_lost_links(sum(rank.lost_links for rank in ranks), notes)
     graphs = tables_of({step.rank: rank.graph for step, rank in zip(steps, ranks, strict=True)}, traced.groups)
     events = [event for rank in ranks for event in (*rank.node_of, None)]  # None stands for the end node
     comm_events = [event for event in events if event and event.exchange]
@@ -127,7 +135,7 @@ def _collectives(graphs: Graphs, traced: Job, comm_events: list[Event]) -> Colle
             needs[0] = 1
         rendezvous.append((members, needs))
     if unmet:
-        what = f"{unmet[0].kind} of {unmet[0].bytes:,} bytes"
+        what = unmet[0].kind + (f" of {unmet[0].bytes:,} bytes" if unmet[0].bytes >= 0 else "")
         raise ChakraError(f"After the edit, a rank's {what} would have no partner on its peers.", _RANKS_DIFFER)
     return collectives_table(graphs, rendezvous)
 
@@ -138,6 +146,7 @@ class _RankGraph:
     def __init__(self, step: RankStep, curve: MemoryCurve | None) -> None:
         self.node_of: dict[Event, Node] = {}
         self.lags: list[int] = []  # for each edge, in the order of the job's table
+        self.lost_links = 0
         self._builder = GraphBuilder()
         self._released: dict[int, int] = {}  # by node id: when its followers can start
         self._last_on_lane: dict[tuple[bool, int, int], Node] = {}
@@ -169,7 +178,9 @@ class _RankGraph:
     def _add(self, event: Event) -> None:
         lane = (event.on_host, event.device, event.lane)
         ahead = self._last_on_lane.get(lane) if event.follows_lane else None
-        links = [link for link in dict.fromkeys(event.links) if not link.reaches_back and link.source in self.node_of]
+        within_step = [link for link in dict.fromkeys(event.links) if not link.reaches_back]
+        links = [link for link in within_step if link.source in self.node_of]
+        self.lost_links += len(within_step) - len(links)
         plain = [link for link in links if link.kind == PLAIN]
         typed = [link for link in links if link.kind != PLAIN]
 
@@ -252,4 +263,6 @@ class _RankGraph:
             for link in event.links:
                 if link.reaches_back and link.source in self.node_of:
                     waits.append((node.id, self.node_of[link.source].id))
+                elif link.reaches_back:
+                    self.lost_links += 1
         return waits

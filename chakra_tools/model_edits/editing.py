@@ -9,7 +9,7 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.model_edits.autocast import to_bfloat16
 from chakra_tools.model_edits.batch import change_batch, require_shapes
-from chakra_tools.model_edits.buckets import MEBIBYTE, Buckets, Limits
+from chakra_tools.model_edits.buckets import MEBIBYTE, Buckets, Limits, OtherReductions
 from chakra_tools.model_edits.building import EditedRun, build_run
 from chakra_tools.model_edits.casts import arithmetic_dtypes
 from chakra_tools.model_edits.float8 import to_float8
@@ -20,8 +20,10 @@ from chakra_tools.model_edits.passes import Stages
 from chakra_tools.model_edits.peak_memory import count_allocations, levels_of, memory_after
 from chakra_tools.model_edits.reading import read_steps
 from chakra_tools.model_edits.retiming import CommModel, Retimer
+from chakra_tools.model_edits.step import RankStep, events_of
 from chakra_tools.notes import Notes
 from chakra_tools.replay.run import Run
+from chakra_tools.text import ms
 
 MOST_NODES = 5_000_000  # of the edited step, on all ranks together
 
@@ -78,7 +80,18 @@ def edit_model(
     if not all(curves):
         text = "the new peak of memory, which needs the lifetimes of tensors from an execution trace"
         notes.say("left out", "memory_unknown", text)
-    return build_run(run.job, step_index, steps, curves)
+    _note_lasting_stalls(steps, notes)
+    return build_run(run.job, step_index, steps, curves, notes)
+
+
+def _note_lasting_stalls(steps: list[RankStep], notes: Notes) -> None:
+    stalls = [event.work for step in steps for event in events_of(step.calls) if event.happens_once]
+    if stalls:
+        text = (
+            f"a stream stalls for {ms(max(stalls))} before its first kernel, which the step before does not explain; "
+            "that stays once, and the low end of the range is without it"
+        )
+        notes.say("guessed", "stall_stays_once", text)
 
 
 def _require_few_nodes(count: float) -> None:
@@ -155,8 +168,10 @@ class _Editor:
         for buckets in with_buckets:
             buckets.take_out()
         if wanted:
-            for finder, (_, retimer) in zip(self._layer_finders(), self._ranks, strict=True):
+            for finder, (step, retimer) in zip(self._layer_finders(), self._ranks, strict=True):
+                other_reductions = OtherReductions(step)
                 change_layers(finder, wanted, retimer, self._notes)
+                other_reductions.follow_the_parameters(retimer, self._notes)
         for buckets, (_, retimer) in zip(all_buckets, self._ranks, strict=True):
             if buckets.exist:
                 limits = Limits(bucket_bytes, bucket_bytes) if bucket_bytes else buckets.traced_limits()

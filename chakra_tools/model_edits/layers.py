@@ -70,7 +70,7 @@ def change_layers(finder: LayerFinder, wanted: list[int], retimer: Retimer, note
     changed = [*resized, *(step.calls[index] for index in of_layers)]
     if not any(call.phase == OPTIMIZER for call in changed):
         parameters.allow_for_an_unchanged_optimizer()
-    step.calls = rearranged(step.calls, order)
+    step.calls = rearranged(step.calls, order, notes)
 
 
 def _likeliest_repeats(finder: LayerFinder, section: Section, changes: list[_Change]) -> tuple[list[Repeat], _Change]:

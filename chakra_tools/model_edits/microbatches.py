@@ -85,7 +85,7 @@ def change_microbatches(
     )
     models = [_model_for(one, traced.microbatches, wanted) for one in order]
     in_order = [*parts.before, *(call for model in models for call in parts.passes[model]), *parts.after]
-    copies = rearranged(step.calls, in_order)
+    copies = rearranged(step.calls, in_order, notes)
 
     accumulator = _Accumulator(step, retimer)
     calls = copies[: len(parts.before)]

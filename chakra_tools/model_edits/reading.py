@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,11 +30,12 @@ from chakra_tools.model_edits.step import PLAIN, Call, Event, Exchange, Link, Ra
 from chakra_tools.records import Operator
 from chakra_tools.replay.host_time import split_by_owner
 from chakra_tools.replay.run import Run
-from chakra_tools.replay.turns import waits_for_earlier_steps
+from chakra_tools.replay.turns import is_leading_stall, waits_for_earlier_steps
 from chakra_tools.storage.loading import read_source
 
 # What these call is part of them. Any other record may hold whole layers, as a compiled region does.
 _WHOLE_OPERATORS = ("aten::", "c10d::", "_c10d_functional::")
+_SAME_STEP = 0.01  # of its time
 
 _EventOf = dict[int, Event]  # by row
 
@@ -55,11 +57,13 @@ class _Reader:
 
         self._work = run.timing.work.astype(float)
         self._work[job.steps.tails] *= job.steps.tail_inside
-        # A stall in front of a stream's first kernel may be the step before at work. No copy of it must have that.
         stalls = job.nodes.with_role(Role.STALL)
-        previous = job.previous[stalls]
-        is_first = (previous == NO_ROW) | (~self._is_in_step[previous] & (step_index == 0))
-        self._work[stalls[is_first & (job.nodes.lanes.device[job.nodes.lane[stalls]] != CPU_DEVICE)]] = 0
+        stalls = stalls[self._is_in_step[stalls] & is_leading_stall(job, stalls, step_index)]
+        self._lasting_stalls: list[int] = []
+        if _are_the_step_before(run, step_index, stalls):
+            self._work[stalls] = 0  # the edited step before takes their place
+        else:
+            self._lasting_stalls = stalls.tolist()
         off_host = job.nodes.off_host
         self._launcher = np.full(len(job.nodes), NO_ROW)
         self._launcher[off_host] = launchers(job)
@@ -78,6 +82,9 @@ class _Reader:
         self._add_links(events, rank_rows)
         self._add_device_facts(events)
         self._add_exchanges(events)
+        for stall in filter(None, map(events.get, self._lasting_stalls)):
+            stall.happens_once = True
+            stall.may_shrink = stall.work
         for number, site in enumerate(job.infos[index].sites):
             for row in job.nodes.rows_of(index, site.at).tolist():
                 if row in events:
@@ -228,6 +235,16 @@ class _Reader:
         if any(around.name.startswith(ZERO_GRAD_PREFIX) for around in (event, *event.ancestors())):
             return "other"
         return PHASES[int(self._phases[row])]
+
+
+def _are_the_step_before(run: Run, step_index: int, stalls: Array) -> bool:
+    """Tell whether the step, played again and again, takes as long without these stalls."""
+    if not len(stalls):
+        return True
+    work = run.timing.work.copy()
+    work[stalls] = 0
+    without = replace(run, timing=replace(run.timing, work=work))
+    return without.periods(step_index).of_job >= (1 - _SAME_STEP) * run.periods(step_index).of_job
 
 
 def _lanes_of_the_model(events: _EventOf, launcher: Array) -> set[int]:

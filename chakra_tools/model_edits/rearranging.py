@@ -8,9 +8,10 @@ from copy import copy
 from dataclasses import replace
 
 from chakra_tools.model_edits.step import Call, Event, Stretch, unnumbered
+from chakra_tools.notes import Notes
 
 
-def rearranged(calls: Sequence[Call], order: Sequence[Call]) -> list[Call]:
+def rearranged(calls: Sequence[Call], order: Sequence[Call], notes: Notes) -> list[Call]:
     """Return a new copy of each call in `order`, which holds any of `calls` any number of times.
 
     What depended on the third last all-gather of some size does so again in the new order. That one rule carries
@@ -19,7 +20,12 @@ def rearranged(calls: Sequence[Call], order: Sequence[Call]) -> list[Call]:
     rearrangement = _Rearrangement(calls)
     copies = [rearrangement.append(call) for call in order]
     rearrangement.link_to_the_step_before()
+    count_lost_links(rearrangement.lost_links, notes)
     return copies
+
+
+def count_lost_links(count: int, notes: Notes) -> None:
+    notes.count("left out", "dependencies_removed", "dependencies on work that the edit removes or puts later", count)
 
 
 class _Rearrangement:
@@ -30,6 +36,8 @@ class _Rearrangement:
         self._totals: dict[int, int] = defaultdict(int)
         self._copies: dict[int, list[Event]] = defaultdict(list)  # by kind
         self._reaching_back: list[Event] = []
+        self._copied: set[Call] = set()
+        self.lost_links = 0
 
         kinds: dict[object, int] = {}
         for call in calls:
@@ -57,6 +65,9 @@ class _Rearrangement:
         for event in own_copies.values():
             event.parent = counterpart(event.parent)
             event.stretches = tuple(Stretch(counterpart(owner), ns) for owner, ns in event.stretches)
+            if event.happens_once and call in self._copied:
+                event.stretches = (Stretch(None, 0),)
+                event.may_shrink = 0
             event.awaits = tuple(filter(None, map(counterpart, event.awaits)))
             links = []
             for link in event.links:
@@ -64,6 +75,7 @@ class _Rearrangement:
                     links.append(link)
                 elif source := counterpart(link.source):
                     links.append(link._replace(source=source))
+            self.lost_links += len(event.links) - len(links)
             event.links = tuple(links)
             if any(link.reaches_back for link in links):
                 self._reaching_back.append(event)
@@ -72,6 +84,7 @@ class _Rearrangement:
                 event.exchange = replace(exchange, issuer=issuer, carrier=counterpart(exchange.carrier))
         for original, event in own_copies.items():
             self._copies[self._kind[original]].append(event)
+        self._copied.add(call)
         return replace(call, events=list(own_copies.values()))
 
     def link_to_the_step_before(self) -> None:
@@ -82,6 +95,7 @@ class _Rearrangement:
                     kind = self._kind[link.source]
                     if source := self._from_the_end(kind, self._totals[kind] - self._ordinal[link.source] + 1):
                         links.append(link._replace(source=source))
+            self.lost_links += len(event.links) - len(links)
             event.links = tuple(links)
 
     def _from_the_end(self, kind: int, distance: int) -> Event | None:

@@ -78,6 +78,7 @@ class Event:
     bytes: int | None = None
     exchange: Exchange | None = None
     site: int | None = None  # an index into the rank's sites
+    happens_once: bool = False  # its copies take no time
     may_shrink: float = 0  # how far an edit's guess of its time may be off
     may_grow: float = 0
 

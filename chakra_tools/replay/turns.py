@@ -117,11 +117,19 @@ def _entries(job: Job, step_index: int) -> Array:
         firsts = rows_where((of_node == step_index) & ((previous == NO_ROW) | (of_node[previous] != step_index)))
     firsts = firsts[(nodes.role[firsts] != Role.END) & _is_serial(job, firsts)]
 
-    # A stall in front of a stream's very first kernel is skipped, since it may be the step before at work.
-    is_skipped = (nodes.role[firsts] == Role.STALL) & ((previous[firsts] == NO_ROW) | (step_index == 0))
+    is_skipped = is_leading_stall(job, firsts, step_index)
 
     after_skipped = nodes.off_host[positions_in(firsts[is_skipped], previous[nodes.off_host]) != NO_ROW]
     return np.concatenate([firsts[~is_skipped], after_skipped[nodes.role[after_skipped] != Role.STALL]])
+
+
+def is_leading_stall(job: Job, rows: Array, step_index: int) -> Array:
+    """Tell which rows are stalls in front of a stream's very first kernel. They may be the step before at work."""
+    previous = job.previous[rows]
+    opens_the_trace = (step_index == 0) & (job.steps.of_node[previous] != 0)
+    is_first = (previous == NO_ROW) | opens_the_trace
+    is_leading: Array = (job.nodes.role[rows] == Role.STALL) & is_first & _is_serial(job, rows)
+    return is_leading
 
 
 def _is_serial(job: Job, rows: Array) -> Array:
