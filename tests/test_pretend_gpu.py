@@ -305,3 +305,25 @@ def test_a_script_for_the_cpu_whose_capture_is_in_a_module_still_runs(run, tmp_p
 def test_the_scripts_own_error_is_not_called_ours(run, mistake):
     result = run("", mistake, status=1)
     assert f"line 6: {mistake}" in result["error"] and "limit of ours" not in str(result)
+
+
+@pytest.mark.parametrize(("dtype", "syncs"), [("bfloat16", 0), ("float16", 3), ("float32", 3)])
+def test_a_grouped_matmul_runs_in_each_type_and_syncs_unless_in_bfloat16(run, tmp_path, dtype, syncs):
+    before = f"""
+        experts = nn.Parameter(torch.randn(4, {WIDTH}, 512, device="cuda", dtype=torch.{dtype}))
+        optimizer = torch.optim.SGD([experts])
+        x = torch.randn(2048, {WIDTH}, device="cuda", dtype=torch.{dtype}, requires_grad=True)
+        offsets = torch.tensor([512, 1024, 1536, 2048], dtype=torch.int32, device="cuda")
+    """
+    step = """
+        y = F.grouped_mm(x, experts, offs=offsets)
+        assert (y.shape, y.dtype) == ((2048, 512), x.dtype)
+        y.square().sum().backward()
+        optimizer.step()
+    """
+    result = run(before, step)
+    matmuls = kernels(tmp_path).query("family == 'matmul'")
+    assert list(matmuls.flops) == [2 * 2048 * WIDTH * 512] * 3 and set(matmuls.dtype) == {dtype}
+    nodes = load(tmp_path / "job").nodes()
+    assert len(nodes[(nodes.step == nodes.step.max()) & (nodes.role == "sync")]) == syncs
+    assert ("grouped_matmul_syncs" in keys(result)) == bool(syncs)

@@ -9,7 +9,7 @@ import torch
 from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from chakra_tools.dryrun.worker import attention, higher_order, short_cuts
+from chakra_tools.dryrun.worker import attention, grouped_matmul, higher_order, short_cuts
 from chakra_tools.dryrun.worker.calls import Call, tensors_in
 from chakra_tools.dryrun.worker.collectives import FakeCollectives, kind_of
 from chakra_tools.dryrun.worker.event_log import Log
@@ -139,12 +139,23 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
             log.end_fused_kernel_before(call)
         if traits.is_arithmetic:
             self.steps.before_operator(call)
+            if grouped_matmul.is_looped(call.operator, call.inputs):
+                self._read_offsets(call)
         result = self.values.run(call)
         if call.kwargs.get("pin_memory"):
             self.values.life_of(result).is_pinned = True
         if log.is_on or log.fusion is not None:
             self._record(call, result)
         return result
+
+    def _read_offsets(self, call: Call) -> None:
+        offsets = call.named()["offs"]
+        if offsets is None:
+            return
+        self.log.wait_for_inputs([offsets])
+        self.log.synchronise(call.traits.name, self.log.current)
+        text = "a grouped matmul that is not in bfloat16 makes the host wait for its offsets, as on a real GPU"
+        self.log.notes.say("inferred", "grouped_matmul_syncs", text)
 
     def _record(self, call: Call, result: Any) -> None:
         log = self.log

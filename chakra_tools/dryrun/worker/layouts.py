@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map
 
+from chakra_tools.dryrun.worker import grouped_matmul
+
 CPU = torch.device("cpu")
 _META = torch.device("meta")
 _MAP_NORESERVE = 0x4000  # Linux's
@@ -91,7 +93,8 @@ def recipe_of(operator: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor])
         kwargs["device"] = _META
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
-    result = operator(*args, **kwargs)
+    meta_kernel = grouped_matmul.result_of if grouped_matmul.is_looped(operator, inputs) else operator
+    result = meta_kernel(*args, **kwargs)
 
     layouts = []
 
