@@ -159,6 +159,12 @@ def test_a_job_keeps_the_pace_of_its_slowest_gpu(predict):
     assert predict(Rank().streams(1000), representatives=[0] * 1000, gpu=gpu).step_us == pytest.approx(1032.4, abs=0.2)
 
 
+def test_mfu_of_mixed_types_is_held_against_the_faster_one(predict):
+    """Most FLOPs are in float32, whose peak is 10 TFLOP/s. That of bfloat16 is 100."""
+    result = predict(Rank().matmul(dtype="float32").matmul(dtype="float32").matmul())
+    assert result.mfu == pytest.approx(3 * 122.88e9 / (result.step_us * 100e6))
+
+
 def test_mfu_leaves_out_what_is_recomputed(predict):
     """The matmuls attain three quarters of the peak, and one of the three is run again."""
     assert predict(Rank().matmul().matmul().matmul(event={"is_recomputed": True})).mfu == pytest.approx(0.75 * 2 / 3)

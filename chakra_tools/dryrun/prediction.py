@@ -11,7 +11,7 @@ import msgspec
 from chakra_tools.dryrun.calibration import Calibration
 from chakra_tools.dryrun.job_prediction import JobPrediction
 from chakra_tools.dryrun.launcher import Recording
-from chakra_tools.dryrun.throughput import flops_by_dtype, mfu, model_flops_of, tokens_of
+from chakra_tools.dryrun.throughput import flops_by_dtype, main_dtypes_of, mfu, model_flops_of, tokens_of
 from chakra_tools.dryrun.timer import TimedProgram, Timer
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike
@@ -88,7 +88,8 @@ class DryRunPrediction:
         utilisation = None
         if timer.gpu and flops_per_step:
             useful = model_flops_of(timed_programs, representatives) / steps
-            utilisation = mfu(useful, estimate.step_us, world, timer.gpu, dtype=next(iter(flops_per_step)))
+            main_dtypes = main_dtypes_of(flops_per_step)
+            utilisation = min(mfu(useful, estimate.step_us, world, timer.gpu, dtype) for dtype in main_dtypes)
         tokens = tokens_of(programs, representatives) / steps
 
         memories = [program.memory for program in recording.programs.values()]

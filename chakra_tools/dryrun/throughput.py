@@ -14,6 +14,7 @@ from chakra_tools.hardware.operator_time import Workload
 from chakra_tools.model.record_names import BACKWARD_PREFIX
 
 _BYTES_OF_AN_ACTIVATION = (2, 4)
+_MAIN_SHARE = 0.1  # of the FLOPs
 
 
 def model_flops(workload: Workload) -> float:
@@ -27,6 +28,11 @@ def mfu(flops: float, step_us: float, ranks: int, gpu: Gpu, dtype: str) -> float
     if dtype not in ("float64", "float32", "tf32", "float16", "bfloat16"):
         dtype = "bfloat16" if "bfloat16" in gpu.tflops else "float16"
     return flops / (step_us * ranks * gpu.tflops[dtype_on(gpu, dtype)] * 1e6)
+
+
+def main_dtypes_of(flops: dict[str, int]) -> list[str]:
+    """MFU is held against the fastest of these. Against a slower one's peak it could pass 100%."""
+    return [dtype for dtype, count in flops.items() if count >= _MAIN_SHARE * sum(flops.values())]
 
 
 def flops_by_dtype(programs: list[TimedProgram], representatives: list[int]) -> Counter[str]:
