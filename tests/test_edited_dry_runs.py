@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from helpers import ROOT, dry_run, read_job
+from helpers import ROOT, dry_run, keys, read_job
 
 from chakra_tools import WhatIf, check_job, load
 
@@ -46,3 +46,11 @@ def test_the_same_collectives_flops_step_and_memory(tmp_path, ranks, traced, edi
     assert totals(tmp_path / "edited") == totals(tmp_path / "changed")
     assert result.step_us == pytest.approx(truth["step_us"], rel=0.03)
     assert result.peak_bytes == pytest.approx(truth["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.parametrize("flags", [(), ("--compile",)])
+def test_only_a_compiled_models_peak_in_another_type_is_warned_of(tmp_path, flags):
+    sizes = "--model=1b", "--layers=2", "--vocabulary=32000", "--sequence=256", "--dtype=float32"
+    dry_run("--ranks=2", "--gpu=h100-sxm", "-o", tmp_path / "traced", LLAMA, *sizes, *flags)
+    result = load(tmp_path / "traced").replay(WhatIf(dtype="bfloat16"))
+    assert ("memory_of_compiled" in keys(result.notes)) == bool(flags)

@@ -156,6 +156,12 @@ def test_a_batch_as_large_as_a_layer_is_wide_still_scales_the_flops(tmp_path):
     assert flops_of(written(result, tmp_path)) == pytest.approx(6 * 2 * WIDTH * WIDTH * (4 * WIDTH + 10), rel=0.002)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_only_a_traced_batch_of_one_is_told_as_a_guess(tmp_path, batch):
+    result = mlp(tmp_path, batch=batch).replay(WhatIf(batch=(batch, 8)))
+    assert ("batch_of_one" in keys(result.notes)) == (batch == 1)
+
+
 def test_further_microbatches_add_to_the_gradients_and_the_optimizer_steps_once(tmp_path):
     result = mlp(tmp_path).replay(WhatIf(microbatches=3))
     graph = written(result, tmp_path)

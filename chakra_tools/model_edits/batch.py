@@ -56,6 +56,12 @@ def change_batch(step: RankStep, traced: int, wanted: int, retimer: Retimer, not
     notes.count("guessed", "batch_unseen", text, len(unseen))
     text = "operators on a shape that both weights and activations have, taken for activations; the range allows either"
     notes.count("guessed", "batch_ambiguous", text, len(doubtful))
+    if traced == 1:
+        text = (
+            "any axis of size 1 may be the batch, so a tensor that all samples share, such as a bias of positions, "
+            "may be taken to grow; a trace with a batch of 2 or more is safer"
+        )
+        notes.say("guessed", "batch_of_one", text)
 
 
 def _allow_for_unfollowed(

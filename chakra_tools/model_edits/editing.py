@@ -146,6 +146,9 @@ class _Editor:
                 to_bfloat16(step, retimer, self._notes)
             if dtype == "float8":
                 to_float8(step, retimer, self._notes)
+            if step.has_opaque_kernels() and step.info.memory:
+                text = "the tensors of compiled kernels are not recorded, so the new peak of memory is too high"
+                self._notes.say("warning", "memory_of_compiled", text)
         return True
 
     def change_layers_and_buckets(self, layers: int | None, bucket_bytes: int | None) -> bool:
