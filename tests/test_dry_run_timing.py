@@ -176,6 +176,12 @@ def test_tokens_are_those_that_the_largest_table_is_asked_for(predict):
     assert predict(Rank().streams(1000)).tokens_per_s_per_gpu is None
 
 
+def test_ranks_that_were_not_run_embed_as_many_tokens_as_their_representative(predict):
+    rank = Rank().op("aten::embedding", (50_000, 64), (4, 500)).streams(1000)
+    figures = predict(rank, representatives=[0, 0, 0, 0])
+    assert figures.tokens_per_s_per_gpu == pytest.approx(2000 / 1e-3, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("name", "facts", "us"),
     [

@@ -84,6 +84,20 @@ def test_an_isend_is_done_when_it_is_received_and_not_when_it_is_waited_for(tmp_
     assert windows(job, op_speeds={"rest": 1e9}) == [13_300, 23_300]
 
 
+def test_an_irecv_that_is_waited_for_late_takes_as_long_as_one_that_blocked(tmp_path):
+    """The first receive blocks, and ends 200 after its send starts. The second's data came long before its wait."""
+    sender = Trace(tmp_path, 0)
+    sender.op("ProfilerStep#1", 0, 40_000).op("aten::mm", 0, 3000).op("aten::mm", 3500, 3000)
+    gloo(sender, "send", 3000, 500, 40_000, 1)
+    gloo(sender, "send", 6500, 500, 40_000, 1)
+    sender.op("aten::rest", 7000, 33_000)
+    receiver = Trace(tmp_path, 1).op("ProfilerStep#1", 0, 23_300)
+    gloo(receiver, "recv", 0, 10, 3200, 0)
+    gloo(receiver, "recv", 3200, 10, 13_300, 0)
+    receiver.op("aten::mm", 3210, 9990).op("aten::mm", 13_300, 10_000)
+    assert list(loaded(sender, receiver).collectives()["transfer_us"]) == [200, 200, 200, 200]
+
+
 @pytest.mark.parametrize("mode", ["collective", "transfers"])
 def test_a_gloo_all_to_all_that_ends_later_on_one_rank_is_no_late_wait(tmp_path, mode):
     traces = [Trace(tmp_path, rank).op("ProfilerStep#1", 0, 9000) for rank in (0, 1)]

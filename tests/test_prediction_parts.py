@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import Trace, gpu_file, loaded, named, read_job, tensor
+from helpers import Trace, gpu_file, loaded, named, read_job, tensor, windows
 
 from chakra_tools import WhatIf
 from chakra_tools.hardware.allocator import CachingAllocator
@@ -13,12 +13,14 @@ from chakra_tools.hardware.collective_time import Network, Placement, collective
 from chakra_tools.hardware.profiler import Sample, overhead_from
 from chakra_tools.predict.step_range import StepEstimate
 from chakra_tools.predict.traced_collectives import TracedCollectives
+from chakra_tools.replay.lags import _low_medians
 from chakra_tools.replay.late_waits import _usual_times
 from chakra_tools.replay.periods import _is_steady
 from chakra_tools.replay.timing import measured_timing
 from chakra_tools.replay.turns import _counterparts
 
 A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB"}
+H100 = {"id": 0, "name": "NVIDIA H100 80GB HBM3"}
 GB = 10**9
 
 
@@ -31,6 +33,13 @@ def test_a_transfer_whose_end_was_not_seen_takes_as_long_as_those_that_were():
     times = np.array([300, 100, 9000])
     assert _usual_times(sizes, times, np.array([True, False, False])).tolist() == [300, 100, 300]
     assert _usual_times(sizes, times, np.zeros(3, dtype=bool)).tolist() == [100, 100, 100]
+
+
+def test_each_rank_has_the_lower_median_of_its_own_lags():
+    """Rank 0 has 10, 20 and 30. Rank 1 has 1, 3, 5 and 7. Rank 2 has none."""
+    ranks, medians = _low_medians(np.array([1, 0, 1, 0, 3, 0, 1, 1]), np.array([7, 30, 1, 10, 9, 20, 5, 3]))
+    assert ranks.tolist() == [0, 1, 3]
+    assert medians.tolist() == [20, 3, 9]
 
 
 def within_node_us(ranks, size, per_peer=None, nodes=1):
@@ -114,6 +123,22 @@ def test_only_the_chosen_ranks_move_to_another_gpu(tmp_path):
     gpus = {"traced_gpu": gpu_file(tmp_path, "old"), "gpu": gpu_file(tmp_path, "new", bandwidth=2000)}
     result = two_kernels(tmp_path).replay(WhatIf(ranks=[1], **gpus))
     assert [rank.simulated_us for rank in result.ranks] == pytest.approx([10_010, 5010], abs=1)
+
+
+def test_ranks_of_different_gpus_each_move_from_their_own(tmp_path):
+    """Rank 1 already has the H100. Rank 0's copies of memory gain what they gain in a job of A100s alone."""
+
+    def moved_us(folder, *gpus):
+        traces = [Trace(folder, rank, devices=[gpu]) for rank, gpu in enumerate(gpus)]
+        for trace in traces:
+            for number in range(3):
+                trace.op("aten::add", 20 * number, 10, tensor(GB))
+                trace.launch(f"elementwise_kernel_{number}", 20 * number + 2, 10 + 10_000 * number, 10_000)
+        return windows(loaded(*traces), gpu="h100-sxm")
+
+    from_a100 = moved_us(tmp_path / "alike", A100, A100)[0]
+    assert from_a100 == pytest.approx(30_000 * 2039 / 3350, rel=0.1)  # the data sheets' GB/s
+    assert moved_us(tmp_path / "mixed", A100, H100) == pytest.approx([from_a100, 30_010], abs=1)
 
 
 @pytest.mark.parametrize(("curves", "error"), [({}, 0.15), ({"curves": None}, 0.15 * 1.5)])
