@@ -29,6 +29,8 @@ ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_traces"
 EPOCH = 1_700_000_000_000_000
 PID = 77
+A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB"}
+H100 = {"id": 0, "name": "NVIDIA H100 80GB HBM3"}
 NASTY = '</script><img src=x onerror="document.title=1">\x1b[2J\\N&lt;$title{{7*7}}'
 
 

@@ -3,12 +3,11 @@
 import json
 
 import pytest
-from helpers import NASTY, ROOT, SAMPLES, Trace, chakra, chakra_json, keys
+from helpers import A100, NASTY, ROOT, SAMPLES, Trace, chakra, chakra_json, keys
 
 import chakra_tools
 
 pytestmark = pytest.mark.usefixtures("cache")
-A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB"}
 
 
 def traced(folder, *kernels_us, ranks=1, name="gemm", device=A100, marks_steps=True):

@@ -1,9 +1,7 @@
 """What a report concludes. Times are microseconds."""
 
 import pytest
-from helpers import Trace, chakra, loaded, tensor
-
-A100 = [{"id": 0, "name": "NVIDIA A100-SXM4-80GB"}]
+from helpers import A100, Trace, chakra, loaded, tensor
 
 
 def topics(report):
@@ -76,7 +74,7 @@ def test_waiting_for_peers_that_were_not_traced_is_unknown(trace):
 
 def test_rates_stand_against_the_gpus_limits(tmp_path):
     """2 x 4096^3 FLOPs in 1 ms are 137.4 TFLOP/s, of 312; the step is 2 ms."""
-    trace, square = Trace(tmp_path, world=1, devices=A100), tensor(4096, 4096, dtype="c10::Half", size=2)
+    trace, square = Trace(tmp_path, world=1, devices=[A100]), tensor(4096, 4096, dtype="c10::Half", size=2)
     trace.op("step", 0, 2000).op("aten::mm", 1, 9, square, square).launch("ampere_gemm", 2, 5, 1000)
     report = loaded(trace).report()
     (matmul,) = report.families
@@ -85,7 +83,7 @@ def test_rates_stand_against_the_gpus_limits(tmp_path):
 
 
 def test_a_matmul_of_an_unknown_operator_has_no_rate(tmp_path):
-    trace, square = Trace(tmp_path, world=1, devices=A100), tensor(4096, 4096)
+    trace, square = Trace(tmp_path, world=1, devices=[A100]), tensor(4096, 4096)
     trace.op("step", 0, 2000).op("my::linear", 1, 9, square, square).launch("ampere_sgemm", 2, 5, 1000)
     report = loaded(trace).report()
     assert (report.families[0].tflops, report.limits.flop_utilisation) == (None, None)
@@ -101,7 +99,9 @@ def test_stacks_give_the_module_and_the_line(trace):
 
 @pytest.mark.parametrize(("gigabytes", "fits"), [(84, True), (84.7, False)])
 def test_recorded_memory_is_held_against_the_gpu(tmp_path, gigabytes, fits):
-    trace = Trace(tmp_path, world=1, devices=A100).op("step", 0, 500).op("aten::mm", 20, 10).launch("gemm", 22, 30, 300)
+    trace = (
+        Trace(tmp_path, world=1, devices=[A100]).op("step", 0, 500).op("aten::mm", 20, 10).launch("gemm", 22, 30, 300)
+    )
     for at, total in ((21, round(gigabytes * 10**9)), (400, 10**9)):
         figures = {"Total Allocated": total, "Total Reserved": 85 * 10**9, "Device Type": 1, "Device Id": 0, "Bytes": 1}
         trace.span("cpu_instant_event", "[memory]", at, 0, 1, **figures).update(ph="i")

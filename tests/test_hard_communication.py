@@ -69,14 +69,19 @@ def gloo(trace, kind, at, call, until, peer):
     trace.op(f"gloo:{kind}", at + call - 1, until - at - call + 1, tensor(256))
 
 
-def test_an_isend_is_done_when_it_is_received_and_not_when_it_is_waited_for(tmp_path):
-    """Each send's data moves within its call. The receiver takes 10,000 for each, and the sender 3,000."""
-    sender, receiver = Trace(tmp_path, 0), Trace(tmp_path, 1)
+def two_isends(folder):
+    """Rank 0 sends at 3,000 and at 6,500, and waits for both only at 40,000."""
+    sender = Trace(folder, 0)
     sender.op("ProfilerStep#1", 0, 40_000).op("aten::mm", 0, 3000).op("aten::mm", 3500, 3000)
     gloo(sender, "send", 3000, 500, 40_000, 1)
     gloo(sender, "send", 6500, 500, 40_000, 1)
-    sender.op("aten::rest", 7000, 33_000)
-    receiver.op("ProfilerStep#1", 0, 23_300)
+    return sender.op("aten::rest", 7000, 33_000)
+
+
+def test_an_isend_is_done_when_it_is_received_and_not_when_it_is_waited_for(tmp_path):
+    """Each send's data moves within its call. The receiver takes 10,000 for each, and the sender 3,000."""
+    sender = two_isends(tmp_path)
+    receiver = Trace(tmp_path, 1).op("ProfilerStep#1", 0, 23_300)
     gloo(receiver, "recv", 0, 10, 3200, 0)
     gloo(receiver.op("aten::mm", 3200, 10_000), "recv", 13_200, 10, 13_300, 0)
     job = loaded(sender, receiver.op("aten::mm", 13_300, 10_000))
@@ -86,11 +91,7 @@ def test_an_isend_is_done_when_it_is_received_and_not_when_it_is_waited_for(tmp_
 
 def test_an_irecv_that_is_waited_for_late_takes_as_long_as_one_that_blocked(tmp_path):
     """The first receive blocks, and ends 200 after its send starts. The second's data came long before its wait."""
-    sender = Trace(tmp_path, 0)
-    sender.op("ProfilerStep#1", 0, 40_000).op("aten::mm", 0, 3000).op("aten::mm", 3500, 3000)
-    gloo(sender, "send", 3000, 500, 40_000, 1)
-    gloo(sender, "send", 6500, 500, 40_000, 1)
-    sender.op("aten::rest", 7000, 33_000)
+    sender = two_isends(tmp_path)
     receiver = Trace(tmp_path, 1).op("ProfilerStep#1", 0, 23_300)
     gloo(receiver, "recv", 0, 10, 3200, 0)
     gloo(receiver, "recv", 3200, 10, 13_300, 0)

@@ -4,12 +4,10 @@ import gzip
 import json
 
 import pytest
-from helpers import Trace, loaded, named, plain, tensor
+from helpers import H100, Trace, loaded, named, plain, tensor
 
 from chakra_tools import WhatIf, convert_job, load
 from chakra_tools.kernels.catalogue import describe_kernel
-
-H100 = [{"id": 0, "name": "NVIDIA H100 80GB HBM3"}]
 
 
 def bf16(*shape):
@@ -123,7 +121,7 @@ def test_a_matmul_whose_weights_its_operator_hides_has_an_unknown_cost(tmp_path)
 
 
 def report_of(tmp_path, operator, kernel, us, *inputs):
-    trace = Trace(tmp_path, world=1, devices=H100).op(operator, 0, 10, *inputs).launch(kernel, 2, 10, us)
+    trace = Trace(tmp_path, world=1, devices=[H100]).op(operator, 0, 10, *inputs).launch(kernel, 2, 10, us)
     return loaded(trace).report()
 
 
@@ -155,7 +153,7 @@ def test_a_gpu_job_without_kernels_gets_no_advice(tmp_path):
 
 
 def test_so_does_one_that_was_profiled_without_cuda(tmp_path):
-    trace = Trace(tmp_path, world=1, devices=H100).op("aten::mm", 0, 20, bf16(64, 64), bf16(64, 64))
+    trace = Trace(tmp_path, world=1, devices=[H100]).op("aten::mm", 0, 20, bf16(64, 64), bf16(64, 64))
     assert loaded(trace).report().verdict.text.startswith("The GPU's side of this trace is missing")
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from helpers import Trace, generated, gpu_file, keys, loaded, tensor
+from helpers import A100, Trace, generated, gpu_file, keys, loaded, tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +16,6 @@ from sample_traces.generator import Hardware, Job
 FOLDER = os.environ.get("CHAKRA_PUBLIC_TRACES")
 CASES = sorted(path.parent.name for path in Path(FOLDER).glob("*/device.0.json.gz")) if FOLDER else ["all"]
 GPUS = ["v100-sxm2", "a100-sxm-40gb", "a100-sxm-80gb", "h100-sxm", "h200", "b200"]  # each outdoes the one before
-A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB"}
 JOBS = st.builds(
     Job,
     tensor=st.integers(1, 2),

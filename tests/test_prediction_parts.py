@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import Trace, gpu_file, loaded, named, read_job, tensor, windows
+from helpers import A100, H100, Trace, gpu_file, loaded, named, read_job, tensor, windows
 
 from chakra_tools import WhatIf
 from chakra_tools.hardware.allocator import CachingAllocator
@@ -19,8 +19,6 @@ from chakra_tools.replay.periods import _is_steady
 from chakra_tools.replay.timing import measured_timing
 from chakra_tools.replay.turns import _counterparts
 
-A100 = {"id": 0, "name": "NVIDIA A100-SXM4-80GB"}
-H100 = {"id": 0, "name": "NVIDIA H100 80GB HBM3"}
 GB = 10**9
 
 
@@ -126,7 +124,7 @@ def test_only_the_chosen_ranks_move_to_another_gpu(tmp_path):
 
 
 def test_ranks_of_different_gpus_each_move_from_their_own(tmp_path):
-    """Rank 1 already has the H100. Rank 0's copies of memory gain what they gain in a job of A100s alone."""
+    """Rank 1 already has the H100. Rank 0's additions gain as much as in a job of A100s alone."""
 
     def moved_us(folder, *gpus):
         traces = [Trace(folder, rank, devices=[gpu]) for rank, gpu in enumerate(gpus)]
