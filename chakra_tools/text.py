@@ -58,8 +58,13 @@ def short(name: str, width: int = 60) -> str:
 
 def rank_list(ranks: Iterable[int]) -> str:
     """Return ranks as text such as 0-3,7."""
+    return runs_of(sorted(ranks))
+
+
+def runs_of(ranks: Iterable[int]) -> str:
+    """Return numbers in their order, as text such as 8-11,0."""
     runs: list[list[int]] = []
-    for rank in sorted(ranks):
+    for rank in ranks:
         if runs and runs[-1][1] == rank - 1:
             runs[-1][1] = rank
         else:
@@ -122,6 +127,15 @@ def bandwidth_in(text: str) -> float:
     if not (bandwidth := quantity_in(text, _GB_PER_SECOND)):
         raise ValueError(f"{text!r} is not a bandwidth such as 50, 50GB/s or 400Gb/s.")
     return bandwidth
+
+
+def ratio_in(text: str) -> float:
+    """Return a ratio, from text such as 4, 4:1 or 3:2."""
+    above, _, below = text.partition(":")
+    numerator, denominator = quantity_in(above, {"": 1}), quantity_in(below or "1", {"": 1})
+    if not numerator or not denominator:
+        raise ValueError(f"{text!r} is not a ratio such as 4 or 4:1.")
+    return numerator / denominator
 
 
 def bytes_in(text: str) -> int:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral, Real
+from typing import Any
 
 from chakra_tools.api.job import LoadedJob
 from chakra_tools.dryrun.launcher import record
@@ -17,7 +18,7 @@ from chakra_tools.et.job_files import check_prefix, find_graphs
 from chakra_tools.et.saving import Saved
 from chakra_tools.files import PathLike
 from chakra_tools.hardware.attention_backends import BACKENDS
-from chakra_tools.hardware.cluster import Cluster
+from chakra_tools.hardware.cluster import Cluster, note_switches, require_switch_settings
 from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.program.rank_map import MOST_RANKS
@@ -59,6 +60,7 @@ def dry_run(
     output: PathLike | None = None,
     write_all: bool = False,
     on_warning: Callable[[Note], None] | None = None,
+    **switches: Any,
 ) -> DryRunResult:
     """Predict the step and the memory of a torchrun script, without a GPU. The script runs in other processes.
 
@@ -71,7 +73,7 @@ def dry_run(
         intra_node_bandwidth: GB/s for each GPU within a node, or text such as "400Gb/s".
         inter_node_bandwidth: The same, between nodes.
         inter_node_latency: Microseconds for a hop between nodes.
-        cluster: A Cluster or its JSON file. The four settings above override it.
+        cluster: A Cluster or its JSON file. The settings given beside it override it.
         timings_from: The prefix of a real job, from which kernels, collectives and the host take their times.
         traced_gpu: That job's GPU, if its trace does not say.
         module: Run `script` as `python -m` does.
@@ -86,6 +88,7 @@ def dry_run(
         output: A prefix at which to write the graphs.
         write_all: Write each rank's graph, however large the job.
         on_warning: A function that is called with each warning's note while the script runs.
+        **switches: A Cluster's further settings, such as `gpus_per_leaf`.
     """
     require(isinstance(script, str | os.PathLike), "script", script, "the path of a Python script")
     require(_is_list_of(args, str), "args", args, 'a list of strings, such as ["--steps", "3"]')
@@ -101,6 +104,7 @@ def dry_run(
     require(attention is None or attention in BACKENDS, "attention", attention, f"one of {', '.join(BACKENDS)}")
     if output is not None:
         check_prefix(output)
+    require_switch_settings("dry_run", switches)
     hardware = WhatIf(
         gpu=gpu,
         traced_gpu=traced_gpu,
@@ -109,10 +113,12 @@ def dry_run(
         inter_node_bandwidth=inter_node_bandwidth,
         inter_node_latency=inter_node_latency,
         cluster=cluster,
+        **switches,
     )
 
     notes = Notes()
     timer = timer_for(hardware, timings_from, notes)
+    note_switches(timer.cluster, timer.network, int(ranks), notes)  # so that a bad link is refused before the run
     if timer.gpu:
         timer.gpu.require_cuda("A dry run")
     to_run = Script(

@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from chakra_tools.convert.cached_jobs import open_job
 from chakra_tools.errors import ChakraError, require, require_extra
 from chakra_tools.files import PathLike, guarding, write_text
-from chakra_tools.hardware.cluster import Cluster
+from chakra_tools.hardware.cluster import CLUSTER_KEYS, UNSPECIFIED, Cluster
 from chakra_tools.job.job import Graphs, Job
 from chakra_tools.job.ranks.assembly import assemble
 from chakra_tools.job.replay.laws import lacks_times, require_kernels
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     from chakra_tools.report.sweep import Sweep
 
 _MOST_DRAWN_RANKS = 64
-_CLUSTER_KEYS = [field.name for field in fields(Cluster)]
 
 
 def load(prefix: PathLike, *, groups: PathLike | None = None) -> LoadedJob:
@@ -138,11 +137,21 @@ class LoadedJob(_Tables):
             gpu: The name or the file of the GPU.
             cluster: The cluster, or its file. By default it is that of the GPU's file.
         """
-        job, _ = self._with_times(WhatIf(gpu=gpu, cluster=cluster))
+        job, rest = self._with_times(WhatIf(gpu=gpu, cluster=cluster))
         if job is self:
             advice = f"Write the prediction first: chakra replay {self.prefix} --gpu NAME -o PREFIX"
             raise ChakraError(f"{self.prefix} has times already, and --gpu is for graphs that have none.", advice)
-        return job
+        return job._on(rest.target_cluster)
+
+    def _on(self, cluster: Cluster) -> LoadedJob:
+        """Return the job as predicted for that cluster."""
+        if cluster == UNSPECIFIED:
+            return self
+        result = self.replay(WhatIf(cluster=cluster))
+        job = replace(result.job._job, notes=tuple(result.notes))
+        predicted = LoadedJob(self.prefix, job, result.job._inputs)
+        predicted._flags = self._flags + _flags_of(cluster.given())
+        return predicted
 
     def _with_times(self, what_if: WhatIf) -> tuple[LoadedJob, WhatIf]:
         """Time graphs that have no durations on the what-if's hardware. Return them, and the changes that are left."""
@@ -151,15 +160,14 @@ class LoadedJob(_Tables):
             return self, what_if
         from chakra_tools.predict.untimed import timed_graphs
 
-        graphs = timed_graphs(self._job, gpu, what_if.target_cluster)
+        cluster = what_if.target_cluster.without_switches()
+        graphs = timed_graphs(self._job, gpu, cluster)
         inputs = [*self._inputs, *what_if.files, *(source.path for source in self._job.sources if source.path)]
-        hardware: dict[str, Any] = dict.fromkeys(("gpu", "traced_gpu", "cluster", *_CLUSTER_KEYS))
+        hardware: dict[str, Any] = dict.fromkeys(("gpu", "traced_gpu", "cluster", *CLUSTER_KEYS))
+        hardware["cluster"] = what_if.target_cluster.switches_only()  # they need the times to tell what overlaps
         job = assemble(graphs)
         timed = LoadedJob(self.prefix, replace(job, notes=(*graphs.infos[0].account.notes, *job.notes)), inputs)
-        settings = {"gpu": os.fspath(what_if.gpu or "")} | what_if.target_cluster.given()
-        timed._flags = "".join(
-            f" --{key.replace('_', '-')} {shlex.quote(str(value))}" for key, value in settings.items()
-        )
+        timed._flags = _flags_of({"gpu": os.fspath(what_if.gpu or "")} | cluster.given())
         return timed, replace(what_if, **hardware)
 
     def _refuse_job_size(self, chosen: Collection[int]) -> None:
@@ -245,7 +253,14 @@ class LoadedJob(_Tables):
         require(isinstance(page, str | os.PathLike | None), "page", page, "the path of an HTML file")
         return guarding([*self._inputs, *inputs, *{source.path for source in self._graphs.sources}], [page])
 
-    def scale(self, ranks: int, what_if: WhatIf | None = None, *, data_parallel_group: str | None = None) -> ScaledJob:
+    def scale(
+        self,
+        ranks: int,
+        what_if: WhatIf | None = None,
+        *,
+        data_parallel_group: str | None = None,
+        step: int | None = None,
+    ) -> ScaledJob:
         """Return the job with more data-parallel replicas. Its `prediction` has the step time.
 
         Its graphs are made when they are first needed.
@@ -254,6 +269,7 @@ class LoadedJob(_Tables):
             ranks: The number of ranks in all.
             what_if: Further changes, such as another GPU or network.
             data_parallel_group: PyTorch's name for one data-parallel group, if the trace does not show which they are.
+            step: The number of the step to time, in place of the typical one.
         """
         from chakra_tools.predict.edits.data_parallel_groups import find_replicas
         from chakra_tools.predict.edits.replicas import lay_out
@@ -261,24 +277,33 @@ class LoadedJob(_Tables):
         _check_scaling([ranks], what_if, data_parallel_group)
         notes = Notes()
         with collector_paused():
-            require_kernels(self._job)
-            layout = lay_out(self._job, find_replicas(self._baseline.run.job, data_parallel_group, notes), int(ranks))
-            prediction = _predicted(self, what_if or WhatIf(), layout=layout)
-        notes.say(
-            "guessed", "groups_widened", f"the groups that get more ranks are those named {', '.join(layout.widened)}"
-        )
+            source, what_if = self._with_times(what_if or WhatIf())
+            require_kernels(source._job)
+            replicas = find_replicas(source._baseline.run.job, data_parallel_group, notes)
+            layout = lay_out(source._job, replicas, int(ranks))
+            prediction = _predicted(source, what_if, step=step, layout=layout)
+        if widened := [name for name in layout.widened if name not in layout.added]:
+            notes.say(
+                "guessed", "groups_widened", f"the groups that get more ranks are those named {', '.join(widened)}"
+            )
         prediction.notes += notes
         return ScaledJob(prediction, layout)
 
     def sweep(
-        self, what_if: WhatIf | None = None, *, data_parallel_group: str | None = None, **axes: list[Any]
+        self,
+        what_if: WhatIf | None = None,
+        *,
+        data_parallel_group: str | None = None,
+        step: int | None = None,
+        **axes: list[Any],
     ) -> Sweep:
         """Predict the step for every combination of the axes' values.
 
         Args:
             what_if: Changes that apply at every point.
             data_parallel_group: As in `scale`.
-            **axes: A list of values for any of `ranks`, `gpu` and a Cluster's four settings.
+            step: The number of the step to time, in place of the typical one.
+            **axes: A list of values for any of `ranks`, `gpu` and a Cluster's settings.
         """
         from chakra_tools.report.sweep import AXES, sweep
 
@@ -288,10 +313,10 @@ class LoadedJob(_Tables):
         _check_scaling(axes.get("ranks", []), what_if, data_parallel_group)
         with collector_paused():
             first_point = replace(
-                what_if or WhatIf(), **{key: axes[key][0] for key in axes.keys() & {"gpu", *_CLUSTER_KEYS}}
+                what_if or WhatIf(), **{key: axes[key][0] for key in axes.keys() & {"gpu", *CLUSTER_KEYS}}
             )
             job, _ = self._with_times(first_point)
-            return sweep(self.prefix, job._baseline, what_if or WhatIf(), axes, data_parallel_group, _replan)
+            return sweep(self.prefix, job._baseline, what_if or WhatIf(), axes, data_parallel_group, step, _replan)
 
     def save(self, prefix: PathLike) -> Saved:
         """Write the graphs, the groups file and ASTRA-sim's starter files.
@@ -393,10 +418,15 @@ def _predicted(
 ) -> ReplayResult:
     if what_if.removes_profiler or what_if.edits_model or what_if.graph_launch is not None:
         _refuse_compacted(source._job)
-    figures, changed, estimate = predict(
+    figures, changed, estimate, periods = predict(
         source._baseline, what_if, slots=slots, step=step, layout=layout, replan=_replan
     )
     run = changed.run
+    if changed.links and not slots:
+        from chakra_tools.report.critical_path import by_network_level
+        from chakra_tools.report.typical_step import TypicalStep
+
+        figures.network_levels_us = by_network_level(TypicalStep.steady(run.job, periods), changed.links)
 
     def make_graphs() -> Graphs:
         from chakra_tools.predict.predicted_graphs import graphs_of_what_if
@@ -407,6 +437,14 @@ def _predicted(
     result.job = LoadedJob(source.prefix, make_graphs, [*source._inputs, *what_if.files])
     result._played = partial(under_rules, run, slots, is_changed=figures.changes != source._job.changes)
     return result
+
+
+def _flags_of(settings: dict[str, Any]) -> str:
+    words = []
+    for key, value in settings.items():
+        flag = key.replace("_", "-")
+        words += [f"--{'' if value else 'no-'}{flag}"] if isinstance(value, bool) else [f"--{flag}", str(value)]
+    return f" {shlex.join(words)}"
 
 
 def _refuse_compacted(job: Job) -> None:

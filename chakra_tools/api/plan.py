@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import product
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,16 @@ from chakra_tools.errors import ChakraError, require, require_extra
 from chakra_tools.et.job_files import check_prefix
 from chakra_tools.files import PathLike, guarding
 from chakra_tools.hardware.attention_backends import BACKENDS
-from chakra_tools.hardware.cluster import Cluster
+from chakra_tools.hardware.cluster import (
+    CLUSTER_KEYS,
+    Cluster,
+    described_setting,
+    network_of,
+    note_switches,
+    require_switch_settings,
+)
 from chakra_tools.hardware.gpu import gpu_named
+from chakra_tools.hardware.topology import names_a_file
 from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Notes
 from chakra_tools.planning.architecture import MOST_LAYERS, architecture_named, config_path
@@ -25,12 +34,13 @@ from chakra_tools.planning.layout import Training
 from chakra_tools.planning.planner import Offer, Planner
 from chakra_tools.predict.program.rank_map import MOST_RANKS
 from chakra_tools.predict.what_if import WhatIf
-from chakra_tools.text import quantity_in
+from chakra_tools.text import plain_text, quantity_in
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_SEQUENCES = 1 << 20  # in a batch
+_MOST_OFFERS = 256
 _LONGEST_SEQUENCE = 1 << 24
 _RECOMPUTE = "none", "selective", "full"
 _COUNT_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
@@ -46,7 +56,7 @@ def plan(model: PathLike, **settings: Any) -> pd.DataFrame:
 
     Args:
         model: A name such as "llama3-70b", or the path of a Hugging Face config.json.
-        ranks: The number of GPUs.
+        ranks: The number of GPUs, or a list of numbers to compare.
         gpu: A GPU's name or file, or a list of them to compare.
         batch: The sequences in a step, on all ranks together.
         sequence: The tokens in a sequence.
@@ -61,8 +71,9 @@ def plan(model: PathLike, **settings: Any) -> pd.DataFrame:
         overlap_tp: Overlap tensor parallelism's collectives with their matmuls.
         tp, pp, virtual_stages, cp, ep, microbatch, recompute: A value or a list of values for that axis. An axis that
             is left out is searched.
-        cluster, gpus_per_node, intra_node_bandwidth, inter_node_bandwidth, inter_node_latency: The network, as in
-            `dry_run`.
+        cluster, gpus_per_node, gpus_per_leaf: The network, by a Cluster or its file and by any of a Cluster's
+            settings. Each may be a list, and every combination is then a network to compare.
+        network_price: What the network adds to the price of a GPU-hour, or a list with one for each network.
         replay_all: Also time the layouts that are too large or too slow to win.
         output: A prefix at which to write the fastest layout's graphs.
         write_all: Write each rank's graph, however large the job.
@@ -84,7 +95,7 @@ def plan(model: PathLike, **settings: Any) -> pd.DataFrame:
 def plan_figures(
     model: PathLike,
     *,
-    ranks: int,
+    ranks: int | Sequence[int],
     gpu: PathLike | Sequence[PathLike],
     batch: int,
     sequence: int,
@@ -104,19 +115,19 @@ def plan_figures(
     ep: Values = None,
     microbatch: Values = None,
     recompute: str | Sequence[str] | None = None,
-    gpus_per_node: int | None = None,
-    intra_node_bandwidth: float | str | None = None,
-    inter_node_bandwidth: float | str | None = None,
-    inter_node_latency: float | None = None,
-    cluster: Cluster | PathLike | None = None,
+    cluster: Cluster | PathLike | Sequence[Cluster | PathLike] | None = None,
+    network_price: float | Sequence[float] | None = None,
     replay_all: bool = False,
     output: PathLike | None = None,
     write_all: bool = False,
     page: PathLike | None = None,
+    **network: Any,
 ) -> PlanFigures:
     """Do what `plan` does, and return the figures without needing pandas."""
     require(isinstance(model, str | os.PathLike), "model", model, "a model's name, or the path of its config.json")
-    _require_count("ranks", ranks, MOST_RANKS)
+    rank_counts = list(dict.fromkeys(ranks)) if isinstance(ranks, list | tuple | range) else [ranks]
+    for count in rank_counts or [ranks]:
+        _require_count("ranks", count, MOST_RANKS)
     _require_count("batch", batch, _MOST_SEQUENCES)
     _require_count("sequence", sequence, _LONGEST_SEQUENCE)
     require(framework in ("megatron", "torchtitan"), "framework", framework, "megatron or torchtitan")
@@ -125,28 +136,24 @@ def plan_figures(
     is_compiled = _is_compiled(framework, compile, needs_it=dtype == "float8" or overlap_tp)
     given = _axes(tp=tp, pp=pp, virtual_stages=virtual_stages, cp=cp, ep=ep, microbatch=microbatch, recompute=recompute)
     gpus = _listed(gpu)
-    offers = _offers(gpus, price)
+    networks = _networks(cluster, network)
+    offers = _offers(gpus, price, rank_counts, networks, network_price)
     token_count = _token_count(tokens)
-    network = WhatIf(
-        gpus_per_node=gpus_per_node,
-        intra_node_bandwidth=intra_node_bandwidth,
-        inter_node_bandwidth=inter_node_bandwidth,
-        inter_node_latency=inter_node_latency,
-        cluster=cluster,
-    )
     if output is not None:
         check_prefix(output)
 
     notes = Notes()
-    if price is not None and tokens is None:
+    if offers[0].price is not None and tokens is None:
         notes.say("warning", "no_tokens", "a cost needs --tokens as well as --price")
+    if network_price is not None and price is None:
+        notes.say("warning", "no_gpu_price", "the costs are of the network alone; --price adds the GPUs")
     architecture = architecture_named(model, int(sequence), notes)
     if layers is not None:
         _require_count("layers", layers, MOST_LAYERS)
         architecture = replace(architecture, layers=int(layers))
     training = Training(
         model=architecture,
-        ranks=int(ranks),
+        ranks=offers[0].ranks,
         batch=int(batch),
         sequence=int(sequence),
         framework=framework,
@@ -157,9 +164,9 @@ def plan_figures(
         overlaps_tp=overlap_tp,
     )
 
-    inputs = [config_path(model) or model, *gpus, *network.files]
+    inputs = [config_path(model) or model, *gpus, *(file for tried in networks.values() for file in tried.files)]
     with guarding(inputs, [page]), collector_paused():
-        planner = Planner(training, offers, network.target_cluster, given, token_count, replay_all, notes)
+        planner = Planner(training, offers, given, token_count, replay_all, notes)
         figures = planner.figures
         if output is not None:
             job = LoadedJob(os.fspath(output), partial(planner.graphs, all_ranks=write_all), inputs)
@@ -210,7 +217,42 @@ def _axes(**axes: Any) -> dict[str, list[Any]]:
     return given
 
 
-def _offers(names: list[Any], price: Any) -> list[Offer]:
+def _networks(cluster: Any, settings: dict[str, Any]) -> dict[str, WhatIf]:
+    """Return every combination of the values given, by a name that has the settings which vary."""
+    require_switch_settings("plan", settings.keys() - CLUSTER_KEYS)
+    given: dict[str, Any] = {"cluster": cluster} | {key: settings.get(key) for key in CLUSTER_KEYS}
+    if isinstance(cluster, str):
+        given["cluster"] = _listed(cluster)
+    axes = {}
+    for key, values in given.items():
+        is_list = isinstance(values, list | tuple)
+        is_one_placement = key == "placement" and is_list and all(isinstance(gpu, Integral) for gpu in values)
+        axes[key] = list(values) if is_list and not is_one_placement else [values]
+        require(bool(axes[key]), key, values, "a value or a list of values")
+    count = math.prod(map(len, axes.values()))
+    require(count <= _MOST_OFFERS, "The number of networks", count, f"up to {_MOST_OFFERS}")
+    networks = {}
+    for values in product(*axes.values()):
+        chosen = dict(zip(axes, values, strict=True))
+        network = WhatIf(**chosen)
+        name = ", ".join(_named(key, chosen[key], network.target_cluster) for key in axes if len(axes[key]) > 1)
+        require(name not in networks, "A network", name, "given once")
+        networks[name] = network
+    return networks
+
+
+def _named(key: str, value: Any, cluster: Cluster) -> str:
+    if key == "cluster":
+        return ", ".join(value.descriptions()) if isinstance(value, Cluster) else plain_text(value or "no file")
+    if key == "placement" and names_a_file(value):
+        return described_setting(key, value)
+    setting = getattr(cluster, key)
+    return f"the usual {key.replace('_', ' ')}" if setting is None else described_setting(key, setting)
+
+
+def _offers(
+    names: list[Any], price: Any, ranks: list[Any], networks: dict[str, WhatIf], network_price: Any
+) -> list[Offer]:
     are_names = bool(names) and all(isinstance(name, str | os.PathLike) for name in names)
     require(are_names, "gpu", names, "a GPU's name or file, or a list of them")
     gpus = [gpu_named(name) for name in names]
@@ -219,12 +261,27 @@ def _offers(names: list[Any], price: Any) -> list[Offer]:
     labels = [gpu.label for gpu in gpus]
     if len(set(labels)) < len(labels):
         raise ChakraError(f"Two of the GPUs have the same name: {', '.join(labels)}.", "Give each file its own name.")
-    if price is None:
-        return [Offer(gpu, None) for gpu in gpus]
-    prices = _listed(price)
+    gpu_prices = _prices("price", price, len(gpus), "the price of a GPU-hour, for each GPU named")
+    wanted = f"what each network adds to a GPU-hour, in this order: {'; '.join(networks) or 'the only one'}"
+    network_prices = _prices("network_price", network_price, len(networks), wanted)
+    is_priced = price is not None or network_price is not None
+    offers = [
+        Offer(gpu, int(count), network.target_cluster, name, of_gpu + of_network if is_priced else None)
+        for gpu, of_gpu in zip(gpus, gpu_prices, strict=True)
+        for (name, network), of_network in zip(networks.items(), network_prices, strict=True)
+        for count in ranks
+    ]
+    require(len(offers) <= _MOST_OFFERS, "GPUs times ranks times networks", len(offers), f"up to {_MOST_OFFERS}")
+    for offer in offers:  # so that a bad one is refused before any search
+        note_switches(offer.cluster, network_of(offer.gpu, offer.cluster), offer.ranks, Notes())
+    return offers
+
+
+def _prices(name: str, given: Any, count: int, wanted: str) -> list[float]:
+    prices = [0] if given is None else _listed(given)
     are_prices = all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in prices)
-    require(are_prices and len(prices) in (1, len(gpus)), "price", price, "the price of a GPU-hour, for each GPU named")
-    return [Offer(gpu, float(each)) for gpu, each in zip(gpus, prices * len(gpus), strict=False)]
+    require(are_prices and len(prices) in (1, count), name, given, wanted)
+    return [float(each) for each in prices * count][:count]
 
 
 def _token_count(tokens: Any) -> float | None:

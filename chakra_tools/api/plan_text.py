@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 
 from chakra_tools.files import PathLike
@@ -39,18 +40,41 @@ def described(layout: LayoutFigures) -> str:
 
 
 def heading(plan: PlanFigures) -> str:
+    counts = " or ".join(f"{ranks:,}" for ranks in sorted({layout.ranks for layout in plan.layouts}))
     return (
-        f"{short(plan.model)}, {plan.parameters / 1e9:,.3g}B parameters, on {plan.ranks:,} "
-        f"{'rank' if plan.ranks == 1 else 'ranks'} in {plan.framework}: "
+        f"{short(plan.model)}, {plan.parameters / 1e9:,.3g}B parameters, on {counts} "
+        f"{'rank' if counts == '1' else 'ranks'} in {plan.framework}: "
         f"{plan.batch:,} x {plan.sequence:,} tokens a step, in {plan.dtype}"
     )
 
 
+def _by_offer(plan: PlanFigures) -> dict[str, list[LayoutFigures]]:
+    """Return the layouts by a name for their GPU, and for their ranks and network if those vary."""
+    gpus = list(plan.capacity_bytes)
+    by_offer = defaultdict(list)
+    for layout in sorted(plan.layouts, key=lambda layout: (gpus.index(layout.gpu), layout.ranks)):
+        by_offer[_machine(plan, layout)].append(layout)
+    return by_offer
+
+
+def _machine(plan: PlanFigures, layout: LayoutFigures) -> str:
+    has_sizes = any(other.ranks != plan.ranks for other in plan.layouts)
+    return ", ".join(filter(None, (layout.gpu, f"{layout.ranks:,} ranks" if has_sizes else "", layout.network)))
+
+
+def _compares_clusters(plan: PlanFigures) -> bool:
+    return len({(layout.ranks, layout.network) for layout in plan.layouts}) > 1
+
+
 def section_of(layouts: list[LayoutFigures], with_gpu: bool) -> TableSection:
-    header = ["GPU", "layout", "step", "tokens/s/GPU", "MFU", "HFU", "memory", "days", "cost", "most lost to"]
+    header = ["GPU", "ranks", "network", "price", "layout", "step", "tokens/s/GPU", "MFU", "HFU", "memory"]
+    header += ["days", "cost", "most lost to"]
     rows = [
         [
             layout.gpu,
+            count_of(layout.ranks),
+            layout.network,
+            Figure(f"{layout.price or 0:,.6g}", layout.price),
             described(layout) + (" *" if layout.is_tied_with_best else ""),
             Figure(rough_ms(layout.step_us * 1000), layout.step_us),
             count_of(round(layout.tokens_per_s_per_gpu)),
@@ -66,6 +90,7 @@ def section_of(layouts: list[LayoutFigures], with_gpu: bool) -> TableSection:
     lead += f" {_peaks(layouts)}"
     section = TableSection(key="layouts", title="Layouts", lead=lead, header=header, rows=list(rows))
     unknown = {"GPU": not with_gpu, "days": layouts[0].days is None, "cost": layouts[0].cost is None}
+    unknown |= {key: len({getattr(layout, key) for layout in layouts}) == 1 for key in ("ranks", "network", "price")}
     for column in filter(unknown.get, unknown):
         section = section.without_column(column)
     return section
@@ -83,22 +108,23 @@ def _limit(layout: LayoutFigures) -> str:
 
 
 def verdicts(plan: PlanFigures) -> Iterator[str]:
-    for gpu, remedy in plan.would_fit.items():
-        verb = "is sure to fit" if any(layout.fits is None and layout.gpu == gpu for layout in plan.layouts) else "fits"
-        yield f"No layout {verb} the {size(plan.capacity_bytes[gpu])} of {gpu}. What would: {remedy}."
+    for label, remedy in plan.would_fit.items():
+        unfit = [layout for layout in plan.layouts if label in (layout.gpu, f"{layout.gpu} on {layout.ranks:,} ranks")]
+        verb = "is sure to fit" if any(layout.fits is None for layout in unfit) else "fits"
+        yield f"No layout {verb} the {size(plan.capacity_bytes[unfit[0].gpu])} of {label}. What would: {remedy}."
     fitting = [layout for layout in plan.layouts if layout.fits]
     if not fitting:
         return
     best = fitting[0]
     low_us, high_us = best.step_range_us
     yield (
-        f"Fastest: {described(best)} on {best.gpu}, at {rough_ms(best.step_us * 1000)} a step "
+        f"Fastest: {described(best)} on {_machine(plan, best)}, at {rough_ms(best.step_us * 1000)} a step "
         f"(range {rough_ms(low_us * 1000)} to {rough_ms(high_us * 1000)})."
     )
     cheapest = min(fitting, key=lambda layout: layout.cost or 0)
     if cheapest is not best:
-        yield f"Cheapest: {described(cheapest)} on {cheapest.gpu}."
-    if tied := sum(layout.is_tied_with_best and layout.gpu == best.gpu for layout in fitting[1:]):
+        yield f"Cheapest: {described(cheapest)} on {_machine(plan, cheapest)}."
+    if tied := sum(layout.is_tied_with_best and layout.offer == best.offer for layout in fitting[1:]):
         yield f"{tied} other {'layout is' if tied == 1 else 'layouts are'} too close to it to tell apart (*)."
     could_overlap = plan.framework == "megatron" and "--overlap-grad-reduce" not in best.flags
     if could_overlap and best.parts_us["data_parallel"] > _WORTH_A_HINT * best.step_us:
@@ -117,11 +143,13 @@ def coverage(plan: PlanFigures) -> str:
 def plan_lines(plan: PlanFigures, output: str | None, page: str | None) -> Iterator[str | Table]:
     yield heading(plan)
     for gpu, capacity in plan.capacity_bytes.items():
-        layouts = [layout for layout in plan.layouts if layout.gpu == gpu]
+        layouts = [layout for layout in plan.layouts if layout.gpu == gpu][:_SHOWN_FOR_EACH_GPU]
+        if _compares_clusters(plan):
+            layouts = [layouts[0] for layouts in _by_offer(plan).values() if layouts[0].gpu == gpu]
         section = section_of(layouts, with_gpu=False)
         yield f"\n{gpu}, with {plan.attention[gpu]} attention and {size(capacity)} for tensors:"
-        yield Table(section.header, section.rows[:_SHOWN_FOR_EACH_GPU])
-        yield _peaks(layouts[:_SHOWN_FOR_EACH_GPU])
+        yield Table(section.header, section.rows)
+        yield _peaks(layouts)
     yield ""
     yield from verdicts(plan)
     yield coverage(plan)
@@ -137,7 +165,7 @@ def plan_lines(plan: PlanFigures, output: str | None, page: str | None) -> Itera
 
 
 def write_plan_page(plan: PlanFigures, path: PathLike) -> None:
-    by_gpu = {gpu: [layout for layout in plan.layouts if layout.gpu == gpu] for gpu in plan.capacity_bytes}
+    by_gpu = _by_offer(plan)
     series = [Series(gpu, list(map(_dot, layouts))) for gpu, layouts in by_gpu.items()]
     plot = Plot("Speed against memory", Axis("GB reserved on the fullest rank"), Axis("tokens/s on each GPU"), series)
     write_html(
@@ -148,10 +176,30 @@ def write_plan_page(plan: PlanFigures, path: PathLike) -> None:
         verdicts=[*verdicts(plan), coverage(plan)],
         flags=shlex.join(plan.layouts[0].flags),
         plot=plot,
+        costs=_cost_plot([layouts[0] for layouts in by_gpu.values() if layouts[0].fits]),
         bars={gpu: list(map(_bar, layouts[:_MOST_BARS])) for gpu, layouts in by_gpu.items()},
         parts=PART_NAMES,
         section=section_of(plan.layouts, with_gpu=True),
     )
+
+
+def _cost_plot(best: list[LayoutFigures]) -> Plot | None:
+    """Plot the cost of each offer's fastest layout against its days. Without a price, GPU-hours stand for the cost."""
+    lines = defaultdict(list)
+    for layout in best:
+        if layout.days is not None:
+            cost = 24 * layout.days * layout.ranks if layout.cost is None else layout.cost
+            low, high = (cost * end_us / layout.step_us for end_us in layout.step_range_us)
+            title = f"{layout.ranks:,} ranks, {described(layout)}: {cost:,.0f} in {layout.days:,.3g} days"
+            dot = Dot(layout.days, cost, title, y_range=(low, high))
+            lines[", ".join(filter(None, (layout.gpu, layout.network)))].append(dot)
+    if not lines:
+        return None
+    series = [Series(label, sorted(dots), "solid") for label, dots in lines.items()]
+    unit = "GPU-hours" if best[0].cost is None else "cost"
+    largest = max(dot.y for line in series for dot in line.dots)
+    scale, suffix = (1e6, "M") if largest >= 1e6 else (1e3, "k") if largest >= 1e4 else (1, "")
+    return Plot("Cost against days", Axis("days"), Axis(unit, write=lambda y: f"{y / scale:,.6g}{suffix}"), series)
 
 
 def _dot(layout: LayoutFigures) -> Dot:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,6 @@ from chakra_tools.cli.common import (
     Command,
     comm_kernels_option,
     groups_option,
-    guard,
     json_option,
     reading_options,
 )
@@ -53,15 +51,12 @@ _MOST_ALIKE = 10
 @click.option("--ignore-clocks", is_flag=True, help="Take the ranks for one run, however far apart their clocks are.")
 @reading_options
 @json_option
-def convert_command(cluster: str | None, as_json: bool, **options: Any) -> None:
+def convert_command(as_json: bool, **options: Any) -> None:
     """Turn a job's traces into graphs. Folders are searched. The cluster's flags go into ASTRA-sim's network file."""
     from chakra_tools.api.summaries import conversion_lines
     from chakra_tools.convert.job.conversion import convert_job
-    from chakra_tools.hardware.cluster import Cluster, cluster_given
 
-    guard([cluster], [])
-    cluster_flags = {field.name: options.pop(field.name) for field in fields(Cluster)}
-    planned = cluster_given(cluster, Cluster(**cluster_flags))
+    planned = take_cluster(options)
     listener = progress.listener.get()
     on_progress = partial(listener, "Converting") if listener else None
     result = convert_job(cluster=planned, progress=on_progress, **options)

@@ -68,7 +68,7 @@ def _separated(text: str) -> list[float]:
 
 @click.command("plan", cls=Command)
 @click.argument("model")
-@click.option("--ranks", type=POSITIVE, required=True, help="The number of GPUs.")
+@click.option("--ranks", type=list_of(int), required=True, metavar="N,...", help="The numbers of GPUs to compare.")
 @click.option("--gpu", type=list_of(str), required=True, metavar="NAME|FILE,...", help="The GPUs to compare.")
 @click.option("--batch", type=POSITIVE, required=True, help="Sequences in a step, on all ranks together.")
 @click.option("--sequence", type=POSITIVE, required=True, help="Tokens in a sequence.")
@@ -88,7 +88,8 @@ def _separated(text: str) -> list[float]:
 @click.option("--ep", type=list_of(int), metavar="N,...", help="Expert parallelism.")
 @click.option("--microbatch", type=list_of(int), metavar="N,...", help="Sequences in a microbatch.")
 @click.option("--recompute", type=list_of(str), metavar="HOW,...", help="Among none, selective and full.")
-@cluster_options()
+@cluster_options(as_lists=True)
+@click.option("--network-price", type=_separated, metavar="X,...", help="What each network adds to a GPU-hour.")
 @click.option("--replay-all", is_flag=True, help="Also time the layouts that are too large or too slow to win.")
 @click.option("-o", "--output", metavar="PREFIX", help="Write the winner's graphs there.")
 @_write_all_option

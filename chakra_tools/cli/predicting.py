@@ -14,7 +14,9 @@ from chakra_tools.cli.options import (
     list_of,
     model_options,
     profiler_options,
+    speed_options,
     traced_gpu_option,
+    what_if_of,
 )
 from chakra_tools.cli.terminal import say, say_all, say_json
 from chakra_tools.text import Table
@@ -24,20 +26,9 @@ if TYPE_CHECKING:
 
 
 _DTYPES = "float64", "float32", "tf32", "float16", "bfloat16", "float8", "float4"
-
-
-def group_speed(text: str) -> tuple[str, float]:
-    name, _, number = text.rpartition("=")
-    try:
-        return name, float(number)
-    except ValueError:
-        raise click.BadParameter(f"{number!r} is not a number.") from None
-
-
-def operator_speed(text: str) -> tuple[str, float]:
-    if not text.rpartition("=")[0]:
-        raise click.BadParameter(f"{text!r} is not of the form REGEX=X.")
-    return group_speed(text)
+_on_ranks_option = click.option(
+    "--on-ranks", type=rank_set, metavar="LIST", help="Change only these traced ranks and their copies, as in 0,2-5."
+)
 
 
 @click.command("replay", cls=Command)
@@ -48,59 +39,19 @@ def operator_speed(text: str) -> tuple[str, float]:
 @gpu_option
 @traced_gpu_option
 @cluster_options()
-@click.option("--gpu-speed", type=float, default=1.0, metavar="X", help="Device work is X times as fast.")
-@click.option("--host-speed", type=float, default=1.0, metavar="X", help="Host work is X times as fast.")
-@click.option(
-    "--network-speed", type=group_speed, multiple=True, metavar="[GROUP=]X", help="Transfers are X times as fast."
-)
-@click.option(
-    "--op-speed",
-    type=operator_speed,
-    multiple=True,
-    metavar="REGEX=X",
-    help="Matching operators and kernels are X times as fast.",
-)
-@click.option("--no-host-syncs", is_flag=False, flag_value=".", metavar="[REGEX]", help="The host does not block.")
-@click.option(
-    "--collectives-on-compute-stream", is_flag=True, help="Run collectives that are waited for at once there."
-)
-@click.option("--graph-launch", metavar="PHASES", help="Run phases as graphs, as in forward+backward,optimizer.")
-@click.option(
-    "--graph-mode",
-    type=click.Choice(["replay", "lazy"]),
-    default="replay",
-    show_default=True,
-    help="As CUDA graphs, or recorded lazily.",
-)
+@speed_options
 @click.option("--ranks", type=rank_set, metavar="LIST", help="Change only these ranks, as in 0,2-5.")
 @click.option("-o", "--output", metavar="PREFIX", help="Write the replayed run as graphs.")
 @step_option
 @groups_option
 @json_option
 def replay_command(
-    prefix: str,
-    slots: bool,
-    network_speed: tuple[tuple[str, float], ...],
-    op_speed: tuple[tuple[str, float], ...],
-    no_host_syncs: str | None,
-    output: str | None,
-    step: int | None,
-    groups: str | None,
-    as_json: bool,
-    **changes: Any,
+    prefix: str, slots: bool, output: str | None, step: int | None, groups: str | None, as_json: bool, **changes: Any
 ) -> None:
     """Replay all ranks together, as they ran or with changes."""
     from chakra_tools.api.job import replay_job
-    from chakra_tools.predict.what_if import WhatIf
 
-    group_speeds = dict(network_speed)
-    what_if = WhatIf(
-        network_speed=group_speeds.pop("", 1.0),
-        group_speeds=group_speeds,
-        op_speeds=dict(op_speed),
-        no_host_syncs="" if no_host_syncs == "." else no_host_syncs,
-        **changes,
-    )
+    what_if = what_if_of(changes)
     show(replay_job(prefix, what_if, slots=slots, groups=groups, output=output, step=step), as_json, step)
 
 
@@ -123,18 +74,28 @@ def show(result: ReplayFigures, as_json: bool, step: int | None = None) -> None:
 @cluster_options()
 @profiler_options
 @model_options
+@speed_options
+@_on_ranks_option
+@step_option
+@groups_option
 @json_option
 def scale_command(
-    prefix: str, ranks: int, output: str | None, data_parallel_group: str | None, as_json: bool, **changes: Any
+    prefix: str, ranks: int, output: str | None, groups: str | None, as_json: bool, **options: Any
 ) -> None:
     """Add data-parallel replicas."""
     from chakra_tools.api.job import load
-    from chakra_tools.predict.what_if import WhatIf
 
-    what_if = WhatIf(**changes)
-    wider = load(prefix).scale(ranks, what_if, data_parallel_group=data_parallel_group)
+    settings = _take_settings(options)
+    what_if = what_if_of(options)
+    wider = load(prefix, groups=groups).scale(ranks, what_if, **settings)
     figures = wider.prediction if output is None else wider._of_all_ranks().saved(wider.save(output))
-    show(figures, as_json)
+    show(figures, as_json, settings["step"])
+
+
+def _take_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """Take out what `scale` and `sweep` need beside the what-if. There, --ranks is the job's size."""
+    options["ranks"] = options.pop("on_ranks")
+    return {key: options.pop(key) for key in ("data_parallel_group", "step")}
 
 
 @click.command("sweep", cls=Command)
@@ -146,22 +107,26 @@ def scale_command(
 @group_option
 @profiler_options
 @model_options
+@speed_options
+@_on_ranks_option
+@step_option
 @click.option("-o", "--output", metavar="FILE", help="Also write it as .csv, or as an .html page with plots.")
 @groups_option
 @json_option
-def sweep_command(
-    prefix: str, data_parallel_group: str | None, output: str | None, groups: str | None, as_json: bool, **options: Any
-) -> None:
+def sweep_command(prefix: str, output: str | None, groups: str | None, as_json: bool, **options: Any) -> None:
     """Predict the step for every combination of GPUs, sizes and networks."""
     from chakra_tools.api.job import load
-    from chakra_tools.predict.what_if import WhatIf
     from chakra_tools.report.render.sweep import as_table, fixed_settings, writer_for
     from chakra_tools.report.sweep import AXES
 
     write = writer_for(output) if output else None
     axes = {name: values for name in AXES if (values := options.pop(name))}
-    guard([groups, options["cluster"], options["traced_gpu"], *axes.get("gpu", ())], [output])
-    result = load(prefix, groups=groups).sweep(WhatIf(**options), data_parallel_group=data_parallel_group, **axes)
+    guard(
+        [groups, options["cluster"], options["traced_gpu"], *axes.get("gpu", ()), *axes.get("placement", ())], [output]
+    )
+    settings = _take_settings(options)
+    what_if = what_if_of(options)
+    result = load(prefix, groups=groups).sweep(what_if, **settings, **axes)
     if write and output:
         write(result, output)
     if as_json:

@@ -42,7 +42,7 @@ def report_command(
     cluster = take_cluster(options)
     gpu = options.pop("gpu")
     job = load(prefix, groups=groups)
-    report = (job if gpu is None else job.timed(gpu, cluster)).report(page=output, **options)
+    report = (job._on(cluster) if gpu is None else job.timed(gpu, cluster)).report(page=output, **options)
     if as_json:
         say_json(report)
     else:

@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from chakra_tools.errors import ChakraError
+from chakra_tools.hardware.flows import BY_LUCK, Luck, Pattern, Routes, routes_of
+from chakra_tools.hardware.topology import Topology, switches_of
 
 FOLDER = Path(__file__).with_name("fabrics")
 _GENERATIONS = ("l40s", "a100", "h100", "h200", "b200")  # the fabrics, the slowest first
@@ -70,6 +73,8 @@ class Network(NamedTuple):
     inter: float  # and between nodes
     latency: float = USUAL_LATENCY
     per_peer: float | None = None  # the share of `intra` that one pair has, where each pair has its own link
+    topology: Topology | None = None  # None: the ranks lie in order, and one switch joins the nodes at full speed
+    luck: Luck = "mean"  # which of the hashes of ECMP counts
 
 
 class Placement(NamedTuple):
@@ -78,11 +83,21 @@ class Placement(NamedTuple):
     ranks: int
     nodes: int
     ranks_per_node: int  # on its fullest node
+    routes: Routes | None = None  # through a topology, with those of the groups that run beside it
 
     @classmethod
     def of(cls, ranks: Iterable[int], gpus_per_node: int) -> Placement:
         counts = Counter(rank // gpus_per_node for rank in ranks)
         return cls(ranks=counts.total(), nodes=len(counts), ranks_per_node=max(counts.values()))
+
+    @classmethod
+    def together(cls, groups: Sequence[Sequence[int]], network: Network, world: int) -> Placement:
+        """Return the placement of like groups that run at once. The one on the most nodes sets the pace."""
+        if network.topology is None:
+            placements = (cls.of(group, network.gpus_per_node) for group in groups)
+            return max(placements, key=lambda placement: placement.nodes)
+        routes = routes_of(switches_of(network.topology, world), groups)
+        return cls(len(groups[0]), routes.nodes, routes.ranks_per_node, routes)
 
     @property
     def crosses_nodes(self) -> bool:
@@ -95,6 +110,9 @@ class CollectiveTime(NamedTuple):
     within: float
     between: float
     latency: float
+    wire: float = 0  # for how long its bytes, flags included, keep a card of full speed busy
+    on_cards: float = 0  # what `between` would be if the switches were no limit
+    pattern: Pattern = Pattern.RING
 
     def total(self) -> float:
         return max(self.within, self.between) + self.latency
@@ -107,6 +125,19 @@ def collective_time(network: Network, kind: str, size: float, placement: Placeme
 
 def times_by_algorithm(network: Network, kind: str, size: float, placement: Placement) -> list[CollectiveTime]:
     """Return the time of each algorithm and protocol that the collective could run with."""
+    routes = placement.routes
+    if routes is None:
+        return [time._replace(on_cards=time.between) for time in _times_on_one_switch(network, kind, size, placement)]
+    network = network._replace(intra=network.intra * routes.nvlink_speed, inter=network.inter * routes.card_speed)
+    times = []
+    for time in _times_on_one_switch(network, kind, size, placement):
+        wire_us = time.wire * routes.card_speed
+        by_hash = np.maximum(time.between, wire_us * routes.busiest(time.pattern).max(axis=1)) if wire_us else [0]
+        times.append(time._replace(between=float(BY_LUCK[network.luck](by_hash)), wire=wire_us, on_cards=time.between))
+    return times
+
+
+def _times_on_one_switch(network: Network, kind: str, size: float, placement: Placement) -> list[CollectiveTime]:
     if kind == "barrier":
         kind = "all_reduce"
     total_bytes = size * placement.ranks if kind == "all_gather" else size
@@ -117,7 +148,8 @@ def times_by_algorithm(network: Network, kind: str, size: float, placement: Plac
         return [_all_to_all_between_nodes(network, total_bytes, placement, within_us)]
     if kind in TRANSFERS:
         between_us = total_bytes / 1e3 * (1 / network.inter + 1 / between_nodes().send_gb_per_s)
-        return [CollectiveTime(within_us, between_us, network.latency)]
+        wire_us = total_bytes / 1e3 / network.inter
+        return [CollectiveTime(within_us, between_us, network.latency, wire_us, pattern=Pattern.SEND)]
 
     algorithms = (_ring, _tree) if kind == "all_reduce" else (_ring,)
     candidates = [
@@ -161,7 +193,7 @@ def _time_within_nodes(network: Network, kind: str, total_bytes: float, placemen
 
 
 def _ring(network: Network, kind: str, total_bytes: float, placement: Placement, protocol: _Protocol) -> CollectiveTime:
-    ranks, nodes, _ = placement
+    ranks, nodes = placement.ranks, placement.nodes
     passes = 2 if kind == "all_reduce" else 1
     bus_bytes = passes * total_bytes * (1 - 1 / ranks if kind in RING_KINDS else 1)
     local_hop_us = protocol.local_hop + (0 if protocol is _LL else between_nodes().ring_relay_us)
@@ -175,13 +207,13 @@ def _tree(network: Network, kind: str, total_bytes: float, placement: Placement,
 
     Two binary trees join the nodes, and a chain joins each node's ranks. Data goes up and then down.
     """
-    _, nodes, local_ranks = placement
+    nodes, local_ranks = placement.nodes, placement.ranks_per_node
     bus_bytes = 2 * total_bytes * (1 - 1 / nodes)
     network_hop_us = protocol.tree_hop * network.latency / USUAL_LATENCY
     latency_us = 2 * (math.log2(nodes) * network_hop_us + (local_ranks - 1) * protocol.local_hop)
     time = _over_all_channels(network, bus_bytes, placement, protocol, latency_us)
     relay_us = 0 if protocol is _LL else 2 * (local_ranks - 1) * between_nodes().tree_relay_us
-    return time._replace(within=time.within + relay_us)
+    return time._replace(within=time.within + relay_us, pattern=Pattern.TREE)
 
 
 def _over_all_channels(
@@ -196,7 +228,7 @@ def _over_all_channels(
     between_us = bus_bytes / 1e3 / min(nics_gb_per_s, protocol.most_gb_per_s)
     link_gb_per_s = _link_of(network, local_ranks) * between_nodes().link_share * protocol.payload
     within_us = bus_bytes / 1e3 / link_gb_per_s if local_ranks > 1 else 0
-    return CollectiveTime(within_us, between_us, latency_us)
+    return CollectiveTime(within_us, between_us, latency_us, wire=bus_bytes / 1e3 / nics_gb_per_s)
 
 
 def _all_to_all_between_nodes(
@@ -205,7 +237,9 @@ def _all_to_all_between_nodes(
     remote_peers = placement.ranks - placement.ranks_per_node
     remote_bytes = total_bytes * remote_peers / placement.ranks
     between_us = remote_bytes / 1e3 / (network.inter * between_nodes().all_to_all_share)
-    return CollectiveTime(within_us, between_us, network.latency + remote_peers * between_nodes().all_to_all_peer_us)
+    # NCCL serves the peers in turn, and each turn waits for a hop.
+    latency_us = network.latency * (1 + remote_peers * between_nodes().all_to_all_peer_us / USUAL_LATENCY)
+    return CollectiveTime(within_us, between_us, latency_us, wire=between_us, pattern=Pattern.ALL_TO_ALL)
 
 
 @cache

@@ -18,7 +18,12 @@ from chakra_tools.planning.blocks import Block
 from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.operators import Collective, Operation
-from chakra_tools.predict.modelled_collectives import error_of_placement, overlap_slowdown, slowest_gpu_factor
+from chakra_tools.predict.modelled_collectives import (
+    error_of_placement,
+    other_hashes,
+    overlap_slowdown,
+    slowest_gpu_factor,
+)
 from chakra_tools.predict.program.timer import TimedKernel, Timer
 
 _VIEWS_PER_OPERATOR = 2  # an estimate of the views and allocations that eager code makes around each kernel
@@ -109,8 +114,16 @@ class CostModel:
             self._collectives[key] = collective_time(self.timer.network, *key).total() * 1000
         return self._collectives[key]
 
+    def _lost_to_hashing_ns(self, collective: Collective, layout: Layout) -> float:
+        """Return how much longer the collective takes with the worst of ECMP's hashes than on average."""
+        if not (hashes := other_hashes(self.timer.network)):
+            return 0
+        placement = self._placement(collective.purpose, layout)
+        worst = collective_time(hashes[-1], collective.kind, collective.tensor.bytes, placement)
+        return worst.total() * 1000 - self.transfer_ns(collective, layout)
+
     def _placement(self, purpose: str, layout: Layout) -> Placement:
-        return groups.placement_of(layout, purpose, self.timer.network.gpus_per_node)
+        return groups.placement_of(layout, purpose, self.timer.network)
 
     def of_block(self, block: Block, layout: Layout) -> BlockCost:
         if block not in self._blocks:
@@ -176,6 +189,7 @@ class CostModel:
                 totals[operator.purpose] += time_ns
                 totals["host"] += self.collective_host_ns + LAUNCH_NS
                 totals["error"] += time_ns * error_of_placement(self._placement(operator.purpose, layout))
+                totals["error"] += self._lost_to_hashing_ns(operator, layout)
             lags = [
                 max(lag, scale * totals["host"] - on_stream_ns) for scale, lag in zip(HOST_SCALES, lags, strict=True)
             ]

@@ -42,15 +42,22 @@ class LayoutFigures:
     cost: float | None
     parts_us: dict[str, float]  # where the busiest stage's step goes
     limited_by: str  # the largest part but for compute
-    is_tied_with_best: bool  # among the layouts that fit its GPU
+    is_tied_with_best: bool  # among the layouts that fit its GPU, ranks and network
     flags: list[str]
+    ranks: int
+    network: str  # the settings in which it differs from the other networks that were tried, if any were
+    price: float | None  # of a GPU-hour, with its share of the network
+
+    @property
+    def offer(self) -> tuple[str, int, str]:
+        return self.gpu, self.ranks, self.network
 
 
 @dataclass
 class PlanFigures:
     model: str
     parameters: int
-    ranks: int
+    ranks: int  # of the fastest layout
     batch: int
     sequence: int
     framework: str
@@ -59,7 +66,7 @@ class PlanFigures:
     capacity_bytes: dict[str, int]  # for tensors, by GPU
     layouts: list[LayoutFigures]  # the fastest first, and those that do not fit last
     not_replayed: dict[str, int]  # the other layouts: "too_large", and "too_slow" by their lower bound
-    would_fit: dict[str, str]  # by each GPU that no layout fits
+    would_fit: dict[str, str]  # by each GPU that no layout fits, with its ranks if several numbers were tried
     notes: list[Note]
     astra_sim_command: str | None = None
 
@@ -79,7 +86,7 @@ def _utilisation(model: ShardedModel, costs: CostModel, step_us: float, notes: N
 
 
 def figures_of(
-    replayed: Replayed, costs: CostModel, gpu: str, tokens: float | None, price: float | None, notes: Notes
+    replayed: Replayed, costs: CostModel, network: str, tokens: float | None, price: float | None, notes: Notes
 ) -> LayoutFigures:
     model, time, fits = replayed
     training = model.training
@@ -88,7 +95,7 @@ def figures_of(
     overheads = {part: time_us for part, time_us in time.parts_us.items() if part != "compute"}
     largest = max(overheads, key=lambda part: overheads[part])
     return LayoutFigures(
-        gpu=gpu,
+        gpu=costs.gpu.label,
         **model.layout._asdict(),
         step_us=time.step_us,
         step_range_us=time.range_us,
@@ -104,4 +111,7 @@ def figures_of(
         limited_by=largest if overheads[largest] > 0.01 * time.step_us else "compute",
         is_tied_with_best=False,
         flags=model.framework.launch_flags(training, model.layout),
+        ranks=training.ranks,
+        network=network,
+        price=price,
     )

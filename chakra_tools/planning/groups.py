@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import lru_cache
 
-from chakra_tools.hardware.collective_time import Placement
+from chakra_tools.hardware.collective_time import Network, Placement
 from chakra_tools.planning.layout import Layout
 from chakra_tools.records import Group
 
@@ -61,15 +61,18 @@ def groups_of(layout: Layout, purposes: list[str]) -> list[Group]:
     return groups
 
 
-def placement_of(layout: Layout, purpose: str, gpus_per_node: int) -> Placement:
+def placement_of(layout: Layout, purpose: str, network: Network) -> Placement:
+    """Return the placement of the groups that run at once: the layers' on all stages, or the first stage's own."""
+    ranks = layout.stage_ranks * layout.pp
     if purpose == TIED:
-        return Placement.of((0, layout.stage_ranks * (layout.pp - 1)), gpus_per_node)
-    return _worst_placement(layout.stage_ranks * layout.pp, *size_and_stride(layout, purpose), gpus_per_node)
+        return Placement.together([(0, ranks - layout.stage_ranks)], network, ranks)
+    among = layout.stage_ranks if network.topology and purpose in (DATA, EXPERT_DATA) else ranks
+    return _placement(network, ranks, among, *size_and_stride(layout, purpose))
 
 
 @lru_cache(maxsize=4096)
-def _worst_placement(ranks: int, size: int, stride: int, gpus_per_node: int) -> Placement:
-    """Return the placement of the group that spans the most nodes, since it sets the pace of those like it."""
-    by_first_gpu = {members[0] % gpus_per_node: members for members in _members(ranks, size, stride)}
-    placements = [Placement.of(members, gpus_per_node) for members in by_first_gpu.values()]
-    return max(placements, key=lambda placement: placement.nodes)
+def _placement(network: Network, ranks: int, among: int, size: int, stride: int) -> Placement:
+    groups = list(_members(among, size, stride))
+    if network.topology is None:  # then only a group's first GPU in its node tells it from the others
+        groups = list({members[0] % network.gpus_per_node: members for members in groups}.values())
+    return Placement.together(groups, network, ranks)

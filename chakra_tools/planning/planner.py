@@ -17,7 +17,7 @@ from chakra_tools.planning.figures import LayoutFigures, PlanFigures, figures_of
 from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.replanning import planned_graphs
-from chakra_tools.planning.search import TOO_CLOSE, Search, fewest_ranks_that_fit, search
+from chakra_tools.planning.search import TOO_CLOSE, NoLayoutError, Search, fewest_ranks_that_fit, search
 from chakra_tools.planning.sharded_model import ShardedModel
 from chakra_tools.predict.program.rank_map import MOST_RANKS
 from chakra_tools.predict.program.timer import Timer
@@ -25,7 +25,12 @@ from chakra_tools.text import plain_text, size
 
 
 class Offer(NamedTuple):
+    """A cluster that could be had."""
+
     gpu: Gpu
+    ranks: int
+    cluster: Cluster
+    network: str  # a name for `cluster`, if several are tried
     price: float | None  # of one GPU for an hour
 
 
@@ -40,7 +45,6 @@ class Planner:
         self,
         training: Training,
         offers: Sequence[Offer],
-        cluster: Cluster,
         given: Mapping[str, Sequence[Any]],
         tokens: float | None,
         replays_all: bool,
@@ -48,14 +52,26 @@ class Planner:
     ) -> None:
         """Search and rank the layouts. An empty `training.attention` leaves the backend to the framework."""
         trainings = {offer.gpu.label: _on_gpu(training, offer.gpu) for offer in offers}
+        has_sizes = len({offer.ranks for offer in offers}) > 1
         ranked: list[_Ranked] = []
-        searches = {}
-        for gpu, price in offers:
-            found = search(trainings[gpu.label], Timer(gpu, cluster, None), given, replays_all, notes)
-            searches[gpu.label] = found
+        searches: list[Search] = []
+        would_fit = {}
+        for offer in offers:
+            sized = replace(trainings[offer.gpu.label], ranks=offer.ranks)
+            try:
+                found = search(sized, Timer(offer.gpu, offer.cluster, None), given, replays_all, notes)
+            except NoLayoutError as error:
+                if not has_sizes or (offer is offers[-1] and not searches):
+                    raise
+                notes.say("left out", "ranks_impossible", f"{offer.ranks:,} ranks. {error.cause}")
+                continue
+            searches.append(found)
             for replayed in found.replayed:
-                figures = figures_of(replayed, found.costs, gpu.label, tokens, price, notes)
+                figures = figures_of(replayed, found.costs, offer.network, tokens, offer.price, notes)
                 ranked.append(_Ranked(figures, replayed.model, found.costs))
+            label = f"{offer.gpu.label} on {offer.ranks:,} ranks" if has_sizes else offer.gpu.label
+            if label not in would_fit and not any(replayed.fits for replayed in found.replayed):
+                would_fit[label] = _what_would_fit(sized, found)
         ranked.sort(key=lambda entry: (not entry.figures.fits, entry.figures.step_us))
         layouts = [entry.figures for entry in ranked]
         _mark_ties(layouts)
@@ -65,7 +81,7 @@ class Planner:
         self.figures = PlanFigures(
             model=training.model.name,
             parameters=_parameters(training),
-            ranks=training.ranks,
+            ranks=layouts[0].ranks,
             batch=training.batch,
             sequence=training.sequence,
             framework=training.framework,
@@ -74,14 +90,10 @@ class Planner:
             capacity_bytes={offer.gpu.label: usable_bytes(offer.gpu) for offer in offers},
             layouts=layouts,
             not_replayed={
-                "too_large": sum(found.too_large for found in searches.values()),
-                "too_slow": sum(found.too_slow for found in searches.values()),
+                "too_large": sum(found.too_large for found in searches),
+                "too_slow": sum(found.too_slow for found in searches),
             },
-            would_fit={
-                label: _what_would_fit(trainings[label], found)
-                for label, found in searches.items()
-                if not any(replayed.fits for replayed in found.replayed)
-            },
+            would_fit=would_fit,
             notes=list(notes),
         )
 
@@ -105,10 +117,10 @@ def _on_gpu(training: Training, gpu: Gpu) -> Training:
 
 
 def _mark_ties(layouts: list[LayoutFigures]) -> None:
-    best_us: dict[str, float] = {}
+    best_us: dict[object, float] = {}
     for layout in layouts:
         if layout.fits:
-            layout.is_tied_with_best = layout.step_us <= TOO_CLOSE * best_us.setdefault(layout.gpu, layout.step_us)
+            layout.is_tied_with_best = layout.step_us <= TOO_CLOSE * best_us.setdefault(layout.offer, layout.step_us)
 
 
 def _parameters(training: Training) -> int:

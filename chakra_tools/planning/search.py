@@ -49,6 +49,10 @@ _EFFORT = 12_000  # passes; up to here, layouts that cannot win are replayed too
 _UNFIT_EFFORT = _EFFORT // 4
 
 
+class NoLayoutError(ChakraError):
+    """The framework allows no layout of the job on so many ranks."""
+
+
 class LayoutTime(NamedTuple):
     step_us: float
     range_us: list[float]
@@ -226,7 +230,7 @@ def _valid_layouts(
             raise ChakraError(f"There are over {MOST_LAYOUTS:,} layouts.", "Fix an axis, as with --microbatch 1.")
     causes = "; ".join(cause for cause, _ in refusals.most_common())
     if not layouts:
-        raise ChakraError(
+        raise NoLayoutError(
             f"No layout is possible: {causes}.", "Change the batch, the ranks, or the axes that you gave."
         )
     for axis, values in given.items():

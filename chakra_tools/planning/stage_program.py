@@ -38,7 +38,8 @@ def predict_layout(
     writers = [writer_type(stage * layout.stage_ranks, layout, all_groups, costs) for stage in range(layout.pp)]
     programs = [_Stage(model, stage, writer).step() for stage, writer in enumerate(writers)]
     representatives = [writer.rank for writer in writers for _ in range(layout.stage_ranks)]
-    return JobPrediction(programs, RankMap(representatives, all_groups), costs.timer, notes), writers
+    rank_map = RankMap(representatives, all_groups)
+    return JobPrediction(programs, rank_map, costs.timer, notes, in_step=groups.WITHIN_LAYERS), writers
 
 
 class _Stage:

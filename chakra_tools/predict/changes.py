@@ -15,10 +15,10 @@ from chakra_tools.notes import Notes
 from chakra_tools.predict import speeds
 from chakra_tools.predict.edits.compute_stream import collectives_on_compute_stream
 from chakra_tools.predict.edits.graph_launch import Savings, graph_launch
-from chakra_tools.predict.edits.host_syncs import no_host_syncs
+from chakra_tools.predict.edits.host_syncs import no_host_pauses, no_host_syncs
 from chakra_tools.predict.edits.profiler import without_profiler
 from chakra_tools.predict.edits.selection import chosen_ranks
-from chakra_tools.predict.modelled_collectives import with_shared_links
+from chakra_tools.predict.modelled_collectives import Links, with_shared_links
 from chakra_tools.predict.speeds import op_speed
 from chakra_tools.predict.target_hardware import TargetHardware, with_recorded_links
 from chakra_tools.predict.what_if import WhatIf
@@ -56,6 +56,11 @@ class Changed(NamedTuple):
     after_speeds: Timing  # and before comm ops slow each other down
     profiler_scale: float | None  # how much of its estimated cost was removed; None if no estimate was needed
     other_starts: tuple[Timing, ...] = ()  # in place of the timing of `unprofiled`, if its model was edited
+
+    @property
+    def links(self) -> Links | None:
+        """The links that its comm ops use, if a network was modelled."""
+        return self.hardware.comm_ratios.links if self.hardware and self.hardware.comm_ratios else None
 
 
 def apply_changes(
@@ -127,6 +132,8 @@ def apply_changes(
 
 
 def _edits(what_if: WhatIf, savings: Savings) -> Iterator[_Edit]:
+    if what_if.no_host_pauses:
+        yield _Edit("no host pauses", no_host_pauses)
     if what_if.no_host_syncs is not None:
         regex = what_if.no_host_syncs
         yield _Edit(f"no host syncs in {regex}" if regex else "no host syncs", partial(no_host_syncs, regex=regex))

@@ -72,6 +72,25 @@ class Start(NamedTuple):
             descriptions.sort(key=lambda text: text != "without the profiler")
         return changed._replace(original=self.original, descriptions=descriptions, other_starts=self.other_timings)
 
+    def with_gradient_all_reduces(self, notes: Notes) -> Start:
+        """Return the step with the all-reduces that DDP would add to it."""
+        from chakra_tools.predict.model.gradient_all_reduces import with_all_reduces
+
+        steps = self.run.job.steps
+        index = steps.typical if self.step_index is None else self.step_index
+        if len(steps) > 1:
+            notes.say(
+                "inferred", "step_edited", f"step {steps.numbers[index]} is edited, and the result has that step alone"
+            )
+        run = with_all_reduces(self.run, index, notes)
+        factors = dict(self.factors)
+        if self.is_edited:  # those timings do not fit the new nodes
+            others = (("model_edit", replace(self.run, timing=timing)) for timing in self.other_timings)
+            estimate = step_with_range(self.run, others, step_index=index).without({"prediction"})
+            factors["model_edit"] = estimate.range_for_graphs()
+        step_index = None if self.step_index is None else 0
+        return self._replace(run=run, step_index=step_index, factors=factors, other_timings=(run.timing,))
+
 
 def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes, replan: Replanner) -> Start:
     """Return the run with the what-if's edits of the model made. `replan` makes them if the job is a plan."""
@@ -88,7 +107,7 @@ def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes,
     early_notes = Notes()
     first = _first_changes(traced, what_if, early_notes)
     run = first.run
-    done: dict[str, object] = {"without_profiler": False, "step_time_us": None}
+    done: dict[str, object] = {"without_profiler": False, "step_time_us": None, "no_host_pauses": False}
     if first.hardware:
         from chakra_tools.predict.predicted_graphs import graphs_of_what_if
 
@@ -173,9 +192,14 @@ def must_move_first(traced: Run, what_if: WhatIf) -> bool:
 def _first_changes(traced: Run, what_if: WhatIf, notes: Notes) -> Changed:
     """Make the changes that must come before an edit of the model.
 
-    The profiler's cost is fitted to the traced model's step, so it is taken out before any edit.
+    The profiler's cost is fitted to the traced model's step, so it is taken out before any edit. So are pauses,
+    which an edit would copy.
     """
-    first = WhatIf(without_profiler=what_if.without_profiler, step_time_us=what_if.step_time_us)
+    first = WhatIf(
+        without_profiler=what_if.without_profiler,
+        step_time_us=what_if.step_time_us,
+        no_host_pauses=what_if.no_host_pauses,
+    )
     hardware = None
     if must_move_first(traced, what_if):
         first = replace(first, gpu=what_if.gpu, traced_gpu=what_if.traced_gpu)

@@ -5,19 +5,39 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from chakra_tools.columns import Array
-from chakra_tools.hardware.collective_time import Network, Placement, collective_time, times_by_algorithm
+from chakra_tools.hardware.collective_time import (
+    CollectiveTime,
+    Network,
+    Placement,
+    collective_time,
+    times_by_algorithm,
+)
+from chakra_tools.hardware.flows import Luck, Pattern, Routes
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.uncertainty import COMM_ERROR_BETWEEN_NODES, COMM_ERROR_WITHIN_A_NODE
 from chakra_tools.job.job import Job
 from chakra_tools.job.kinds import CPU_DEVICE, NO_ROW
 from chakra_tools.job.replay.run import Run
 from chakra_tools.job.replay.schedule import StartTimes
+from chakra_tools.predict.shared_switches import Demands, SharedSwitches
 from chakra_tools.predict.speeds import rounded_ns
+
+# What can limit a comm op, by stable keys.
+LEVEL_NAMES = {
+    "latency": "latency",
+    "node": "the links within a node",
+    "cards": "the network cards",
+    "leaves": "the leaves' uplinks",
+    "pods": "the pods' uplinks",
+}
+LEVELS = tuple(LEVEL_NAMES)
+_LATENCY = LEVELS.index("latency")
+_HELD_UP = 1.1  # a comm op that the switches slow by more counts as limited by them
 
 _MOST_ROUNDS = 12
 _SETTLED = 0.002  # the rounds end once no slowdown changes by more than this share
@@ -37,6 +57,34 @@ class Links(NamedTuple):
     # bandwidth, a faster card would set it against others, and could slow the step.
     crosses_nodes: Array
     load: Array  # the share of its time for which it fills that link
+    shares: Array  # of its time, with a column for each of LEVELS
+    switches: SharedSwitches | None = None
+
+    def shares_in(self, end: Array, transfer: Array) -> Array:
+        """Return `shares` for a run with these times. What a comm op loses to others goes to the links they meet on."""
+        if self.switches is None:
+            return self.shares
+        return self.shares_after(self.switches.slowdowns(end, transfer))
+
+    def shares_after(self, slowdown: Array) -> Array:
+        """Return `shares` once the switches have slowed each comm op so much. They then limit all of its bytes."""
+        assert self.switches
+        shares = self.shares.copy()
+        demands = self.switches.demands
+        for index in np.flatnonzero(slowdown[demands.rows] > _HELD_UP).tolist():
+            row = demands.rows[index]
+            latency = shares[row, _LATENCY] / slowdown[row]
+            shares[row] = 0
+            shares[row, [_LATENCY, _busiest_level(demands.routes[index], demands.pattern[index])]] = (
+                latency,
+                1 - latency,
+            )
+        return shares
+
+
+def _busiest_level(routes: Routes, pattern: int) -> int:
+    of_leaves, of_pods = routes.busiest(Pattern(pattern)).mean(axis=0)
+    return LEVELS.index("pods" if of_pods > of_leaves else "leaves")
 
 
 def with_shared_links(run: Run, links: Links, already_applied: Array) -> Run:
@@ -61,11 +109,13 @@ def slowdowns(run: Run, links: Links) -> Array:
     job = run.job
     transfer = run.timing.transfer
     slowdown = np.ones(len(transfer))
-    if _never_overlap(job):
+    if _never_overlap(job) and links.switches is None:
         return slowdown
+    end = run.replayer(run.timing).ends(StartTimes(job.offsets), job.comm_ops.node).astype(float)
+    if links.switches is not None:
+        slowdown = links.switches.slowdowns(end, transfer)
 
     # Each rank has two links. Each link gets its own stretch of one time axis, so that one sweep serves them all.
-    end = run.replayer(run.timing).ends(StartTimes(job.offsets), job.comm_ops.node).astype(float)
     link_number = 2 * job.nodes.rank_index(job.comm_ops.node) + np.where(links.crosses_nodes, 1, 0)
     end = end + link_number * (end.max() + 1)
     start = end - transfer
@@ -115,7 +165,7 @@ class Message(NamedTuple):
 
 
 class ModelledCollectives(NamedTuple):
-    """Each array has an item for each comm op. The first three have such a row for each algorithm.
+    """Each array has an item for each comm op. Those that are a CollectiveTime's have such a row for each algorithm.
 
     Times are nanoseconds.
     """
@@ -123,18 +173,48 @@ class ModelledCollectives(NamedTuple):
     within: Array
     between: Array
     latency: Array
+    wire: Array
+    on_cards: Array
+    pattern: Array
     empty: Array  # the whole time of the same comm op with no bytes
     crosses_nodes: Array
+    message: Array  # an index into `messages`
+    messages: list[Message]
+    luck: Luck
 
     def total(self, within_factor: Array | float = 1.0) -> Array:
         """Return the quickest algorithm's time. The factor comes first, or a faster link could pick a slower one."""
         total_ns: Array = (np.maximum(self.within * within_factor, self.between) + self.latency).min(axis=0)
         return total_ns
 
-    def links(self, moves_data: Array) -> Links:
-        """Return which link each comm op fills, and for how much of its time."""
-        load = np.clip(1 - self.empty / self.total(), 0, 1)
-        return Links(self.crosses_nodes, load=np.where(moves_data, load, 0))
+    def chosen(self, by_algorithm: Array) -> Array:
+        """Return each comm op's value for its quickest algorithm."""
+        quickest = (np.maximum(self.within, self.between) + self.latency).argmin(axis=0)
+        values: Array = by_algorithm[quickest, np.arange(len(quickest))]
+        return values
+
+    def links(self, job: Job, moves_data: Array) -> Links:
+        """Return which links each comm op fills, and for how much of its time."""
+        total = self.total()
+        within, between, latency, wire, on_cards = map(self.chosen, self[:5])
+        pattern = self.chosen(self.pattern).astype(int)
+        unhindered = np.maximum(within, on_cards)
+        load = np.where(moves_data, np.clip((unhindered + latency - self.empty) / total, 0, 1), 0)
+
+        level = np.where(between > within, LEVELS.index("cards"), LEVELS.index("node"))
+        routes: list[Any] = [message.placement.routes for message in self.messages]
+        for row in np.flatnonzero(between > unhindered * (1 + _SETTLED)).tolist():
+            level[row] = _busiest_level(routes[self.message[row]], pattern[row])
+        shares = np.zeros((len(total), len(LEVELS)))
+        shares[:, _LATENCY] = np.clip(np.maximum(latency, self.empty) / total, 0, 1)
+        shares[np.arange(len(total)), level] = 1 - shares.sum(axis=1)
+
+        rows = np.flatnonzero(moves_data & (wire > 0) & any(used and used.switches.spines for used in routes))
+        if not len(rows):
+            return Links(self.crosses_nodes, load, shares)
+        used = [routes[message] for message in self.message[rows].tolist()]
+        demands = Demands(rows, used, pattern[rows], (wire / unhindered)[rows], latency[rows], (latency / total)[rows])
+        return Links(self.crosses_nodes, load, shares, SharedSwitches(job, demands, self.luck))
 
 
 def model_collectives(network: Network, messages: Sequence[Message]) -> ModelledCollectives:
@@ -142,11 +222,23 @@ def model_collectives(network: Network, messages: Sequence[Message]) -> Modelled
     indexes = np.array([index_of.setdefault(message, len(index_of)) for message in messages], dtype=int)
     choices = [times_by_algorithm(network, *message) for message in index_of]
     most = max(map(len, choices), default=1)
-    times_us = np.array([times + times[:1] * (most - len(times)) for times in choices]).reshape(-1, most, 3)
-    within, between, latency = times_us.T[..., indexes] * 1000
+    by_message = np.array([times + times[:1] * (most - len(times)) for times in choices])
+    *times_us, pattern = by_message.reshape(-1, most, len(CollectiveTime._fields)).T[..., indexes]
     empty_us = np.array([collective_time(network, kind, 0, placement).total() for kind, _, placement in index_of])
     crosses_nodes = np.array([message.placement.crosses_nodes for message in index_of], dtype=bool)
-    return ModelledCollectives(within, between, latency, empty_us[indexes] * 1000, crosses_nodes[indexes])
+    return ModelledCollectives._make(
+        [
+            *(time_us * 1000 for time_us in times_us),
+            *(pattern, empty_us[indexes] * 1000, crosses_nodes[indexes], indexes, list(index_of), network.luck),
+        ]
+    )
+
+
+def other_hashes(network: Network) -> list[Network]:
+    """Return the network with the best and with the worst of ECMP's hashes, if it has any."""
+    topology = network.topology
+    is_hashed = topology is not None and topology.routing == "ecmp"
+    return [network._replace(luck="best"), network._replace(luck="worst")] if is_hashed else []
 
 
 def model_error(crosses_nodes: Array) -> Array:

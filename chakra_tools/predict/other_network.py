@@ -12,14 +12,20 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.columns import Array
-from chakra_tools.hardware.cluster import Cluster, network_of
+from chakra_tools.hardware.cluster import Cluster, network_of, note_switches
 from chakra_tools.hardware.collective_time import Network, Placement, bus_factor
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.uncertainty import GUESSED_BANDWIDTH_FACTORS
 from chakra_tools.job.job import Job
 from chakra_tools.notes import Notes
 from chakra_tools.predict.edits.replicas import ReplicaLayout
-from chakra_tools.predict.modelled_collectives import Links, ModelledCollectives, guessed_bandwidth_text, model_error
+from chakra_tools.predict.modelled_collectives import (
+    Links,
+    ModelledCollectives,
+    guessed_bandwidth_text,
+    model_error,
+    other_hashes,
+)
 from chakra_tools.predict.traced_network import TracedNetwork
 
 _SLOWDOWN_WORTH_A_WARNING = 2.5
@@ -50,7 +56,7 @@ def on_other_network(
     network = network_of(gpu or traced.gpu, cluster)
 
     collectives = traced.collectives
-    placements = collectives.placements(network.gpus_per_node, layout)
+    placements = collectives.placements(network, layout)
     sizes = traced.sizes
     if layout is not None:
         sizes = sizes * collectives.for_each_comm_op(
@@ -62,6 +68,11 @@ def on_other_network(
         _ratios(traced, times_ns, modelled), _model_alternatives(traced, times_ns, modelled, network, placements)
     )
 
+    for hashed in other_hashes(network):
+        other = collectives.modelled(hashed, placements, sizes)
+        change.alternatives.append(("hashing", _ratios(traced, _anchored_times(traced, other), other)))
+
+    note_switches(cluster, network, layout.ranks if layout else collectives.world, notes)
     any_crosses_nodes = bool((modelled.crosses_nodes & collectives.moves_data).any())
     _note_assumptions(traced, notes)
     _note_no_effect(traced, asked, any_crosses_nodes, notes)
@@ -113,7 +124,7 @@ def _ratios(traced: TracedNetwork, unshared_ns: Array, modelled: ModelledCollect
     collectives = traced.collectives
     new_ns = unshared_ns * traced.sharing_slowdown + traced.waiting
     ratio = np.where(collectives.moves_data, new_ns / np.maximum(collectives.transfer, 1), 1)
-    return CommRatios(ratio, modelled.links(collectives.moves_data), traced.sharing_slowdown)
+    return CommRatios(ratio, modelled.links(collectives.job, collectives.moves_data), traced.sharing_slowdown)
 
 
 def _model_alternatives(
@@ -167,8 +178,10 @@ def _note_assumptions(traced: TracedNetwork, notes: Notes) -> None:
 
 
 def _note_no_effect(traced: TracedNetwork, asked: Cluster, any_crosses_nodes: bool, notes: Notes) -> None:
-    asks_about_inter = asked.inter_node_bandwidth or asked.inter_node_latency is not None
-    if asks_about_inter and not any_crosses_nodes:
+    asks_about_inter = (
+        asked.inter_node_bandwidth or asked.inter_node_latency is not None or asked.switches_only().given()
+    )
+    if asks_about_inter and not any_crosses_nodes and "nvlink" not in str(asked.link_speed):
         notes.say("warning", "no_effect", "nothing is sent between nodes, so that network changes nothing")
     elif asked.intra_node_bandwidth and not traced.collectives.moves_data.any():
         notes.say("warning", "no_effect", "the job does not communicate, so its links change nothing")

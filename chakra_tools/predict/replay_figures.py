@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from chakra_tools.columns import Array
 from chakra_tools.job.job import Job
 from chakra_tools.job.replay.laws import require_kernels
-from chakra_tools.job.replay.periods import step_index_of
+from chakra_tools.job.replay.periods import Periods, step_index_of
 from chakra_tools.job.replay.run import Baseline, Run, Window, profiled_window, window_of
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.changes import Changed, apply_changes
@@ -65,6 +65,21 @@ class ReplayedRank:
     steps: list[ReplayedStep]
 
 
+@dataclass
+class SharingJob:
+    """One of several jobs on a cluster."""
+
+    name: str
+    first_rank: int
+    ranks: int
+    alone_step_us: float  # in the same place, with the others idle
+    step_us: float
+    step_range_us: list[float]
+    slowdown: float  # `step_us` over `alone_step_us`
+    slowdown_range: list[float]  # from when the others communicate, and from the hashes
+    slowdown_by: dict[str, float]  # with only that other job running
+
+
 @dataclass(repr=False)
 class ReplayFigures(Result):
     step_us: float  # the slowest rank's, with the what-ifs, if any
@@ -84,6 +99,9 @@ class ReplayFigures(Result):
     fits: bool | None = None
     kind: str | None = None  # of this step, if it is a serving step or the job's steps differ in kind
     kinds: list[ReplayedKind] = field(default_factory=list)  # where there are several, and no step was chosen or edited
+    # On a modelled network: the time of the critical path that each of its levels takes, the largest first.
+    network_levels_us: dict[str, float] = field(default_factory=dict)
+    jobs: list[SharingJob] = field(default_factory=list)  # where several were merged
 
     def saved(self, saved: Saved) -> ReplayFigures:
         """Add what writing the graphs had to tell."""
@@ -101,6 +119,7 @@ class Prediction(NamedTuple):
     figures: ReplayFigures
     changed: Changed
     estimate: StepEstimate
+    periods: Periods  # of the changed run
 
 
 def predict(
@@ -118,6 +137,8 @@ def predict(
     step_index = step_index_of(job, step)
     change_notes = Notes(baseline.lag_notes)
     start = start_of(baseline.run, what_if, step_index, change_notes, replan)
+    if layout and layout.added:
+        start = start.with_gradient_all_reduces(change_notes)
     rest = start.rest_of(what_if)
     traced_hardware = TracedHardware(start.run, rest.source_gpu)
     hardware = traced_hardware.target(rest, chosen_ranks(job, what_if.ranks), layout, change_notes)
@@ -166,7 +187,7 @@ def predict(
         figures.baseline_peak_bytes = _peak_bytes(job)
         figures.capacity_bytes = min(filter(None, capacities), default=None)
         figures.fits = all_fit([info.memory for info in changed.run.job.infos], capacities)
-    return Prediction(figures, changed, estimate)
+    return Prediction(figures, changed, estimate, periods)
 
 
 def _peak_bytes(job: Job) -> int | None:

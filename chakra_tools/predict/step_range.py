@@ -18,6 +18,7 @@ from chakra_tools.job.replay.run import Run
 from chakra_tools.job.stalls import IN_A_GRAPH, find_stalls
 from chakra_tools.job.tables import positions_in, rows_where
 from chakra_tools.predict.changes import Changed, apply_changes
+from chakra_tools.predict.edits.data_parallel_groups import ADDED_GROUP
 from chakra_tools.predict.edits.graph_launch import are_callables
 from chakra_tools.predict.edits.profiler import scaled_removal
 from chakra_tools.predict.hidden_waits import with_other_waits
@@ -41,6 +42,9 @@ CAUSES = {
     "host_model": "the host's time for each operator",
     "interference": "ranks that lag, and collectives that slow the kernels beside them",
     "network_model": "the model of collectives on another network",
+    "hashing": "which flows ECMP hashes onto the same link",
+    "neighbours": "when the other jobs on the cluster communicate",
+    "gradients": "the added all-reduce of gradients, which may or may not overlap backward",
     "bandwidth": "the bandwidth between nodes, which was not given",
 }
 
@@ -132,6 +136,7 @@ def alternatives_to(changed: Changed) -> Iterator[Alternative]:
     yield from _stalls(changed)
     yield from _other_devices(changed)
     yield from _untraced_peers(changed)
+    yield from _added_all_reduces(changed.run)
 
     what_if = changed.what_if
     unprofiled = changed.unprofiled
@@ -254,6 +259,19 @@ def _untraced_peers(changed: Changed) -> Iterator[Alternative]:
         transfer[rows] = rounded_ns(surely_moving_ns * predicted_ratio + maybe_waiting_ns / speed)
         if (transfer != run.timing.transfer).any():
             yield "untraced_peers", replace(run, timing=replace(run.timing, transfer=transfer))
+
+
+def _added_all_reduces(run: Run) -> Iterator[Alternative]:
+    """Yield the run with the all-reduces that `scale` added all at the end of backward, where none is hidden."""
+    job = run.job
+    is_added = job.comm_ops.where(lambda comm: comm.group.startswith(ADDED_GROUP.format("")))
+    rows = np.flatnonzero(is_added & job.comm_ops.where(lambda comm: len(job.members.get(comm.group, ())) == 1))
+    if len(rows):
+        rank_index = job.nodes.rank_index(job.comm_ops.node[rows])
+        is_last = np.diff(rank_index, append=-1) != 0
+        transfer = run.timing.transfer.copy()
+        transfer[rows] = is_last * np.bincount(rank_index, transfer[rows])[rank_index]
+        yield "gradients", replace(run, timing=replace(run.timing, transfer=transfer))
 
 
 def _speeds_through_operators(changed: Changed, rows: Array, waiting_ns: float) -> list[float]:

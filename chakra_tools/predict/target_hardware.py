@@ -80,7 +80,7 @@ def recorded_sharing(run: Run) -> Sharing | None:
     if machine.cluster == UNSPECIFIED or not len(job.comm_ops):
         return None
     network = TracedNetwork(run, machine.network_gpu or gpus_of(job, Notes())[0])
-    links = network.modelled.links(network.collectives.moves_data)
+    links = network.modelled.links(job, network.collectives.moves_data)
     return Sharing(links, network.sharing_slowdown)
 
 
@@ -144,6 +144,8 @@ class TracedHardware:
             target = self._with_gpu(machines, gpu, chosen, notes)
         if chosen.all():
             target = self._with_network(target, gpu, asked, layout, notes)
+        elif layout:
+            target = self._with_network(target, None, asked, layout, notes)
         elif asked != UNSPECIFIED:
             raise ChakraError(
                 "A network is the whole job's, so --ranks cannot go with its flags.", "Use --network-speed."
@@ -199,6 +201,10 @@ class TracedHardware:
         descriptions = [*target.descriptions, *asked.descriptions()]
         if layout is not None:
             descriptions.insert(0, f"scaled from {len(layout.peers)} to {layout.ranks} ranks")
+        knows_links = self._network_gpu or gpu or asked.intra_node_bandwidth or target.machines[0].cluster.given()
+        if layout is not None and layout.added and not knows_links:
+            cause = "The replicas' all-reduce needs the speed of their links, and the traced GPU is unknown."
+            raise ChakraError(cause, "Give --traced-gpu, or --intra-node-bandwidth and --inter-node-bandwidth.")
         if layout is not None and self._network_gpu is None and asked == target.machines[0].cluster == UNSPECIFIED:
             change = on_unknown_network(self._job, layout, notes)
         else:

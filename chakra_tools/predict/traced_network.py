@@ -20,7 +20,9 @@ from chakra_tools.job.ranks.placement import ranks_per_host
 from chakra_tools.job.ranks.view import view_of, world_size
 from chakra_tools.job.replay.run import Run
 from chakra_tools.notes import Notes
+from chakra_tools.predict.edits.data_parallel_groups import ADDED_GROUP
 from chakra_tools.predict.edits.replicas import ReplicaLayout
+from chakra_tools.predict.like_groups import LikeGroups, Party, like_groups
 from chakra_tools.predict.modelled_collectives import Message, ModelledCollectives, model_collectives, slowdowns
 from chakra_tools.predict.speeds import rounded_ns
 
@@ -44,7 +46,9 @@ class TracedCollectives:
         self.transfer = transfer  # measured nanoseconds of each comm op
         self.world = world_size(view_of(job))
         has_peers = job.comm_ops.where(lambda comm: len(job.members.get(comm.group, ())) != 1)
-        self.moves_data = (transfer > 0) & has_peers
+        # `scale` adds these among one rank, so only the model can time them.
+        self.is_added = ~has_peers & job.comm_ops.where(lambda comm: comm.group.startswith(ADDED_GROUP.format("")))
+        self.moves_data = (transfer > 0) & has_peers | self.is_added
 
         classes = map(self._class_of, job.comm_ops.records, job.ranks_of(job.comm_ops.node))
         index_of: dict[CommClass, int] = {}
@@ -72,20 +76,43 @@ class TracedCollectives:
     @cached_property
     def waiting(self) -> Array:
         """Where peers were not traced, what a comm op takes beyond the quickest of its class is waiting for them."""
-        is_unmatched = self.moves_data & self.for_each_comm_op([key.bytes >= 0 for key in self.classes])
+        is_unmatched = (
+            self.moves_data & ~self.is_added & self.for_each_comm_op([key.bytes >= 0 for key in self.classes])
+        )
         is_unmatched[self.job.collectives.comm_op] = False
         quickest = np.full(len(self.classes), np.iinfo(np.int64).max)
         np.minimum.at(quickest, self.class_index[is_unmatched], self.transfer[is_unmatched])
         return np.where(is_unmatched, self.transfer - quickest[self.class_index], 0)
 
-    def placements(self, gpus_per_node: int, layout: ReplicaLayout | None = None) -> list[Placement]:
-        """Return one for each class. Of a group's copies in the replicas, the one on the most nodes sets the pace."""
-        by_members = {}
-        for members in set(map(self.members, self.classes)):
-            groups = layout.groups_like(members) if layout else [members]
-            placements = [Placement.of(group, gpus_per_node) for group in groups]
-            by_members[members] = max(placements, key=lambda placement: placement.nodes)
+    def placements(self, network: Network, layout: ReplicaLayout | None = None) -> list[Placement]:
+        """Return one for each class. It stands for the group's copies in the replicas too."""
+        if network.topology is not None:
+            return self._placements_on_switches(network, layout)
+        by_members = {
+            members: Placement.together(layout.groups_like(members) if layout else [members], network, self.world)
+            for members in set(map(self.members, self.classes))
+        }
         return [by_members[self.members(comm_class)] for comm_class in self.classes]
+
+    def _placements_on_switches(self, network: Network, layout: ReplicaLayout | None) -> list[Placement]:
+        placement_of = {}
+        for traced, groups in self.like_groups:
+            if layout:
+                groups = list({copy: None for group in groups for copy in layout.groups_like(group)})
+            world = layout.ranks if layout else max(2, self.world)
+            placement_of.update(dict.fromkeys(traced, Placement.together(groups, network, world)))
+        return [placement_of[party] for party in self.parties]
+
+    @cached_property
+    def parties(self) -> list[Party]:
+        """For each class: who takes part."""
+        return [
+            Party(key.ends[::-1] if key.kind == "recv" else self.members(key), bool(key.ends)) for key in self.classes
+        ]
+
+    @cached_property
+    def like_groups(self) -> list[LikeGroups]:
+        return like_groups(self.job, self.parties, self.class_index, self.transfer, self.world)
 
     def sizes(self, network: Network, placements: list[Placement], times_ns: Array) -> Array:
         """Return each comm op's bytes. An unknown size is taken to be the one that would take its time."""
@@ -109,14 +136,13 @@ class TracedCollectives:
 
     def fitted_bandwidth(self, network: Network, link: LinkName, times_ns: Array) -> float | None:
         """Return the link's bandwidth at which the model gives the measured time of the large comm ops over it."""
-        counts = np.bincount(self.class_index, self.moves_data, len(self.classes))
-        totals = np.bincount(self.class_index, times_ns * self.moves_data, len(self.classes))
+        is_measured = self.moves_data & ~self.is_added
+        counts = np.bincount(self.class_index, is_measured, len(self.classes))
+        totals = np.bincount(self.class_index, times_ns * is_measured, len(self.classes))
         means = (totals / np.maximum(counts, 1)).tolist()
         messages = []
         measured_ns = 0.0
-        for comm_class, placement, mean in zip(
-            self.classes, self.placements(network.gpus_per_node), means, strict=True
-        ):
+        for comm_class, placement, mean in zip(self.classes, self.placements(network), means, strict=True):
             uses_link = placement.crosses_nodes == (link == "inter")
             if mean and uses_link and comm_class.bytes >= _LEAST_BYTES_TO_FIT:
                 messages.append(Message(comm_class.kind, comm_class.bytes, placement))
@@ -153,6 +179,7 @@ class TracedNetwork:
         machine = job.infos[0].machine
         self.gpu = gpu
         self.asked_before = machine.asked
+        self._switches = machine.cluster.switches_only()
         self.notes = Notes()
         self.speedups = np.array([comm.speedup for comm in job.comm_ops.records]).clip(1e-18, 1e18)
         self.collectives = TracedCollectives(job, rounded_ns(traced.timing.transfer * self.speedups))
@@ -165,18 +192,19 @@ class TracedNetwork:
             inter_node_bandwidth=machine.planned.inter_node_bandwidth,
         )
         self.network = network_of(gpu, machine.cluster.over(assumed))
-        self.placements = self.collectives.placements(self.network.gpus_per_node)
+        self.placements = self.collectives.placements(self.network)
 
         # Take the waiting and the sharing of links out of the measured times. What is left shows the links' speed.
         moving_ns = np.maximum(0, self.collectives.transfer - self.waiting)
         sizes = self.collectives.sizes(self.network, self.placements, moving_ns)
         first_model = self.collectives.modelled(self.network, self.placements, sizes)
-        self.sharing_slowdown = slowdowns(traced, first_model.links(self.collectives.moves_data))
+        self.sharing_slowdown = slowdowns(traced, first_model.links(job, self.collectives.moves_data))
         self.unshared_ns = moving_ns / self.sharing_slowdown
         if not recorded:  # a link that is still unknown was guessed, and its times tell nothing new
             self._fit_unknown_links(machine.cluster)
         self.sizes = self.collectives.sizes(self.network, self.placements, self.unshared_ns)
         self.modelled = self.collectives.modelled(self.network, self.placements, self.sizes)
+        self.unshared_ns = np.where(self.collectives.is_added, self.modelled.total(), self.unshared_ns)
         self.anchors = recorded or Anchors(
             measured=self.unshared_ns,
             modelled=self.modelled.total(),
@@ -186,7 +214,8 @@ class TracedNetwork:
 
     @property
     def cluster(self) -> Cluster:
-        return Cluster(self.network.gpus_per_node, self.network.intra, self.network.inter, self.network.latency)
+        network = self.network
+        return Cluster(network.gpus_per_node, network.intra, network.inter, network.latency).over(self._switches)
 
     def _gpus_per_node(self, job: Job) -> int:
         machine = job.infos[0].machine

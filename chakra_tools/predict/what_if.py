@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral, Real
@@ -11,7 +11,7 @@ from typing import Literal
 
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.files import PathLike
-from chakra_tools.hardware.cluster import Cluster, cluster_given, in_gb_per_second
+from chakra_tools.hardware.cluster import CLUSTER_KEYS, Cluster, cluster_given
 from chakra_tools.hardware.gpu import Gpu, gpu_named
 from chakra_tools.text import bucket_bytes_in
 
@@ -32,6 +32,7 @@ class WhatIf:
         group_speeds: The speed of a process group's transfers, by its name or description.
         op_speeds: The speed of operators and kernels, by a regular expression on their names.
         no_host_syncs: Remove the host's syncs in what matches this regular expression; "" removes all.
+        no_host_pauses: Remove the host's one-off pauses, such as garbage collections.
         collectives_on_compute_stream: Run collectives on the compute stream.
         graph_launch: The phases to launch as CUDA graphs, such as "forward+backward,optimizer".
         graph_mode: Whether those graphs are captured once and replayed, or built lazily in each step.
@@ -44,7 +45,10 @@ class WhatIf:
         intra_node_bandwidth: GB/s for each GPU within a node, or text such as "400Gb/s".
         inter_node_bandwidth: The same between nodes.
         inter_node_latency: Microseconds for each hop between nodes.
-        cluster: A `Cluster`, or its file. The four arguments before this one outrank it.
+        gpus_per_leaf, oversubscription, rails, gpus_per_pod, pod_oversubscription, routing, link_speed: The switches,
+            as in `Cluster`.
+        placement: As in `Cluster`, or else a list with each rank's GPU, or a file with that list.
+        cluster: A `Cluster`, or its file. The settings before this argument outrank it.
         layers: The number of layers of the whole model, over all stages.
         batch: The size of one microbatch on one rank, as it was traced and as it is wanted.
         microbatches: The number of microbatches in a step.
@@ -58,6 +62,7 @@ class WhatIf:
     group_speeds: Mapping[str, float] = field(default_factory=dict)
     op_speeds: Mapping[str, float] = field(default_factory=dict)
     no_host_syncs: str | None = None
+    no_host_pauses: bool = False
     collectives_on_compute_stream: bool = False
     graph_launch: str | None = None
     graph_mode: Literal["replay", "lazy"] = "replay"
@@ -70,6 +75,14 @@ class WhatIf:
     intra_node_bandwidth: float | str | None = None
     inter_node_bandwidth: float | str | None = None
     inter_node_latency: float | None = None
+    gpus_per_leaf: int | None = None
+    oversubscription: float | str | None = None
+    rails: bool | None = None
+    gpus_per_pod: int | None = None
+    pod_oversubscription: float | str | None = None
+    routing: Literal["adaptive", "ecmp"] | None = None
+    placement: PathLike | Sequence[int] | None = None
+    link_speed: Mapping[str, float] | str | None = None
     cluster: Cluster | PathLike | None = None
     layers: int | None = None
     batch: tuple[int, int] | None = None
@@ -104,13 +117,13 @@ class WhatIf:
 
     @cached_property
     def target_cluster(self) -> Cluster:
-        within, between = map(in_gb_per_second, (self.intra_node_bandwidth, self.inter_node_bandwidth))
-        return cluster_given(self.cluster, Cluster(self.gpus_per_node, within, between, self.inter_node_latency))
+        return cluster_given(self.cluster, {key: getattr(self, key) for key in CLUSTER_KEYS})
 
     @property
     def files(self) -> list[PathLike]:
         """The files that it may read."""
-        return [value for value in (self.gpu, self.traced_gpu, self.cluster) if isinstance(value, str | os.PathLike)]
+        named = self.gpu, self.traced_gpu, self.cluster, self.placement
+        return [value for value in named if isinstance(value, str | os.PathLike)]
 
     @property
     def removes_profiler(self) -> bool:
@@ -131,9 +144,6 @@ class WhatIf:
         require(
             isinstance(self.traced_gpu, str | os.PathLike | None), "traced_gpu", self.traced_gpu, "a name or a path"
         )
-        require(
-            isinstance(self.cluster, str | os.PathLike | Cluster | None), "cluster", self.cluster, "a name or a path"
-        )
         _ = self.target_gpu, self.source_gpu, self.target_cluster  # so that a bad name or file is refused at once
 
     def _check_speeds(self) -> None:
@@ -147,7 +157,7 @@ class WhatIf:
                 _require_speed(f"{name}[{key!r}]", speed)
 
     def _check_edits(self) -> None:
-        for name in ("collectives_on_compute_stream", "without_profiler"):
+        for name in ("no_host_pauses", "collectives_on_compute_stream", "without_profiler"):
             require(getattr(self, name) in (False, True), name, getattr(self, name), "True or False")
         syncs = self.no_host_syncs
         require(isinstance(syncs, str | None), "no_host_syncs", syncs, 'a regular expression, or "" for all syncs')

@@ -20,7 +20,9 @@ from chakra_tools.job.stalls import STALL_NAMES
 from chakra_tools.job.step_times import step_ends
 from chakra_tools.job.structure import operators_of
 from chakra_tools.job.tables import positions_in
+from chakra_tools.predict.modelled_collectives import LEVEL_NAMES, LEVELS, Links
 from chakra_tools.report.typical_step import NodeRef, TypicalStep, node_ref_of
+from chakra_tools.text import rough_ms
 
 HOST_GAP = "[host gap]"
 _Share = tuple[str, str, int, int, int]  # the operator, the kind, the rank index, the time and the row
@@ -106,14 +108,40 @@ def _last_node(job: Job, schedule: Schedule, rank_index: int, step_index: int) -
     return int(rows[(schedule.end[rows] - overhang).argmax()]) if len(rows) else NO_ROW
 
 
-def by_operator(step: TypicalStep) -> list[PathShare]:
+def path_of(step: TypicalStep) -> Path:
+    """Return the critical path through the slowest rank's step."""
+    start, end = step.bounds(step.slowest)
+    last_node = _last_node(step.job, step.schedule, step.slowest, step.index)
+    path = _Walker(step.schedule, step.carry).walk(last_node, start)
+    return path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
+
+
+def by_network_level(step: TypicalStep, links: Links | None, path: Path | None = None) -> dict[str, float]:
+    """Return the microseconds of the critical path that each level of the network takes, the largest first."""
+    if links is None or not len(step.job.comm_ops):
+        return {}
+    path = path or path_of(step)
+    comm_ops = positions_in(step.job.comm_ops.node, path.row)
+    transfer = step.schedule.timing.transfer
+    on_path_ns = np.minimum(path.end - path.start, transfer[comm_ops])[comm_ops != NO_ROW]
+    shares = links.shares_in(step.schedule.end[step.job.comm_ops.node], transfer)
+    times_ns = on_path_ns @ shares[comm_ops[comm_ops != NO_ROW]]
+    return {LEVELS[level]: float(times_ns[level]) / 1000 for level in np.argsort(-times_ns) if times_ns[level] >= 1}
+
+
+def network_limit_text(levels_us: dict[str, float]) -> str:
+    """Say which level of the network limits the step."""
+    if not levels_us:
+        return ""
+    level, time_us = next(iter(levels_us.items()))
+    text = f"The network's limit is {LEVEL_NAMES[level]}, with {rough_ms(time_us * 1000)} of the critical path."
+    return f"{text} More bandwidth would not shorten that part." if level == "latency" else text
+
+
+def by_operator(step: TypicalStep, path: Path | None = None) -> list[PathShare]:
     """Return the critical path through the slowest rank's step, summed by operator."""
     job = step.job
-    start, end = step.bounds(step.slowest)
-    last_node = _last_node(job, step.schedule, step.slowest, step.index)
-    path = _Walker(step.schedule, step.carry).walk(last_node, start)
-    path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
-
+    path = path or path_of(step)
     times: dict[tuple[str, str], float] = defaultdict(float)
     longest: dict[tuple[str, str], tuple[int, int]] = defaultdict(lambda: (0, NO_ROW))
     ranks = defaultdict(set)

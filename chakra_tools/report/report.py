@@ -23,6 +23,7 @@ from chakra_tools.predict.changes import apply_changes
 from chakra_tools.predict.edits.profiler import lasting_profiler_warnings, profiler_share, profiler_warnings
 from chakra_tools.predict.replay_figures import ReplayedStep
 from chakra_tools.predict.step_range import StepEstimate, alternatives_to, step_with_range
+from chakra_tools.predict.target_hardware import recorded_sharing
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.records import Memory
 from chakra_tools.report.breakdown import RankTime, break_down
@@ -33,7 +34,7 @@ from chakra_tools.report.communication import (
     stragglers,
     traffic_by_group,
 )
-from chakra_tools.report.critical_path import PathShare, by_operator
+from chakra_tools.report.critical_path import PathShare, by_network_level, by_operator, network_limit_text
 from chakra_tools.report.findings import (
     Candidate,
     Opportunity,
@@ -167,6 +168,8 @@ class Report(Result):
     kind: str | None = None  # of this step, if it is a serving step or the job's steps differ in kind
     kinds: list[KindOfStep] = field(default_factory=list)  # each with its own typical step
     earlier_work_us: float = 0.0  # for so long the trace begins by waiting for work from before it
+    # Of a prediction for a cluster: the time of the critical path that each level of its network takes.
+    network_levels_us: dict[str, float] = field(default_factory=dict)
 
 
 def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu: Gpu | None = None) -> Report:
@@ -212,6 +215,8 @@ def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu
         earlier_work_us=report.earlier_work_us,
     )
     report.verdict = verdict_of(run.job, profiled, real, report.findings, evidence)
+    if report.network_levels_us:
+        report.verdict.text += f" {network_limit_text(report.network_levels_us)}"
     return report
 
 
@@ -298,6 +303,8 @@ def _describe_step(
         kind=job.steps.kind_at(step.index),
         earlier_work_us=int(job.nodes.duration[job.steps.earlier_waits].max(initial=0)) / 1000,
     )
+    if sharing := recorded_sharing(baseline.run):
+        report.network_levels_us = by_network_level(step, sharing.links)
     if step.is_measured:
         report.measured_step_us = step.length_ns / 1000
         report.why_measured_differs = step.why_not_steady(step_ns)

@@ -10,9 +10,12 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from chakra_tools.errors import ChakraError, require_extra
+from chakra_tools.hardware.cluster import CLUSTER_KEYS
 from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.hardware.topology import names_a_file
 from chakra_tools.job.ranks.view import view_of, world_size
 from chakra_tools.job.replay.laws import require_kernels
+from chakra_tools.job.replay.periods import step_index_of
 from chakra_tools.job.replay.run import Baseline
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.changes import Changed
@@ -26,14 +29,14 @@ from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.progress import tracked
 from chakra_tools.records import all_fit
-from chakra_tools.report.critical_path import by_operator
+from chakra_tools.report.critical_path import PathShare, by_network_level, by_operator, path_of
 from chakra_tools.report.typical_step import TypicalStep
 from chakra_tools.results import Result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-AXES = "gpu", "ranks", "gpus_per_node", "intra_node_bandwidth", "inter_node_bandwidth", "inter_node_latency"
+AXES = "gpu", "ranks", *CLUSTER_KEYS
 MOST_POINTS = 10_000
 
 
@@ -55,6 +58,16 @@ class Point:
     main_doubt: str | None
     peak_bytes: int | None  # of the fullest rank
     fits: bool | None
+    network_limit: str | None  # the level that has the most of the critical path's transfers
+    network_limit_share: float  # of the step
+    gpus_per_leaf: int | None
+    oversubscription: float | None
+    rails: bool | None
+    gpus_per_pod: int | None
+    pod_oversubscription: float | None
+    routing: str | None
+    placement: str | None
+    link_speed: str | None
 
     def row(self) -> dict[str, Any]:
         row = asdict(self)
@@ -81,14 +94,17 @@ class Sweep(Result):
 
 
 class _Sweeper:
-    def __init__(self, baseline: Baseline, base: WhatIf, data_parallel_group: str | None, replan: Replanner) -> None:
+    def __init__(
+        self, baseline: Baseline, base: WhatIf, data_parallel_group: str | None, step: int | None, replan: Replanner
+    ) -> None:
         require_kernels(baseline.run.job)
         self.traced = baseline.run
         self.job = baseline.run.job
         self.base = base
         self.replan = replan
         self.data_parallel_group = data_parallel_group
-        self.notes = Notes([*notes_that_still_hold(baseline.run, base), *baseline.lag_notes])
+        self.step_index = step_index_of(self.job, step)
+        self.notes = Notes([*notes_that_still_hold(baseline.run, base, self.step_index), *baseline.lag_notes])
         self.world = world_size(view_of(self.job))
         self._starts: dict[object, tuple[Start, TracedHardware]] = {}
         self._gpu_by_label: dict[str, Gpu] = {}
@@ -104,25 +120,32 @@ class _Sweeper:
 
     def point(self, settings: dict[str, Any], layout: ReplicaLayout | None, notes: Notes) -> Point:
         what_if = replace(self.base, **settings)
-        start, traced_hardware = self._start_of(what_if)
+        start, traced_hardware = self._start_of(what_if, layout)
         changed = self._changed(what_if, layout, notes)
-        periods = changed.run.periods()
+        periods = changed.run.periods(start.step_index)
         step_ns = periods.of_job
-        estimate = step_with_range(changed.run, alternatives_to(changed), factors=start.factors, periods=periods)
+        estimate = step_with_range(
+            changed.run, alternatives_to(changed), step_index=start.step_index, factors=start.factors, periods=periods
+        )
 
         machine_key = repr(settings)
         if machine_key not in self._unscaled_steps_ns:
-            unscaled_ns = self._changed(what_if, None, Notes()).run.periods().of_job if layout else step_ns
-            self._unscaled_steps_ns[machine_key] = unscaled_ns
+            self._unscaled_steps_ns[machine_key] = self._unscaled_step_ns(what_if) if layout else step_ns
 
-        limit, limit_share = _main_limit(TypicalStep.steady(changed.run.job, periods))
+        step = TypicalStep.steady(changed.run.job, periods)
+        path = path_of(step)
+        limit, limit_share = _main_limit(by_operator(step, path))
+        level, level_us = next(iter(by_network_level(step, changed.links, path).items()), (None, 0))
         machine = changed.hardware.machines[0] if changed.hardware else start.run.job.infos[0].machine
         gpu = machine.gpu or traced_hardware.gpus[0]
         memories = [info.memory for info in start.run.job.infos]
+        cluster = asdict(machine.cluster)
+        if names_a_file(what_if.placement):
+            cluster["placement"] = str(what_if.placement)
         return Point(
             gpu=self._label(gpu, what_if) if gpu else None,
             ranks=layout.ranks if layout else self.world,
-            **asdict(machine.cluster),
+            **cluster,
             step_us=estimate.step_us,
             step_range_us=estimate.range_us,
             scaling_efficiency=self._unscaled_steps_ns[machine_key] / step_ns if step_ns else 1.0,
@@ -131,7 +154,16 @@ class _Sweeper:
             main_doubt=estimate.uncertainties[0].cause if estimate.uncertainties else None,
             peak_bytes=max((memory.peak for memory in memories if memory), default=None),
             fits=all_fit(memories, traced_hardware.capacities(changed.hardware)),
+            network_limit=level,
+            network_limit_share=level_us / (estimate.step_us or 1),
         )
+
+    def _unscaled_step_ns(self, what_if: WhatIf) -> float:
+        """Return the step of as many ranks as were traced. Slow links may lie beyond those, so it has none."""
+        if what_if.target_cluster.link_speed:
+            what_if = replace(what_if, link_speed="")
+        start, _ = self._start_of(what_if, None)
+        return self._changed(what_if, None, Notes()).run.periods(start.step_index).of_job
 
     def _label(self, gpu: Gpu, what_if: WhatIf) -> str:
         """Return a GPU's label. If two files have the same name, the later one gets its path too."""
@@ -140,25 +172,28 @@ class _Sweeper:
         return f"{gpu.name} ({what_if.gpu})"
 
     def _changed(self, what_if: WhatIf, layout: ReplicaLayout | None, notes: Notes) -> Changed:
-        start, traced_hardware = self._start_of(what_if)
+        start, traced_hardware = self._start_of(what_if, layout)
         chosen = chosen_ranks(self.job, what_if.ranks)
         return start.apply(what_if, notes, traced_hardware.target(start.rest_of(what_if), chosen, layout, notes))
 
-    def _start_of(self, what_if: WhatIf) -> tuple[Start, TracedHardware]:
+    def _start_of(self, what_if: WhatIf, layout: ReplicaLayout | None) -> tuple[Start, TracedHardware]:
         """Return the job with the model's edits applied. It is cached, by GPU if the edits depend on that."""
-        key = what_if.gpu if must_move_first(self.traced, what_if) else None
+        adds_all_reduces = bool(layout and layout.added)
+        key = what_if.gpu if must_move_first(self.traced, what_if) else None, adds_all_reduces
         if key not in self._starts:
             notes = Notes()
-            start = start_of(self.traced, what_if, None, notes, self.replan)
+            start = start_of(self.traced, what_if, self.step_index, notes, self.replan)
+            if adds_all_reduces:
+                start = start.with_gradient_all_reduces(notes)
             self.notes = Notes([*self.notes, *notes])
             self._starts[key] = (start, TracedHardware(start.run, start.rest_of(what_if).source_gpu))
         return self._starts[key]
 
 
-def _main_limit(step: TypicalStep) -> tuple[str, float]:
+def _main_limit(path: list[PathShare]) -> tuple[str, float]:
     """Return the kind of work that has the most of the critical path, and its share."""
     shares: dict[str, float] = defaultdict(float)
-    for part in by_operator(step):
+    for part in path:
         shares[part.kind] += part.share
     return max(shares.items(), key=lambda item: item[1], default=("host", 0))
 
@@ -169,6 +204,7 @@ def sweep(
     base: WhatIf,
     axes: Mapping[str, Sequence[Any]],
     data_parallel_group: str | None,
+    step: int | None,
     replan: Replanner,
 ) -> Sweep:
     if (count := math.prod(map(len, axes.values()))) > MOST_POINTS:
@@ -176,7 +212,7 @@ def sweep(
     for name in axes.keys() - {"ranks"}:
         for value in axes[name]:
             replace(base, **{name: value})  # so that a bad value is refused at once
-    sweeper = _Sweeper(baseline, base, data_parallel_group, replan)
+    sweeper = _Sweeper(baseline, base, data_parallel_group, step, replan)
     points = []
     points_with_note = Counter[Note]()
     layouts = sweeper.layouts(axes.get("ranks", [sweeper.world]))
@@ -188,4 +224,6 @@ def sweep(
         points_with_note.update(notes)
     # That a setting changes nothing at some points is no news: the table shows it.
     point_notes = [note for note, times in points_with_note.items() if note.key != "no_effect" or times == count]
-    return Sweep(prefix, list(axes), points, [*sweeper.notes, *point_notes], baseline.run.job.steps.kind_at())
+    return Sweep(
+        prefix, list(axes), points, [*sweeper.notes, *point_notes], baseline.run.job.steps.kind_at(sweeper.step_index)
+    )

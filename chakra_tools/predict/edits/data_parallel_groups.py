@@ -11,9 +11,10 @@ import numpy as np
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.job.job import Job
-from chakra_tools.job.kinds import NO_ROW, TRANSFER_KINDS
+from chakra_tools.job.kinds import ACCUMULATION_RECORD, NO_ROW, TRANSFER_KINDS
 from chakra_tools.job.phases import Phases
 from chakra_tools.job.ranks.view import view_of, world_size
+from chakra_tools.job.structure import nearest
 from chakra_tools.notes import Notes
 from chakra_tools.predict.edits.selection import groups_named, require_our_graphs
 from chakra_tools.text import rank_list
@@ -22,6 +23,7 @@ _DATA = re.compile(r"data|(?<![a-z])(fs)?d?dp(?![a-z])|replicate", re.IGNORECASE
 _TENSOR = re.compile(r"tensor|(?<![a-z])tp(?![a-z])", re.IGNORECASE)
 _OTHER = re.compile(r"pipe|expert|embed|context|model|(?<![a-z])[pec]p(?![a-z])", re.IGNORECASE)
 _LEAST_TENSOR = 256  # bytes; smaller reductions are losses and norms
+ADDED_GROUP = "data parallel, added for rank {}"  # the name of each group that `scale` adds
 _NAME_IT = "If there is one, name it with --data-parallel-group NAME."
 
 
@@ -69,12 +71,20 @@ def group_roles(job: Job) -> dict[str, GroupRole]:
 class Replicas(NamedTuple):
     peers: dict[int, tuple[int, ...]]  # for each rank: those that hold the same part of the model, by replica
     tensor_parallel: set[str]  # groups that must stay within a replica
+    lacks_all_reduce: bool = False  # the job is one replica that trains, so further ones must reduce its gradients
 
 
 def find_replicas(job: Job, name: str | None, notes: Notes) -> Replicas:
     require_our_graphs(job, "chakra scale")
     roles = group_roles(job)
     world = world_size(view_of(job))
+    trains = Phases(job).exists("backward")
+    if name is None and _is_one_replica(job, roles, world, trains):
+        what = "gain an all-reduce of the gradients" if trains else "do not communicate, as it has no backward pass"
+        notes.say(
+            "inferred", "one_replica", f"the job has no data-parallel group, so it is one replica; replicas {what}"
+        )
+        return Replicas({rank: (rank,) for rank in range(world)}, set(), lacks_all_reduce=trains)
     try:
         data_parallel = _data_parallel_groups(roles) if name is None else _named_groups(job, name, roles, notes)
     except ChakraError as error:
@@ -99,6 +109,33 @@ def find_replicas(job: Job, name: str | None, notes: Notes) -> Replicas:
     if peers.keys() != set(range(world)) or len(set(map(len, parts))) > 1 or sum(map(len, parts)) != world:
         raise _ambiguous(f"groups {', '.join(sorted(data_parallel)[:12])} do not share out all the ranks evenly", name)
     return Replicas(peers, {group for group, role in roles.items() if role.is_tensor_parallel} - data_parallel)
+
+
+def _is_one_replica(job: Job, roles: dict[str, GroupRole], world: int, trains: bool) -> bool:
+    """Tell whether the job surely has no data-parallel group."""
+    if any(_DATA.search(role.description) for role in roles.values()):
+        return False
+    if not trains:
+        return True
+    may_be_data_parallel = (
+        role.reduces_gradients and not role.is_tensor_parallel and not _OTHER.search(role.description)
+        for role in roles.values()
+    )
+    if any(may_be_data_parallel) or any(comm.group not in job.members for comm in job.comm_ops.records):
+        return False
+    in_a_hook = job.nodes.names_where(lambda name: ACCUMULATION_RECORD in name)
+    issuers = np.where(job.comm_ops.issuer == NO_ROW, job.comm_ops.node, job.comm_ops.issuer)
+    issuers = issuers[job.comm_ops.where(lambda comm: comm.group in roles)]
+    if (nearest(job.nodes.parent, issuers, lambda rows: in_a_hook[job.nodes.name[rows]]) != NO_ROW).any():
+        return False
+
+    # Ranks that never talk to each other may be replicas in a step that only accumulates gradients.
+    parties = [{rank, comm.peer} for rank, view in view_of(job).items() for comm in view.comm_ops if comm.peer >= 0]
+    parties += [set(job.members[group]) for group in roles if not roles[group].exchanges or not parties]
+    joined = {job.ranks[0]}
+    while new := set().union(*(party for party in parties if party & joined)) - joined:
+        joined |= new
+    return job.infos[0].account.folded or len(joined) == world
 
 
 def _spaced_alike(group: tuple[int, ...], world: int) -> dict[int, tuple[int, ...]]:

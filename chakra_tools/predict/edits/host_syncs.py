@@ -1,4 +1,4 @@
-"""Remove host syncs, so that the host no longer blocks on the device."""
+"""Remove what stops the host: its syncs with the device, and its one-off pauses."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import numpy as np
 from chakra_tools.columns import Array
 from chakra_tools.job.job import Job
 from chakra_tools.job.kinds import NO_ROW, EdgeKind
+from chakra_tools.job.replay.rank_work import find_pauses
 from chakra_tools.job.replay.run import Run
 from chakra_tools.job.structure import Waits, host_syncs, nearest
 from chakra_tools.job.tables import positions_in
 from chakra_tools.notes import Notes
 from chakra_tools.patterns import pattern
 from chakra_tools.predict.edits.selection import on_chosen_ranks, require_our_graphs
+from chakra_tools.predict.speeds import rounded_ns
 
 
 def no_host_syncs(run: Run, chosen: Array, regex: str, notes: Notes) -> Run:
@@ -39,6 +41,21 @@ def no_host_syncs(run: Run, chosen: Array, regex: str, notes: Notes) -> Run:
     after_the_wait = nodes.end(syncs) - Waits(job).busy_from(syncs)
     work[syncs] -= np.clip(after_the_wait, 0, work[syncs])
     return replace(run, job=without_edges(job, EdgeKind.HOST_WAIT, syncs), timing=replace(run.timing, work=work))
+
+
+def no_host_pauses(run: Run, chosen: Array, notes: Notes) -> Run:
+    """Return the run without the host's one-off pauses. Earlier changes have scaled each like the rest of its node."""
+    job = run.job
+    require_our_graphs(job, "--no-host-pauses")
+    pauses = find_pauses(job, Waits(job))
+    is_chosen = chosen[job.nodes.rank_index(pauses.row)]
+    rows = pauses.row[is_chosen]
+    notes.count("left out", "host_pauses_removed", "one-off pauses of the host, in all steps", len(rows))
+    if not len(rows):
+        notes.say("warning", "no_effect", "--no-host-pauses found no pause")
+    work = run.timing.work.copy()
+    work[rows] = rounded_ns(work[rows] * np.maximum(0, 1 - pauses.length[is_chosen] / job.nodes.duration[rows]))
+    return replace(run, timing=replace(run.timing, work=work))
 
 
 def without_edges(job: Job, kind: EdgeKind, targets: Array) -> Job:

@@ -16,7 +16,7 @@ from chakra_tools.job.ranks.view import RankView, view_of
 from chakra_tools.job.tables_builder import copy_ranks
 from chakra_tools.memory import available_memory
 from chakra_tools.notes import Note
-from chakra_tools.predict.edits.data_parallel_groups import Replicas
+from chakra_tools.predict.edits.data_parallel_groups import ADDED_GROUP, Replicas
 from chakra_tools.records import Group
 from chakra_tools.text import rank_list, size
 
@@ -40,6 +40,7 @@ class ReplicaLayout:
     widened: Members = field(default_factory=dict)
     # The groups that shard weights, as FSDP does, with their sizes in the traced job.
     sharded: dict[str, int] = field(default_factory=dict)
+    added: frozenset[str] = frozenset()  # the groups that reduce the gradients of a job that had none for that
 
     def input_share(self, kind: str, group: str) -> Fraction:
         """Return how much of its traced input a comm op keeps. Among more ranks, each shard of a weight is smaller."""
@@ -57,7 +58,7 @@ class ReplicaLayout:
         """Return what becomes of a group: one wider group, or a copy in each replica."""
         if not self.copies.keys() >= set(ranks):
             return [ranks]
-        if self.spans_replicas(ranks):
+        if self.spans_replicas(ranks) or (self.added and len(ranks) == 1):
             return [tuple(sorted(copy for rank in ranks for copy in self.copies[rank].values()))]
         return [self.in_replica(ranks, replica) for replica in self.copies[ranks[0]]]
 
@@ -84,6 +85,10 @@ def lay_out(job: Job, replicas: Replicas, ranks: int) -> ReplicaLayout:
         for position, rank in enumerate(templates[replica % replica_count]):
             layout.copies[rank][replica] = replica * ranks_per_replica + position
     layout.widened = _widened_groups(job, replicas, layout)
+    if replicas.lacks_all_reduce and ranks > world:
+        added = {ADDED_GROUP.format(rank): tuple(copies.values()) for rank, copies in layout.copies.items()}
+        layout.widened |= added
+        layout.added = frozenset(added)
     scattering = {comm.group for comm in job.comm_ops.records if comm.kind == "reduce_scatter"}
     layout.sharded = {name: len(job.members[name]) for name in scattering & layout.widened.keys()}
     return layout

@@ -60,6 +60,9 @@ class Limits(NamedTuple):
         return ends
 
 
+DEFAULT_LIMITS = Limits(_DEFAULT_FIRST_LIMIT, _DEFAULT_LIMIT)
+
+
 class Buckets:
     """The all-reduces that a rank's backward passes launch from their gradients' hooks."""
 
@@ -133,7 +136,7 @@ class Buckets:
             return Limits(*self._recorded.limits)
         totals = [0.0, *accumulate(self._sizes)]
         held = [totals[end + 1] - totals[start + 1] for start, end in zip([-1, *self._ends], self._ends, strict=False)]
-        default = Limits(_DEFAULT_FIRST_LIMIT, _DEFAULT_LIMIT)
+        default = DEFAULT_LIMITS
         if not self.knows_gradients:
             least = min(held[1:-1], default=_DEFAULT_LIMIT)
             is_default = _DEFAULT_LIMIT <= least < 2 * _DEFAULT_LIMIT

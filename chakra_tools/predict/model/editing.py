@@ -8,6 +8,7 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.retiming import KernelModel
 from chakra_tools.job.info import FEWER_MICROBATCHES, OTHER_DTYPE, OTHER_LAYERS
+from chakra_tools.job.job import Job
 from chakra_tools.job.kinds import ANNOTATION, GAP, STEP_PREFIX, WAIT
 from chakra_tools.job.replay.run import Run
 from chakra_tools.notes import Notes
@@ -36,7 +37,7 @@ def edit_model(
     run: Run, step_index: int, edits: ModelEdits, gpus: list[Gpu], comm_model: CommModel, notes: Notes
 ) -> BuiltJob | None:
     """Return None if the model already is as asked. `gpus` has the GPU whose model retimes each rank's kernels."""
-    _require_few_nodes(int((run.job.steps.of_node == step_index).sum()))
+    require_few_nodes(int((run.job.steps.of_node == step_index).sum()))
     editor = _Editor(run, step_index, gpus, comm_model, notes)
     programs = editor.programs
     older_bytes = [count_allocations(program) for program in programs]
@@ -65,11 +66,16 @@ def edit_model(
         text = "the new peak of memory, which needs the lifetimes of tensors from an execution trace"
         notes.say("left out", "memory_unknown", text)
     _note_lasting_stalls(programs, notes)
-    number = run.job.steps.numbers[step_index]
-    if run.job.steps.marked_by != "profiler":
+    return built_step(programs, run.job, step_index, notes)
+
+
+def built_step(programs: list[Program], traced: Job, step_index: int, notes: Notes) -> BuiltJob:
+    """Return the job of programs that were read from that step."""
+    number = traced.steps.numbers[step_index]
+    if traced.steps.marked_by != "profiler":
         for program in programs:
             _mark_as_one_step(program, number)
-    return build_job(programs, notes, TracedStep(run.job, number))
+    return build_job(programs, notes, TracedStep(traced, number))
 
 
 def _mark_as_one_step(program: Program, number: int) -> None:
@@ -96,7 +102,7 @@ def _note_lasting_stalls(programs: list[Program], notes: Notes) -> None:
         notes.say("guessed", "stall_stays_once", text)
 
 
-def _require_few_nodes(count: float) -> None:
+def require_few_nodes(count: float) -> None:
     if count > MOST_NODES:
         raise ChakraError(
             f"The edited step would have about {count:,.0f} nodes, and the limit is {MOST_NODES:,}.",
@@ -134,7 +140,7 @@ class _Editor:
             program.info.account.change_kinds += (change_kind,)
 
     def _require_room(self, growth: float) -> None:
-        _require_few_nodes(
+        require_few_nodes(
             growth * sum(len(call.ops) * len(program.like_ranks) for program in self.programs for call in program.calls)
         )
 

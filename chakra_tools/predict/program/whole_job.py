@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.columns import Array
-from chakra_tools.hardware.cluster import Machine
-from chakra_tools.hardware.collective_time import Placement
+from chakra_tools.hardware.cluster import Machine, note_switches
+from chakra_tools.hardware.collective_time import Network, Placement
 from chakra_tools.hardware.uncertainty import (
     GUESSED_BANDWIDTH_FACTORS,
     HOST_ERROR,
@@ -32,6 +32,7 @@ from chakra_tools.predict.modelled_collectives import (
     guessed_bandwidth_text,
     model_collectives,
     model_error,
+    other_hashes,
     overlap_slowdown,
     slowest_gpu_factor,
     with_overlap_slowed,
@@ -53,11 +54,10 @@ class TimedJob(NamedTuple):
     crosses_nodes: Array  # for each comm op
 
 
-def time_job(untimed: Run, rank_map: RankMap, timer: Timer) -> TimedJob:
+def time_job(untimed: Run, messages: list[Message], network: Network, ranks: int, timer: Timer) -> TimedJob:
     """Give the comm ops their times, and slow down what runs side by side."""
     job = untimed.job
-    messages = _messages(job, rank_map, timer.network.gpus_per_node)
-    modelled = model_collectives(timer.network, messages)
+    modelled = model_collectives(network, messages)
     has_peers = np.array([message.placement.ranks > 1 for message in messages], dtype=bool)
     transfer_ns = modelled.total() * _traced_slowdowns(messages, timer)
     transfer_ns = np.where(has_peers, np.maximum(1.0, transfer_ns), 1.0)
@@ -67,10 +67,10 @@ def time_job(untimed: Run, rank_map: RankMap, timer: Timer) -> TimedJob:
     work_ns = np.where(job.is_comm, 0, job.nodes.duration)
     gpu = None if timer.calibration else timer.gpu  # a trace's times hold what its job's ranks did to each other
     if gpu:
-        slowest = slowest_gpu_factor(gpu, len(rank_map.representatives))
+        slowest = slowest_gpu_factor(gpu, ranks)
         work_ns[job.computing] = rounded_ns(work_ns[job.computing] * slowest)
     run = replace(untimed, timing=timing_of(job, work_ns, rounded_ns(transfer_ns)))
-    run = with_shared_links(run, modelled.links(has_peers), already_applied=np.ones(len(messages)))
+    run = with_shared_links(run, modelled.links(job, has_peers), already_applied=np.ones(len(messages)))
     if gpu:
         # A send needs few channels, and mostly waits.
         is_collective = np.array([message.kind not in TRANSFER_KINDS for message in messages], dtype=bool)
@@ -78,32 +78,36 @@ def time_job(untimed: Run, rank_map: RankMap, timer: Timer) -> TimedJob:
     return TimedJob(run, modelled.crosses_nodes)
 
 
-def _messages(job: Job, rank_map: RankMap, gpus_per_node: int) -> list[Message]:
+def _messages(job: Job, rank_map: RankMap, network: Network, in_step: Collection[str]) -> list[Message]:
     """Return the kind, the size and the placement of each comm op.
 
-    A graph that stands for several ranks gets the placement of the one whose peers are on the most nodes.
+    A graph's comm op stands for those of all the ranks that are like it, which run at the same time. So do all groups
+    whose description is among `in_step`.
     """
-    is_folded = len(job.ranks) < len(rank_map.representatives)
+    world = len(rank_map.representatives)
     represented = defaultdict(list)
     for rank, representative in enumerate(rank_map.representatives):
-        represented[representative if is_folded else rank].append(rank)
+        represented[representative].append(rank)
 
     @cache
-    def placement_of_group(name: str) -> Placement:
-        return Placement.of(rank_map.groups[name].ranks, gpus_per_node)
-
-    @cache
-    def worst_placement(rank: int, group: str, peer: int) -> Placement:
+    def placement_of(rank: int, name: str, peer: int, is_receive: bool) -> Placement:
         others = represented[rank]
         if peer >= 0:
-            apart = (other for other in others if other // gpus_per_node != (peer + other - rank) // gpus_per_node)
-            worst = next(apart, rank)
-            return Placement.of((worst, peer + worst - rank), gpus_per_node)
-        names = (group if other == rank else rank_map.group_on(other, group).name for other in others)
-        return max(map(placement_of_group, names), key=lambda placement: placement.nodes)
+            pairs = [(other, peer + other - rank)[:: -1 if is_receive else 1] for other in others]
+            return Placement.together(pairs, network, world)
+        purpose = rank_map.groups[name].description
+        if network.topology and purpose in in_step:
+            names = [group.name for group in rank_map.groups.values() if group.description == purpose]
+        else:
+            names = [name if other == rank else rank_map.group_on(other, name).name for other in others]
+        return Placement.together([rank_map.groups[like].ranks for like in dict.fromkeys(names)], network, world)
 
     return [
-        Message(comm.kind, max(comm.bytes, sum(comm.out_splits)), worst_placement(rank, comm.group, comm.peer))
+        Message(
+            comm.kind,
+            max(comm.bytes, sum(comm.out_splits)),
+            placement_of(rank, comm.group, comm.peer, comm.kind == "recv"),
+        )
         for comm, rank in zip(job.comm_ops.records, job.ranks_of(job.comm_ops.node), strict=True)
     ]
 
@@ -118,7 +122,10 @@ def _traced_slowdowns(messages: list[Message], timer: Timer) -> Array:
 class JobPrediction:
     """Only the representative ranks have graphs until `graphs` is called."""
 
-    def __init__(self, programs: list[Program], rank_map: RankMap, timer: Timer, notes: Notes) -> None:
+    def __init__(
+        self, programs: list[Program], rank_map: RankMap, timer: Timer, notes: Notes, in_step: Collection[str] = ()
+    ) -> None:
+        """`in_step` has the descriptions of groups that are taken to load the switches on all stages at once."""
         self._representatives = rank_map.representatives
         self._rank_map = rank_map
         self._timer = timer
@@ -126,9 +133,25 @@ class JobPrediction:
             program.info.world_size = len(rank_map.representatives)
             program.info.account.folded = len(programs) < len(rank_map.representatives)
         self._built = build_job(programs, notes)
-        self.run, self._crosses_nodes = time_job(self._built.run, rank_map, timer)
+        self._messages = _messages(self._built.run.job, rank_map, timer.network, in_step)
+        self.run, self._crosses_nodes = self._timed_on(timer.network)
+        note_switches(timer.cluster, timer.network, len(rank_map.representatives), notes)
         if self._crosses_nodes.any() and not timer.knows_inter:
             notes.say("guessed", "inter_node_bandwidth", guessed_bandwidth_text(timer.network))
+
+    def _timed_on(self, network: Network) -> TimedJob:
+        return time_job(self._built.run, self._messages, network, len(self._representatives), self._timer)
+
+    def _unfolded(self) -> Run:
+        """Return the run of all ranks, each with the times of its representative."""
+        job = self.run.job
+        timing = self.run.timing
+        copies = run_of_copies(self._rank_map.unfold(job.graphs()))
+        work = np.split(timing.work, job.nodes.first[1:-1])
+        transfer = np.split(timing.transfer, np.searchsorted(job.comm_ops.node, job.nodes.first[1:-1]))
+        originals = np.searchsorted(job.ranks, self._representatives).tolist()
+        times = (np.concatenate([by_rank[index] for index in originals]) for by_rank in (work, transfer))
+        return replace(copies, timing=timing_of(copies.job, *times))
 
     @cached_property
     def estimate(self) -> StepEstimate:
@@ -139,10 +162,7 @@ class JobPrediction:
     def graphs(self, changes: list[str], all_ranks: bool | None, notes: Notes) -> Graphs:
         """Return the predicted job. If `all_ranks` is None, only a very large one keeps just its representatives."""
         timer = self._timer
-        run = self.run
-        if self._should_unfold(all_ranks, notes):
-            run = time_job(run_of_copies(self._rank_map.unfold(run.job.graphs())), self._rank_map, timer).run
-
+        run = self._unfolded() if self._should_unfold(all_ranks, notes) else self.run
         cluster = timer.cluster if timer.knows_inter else replace(timer.cluster, inter_node_bandwidth=None)
         machines = [Machine(timer.gpu, cluster)] * len(run.job.ranks)
         graphs = predicted_graphs(run, changes, machines, layout=None, step_range=self.estimate.range_for_graphs())
@@ -189,6 +209,9 @@ class JobPrediction:
         # A CPU backend's collectives are known no better than those between nodes.
         network_factor = 1 + model_error(self._crosses_nodes | timer.on_host)
         has_guessed_link = self._crosses_nodes & (not timer.knows_inter)
+
+        for network in other_hashes(timer.network):
+            yield "hashing", self._timed_on(network).run
 
         host_shifts = np.where(on_host, [-self._built.may_shrink, self._built.may_grow], 0)
         ends = zip((-1, 1), reversed(GUESSED_BANDWIDTH_FACTORS), host_shifts, strict=True)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
+from chakra_tools.predict.modelled_collectives import LEVEL_NAMES
 from chakra_tools.records import MEMORY_PARTS
 from chakra_tools.report.breakdown import RankTime
 from chakra_tools.report.communication import GroupTraffic
@@ -322,6 +323,20 @@ def _path(report: Report) -> TableSection:
     )
 
 
+def _network_levels(report: Report) -> TableSection:
+    return TableSection(
+        key="network",
+        title="What limits the network",
+        lead="The transfers on the critical path, by the level of the modelled network that sets their pace.",
+        header=("level", "time", "share of the step"),
+        rows=[
+            (LEVEL_NAMES[level], time_of(time_us), share_of(time_us / report.step_us))
+            for level, time_us in report.network_levels_us.items()
+        ],
+        bar_column=1,
+    )
+
+
 def _stragglers(report: Report) -> TableSection:
     return TableSection(
         key="stragglers",
@@ -440,6 +455,7 @@ def sections(report: Report, most_ranks: int) -> list[TableSection]:
         _phases(report),
         _steps(report),
         _path(report),
+        _network_levels(report),
         _stragglers(report).cut(most_ranks),
         _collectives(report),
         _message_sizes(report),

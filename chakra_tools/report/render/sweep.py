@@ -11,6 +11,8 @@ from pathlib import Path
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike, write_text
+from chakra_tools.hardware.cluster import TOPOLOGY_KEYS, described_setting
+from chakra_tools.predict.modelled_collectives import LEVEL_NAMES
 from chakra_tools.report.render.html import Axis, Dot, Plot, Series, write_html
 from chakra_tools.report.render.section import NONE, Figure, TableSection, time_of
 from chakra_tools.report.sweep import MOST_POINTS, Point, Sweep
@@ -23,7 +25,16 @@ AXIS_NAMES = {
     "intra_node_bandwidth": "GB/s within",
     "inter_node_bandwidth": "GB/s between",
     "inter_node_latency": "µs between",
+    "gpus_per_leaf": "GPUs a leaf",
+    "oversubscription": "oversubscription",
+    "rails": "rails",
+    "gpus_per_pod": "GPUs a pod",
+    "pod_oversubscription": "pod oversubscription",
+    "routing": "routing",
+    "placement": "placement",
+    "link_speed": "link speeds",
 }
+_UNORDERED = "gpu", "rails", "routing", "placement", "link_speed"
 
 _MOST_SERIES = 8
 _MOST_PANELS = 18
@@ -35,6 +46,8 @@ def setting(point: Point, axis: str) -> str:
     value = getattr(point, axis)
     if value is None:
         return NONE
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     return value if isinstance(value, str) else Figure(f"{value:,.10g}", value)
 
 
@@ -51,7 +64,15 @@ def fixed_settings(sweep: Sweep) -> str:
 
 def described(point: Point, axis: str) -> str:
     value = setting(point, axis)
+    if axis in TOPOLOGY_KEYS and getattr(point, axis) is not None:
+        return described_setting(axis, getattr(point, axis))
     return value if axis == "gpu" else f"{value} {AXIS_NAMES[axis]}"
+
+
+def _network_limit(point: Point) -> str:
+    if point.network_limit is None:
+        return "-"
+    return f"{LEVEL_NAMES[point.network_limit].removeprefix('the ')} ({point.network_limit_share:.0%})"
 
 
 def section_of(sweep: Sweep) -> TableSection:
@@ -63,6 +84,7 @@ def section_of(sweep: Sweep) -> TableSection:
             *map(time_of, (point.step_us, *point.step_range_us)),
             Figure(f"{point.scaling_efficiency:.0%}", point.scaling_efficiency),
             f"{point.limited_by} ({point.limit_share:.0%})",
+            _network_limit(point),
             {True: "yes", False: "NO", None: "unknown"}[point.fits],
         )
         for point in sweep.points
@@ -74,10 +96,13 @@ def section_of(sweep: Sweep) -> TableSection:
         "high",
         "efficiency",
         "limited by",
+        "the network's limit",
         "fits",
     )
     lead = "Efficiency is the step with as many ranks as were traced, on the same machine, over this step."
     section = TableSection(key="points", title="Each point", lead=lead, header=header, rows=rows, bar_column=len(axes))
+    if not any(point.network_limit for point in sweep.points):
+        section = section.without_column("the network's limit")
     return section if has_memory else section.without_column("fits")
 
 
@@ -123,7 +148,7 @@ def sweep_plots(sweep: Sweep) -> tuple[list[Plot], int]:
     """Return the plots, and how many points they all leave out. Each swept setting is the x axis of some of them."""
     values = {axis: list(dict.fromkeys(getattr(point, axis) for point in sweep.points)) for axis in sweep.axes}
     varied = [axis for axis in values if len(values[axis]) > 1]
-    varied.sort(key=lambda axis: (axis != "ranks", axis == "gpu", -len(values[axis])))
+    varied.sort(key=lambda axis: (axis != "ranks", axis in _UNORDERED, -len(values[axis])))
     if not varied:
         return [], 0
 
@@ -135,7 +160,7 @@ def sweep_plots(sweep: Sweep) -> tuple[list[Plot], int]:
             shown = dict(list(lines.items())[:_MOST_SERIES])
             drawn.update(id(point) for line in shown.values() for point in line)
             plots.append(_plot("Step time", title, shown, across, values[across]))
-            if across == "ranks":
+            if across == "ranks" or (across.endswith("bandwidth") and "ranks" in sweep.axes):
                 plots.append(_plot("Scaling efficiency", title, shown, across, values[across]))
     return plots, len(sweep.points) - len(drawn)
 
@@ -170,9 +195,9 @@ def _coinciding(series: list[Series]) -> str:
 
 def _plot(figure: str, title: str, lines: dict[str, list[Point]], across: str, values: list[object]) -> Plot:
     """Plot a figure against one swept setting, whose values are evenly spaced."""
-    order = values if across == "gpu" else sorted(values, key=lambda value: float(str(value or 0)))
+    order = values if across in _UNORDERED else sorted(values, key=lambda value: float(str(value or 0)))
     labels = {order.index(getattr(point, across)): setting(point, across) for line in lines.values() for point in line}
-    most_ticks = 5 if across == "gpu" else _MOST_TICKS
+    most_ticks = 5 if across in _UNORDERED else _MOST_TICKS
     stride = math.ceil(len(order) / most_ticks)
     ticks = [-0.5, *range(0, len(order), stride), len(order) - 0.5]
     x = Axis(AXIS_NAMES[across], write=lambda at: short(labels.get(at, ""), 20), ticks=ticks)  # type: ignore[call-overload]
@@ -180,6 +205,8 @@ def _plot(figure: str, title: str, lines: dict[str, list[Point]], across: str, v
     def dot(point: Point) -> Dot:
         position = order.index(getattr(point, across))
         text = f"{_label(point, [across])}: {time_of(point.step_us)}, limited by {point.limited_by}"
+        if point.network_limit:
+            text += f"; the network's limit is {LEVEL_NAMES[point.network_limit]}"
         is_too_large = point.fits is False
         if is_too_large:
             text += ", does not fit"
@@ -189,7 +216,7 @@ def _plot(figure: str, title: str, lines: dict[str, list[Point]], across: str, v
         y_range = low_us / 1000, high_us / 1000
         return Dot(position, point.step_us / 1000, text, is_hollow=is_too_large, y_range=y_range)
 
-    style = "" if across == "gpu" else "solid"
+    style = "" if across in _UNORDERED else "solid"
     series = [Series(label, sorted(map(dot, line)), style) for label, line in lines.items()]
     y = Axis("ms") if figure == "Step time" else Axis("efficiency", write="{:.0%}".format)
     heading = f"{figure} by {AXIS_NAMES[across]}"

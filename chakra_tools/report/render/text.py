@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from chakra_tools.predict.replay_figures import ReplayedRank, ReplayFigures
+from chakra_tools.report.critical_path import network_limit_text
 from chakra_tools.report.findings import WORTH_SAYING
 from chakra_tools.report.render.section import FOLDED_ROWS, time_of
 from chakra_tools.report.render.sections import sections
@@ -115,11 +116,14 @@ def replay_lines(result: ReplayFigures, step: int | None) -> Iterator[str | Tabl
     if result.doubts:
         low, high = result.step_range_us
         yield f"Range: {ms(low * 1000)} to {ms(high * 1000)}, mainly from {result.doubts[0].text}"
+    yield from filter(None, [network_limit_text(result.network_levels_us)])
     if result.peak_bytes and result.baseline_peak_bytes:
         yield f"Peak memory: {size(result.baseline_peak_bytes)} before, {size(result.peak_bytes)} after"
     if result.peak_bytes and result.capacity_bytes:
         yield f"It {fit_verb(result.fits)} the {size(result.capacity_bytes)} that the GPU has for tensors."
     yield from map(str, result.notes)
+    if result.jobs:
+        yield from ("", _jobs_table(result))
     if result.kinds:
         yield from ("", _kinds_table(result))
     header = ["rank", "step", "window: profiled", "simulated", "error"]
@@ -135,6 +139,21 @@ def replay_lines(result: ReplayFigures, step: int | None) -> Iterator[str | Tabl
 
 def _of_kind(kind: str | None) -> str:
     return f", for the kind {short(kind)}" if kind else ""
+
+
+def _jobs_table(result: ReplayFigures) -> Table:
+    rows = [
+        (
+            short(job.name),
+            f"{job.first_rank}-{job.first_rank + job.ranks - 1}",
+            *map(time_of, (job.alone_step_us, job.step_us)),
+            percent(job.slowdown - 1),
+            " to ".join(percent(end - 1) for end in job.slowdown_range),
+            ", ".join(f"{short(name, 30)} {percent(by - 1)}" for name, by in job.slowdown_by.items()),
+        )
+        for job in result.jobs
+    ]
+    return Table(("job", "ranks", "step: alone", "together", "slowed by", "range", "by each other job alone"), rows)
 
 
 def _kinds_table(result: ReplayFigures) -> Table:
