@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from chakra_tools.api.anonymize import anonymize
     from chakra_tools.api.dry_run import dry_run
     from chakra_tools.api.job import load, replay_job
+    from chakra_tools.api.merged import merge
     from chakra_tools.api.plan import plan
     from chakra_tools.api.simulate import simulate
     from chakra_tools.convert.job.conversion import convert_job
@@ -33,6 +34,7 @@ __all__ = [
     "convert_job",
     "dry_run",
     "load",
+    "merge",
     "plan",
     "repair_job",
     "replay_job",
@@ -47,6 +49,7 @@ _HOMES = {
     "convert_job": "convert.job.conversion",
     "dry_run": "api.dry_run",
     "load": "api.job",
+    "merge": "api.merged",
     "plan": "api.plan",
     "repair_job": "et.check_and_repair",
     "replay_job": "api.job",

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from chakra_tools.convert.cached_jobs import open_job
 from chakra_tools.errors import ChakraError, require, require_extra
@@ -19,12 +19,13 @@ from chakra_tools.job.job import Graphs, Job
 from chakra_tools.job.ranks.assembly import assemble
 from chakra_tools.job.replay.laws import lacks_times, require_kernels
 from chakra_tools.job.replay.measured import measured_schedule
+from chakra_tools.job.replay.periods import step_index_of
 from chakra_tools.job.replay.retiming import event_times
 from chakra_tools.job.replay.run import Baseline, Run, baseline_of
 from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Notes
 from chakra_tools.predict.edits.selection import chosen_ranks
-from chakra_tools.predict.replay_figures import ReplayFigures, predict, steps_by_rank, under_rules
+from chakra_tools.predict.replay_figures import Crowding, Prediction, ReplayFigures, predict, steps_by_rank, under_rules
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.records import MAX_WORLD
 from chakra_tools.text import rank_list
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from chakra_tools.report.frames import Frames
     from chakra_tools.report.report import Report
     from chakra_tools.report.sweep import Sweep
+    from chakra_tools.report.traffic import Traffic
 
 _MOST_DRAWN_RANKS = 64
 
@@ -128,7 +130,13 @@ class LoadedJob(_Tables):
         with collector_paused():
             if what_if is not None and what_if.ranks is not None:
                 self._refuse_job_size(what_if.ranks)
-            return _predicted(*self._with_times(what_if or WhatIf()), slots=slots, step=step)
+            if self._is_merged:
+                from chakra_tools.api.merged import replay_merged
+
+                require(not slots and step is None, "slots or step", "given", "left out for merged jobs")
+                return replay_merged(self, what_if or WhatIf())
+            source, what_if = self._with_times(what_if or WhatIf())
+            return result_of(source, what_if, predicted(source, what_if, slots=slots, step=step), slots)
 
     def timed(self, gpu: PathLike, cluster: Cluster | PathLike | None = None) -> LoadedJob:
         """Return graphs that have no durations, such as STAGE's, with the times that our models give them.
@@ -149,9 +157,9 @@ class LoadedJob(_Tables):
             return self
         result = self.replay(WhatIf(cluster=cluster))
         job = replace(result.job._job, notes=tuple(result.notes))
-        predicted = LoadedJob(self.prefix, job, result.job._inputs)
-        predicted._flags = self._flags + _flags_of(cluster.given())
-        return predicted
+        moved = LoadedJob(self.prefix, job, result.job._inputs)
+        moved._flags = self._flags + _flags_of(cluster.given())
+        return moved
 
     def _with_times(self, what_if: WhatIf) -> tuple[LoadedJob, WhatIf]:
         """Time graphs that have no durations on the what-if's hardware. Return them, and the changes that are left."""
@@ -249,6 +257,36 @@ class LoadedJob(_Tables):
                 write_text(markdown, as_markdown(diff))
         return diff
 
+    def traffic(
+        self, cluster: Cluster | PathLike | None = None, *, step: int | None = None, output: PathLike | None = None
+    ) -> Traffic:
+        """Return the bytes of a step between each pair of ranks, and the load on each level of the network.
+
+        Args:
+            cluster: The cluster to predict that for, or its file. By default it is the job's own.
+            step: The number of the step, in place of the typical one.
+            output: A .csv file to write the pairs to, or an .html file for a page.
+        """
+        from chakra_tools.report.render.html import is_page
+        from chakra_tools.report.render.traffic import write_traffic
+        from chakra_tools.report.traffic import traffic_of
+
+        what_if = WhatIf(cluster=cluster)
+        with self._guarding(output, *what_if.files), collector_paused():
+            if output is not None:
+                is_page(output)  # so that another name is refused at once
+            if self._is_merged:
+                from chakra_tools.api.merged import traffic_of_merged
+
+                require(step is None, "step", step, "left out for merged jobs")
+                traffic = traffic_of_merged(self, what_if)
+            else:
+                run = self._on(what_if.target_cluster)._baseline.run
+                traffic = traffic_of(self.prefix, run, step_index_of(run.job, step))
+            if output is not None:
+                write_traffic(traffic, output)
+        return traffic
+
     def _guarding(self, page: PathLike | None, *inputs: PathLike) -> AbstractContextManager[None]:
         require(isinstance(page, str | os.PathLike | None), "page", page, "the path of an HTML file")
         return guarding([*self._inputs, *inputs, *{source.path for source in self._graphs.sources}], [page])
@@ -281,7 +319,7 @@ class LoadedJob(_Tables):
             require_kernels(source._job)
             replicas = find_replicas(source._baseline.run.job, data_parallel_group, notes)
             layout = lay_out(source._job, replicas, int(ranks))
-            prediction = _predicted(source, what_if, step=step, layout=layout)
+            prediction = result_of(source, what_if, predicted(source, what_if, step=step, layout=layout), layout=layout)
         if widened := [name for name in layout.widened if name not in layout.added]:
             notes.say(
                 "guessed", "groups_widened", f"the groups that get more ranks are those named {', '.join(widened)}"
@@ -353,8 +391,18 @@ class LoadedJob(_Tables):
     def _job(self) -> Job:
         return self._graphs if isinstance(self._graphs, Job) else assemble(self._graphs)
 
+    @property
+    def _is_merged(self) -> bool:
+        return self._graphs.infos[0].account.merged is not None
+
+    def _refuse_merged(self) -> NoReturn:
+        cause = f"{self.prefix} is several merged jobs, which have no common step."
+        raise ChakraError(cause, "`chakra replay` and `chakra traffic` take them. Ask anything else of each job alone.")
+
     @cached_property
     def _baseline(self) -> Baseline:
+        if self._is_merged:
+            self._refuse_merged()
         return baseline_of(self._job)
 
 
@@ -408,19 +456,24 @@ class ReplayResult(ReplayFigures, _Tables):
         return Frames(run.job, schedule, *event_times(schedule, range(len(run.job.ranks))))
 
 
-def _predicted(
+def predicted(
     source: LoadedJob,
     what_if: WhatIf,
     *,
     slots: bool = False,
     step: int | None = None,
     layout: ReplicaLayout | None = None,
-) -> ReplayResult:
+    crowding: Crowding | None = None,
+) -> Prediction:
     if what_if.removes_profiler or what_if.edits_model or what_if.graph_launch is not None:
         _refuse_compacted(source._job)
-    figures, changed, estimate, periods = predict(
-        source._baseline, what_if, slots=slots, step=step, layout=layout, replan=_replan
-    )
+    return predict(source._baseline, what_if, slots=slots, step=step, layout=layout, replan=_replan, crowding=crowding)
+
+
+def result_of(
+    source: LoadedJob, what_if: WhatIf, prediction: Prediction, slots: bool = False, layout: ReplicaLayout | None = None
+) -> ReplayResult:
+    figures, changed, estimate, periods = prediction
     run = changed.run
     if changed.links and not slots:
         from chakra_tools.report.critical_path import by_network_level

@@ -17,7 +17,7 @@ from chakra_tools.job.defects import Finding
 from chakra_tools.predict.replay_figures import ReplayFigures
 from chakra_tools.report.breakdown import RankTime
 from chakra_tools.report.diff import Diff
-from chakra_tools.report.render import diff, sections, sweep
+from chakra_tools.report.render import diff, sections, sweep, traffic
 from chakra_tools.report.render.html import Plot, rendered
 from chakra_tools.report.render.page import plots_of
 from chakra_tools.report.render.section import FOLDED_ROWS, TableSection, time_of
@@ -26,6 +26,7 @@ from chakra_tools.report.render.text import replay_lines, simulation_lines, summ
 from chakra_tools.report.report import Report
 from chakra_tools.report.simulation import SimulationFigures
 from chakra_tools.report.sweep import Sweep
+from chakra_tools.report.traffic import Traffic
 from chakra_tools.results import Result
 from chakra_tools.text import Table, short
 
@@ -67,6 +68,9 @@ def _view_of(result: Result) -> ResultView:
             return ResultView(list(diff.lines_of(result)), diff.sections_of(result), Bars(*diff.bars_of(result)))
         case Sweep():
             return _sweep(result)
+        case Traffic():
+            lines = [traffic.summary(result), *map(str, result.notes)]
+            return ResultView(lines, [traffic.levels_section(result)], plots=traffic.load_plots(result))
         case ReplayFigures():
             return _from_text(replay_lines(result, step=None))
         case DryRunFigures():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from chakra_tools.cli import converting, planning, predicting, reporting
+from chakra_tools.cli import converting, networks, planning, predicting, reporting
 from chakra_tools.cli.common import HELP
 
 
@@ -29,6 +29,8 @@ for command in (
     predicting.replay_command,
     predicting.scale_command,
     predicting.sweep_command,
+    networks.traffic_command,
+    networks.merge_command,
     predicting.gpus_command,
     planning.balance_command,
     reporting.report_command,

@@ -115,6 +115,17 @@ class Routes:
         """Return the load of each link, with a row for each hash. Adaptive routing has one row."""
         return _loads_of(self, pattern)
 
+    def shares_above(self, pattern: Pattern) -> tuple[float, float]:
+        """Return how much of what the cards send leaves its leaf, and how much its pod."""
+        if self.nodes == 1:
+            return 0.0, 0.0
+        flows = self.flows(pattern)
+        total = self._crossing.size if pattern == Pattern.ALL_TO_ALL else flows.load.sum()
+        source, target = self.switches.leaf_of(flows.source), self.switches.leaf_of(flows.target)
+        per_pod = self.switches.leaves_per_pod
+        leaves_its_pod = source // per_pod != target // per_pod
+        return float(flows.load[source != target].sum() / total), float(flows.load[leaves_its_pod].sum() / total)
+
     def cards(self, pattern: Pattern) -> tuple[Array, Array]:
         """Return the GPUs whose cards send, and those whose cards receive."""
         if pattern == Pattern.SEND:

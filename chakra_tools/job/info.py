@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from chakra_tools.hardware.cluster import Machine
+from chakra_tools.hardware.cluster import Cluster, Machine
 from chakra_tools.hardware.profiler import Overhead
 from chakra_tools.notes import Note
 from chakra_tools.records import DeviceProperties, Group, Memory, Profiling, Site
@@ -70,6 +70,15 @@ class Planned(msgspec.Struct, frozen=True):
     changes: _Count  # how many of the account's changes the settings hold for
 
 
+class Merged(msgspec.Struct, frozen=True):
+    """Which of several merged jobs a rank belongs to."""
+
+    name: str
+    first_rank: _Count
+    ranks: _Count
+    own_planned: Cluster  # what its Machine had for that before the merge
+
+
 class Account(msgspec.Struct):
     """How a graph was made: its match counts, its notes, and the what-ifs that were applied to it."""
 
@@ -93,6 +102,7 @@ class Account(msgspec.Struct):
     starts_idle: bool = False  # of a prediction: the traced rank waited for no work from before the profile
     # Of a graph with a single step: the ids of a node, and of one that it waits for in the step before.
     waits_for_step_before: list[tuple[int, int]] = []
+    merged: Merged | None = None
 
     def has_note(self, *keys: str) -> bool:
         return any(note.key in keys for note in self.notes)

@@ -176,7 +176,7 @@ def _period(signatures: Sequence[Hashable]) -> int:
 
 
 def find_steps(graphs: Graphs, notes: Notes) -> Steps:
-    if graphs.is_ours.all():
+    if graphs.is_ours.all() and not graphs.infos[0].account.merged:  # each merged job has its own
         for method, find_marks, caveat in _METHODS:
             marks = find_marks(graphs)
             if not marks or not all(marks):
@@ -198,7 +198,8 @@ def find_steps(graphs: Graphs, notes: Notes) -> Steps:
             text = "kernels and copies that no whole step launched, from the step time"
             notes.count("left out", "work_outside_steps", text, int(outside))
             return with_typical_steps(graphs, steps, notes)
-    notes.say("guessed", "window_as_step", "nothing marks the steps, so the whole window is taken as one")
+    why = "merged jobs have no common steps" if graphs.infos[0].account.merged else "nothing marks the steps"
+    notes.say("guessed", "window_as_step", f"{why}, so the whole window is taken as one")
     shape = (len(graphs.ranks), 1)
     window = cut_into_steps(graphs, "window", (1,), start=np.full(shape, -_FOREVER), end=np.full(shape, _FOREVER))
     return _without_earlier_work(graphs, window)

@@ -30,6 +30,7 @@ class Party(NamedTuple):
 class LikeGroups(NamedTuple):
     traced: list[Party]
     groups: list[tuple[int, ...]]  # the ranks of those, and of the ones that were not traced
+    rows: Array  # the comm ops of the first one, on one of its ranks
 
 
 class _Cluster(NamedTuple):
@@ -66,7 +67,11 @@ def like_groups(job: Job, parties: list[Party], class_index: Array, transfer: Ar
 
     copies = _untraced_copies(job.ranks, list(number_of), world)
     return [
-        LikeGroups(cluster.parties, [group for party in cluster.parties for group in (party.ranks, *copies[party])])
+        LikeGroups(
+            cluster.parties,
+            [group for party in cluster.parties for group in (party.ranks, *copies[party])],
+            cluster.rows,
+        )
         for clusters in by_program.values()
         for cluster in clusters
     ]

@@ -74,7 +74,7 @@ def on_other_network(
 
     note_switches(cluster, network, layout.ranks if layout else collectives.world, notes)
     any_crosses_nodes = bool((modelled.crosses_nodes & collectives.moves_data).any())
-    _note_assumptions(traced, notes)
+    note_assumptions(traced, notes)
     _note_no_effect(traced, asked, any_crosses_nodes, notes)
     if asked.inter_node_bandwidth or traced.knows_inter:
         return change, cluster
@@ -154,7 +154,7 @@ def _model_alternatives(
     return [("network_model", _ratios(traced, extreme, modelled)) for extreme in extremes]
 
 
-def _note_assumptions(traced: TracedNetwork, notes: Notes) -> None:
+def note_assumptions(traced: TracedNetwork, notes: Notes) -> None:
     collectives = traced.collectives
     moves_data = collectives.moves_data
     if moves_data.any():

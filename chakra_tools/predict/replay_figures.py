@@ -22,6 +22,7 @@ from chakra_tools.predict.edits.profiler import (
 )
 from chakra_tools.predict.edits.replicas import ReplicaLayout
 from chakra_tools.predict.edits.selection import chosen_ranks
+from chakra_tools.predict.neighbours import slowed
 from chakra_tools.predict.step_range import StepEstimate, Uncertainty, alternatives_to, step_with_range
 from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
@@ -115,6 +116,13 @@ class _Outcome(NamedTuple):
     periods: Array  # by rank index
 
 
+class Crowding(NamedTuple):
+    """What other jobs on the cluster do to this one."""
+
+    slowdown: Array  # for each comm op
+    step_range: tuple[float, float]  # as multiples of the step time
+
+
 class Prediction(NamedTuple):
     figures: ReplayFigures
     changed: Changed
@@ -130,6 +138,7 @@ def predict(
     step: int | None,
     layout: ReplicaLayout | None,
     replan: Replanner,
+    crowding: Crowding | None = None,
 ) -> Prediction:
     """Replay the job with the what-if's changes. With a layout, the traced ranks stand for all of its replicas."""
     job = baseline.run.job
@@ -143,6 +152,12 @@ def predict(
     traced_hardware = TracedHardware(start.run, rest.source_gpu)
     hardware = traced_hardware.target(rest, chosen_ranks(job, what_if.ranks), layout, change_notes)
     changed = start.apply(what_if, change_notes, hardware)
+    others = alternatives_to(changed)
+    factors = start.factors
+    if crowding:
+        changed = _crowded(changed, crowding.slowdown)
+        others = ((cause, slowed(other, crowding.slowdown)) for cause, other in others)
+        factors = factors | {"neighbours": crowding.step_range}
 
     traced = under_rules(baseline.run, slots, is_changed=False)
     run = traced
@@ -153,8 +168,8 @@ def predict(
         run = under_rules(changed.run, slots)
         periods = run.periods(start.step_index)
         after = _Outcome(window_of(run.job, run.schedule()), periods.of_ranks)
-    alternatives = ((cause, under_rules(other, slots)) for cause, other in alternatives_to(changed))
-    estimate = step_with_range(run, alternatives, step_index=start.step_index, factors=start.factors, periods=periods)
+    alternatives = ((cause, under_rules(other, slots)) for cause, other in others)
+    estimate = step_with_range(run, alternatives, step_index=start.step_index, factors=factors, periods=periods)
     if start.is_edited:
         ranks = _edited_ranks(job, before, after, job.steps.typical if step_index is None else step_index)
     else:
@@ -188,6 +203,14 @@ def predict(
         figures.capacity_bytes = min(filter(None, capacities), default=None)
         figures.fits = all_fit([info.memory for info in changed.run.job.infos], capacities)
     return Prediction(figures, changed, estimate, periods)
+
+
+def _crowded(changed: Changed, slowdown: Array) -> Changed:
+    hardware = changed.hardware
+    if hardware and hardware.comm_ratios and (links := changed.links) and links.switches:
+        links = links._replace(shares=links.shares_after(slowdown))
+        hardware = replace(hardware, comm_ratios=hardware.comm_ratios._replace(links=links))
+    return changed._replace(run=slowed(changed.run, slowdown), hardware=hardware)
 
 
 def _peak_bytes(job: Job) -> int | None:

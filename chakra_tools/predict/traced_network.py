@@ -96,7 +96,7 @@ class TracedCollectives:
 
     def _placements_on_switches(self, network: Network, layout: ReplicaLayout | None) -> list[Placement]:
         placement_of = {}
-        for traced, groups in self.like_groups:
+        for traced, groups, _ in self.like_groups:
             if layout:
                 groups = list({copy: None for group in groups for copy in layout.groups_like(group)})
             world = layout.ranks if layout else max(2, self.world)

@@ -154,6 +154,7 @@ class Copier:
         keys = {note.key for note in account.notes}
         notes += [Note("warning", text, key=key) for key, text in _NOTES_THAT_HOLD.items() if key in keys]
         cost = account.profiler_cost
+        merged = account.merged
         return Account(
             operators=account.operators,
             device_events=account.device_events,
@@ -170,6 +171,7 @@ class Copier:
             usual_lags=account.usual_lags,
             starts_idle=account.starts_idle,
             waits_for_step_before=account.waits_for_step_before,
+            merged=merged and msgspec.structs.replace(merged, name=self.names.numbered("job {}", merged.name)),
         )
 
     def _machine(self, machine: Machine) -> Machine:

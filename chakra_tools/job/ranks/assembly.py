@@ -12,7 +12,7 @@ import numpy as np
 from chakra_tools.job.job import Graphs, Job, validate
 from chakra_tools.job.ranks.matching import Match, Matches, kind_of
 from chakra_tools.job.ranks.unrecorded import groups_and_matches
-from chakra_tools.job.ranks.view import JobView, adopt_foreign, is_folded, view_of
+from chakra_tools.job.ranks.view import JobView, adopt_foreign, by_job, is_folded, view_of
 from chakra_tools.job.stalls import note_stalls
 from chakra_tools.job.steps import find_steps
 from chakra_tools.job.tables import Collectives
@@ -129,8 +129,11 @@ def find_waiting(view: JobView, matches: Matches, notes: Notes) -> Waiting:
 
 def _start_offsets(view: JobView, clocks: dict[int, int]) -> dict[int, int]:
     starts = {rank: (rank_view.info.origin or 0) - clocks[rank] for rank, rank_view in view.items()}
-    first = min(starts.values())
-    return {rank: start - first for rank, start in starts.items()}
+    offsets = {}
+    for job in by_job(view):  # merged jobs start together
+        first = min(starts[rank] for rank in job)
+        offsets.update({rank: starts[rank] - first for rank in job})
+    return {rank: offsets[rank] for rank in view}
 
 
 def _as_measured(match: Match, offsets: dict[int, int]) -> tuple[Match, list[int]]:

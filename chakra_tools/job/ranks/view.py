@@ -86,8 +86,26 @@ def _adopt(comm: CommOp, world: int) -> None:
 
 
 def refuse_mixed_ranks(view: JobView, where: str) -> None:
-    if cause := _differing(view) or _apart(view):
-        raise ChakraError(f"The ranks in {where} are not of one job: {cause[0]}.", cause[1])
+    for job in by_job(view):
+        if cause := _differing(job) or _apart(job) or _misplaced(job, len(job) < len(view)):
+            raise ChakraError(f"The ranks in {where} are not of one job: {cause[0]}.", cause[1])
+
+
+def by_job(view: JobView) -> list[JobView]:
+    """Return the view of each of the jobs that were merged, or else of the only one."""
+    jobs: dict[object, JobView] = defaultdict(dict)
+    for rank, rank_view in view.items():
+        jobs[rank_view.info.account.merged][rank] = rank_view
+    return list(jobs.values())
+
+
+def _misplaced(job: JobView, has_others: bool) -> tuple[str, str] | None:
+    merged = next(iter(job.values())).info.account.merged
+    if merged is None:
+        return (f"rank {rank_list(job)} was not merged with the others", _ADVICE) if has_others else None
+    if not merged.first_rank <= min(job) <= max(job) < merged.first_rank + merged.ranks:
+        return f"rank {rank_list(job)} is not where `chakra merge` put its job", _ADVICE
+    return None
 
 
 def _differing(view: JobView) -> tuple[str, str] | None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import accumulate
 
+import msgspec
+
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.host_costs import COLLECTIVE_NS, LAUNCH_NS
 from chakra_tools.job.comm import CommOp
@@ -49,6 +51,8 @@ def with_all_reduces(run: Run, step_index: int, notes: Notes) -> Run:
         raise ChakraError("That step has no backward pass, so it has no gradients to reduce.", "Choose another --step.")
     stages = Stages(job, programs)
     microbatches = stages.schedule_of(programs).microbatches if stages.count > 1 else None
+    for program in programs:  # the peak stays, but its curve names nodes that are made anew
+        program.memory = program.info.memory and msgspec.structs.replace(program.info.memory, curve=[])
     most_bytes = 0
     for program in trains:
         buckets = _buckets(program, microbatches, notes)

@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
+from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike, write_text
 from chakra_tools.report.render.section import FOLDED_ROWS, Figure, TableSection
 from chakra_tools.report.typical_step import NodeRef
@@ -58,6 +60,14 @@ def _environment() -> jinja2.Environment:
 
 def rendered(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
+
+
+def is_page(path: PathLike) -> bool:
+    """Tell a page's name from a CSV's, and refuse any other."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".csv", ".html", ".htm"):
+        raise ChakraError(f"Cannot tell what to write to {path}.", "End its name in .csv or .html.")
+    return suffix != ".csv"
 
 
 def write_html(template: str, path: PathLike, **values: Any) -> None:

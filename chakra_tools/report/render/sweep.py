@@ -7,13 +7,11 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from chakra_tools.errors import ChakraError
 from chakra_tools.files import PathLike, write_text
 from chakra_tools.hardware.cluster import TOPOLOGY_KEYS, described_setting
 from chakra_tools.predict.modelled_collectives import LEVEL_NAMES
-from chakra_tools.report.render.html import Axis, Dot, Plot, Series, write_html
+from chakra_tools.report.render.html import Axis, Dot, Plot, Series, is_page, write_html
 from chakra_tools.report.render.section import NONE, Figure, TableSection, time_of
 from chakra_tools.report.sweep import MOST_POINTS, Point, Sweep
 from chakra_tools.text import Table, short
@@ -124,12 +122,7 @@ def write_csv(sweep: Sweep, path: PathLike) -> None:
 
 
 def writer_for(path: PathLike) -> Callable[[Sweep, PathLike], None]:
-    suffix = Path(path).suffix.lower()
-    if suffix in (".html", ".htm"):
-        return write_sweep_page
-    if suffix != ".csv":
-        raise ChakraError(f"Cannot tell what to write to {path}.", "End its name in .csv or .html.")
-    return write_csv
+    return write_sweep_page if is_page(path) else write_csv
 
 
 def write_sweep_page(sweep: Sweep, path: PathLike) -> None:
