@@ -195,7 +195,7 @@ def replay_merged(merged: LoadedJob, what_if: WhatIf) -> ReplayResult:
     slowest = max(results, key=lambda result: result.step_us)
     asked = what_if.target_cluster.over(merged._graphs.infos[0].machine.planned)
     _add_notes(notes, {job.name: result.notes for job, result in zip(jobs, results, strict=True)})
-    changes = [change for change in slowest.changes if not change.startswith("placement ")]
+    changes = [change for change in slowest.changes if not change.startswith("placement ")]  # that is its own part
     figures = ReplayFigures(
         step_us=slowest.step_us,
         baseline_step_us=slowest.baseline_step_us,
@@ -204,7 +204,7 @@ def replay_merged(merged: LoadedJob, what_if: WhatIf) -> ReplayResult:
             for job, result in zip(jobs, results, strict=True)
             for rank in result.ranks
         ],
-        changes=[*changes, f"the slowest of {len(jobs)} jobs on one cluster"],
+        changes=[f"the slowest of {len(jobs)} jobs on one cluster", *dict.fromkeys(changes + asked.descriptions())],
         notes=list(notes),
         step_range_us=slowest.step_range_us,
         doubts=slowest.doubts,

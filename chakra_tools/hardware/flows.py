@@ -101,6 +101,7 @@ class Routes:
         with_neighbour = self._gpus.ravel()[visits.members[np.repeat(visits.count > 1, visits.count)]]
         self.nvlink_speed = _slowest("nvlink", switches.nvlink_speed, with_neighbour)
         self._busiest: dict[Pattern, Array] = {}
+        self._used: dict[Pattern, int] = {}
 
     def busiest(self, pattern: Pattern) -> Array:
         """Return, for each hash, the load of the busiest link above the leaves, and of the busiest above the spines."""
@@ -110,6 +111,18 @@ class Routes:
             busiest = np.stack([of_leaves.max(axis=1, initial=0), of_pods.max(axis=1, initial=0)], axis=1)
             self._busiest[pattern] = busiest.astype(float).round(5)
         return self._busiest[pattern]
+
+    def switches_used(self, pattern: Pattern) -> int:
+        """Return a mask with a bit for each direction of each leaf's uplinks and each pod's, set if it uses them."""
+        if pattern not in self._used:
+            switches = self.switches
+            first = switches.first_link
+            _, of_leaves, of_pods = np.split(self.loads(pattern).any(axis=0), [first["leaf_up"], first["pod_up"]])
+            by_switch = of_leaves.reshape(2 * switches.leaves, -1), of_pods.reshape(2 * switches.pods, -1)
+            self._used[pattern] = int.from_bytes(
+                np.packbits(np.concatenate([used.any(axis=1) for used in by_switch])).tobytes(), "big"
+            )
+        return self._used[pattern]
 
     def loads(self, pattern: Pattern) -> Array:
         """Return the load of each link, with a row for each hash. Adaptive routing has one row."""
@@ -295,14 +308,14 @@ class HashedPaths:
         self._switches = switches
         self._leaves = switches.leaf_of(source), switches.leaf_of(target)
         self._pods = [leaves // switches.leaves_per_pod for leaves in self._leaves]
-        self._keys = _mixed(_mixed(source * switches.gpus + target) + np.arange(len(source), dtype=np.uint64))
+        self._keys = mixed(mixed(source * switches.gpus + target) + np.arange(len(source), dtype=np.uint64))
         self._choices = [(alike, np.nonzero(rates)) for alike, rates in _with_the_same_paths(switches, *self._leaves)]
 
     def links(self, hash_number: int) -> list[Array]:
         """Return each connection's link at each hop between switches. An unused hop has the number of links."""
         switches = self._switches
         first = switches.first_link
-        hashed = (_mixed(self._keys + np.uint64(hash_number)) >> np.uint64(33)).astype(np.int64)
+        hashed = (mixed(self._keys + np.uint64(hash_number)) >> np.uint64(33)).astype(np.int64)
         spine = np.empty(len(hashed), np.int64)
         core = np.empty(len(hashed), np.int64)
         for alike, (spines, cores) in self._choices:
@@ -319,30 +332,31 @@ class HashedPaths:
         return hops
 
 
-def _mixed(numbers: Array) -> Array:
+def mixed(numbers: Array) -> Array:
     """Return SplitMix64's hash of each number."""
-    mixed: Array = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    hashes: Array = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
+        hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
+    hashes ^= hashes >> np.uint64(31)
+    return hashes
 
 
 def fair_rates(loads: Array, most: Array, weights: Array) -> Array:
-    """Return the max-min fair rate of each user of some links.
+    """Return the max-min fair rates of the users of some links, by hash and user.
 
-    `loads` has a row for each user: the share of each link that it takes at a rate of 1. All rates rise together, in
-    proportion to `weights`. Each stops at its `most`, or when one of its links is full.
+    `loads` has, by hash, user and link, the share of the link that the user takes at a rate of 1. All rates rise
+    together, in proportion to `weights`. Each stops at its `most`, or when one of its links is full.
     """
-    rates = np.zeros(len(loads))
-    rising = np.ones(len(loads), dtype=bool)
+    rates = np.zeros(most.shape)
+    rising = np.ones(most.shape, dtype=bool)
     while rising.any():
         speeds = np.where(rising, weights, 0.0)
-        filling = speeds @ loads
-        until_full = np.where(filling > 0, (1 - rates @ loads) / np.maximum(filling, 1e-30), np.inf)
+        used, filling = (np.stack([rates, speeds], axis=1) @ loads).transpose(1, 0, 2)
+        until_full = np.where(filling > 0, (1 - used) / np.maximum(filling, 1e-30), np.inf)
         until_most = np.where(rising, (most - rates) / weights, np.inf)
-        rise = max(0.0, min(until_full.min(initial=np.inf), until_most.min()))
+        rise = np.minimum(until_full.min(axis=1, initial=np.inf), until_most.min(axis=1))
+        rise = np.where(rising.any(axis=1), np.maximum(rise, 0), 0)[:, np.newaxis]
         rates += rise * speeds
         enough = rise * (1 + 1e-6) + 1e-12
-        rising &= (until_most > enough) & ~loads[:, until_full <= enough].any(axis=1)
+        rising &= (until_most > enough) & ((loads @ (until_full <= enough)[..., np.newaxis])[..., 0] == 0)
     return rates

@@ -23,7 +23,7 @@ from chakra_tools.predict.speeds import rounded_ns
 _MOST_ROUNDS = 12
 _SETTLED = 0.002  # of a step
 _TURNS = 2, 32  # of the longest step: the least that are played, and the most
-_USUAL_BURSTS = 20_000  # that are played, if the least turns have no more
+_USUAL_BURSTS = 10_000  # that are played, if the least turns have no more
 _MOST_BURSTS = 2_000_000
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from chakra_tools.columns import Array
-from chakra_tools.hardware.flows import BY_LUCK, Luck, Pattern, Routes, fair_rates
+from chakra_tools.hardware.flows import BY_LUCK, Luck, Pattern, Routes, fair_rates, mixed
 from chakra_tools.job.job import Job
 
 _RATE_STEP = 1.02  # rates are rounded to powers of this, so that comm ops of about one size are worked out once
@@ -90,55 +89,86 @@ class SharedSwitches:
 def time_lost(bursts: Bursts, luck: Luck) -> Array:
     """Return how much of each burst's time goes to the others that run beside it."""
     number_of: dict[Traffic, int] = {}
-    numbers = [number_of.setdefault(traffic, len(number_of)) for traffic in bursts.traffic]
+    numbers = np.array([number_of.setdefault(traffic, len(number_of)) for traffic in bursts.traffic], int)
     distinct = list(number_of)
     times = np.concatenate([bursts.start, bursts.end])
     order = np.argsort(times, kind="stable")
-    lengths = np.diff(times[order], append=times.max(initial=0))
+    lengths = np.diff(times[order], append=times.max(initial=0))  # from each start or end to the next
+    first, stop = np.argsort(order).reshape(2, -1)
 
-    count = len(numbers)
-    lost = [0.0] * count
-    lost_so_far = [0.0] * len(distinct)  # by any burst of that traffic that had run all along
-    running = Counter[int]()
-    known: dict[tuple[int, ...], dict[int, float]] = {}
-    for event, length in zip(order.tolist(), lengths.tolist(), strict=True):
-        number = numbers[event % count]
-        sign = 1 if event < count else -1
-        running[number] += sign
-        lost[event % count] -= sign * lost_so_far[number]
-        if not running[number]:
-            del running[number]
-        if length and running.total() > 1:
-            state = tuple(sorted(running.elements()))
-            if state not in known:
-                shares = _shares_lost(tuple(distinct[number] for number in state), luck)
-                known[state] = {number: share for number, share in zip(state, shares, strict=True) if share}
-            for number, share in known[state].items():
-                lost_so_far[number] += share * length
-    return np.array(lost)
+    # The same traffic runs side by side again and again. A sum of hashes tells those states apart.
+    codes = mixed(numbers)
+    states = np.cumsum(np.concatenate([codes, -codes])[order])
+    crowded = np.flatnonzero((np.cumsum(np.where(order < len(numbers), 1, -1)) > 1) & (lengths > 0))
+    _, examples, state_of = np.unique(states[crowded], return_index=True, return_inverse=True)
+    shares_by_number: dict[int, Array] = defaultdict(lambda: np.zeros(len(examples)))
+    for state, at in enumerate(crowded[examples].tolist()):
+        running = np.sort(numbers[(first <= at) & (at < stop)]).tolist()
+        for rivals in _meeting(running, distinct):
+            slowdowns = _slowdowns(tuple(distinct[number] for number in rivals))[luck]
+            for number, slowdown in zip(rivals, slowdowns, strict=True):
+                if slowdown > 1:
+                    shares_by_number[number][state] = 1 - 1 / slowdown
+
+    lost = np.zeros(len(numbers))
+    for number, shares in shares_by_number.items():
+        so_far = np.append(0, np.cumsum(lengths[crowded] * shares[state_of]))
+        own = numbers == number
+        lost[own] = so_far[np.searchsorted(crowded, stop[own])] - so_far[np.searchsorted(crowded, first[own])]
+    return lost
 
 
-@lru_cache(maxsize=1 << 12)
-def _shares_lost(running: Sequence[Traffic], luck: Luck) -> list[float]:
-    """Return how much of its own pace each one loses while they all run.
+def _meeting(running: list[int], distinct: list[Traffic]) -> list[list[int]]:
+    """Return the sets of two or more that are joined by the switches' links which they use."""
+    sets: list[tuple[int, list[int]]] = []
+    for number in running:
+        links = distinct[number].routes.switches_used(distinct[number].pattern)
+        numbers = [number]
+        for other in [other for other in sets if other[0] & links]:
+            sets.remove(other)
+            links |= other[0]
+            numbers += other[1]
+        sets.append((links, numbers))
+    return [sorted(numbers) for _, numbers in sets if len(numbers) > 1]
 
-    If only cards are shared the answer is none, since each rank's own two links are seen to apart.
+
+@lru_cache(maxsize=1 << 14)
+def _slowdowns(running: tuple[Traffic, ...]) -> dict[Luck, list[float]]:
+    """Return how many times as slowly each one moves its bytes while they all run.
+
+    Where they fill only cards it is 1, since each rank's own two links are seen to apart.
     """
-    busiest = np.array([traffic.routes.busiest(traffic.pattern).max(axis=1) for traffic in running])
-    alone = 1 / np.maximum(busiest, [[1 / traffic.rate] for traffic in running])  # by traffic and hash
+    loads, is_card = _contested_links(tuple((traffic.routes, traffic.pattern) for traffic in running))
+    busiest = np.array([traffic.routes.busiest(traffic.pattern).max(axis=1) for traffic in running]).T
+    alone = 1 / np.maximum(busiest, [1 / traffic.rate for traffic in running])  # by hash and traffic
     weights = np.array([traffic.routes.connections(traffic.pattern) for traffic in running], float)
-    first_switch_link = running[0].routes.switches.first_link["leaf_up"]
-    all_loads = [traffic.routes.loads(traffic.pattern) for traffic in running]
-    shared = alone.copy()
-    for number in np.flatnonzero((alone * busiest).sum(axis=0) > _FULL).tolist():
-        loads = np.array([by_hash[number] for by_hash in all_loads])
-        links = np.flatnonzero(alone[:, number].astype(np.float32) @ loads > _FULL)
-        if not len(links) or links[-1] < first_switch_link:
-            continue
-        loads = loads[:, links].astype(float)
-        on_cards = fair_rates(loads[:, links < first_switch_link], alone[:, number], weights)
-        if (on_cards @ loads).max() > _FULL:
-            shared[:, number] = fair_rates(loads, alone[:, number], weights)
-    slowdowns = BY_LUCK[luck](1 / shared, axis=1) / BY_LUCK[luck](1 / alone, axis=1)
-    shares: list[float] = (1 - 1 / np.maximum(slowdowns, 1)).tolist()
-    return shares
+    on_cards = fair_rates(loads * is_card[:, np.newaxis], alone, weights) if is_card.any() else alone
+    is_held_up = (on_cards[:, np.newaxis] @ loads).max(axis=(1, 2), initial=0) > _FULL
+    shared = (
+        np.where(is_held_up[:, np.newaxis], fair_rates(loads, alone, weights), alone) if is_held_up.any() else alone
+    )
+    return {luck: (pick(1 / shared, axis=0) / pick(1 / alone, axis=0)).tolist() for luck, pick in BY_LUCK.items()}
+
+
+@lru_cache(maxsize=1 << 10)
+def _contested_links(users: tuple[tuple[Routes, Pattern], ...]) -> tuple[Array, Array]:
+    """Return the loads of the links that they may overfill, by hash, user and link, and which links are cards.
+
+    Of links that all of them load alike, one stands for the others.
+    """
+    all_loads = [routes.loads(pattern) for routes, pattern in users]
+    most = [1 / np.maximum(1, routes.busiest(pattern).max(axis=1, keepdims=True)) for routes, pattern in users]
+    is_contested = sum(loads * rate.astype(np.float32) for loads, rate in zip(all_loads, most, strict=True)) > _FULL
+    first_switch_link = users[0][0].switches.first_link["leaf_up"]
+    factors = 1 + mixed(np.arange(len(users))) / 2.0**64
+    kept = []
+    for number, links in enumerate(map(np.flatnonzero, np.atleast_2d(is_contested))):
+        loads = np.array([by_hash[number, links] for by_hash in all_loads], float)
+        is_card = links < first_switch_link
+        _, distinct = np.unique(np.where(is_card, -1, 1) * (factors @ loads), return_index=True)
+        kept.append(np.vstack([loads[:, distinct], is_card[distinct]]))
+    width = max(table.shape[1] for table in kept)
+    padded = np.zeros((len(kept), len(users) + 1, width))
+    for row, table in zip(padded, kept, strict=True):
+        row[:, : table.shape[1]] = table
+    return padded[:, :-1], padded[:, -1]

@@ -54,10 +54,10 @@ class TimedJob(NamedTuple):
     crosses_nodes: Array  # for each comm op
 
 
-def time_job(untimed: Run, messages: list[Message], network: Network, ranks: int, timer: Timer) -> TimedJob:
+def time_job(untimed: Run, messages: list[Message], ranks: int, timer: Timer) -> TimedJob:
     """Give the comm ops their times, and slow down what runs side by side."""
     job = untimed.job
-    modelled = model_collectives(network, messages)
+    modelled = model_collectives(timer.network, messages)
     has_peers = np.array([message.placement.ranks > 1 for message in messages], dtype=bool)
     transfer_ns = modelled.total() * _traced_slowdowns(messages, timer)
     transfer_ns = np.where(has_peers, np.maximum(1.0, transfer_ns), 1.0)
@@ -134,13 +134,10 @@ class JobPrediction:
             program.info.account.folded = len(programs) < len(rank_map.representatives)
         self._built = build_job(programs, notes)
         self._messages = _messages(self._built.run.job, rank_map, timer.network, in_step)
-        self.run, self._crosses_nodes = self._timed_on(timer.network)
+        self.run, self._crosses_nodes = time_job(self._built.run, self._messages, len(self._representatives), timer)
         note_switches(timer.cluster, timer.network, len(rank_map.representatives), notes)
         if self._crosses_nodes.any() and not timer.knows_inter:
             notes.say("guessed", "inter_node_bandwidth", guessed_bandwidth_text(timer.network))
-
-    def _timed_on(self, network: Network) -> TimedJob:
-        return time_job(self._built.run, self._messages, network, len(self._representatives), self._timer)
 
     def _unfolded(self) -> Run:
         """Return the run of all ranks, each with the times of its representative."""
@@ -211,7 +208,13 @@ class JobPrediction:
         has_guessed_link = self._crosses_nodes & (not timer.knows_inter)
 
         for network in other_hashes(timer.network):
-            yield "hashing", self._timed_on(network).run
+            likely_ns, other_ns = (
+                model_collectives(tried, self._messages).total() for tried in (timer.network, network)
+            )
+            yield (
+                "hashing",
+                replace(run, timing=replace(timing, transfer=rounded_ns(timing.transfer * other_ns / likely_ns))),
+            )
 
         host_shifts = np.where(on_host, [-self._built.may_shrink, self._built.may_grow], 0)
         ends = zip((-1, 1), reversed(GUESSED_BANDWIDTH_FACTORS), host_shifts, strict=True)
