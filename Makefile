@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OUT := out/demo
 SAMPLE := sample_traces/synthetic-gpu
 
-.PHONY: demo test quick lint torch test-newest-torch test-frameworks test-profilers bench bench-commands bench-edit-speed bench-conversion bench-prediction bench-hardware bench-dry-run bench-plan bench-edits fuzz schema
+.PHONY: demo test quick lint torch test-newest-torch test-frameworks test-profilers bench bench-commands bench-edit-speed bench-conversion bench-prediction bench-hardware bench-networks bench-dry-run bench-plan bench-edits fuzz schema
 
 demo: $(VENV)/.product
 	@echo "1. The traces of a synthetic job on 8 GPUs become graphs. Would ASTRA-sim trip on them?"
@@ -87,6 +87,10 @@ bench-prediction: torch
 bench-hardware: torch $(VENV)/.pandas
 	$(BIN)/python -m benchmarks.hardware
 	test -z "$$ASTRA_SIM" || $(BIN)/python -m benchmarks.astra_sim "$$ASTRA_SIM"
+
+bench-networks: $(VENV)/.pandas
+	$(BIN)/python -m benchmarks.networks
+	test -z "$$ASTRA_SIM_NS3" || $(BIN)/python -m benchmarks.ns3_jobs "$$ASTRA_SIM_NS3"
 
 bench-dry-run: torch $(VENV)/.pandas
 	$(BIN)/python -m pip install -q psutil

@@ -48,6 +48,7 @@ GPUS = ["v100-sxm2", "a100-sxm-40gb", "a100-sxm-80gb", "h100-sxm", "h200", "b200
 OF_HARDWARE = {
     "gpu": {"gpu": "h100-sxm"},
     "network": {"gpus_per_node": 1, "inter_node_bandwidth": 20},
+    "switches": {"gpus_per_node": 2, "inter_node_bandwidth": 20, "gpus_per_leaf": 2, "oversubscription": 4},
     "gpu speed": {"gpu_speed": 4},
     "host speed": {"host_speed": 0.1},
     "network speed": {"network_speed": 0.3},
@@ -59,6 +60,7 @@ CHANGES = OF_HARDWARE | {
     "microbatches": {"microbatches": 3},
     "dtype": {"dtype": "float8"},
     "buckets": {"bucket_size": "100MB"},
+    "pauses": {"no_host_pauses": True},
     "syncs": {"no_host_syncs": ""},
     "stream": {"collectives_on_compute_stream": True},
     "graphs": {"graph_launch": "forward"},

@@ -479,7 +479,7 @@ def result_of(
         from chakra_tools.report.critical_path import by_network_level
         from chakra_tools.report.typical_step import TypicalStep
 
-        figures.network_levels_us = by_network_level(TypicalStep.steady(run.job, periods), changed.links)
+        figures.network_levels_us = by_network_level(run, TypicalStep.steady(run.job, periods), changed.links)
 
     def make_graphs() -> Graphs:
         from chakra_tools.predict.predicted_graphs import graphs_of_what_if

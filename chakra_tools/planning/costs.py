@@ -105,11 +105,11 @@ class CostModel:
             self._kernels[spec] = TimedOperator(self._python_ns + host_ns, self.timer.modelled(workload, []))
         return self._kernels[spec]
 
-    def transfer_ns(self, collective: Collective, layout: Layout) -> float:
-        return self.collective_ns(collective.kind, collective.tensor.bytes, collective.purpose, layout)
+    def transfer_ns(self, collective: Collective, layout: Layout, stage: int = 0) -> float:
+        return self.collective_ns(collective.kind, collective.tensor.bytes, collective.purpose, layout, stage)
 
-    def collective_ns(self, kind: str, size: int, purpose: str, layout: Layout) -> float:
-        key = kind, size, self._placement(purpose, layout)
+    def collective_ns(self, kind: str, size: int, purpose: str, layout: Layout, stage: int = 0) -> float:
+        key = kind, size, groups.placement_of(layout, purpose, self.timer.network, stage)
         if key not in self._collectives:
             self._collectives[key] = collective_time(self.timer.network, *key).total() * 1000
         return self._collectives[key]

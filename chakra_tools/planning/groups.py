@@ -61,18 +61,31 @@ def groups_of(layout: Layout, purposes: list[str]) -> list[Group]:
     return groups
 
 
-def placement_of(layout: Layout, purpose: str, network: Network) -> Placement:
-    """Return the placement of the groups that run at once: the layers' on all stages, or the first stage's own."""
+def placement_of(layout: Layout, purpose: str, network: Network, stage: int = 0) -> Placement:
+    """Return the placement of the groups that run at once: the layers' on all stages, or one stage's own."""
     ranks = layout.stage_ranks * layout.pp
     if purpose == TIED:
         return Placement.together([(0, ranks - layout.stage_ranks)], network, ranks)
-    among = layout.stage_ranks if network.topology and purpose in (DATA, EXPERT_DATA) else ranks
+    among = range(ranks)
+    if network.topology and purpose in (DATA, EXPERT_DATA):
+        among = range(stage * layout.stage_ranks, (stage + 1) * layout.stage_ranks)
     return _placement(network, ranks, among, *size_and_stride(layout, purpose))
 
 
+def placement_between(layout: Layout, sender: int, receiver: int, network: Network) -> Placement:
+    """Return the placement of the transfers from one stage to another."""
+    return _between_stages(network, layout.stage_ranks, layout.pp, sender, receiver)
+
+
 @lru_cache(maxsize=4096)
-def _placement(network: Network, ranks: int, among: int, size: int, stride: int) -> Placement:
-    groups = list(_members(among, size, stride))
+def _between_stages(network: Network, stage_ranks: int, stages: int, sender: int, receiver: int) -> Placement:
+    pairs = [(sender * stage_ranks + rank, receiver * stage_ranks + rank) for rank in range(stage_ranks)]
+    return Placement.together(pairs, network, stage_ranks * stages)
+
+
+@lru_cache(maxsize=4096)
+def _placement(network: Network, ranks: int, among: range, size: int, stride: int) -> Placement:
+    groups = [members for members in _members(ranks, size, stride) if members[0] in among]
     if network.topology is None:  # then only a group's first GPU in its node tells it from the others
         groups = list({members[0] % network.gpus_per_node: members for members in groups}.values())
     return Placement.together(groups, network, ranks)

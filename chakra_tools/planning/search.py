@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,12 +17,12 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import usable_bytes
 from chakra_tools.job.replay.run import Run
 from chakra_tools.notes import Notes
-from chakra_tools.planning import groups, sharding
+from chakra_tools.planning import groups
+from chakra_tools.planning.bounds import SAME_PACE, bound_with_transfers_us, lower_bound_us
 from chakra_tools.planning.costs import Cost, CostModel
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.operators import Collective
 from chakra_tools.planning.sharded_model import ShardedModel
-from chakra_tools.planning.sharding import Parameters
 from chakra_tools.planning.stage_program import predict_layout
 from chakra_tools.planning.valid_layouts import layouts_of
 from chakra_tools.planning.writers import MergingWriter
@@ -38,12 +39,12 @@ PARTS = (
     "pipeline",
     "host",
 )
-_SAME_PACE = 1.001
 
 MOST_LAYOUTS = 200_000
 TOO_CLOSE = 1.03  # layouts within this factor of each other cannot be told apart; an estimate
 _FEW_LAYOUTS = 32  # so few are all replayed
 _LEAST_SHOWN = 5
+_RUNNER_UP = 1.1  # times the best step
 _UNFIT_SHOWN = 2
 _EFFORT = 12_000  # passes; up to here, layouts that cannot win are replayed too, for comparison
 _UNFIT_EFFORT = _EFFORT // 4
@@ -57,49 +58,6 @@ class LayoutTime(NamedTuple):
     step_us: float
     range_us: list[float]
     parts_us: dict[str, float]  # of the busiest stage; they add up to the step
-
-
-def lower_bound_us(model: ShardedModel, costs: CostModel) -> float:
-    """Return a time that the layout's step cannot be under.
-
-    One microbatch comes through the earlier stages, the stage runs all its passes, and one goes back. Its host also
-    has to launch them all.
-    """
-    layout = model.layout
-    block_ns = {}
-    host_ns = {}
-    for kind, block in model.blocks.items():
-        forward, backward = costs.of_block(block, layout)
-        block_ns[kind] = forward.on_stream + backward.on_stream
-        host_ns[kind] = (forward.host + backward.host) / _SAME_PACE
-
-    longest_ns = 0.0
-    launching_ns = 0.0
-    earlier_stages_ns = 0.0
-    for stage, counts in enumerate(model.stage_counts):
-        own_ns = layout.microbatches * sum(block_ns[kind] * count for kind, count in counts.items())
-        launching_ns = max(
-            launching_ns, layout.microbatches * sum(host_ns[kind] * count for kind, count in counts.items())
-        )
-        longest_ns = max(longest_ns, earlier_stages_ns + own_ns)
-        earlier_stages_ns += sum(block_ns[kind] * count for kind, count in model.counts_of(stage).items())
-
-    training = model.training
-    if not training.overlaps_dp:  # the first stage ends last, and only then reduces and gathers
-        gather_ns, reduce_ns = _data_parallel_ns(model.parameters_of(0), model, costs)
-        longest_ns += gather_ns + reduce_ns
-    elif model.framework.reshards(layout, is_head=False):  # FSDP gathers twice for each microbatch, on one stream
-        gather_ns, _ = _data_parallel_ns(model.parameters_of(0), model, costs)
-        longest_ns = max(longest_ns, 2 * gather_ns * layout.microbatches)
-    return max(longest_ns, launching_ns) / 1000
-
-
-def _data_parallel_ns(parameters: Parameters, model: ShardedModel, costs: CostModel) -> tuple[float, float]:
-    gather = sharding.gather(parameters, model.training, model.layout)
-    reduction = sharding.reduce(parameters, model.training, model.layout)
-    gather_ns = sum(costs.transfer_ns(collective, model.layout) for collective in gather.collectives)
-    reduce_ns = sum(costs.transfer_ns(collective, model.layout) for collective in reduction.collectives)
-    return gather_ns, reduce_ns
 
 
 def microbatches_replayed(layout: Layout, rounds: int = 2) -> list[int]:
@@ -121,7 +79,7 @@ def _extended(model: ShardedModel, costs: CostModel, notes: Notes, rounds: int =
         return figures[0]
     per_microbatch = (figures[1] - figures[0]) / (counts[1] - counts[0])
     host_us, step_us = per_microbatch[:2]
-    if host_us > step_us * _SAME_PACE:  # the host got ahead while a collective was waited for, and will fall behind
+    if host_us > step_us * SAME_PACE:  # the host got ahead while a collective was waited for, and will fall behind
         return _extended(model, costs, notes, 4 * rounds)
     extended: Array = figures[1] + per_microbatch * (layout.microbatches - counts[1])
     return extended
@@ -201,7 +159,8 @@ def search(
     replayed: list[Replayed] = []
     best_us = math.inf
     effort = 0
-    for bound_us, model in tracked(bounded, f"Replaying layouts for {costs.gpu.name}"):
+    in_order = _by_closer_bounds(bounded, costs, lambda: best_us) if timer.network.topology else iter(bounded)
+    for _, (bound_us, model) in zip(tracked(bounded, f"Replaying layouts for {costs.gpu.name}"), in_order, strict=True):
         may_win = bound_us <= best_us
         is_wanted = len(replayed) < _LEAST_SHOWN or (effort < _EFFORT and len(replayed) < _FEW_LAYOUTS)
         if replays_all or may_win or is_wanted:
@@ -217,6 +176,20 @@ def search(
     for model in tracked(shown, "Replaying layouts that do not fit"):
         replayed.append(Replayed(model, time_layout(model, costs, notes), fits=model.fullest.fits(capacity)))
     return Search(costs, replayed, too_large=len(unfit) - len(shown), too_slow=too_slow)
+
+
+def _by_closer_bounds(
+    bounded: list[tuple[float, ShardedModel]], costs: CostModel, best_us: Callable[[], float]
+) -> Iterator[tuple[float, ShardedModel]]:
+    """Yield the layouts by rising bound. Each that may come near the best so far first gets its closer one."""
+    heap = [(bound_us, False, index) for index, (bound_us, _) in enumerate(bounded)]
+    while heap:
+        bound_us, is_close, index = heapq.heappop(heap)
+        model = bounded[index][1]
+        if is_close or bound_us > _RUNNER_UP * best_us():
+            yield bound_us, model
+        else:
+            heapq.heappush(heap, (max(bound_us, bound_with_transfers_us(model, costs)), True, index))
 
 
 def _valid_layouts(

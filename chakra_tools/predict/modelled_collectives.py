@@ -60,11 +60,11 @@ class Links(NamedTuple):
     shares: Array  # of its time, with a column for each of LEVELS
     switches: SharedSwitches | None = None
 
-    def shares_in(self, end: Array, transfer: Array) -> Array:
-        """Return `shares` for a run with these times. What a comm op loses to others goes to the links they meet on."""
+    def shares_in(self, run: Run) -> Array:
+        """Return `shares` for that run. What a comm op loses to others goes to the links they meet on."""
         if self.switches is None:
             return self.shares
-        return self.shares_after(self.switches.slowdowns(end, transfer))
+        return self.shares_after(self.switches.slowdowns(_ends_of_comm_ops(run), run.timing.transfer))
 
     def shares_after(self, slowdown: Array) -> Array:
         """Return `shares` once the switches have slowed each comm op so much. They then limit all of its bytes."""
@@ -111,7 +111,7 @@ def slowdowns(run: Run, links: Links) -> Array:
     slowdown = np.ones(len(transfer))
     if _never_overlap(job) and links.switches is None:
         return slowdown
-    end = run.replayer(run.timing).ends(StartTimes(job.offsets), job.comm_ops.node).astype(float)
+    end = _ends_of_comm_ops(run)
     if links.switches is not None:
         slowdown = links.switches.slowdowns(end, transfer)
 
@@ -129,6 +129,10 @@ def slowdowns(run: Run, links: Links) -> Array:
     members = job.collectives.comm_op
     slowdown[members] = job.collectives.greatest(slowdown[members])
     return slowdown
+
+
+def _ends_of_comm_ops(run: Run) -> Array:
+    return run.replayer(run.timing).ends(StartTimes(run.job.offsets), run.job.comm_ops.node).astype(float)
 
 
 def _never_overlap(job: Job) -> bool:

@@ -87,7 +87,8 @@ def timed_graphs(job: Job, gpu: Gpu, asked: Cluster) -> Graphs:
         changes=[", ".join([f"untimed graphs on {gpu.label}, in {dtype}", *asked.descriptions()])],
         step_range=(round(min(low, 1), 4), round(max(high, 1), 4)),
     )
-    machine = Machine(gpu=gpu, cluster=cluster, asked=asked)
+    # Graphs that only communicate have no kernels to show that they are on a GPU.
+    machine = Machine(gpu=gpu, cluster=cluster, asked=asked, network_gpu=None if work.any() else gpu)
     world = world_size(view_of(job))
     graphs = {}
     for index, (rank, source) in enumerate(zip(job.ranks, sources, strict=True)):

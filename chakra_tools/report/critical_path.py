@@ -15,6 +15,7 @@ from chakra_tools.job.job import Job
 from chakra_tools.job.kinds import NO_ROW, STEP_RECORD, Role
 from chakra_tools.job.replay.host_time import split_by_owner, times_of
 from chakra_tools.job.replay.periods import CarriedWaits
+from chakra_tools.job.replay.run import Run
 from chakra_tools.job.replay.schedule import NEVER, Schedule
 from chakra_tools.job.stalls import STALL_NAMES
 from chakra_tools.job.step_times import step_ends
@@ -116,7 +117,7 @@ def path_of(step: TypicalStep) -> Path:
     return path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
 
 
-def by_network_level(step: TypicalStep, links: Links | None, path: Path | None = None) -> dict[str, float]:
+def by_network_level(run: Run, step: TypicalStep, links: Links | None, path: Path | None = None) -> dict[str, float]:
     """Return the microseconds of the critical path that each level of the network takes, the largest first."""
     if links is None or not len(step.job.comm_ops):
         return {}
@@ -124,7 +125,7 @@ def by_network_level(step: TypicalStep, links: Links | None, path: Path | None =
     comm_ops = positions_in(step.job.comm_ops.node, path.row)
     transfer = step.schedule.timing.transfer
     on_path_ns = np.minimum(path.end - path.start, transfer[comm_ops])[comm_ops != NO_ROW]
-    shares = links.shares_in(step.schedule.end[step.job.comm_ops.node], transfer)
+    shares = links.shares_in(run)
     times_ns = on_path_ns @ shares[comm_ops[comm_ops != NO_ROW]]
     return {LEVELS[level]: float(times_ns[level]) / 1000 for level in np.argsort(-times_ns) if times_ns[level] >= 1}
 

@@ -135,7 +135,7 @@ class _Sweeper:
         step = TypicalStep.steady(changed.run.job, periods)
         path = path_of(step)
         limit, limit_share = _main_limit(by_operator(step, path))
-        level, level_us = next(iter(by_network_level(step, changed.links, path).items()), (None, 0))
+        level, level_us = next(iter(by_network_level(changed.run, step, changed.links, path).items()), (None, 0))
         machine = changed.hardware.machines[0] if changed.hardware else start.run.job.infos[0].machine
         gpu = machine.gpu or traced_hardware.gpus[0]
         memories = [info.memory for info in start.run.job.infos]

@@ -101,7 +101,7 @@ def test_a_printed_gpu_is_a_gpu_file(tmp_path):
         ("all_reduce", 8e9, Placement(16, 2, 8), 1e9 / 9500, 2 * 2.8),  # an eighth on each card; half goes each way
         ("all_gather", 1e9, Placement(4, 4, 1), 3e9 / 9500, 3 * 2.8),
         ("reduce_scatter", 4e9, Placement(4, 4, 1), 3e9 / 9500, 3 * 2.8),
-        ("all_to_all", 1e9, Placement(4, 4, 1), 0.75e9 / 9500 + 3 * 2, 1),
+        ("all_to_all", 1e9, Placement(4, 4, 1), 0.75e9 / 9500, 1 + 3 * 2 / 5),  # and 2 of 5 µs for each peer
         ("send", 1e9, Placement(2, 2, 1), 1e9 / 10_000 + 1e9 / 190_000, 1),  # it is staged, and then sent
     ],
 )

@@ -61,7 +61,7 @@ def test_groups_are_told_by_their_calls_and_a_name_settles_the_rest(tmp_path):
 def test_scale_refuses_with_the_reason(sample, tmp_path):
     assert "multiple of 4" in chakra("scale", sample, "--ranks", 10, "-o", tmp_path / "w", status=1)
     only_tensor = without_descriptions(tmp_path, Job(tensor=4, data=1, stages=(1,), microbatches=1))
-    assert "looks tensor parallel" in chakra("scale", only_tensor, "--ranks", 8, "-o", tmp_path / "w", status=1)
+    assert "traced GPU is unknown" in chakra("scale", only_tensor, "--ranks", 8, "-o", tmp_path / "w", status=1)
     assert not list(tmp_path.glob("w*"))
 
 

@@ -1,0 +1,90 @@
+"""`scale` of a job that has no data-parallel group, the what-ifs that it takes, and the host's pauses."""
+
+import pytest
+
+from chakra_tools import WhatIf, check_job, load
+from tests.helpers import Trace, chakra_json, keys, loaded, step, tensor
+
+BACKWARD = "autograd::engine::evaluate_function: "
+LINKS = {"gpus_per_node": 1, "intra_node_bandwidth": 300, "inter_node_bandwidth": 10, "inter_node_latency": 0}
+MIB = 1 << 20
+
+
+def one_gpu(folder, gradients_mib, microbatches=1):
+    """Forward takes 1 ms, each gradient's kernel 10 ms, and the optimizer 1 ms."""
+    trace = Trace(folder, world=1)
+    at = 10
+    busy_until = 15
+
+    def kernel(name, length_us):
+        nonlocal at, busy_until
+        trace.op(name, at + 1, 6).launch(f"{name} kernel", at + 2, busy_until, length_us)
+        at += 10
+        busy_until += length_us
+
+    for _ in range(microbatches):
+        kernel("aten::mm", 1000)
+        for size in gradients_mib:
+            trace.op(f"{BACKWARD}MmBackward0", at, 9)
+            kernel("aten::mm", 10_000)
+            trace.op(f"{BACKWARD}torch::autograd::AccumulateGrad", at, 9)
+            trace.op("torch::autograd::AccumulateGrad", at + 1, 6, tensor(size * MIB // 4))
+            at += 10
+    if gradients_mib:
+        trace.op("Optimizer.step#SGD.step", at, 9)
+        kernel("aten::add_", 1000)
+    trace.call("cudaDeviceSynchronize", at, busy_until - at + 1)
+    trace.op("ProfilerStep#1", 0, busy_until + 5)
+    return loaded(trace)
+
+
+def test_replicas_of_an_inference_job_are_independent(tmp_path):
+    job = one_gpu(tmp_path, [])
+    wider = job.scale(64, WhatIf(**LINKS))
+    assert wider.prediction.step_us == step(job)
+    assert "one_replica" in keys(wider.prediction.notes)
+    assert wider.traffic().pairs == []
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_replicas_of_a_training_job_reduce_its_gradients_in_buckets(paper_network, tmp_path, microbatches):
+    job = one_gpu(tmp_path, [30, 10, 20], microbatches)
+    wider = job.scale(2, WhatIf(**LINKS))
+    bucket_us = 30 * MIB / 9500
+    # The first bucket is hidden behind backward. At worst it is not.
+    assert wider.prediction.step_us - step(job) == pytest.approx(bucket_us, abs=60)
+    hidden = next(doubt for doubt in wider.prediction.doubts if doubt.cause == "gradients")
+    assert hidden.high_us - wider.prediction.step_us == pytest.approx(bucket_us, abs=60)
+
+    wider.save(tmp_path / "wider")
+    assert check_job(tmp_path / "wider").ok
+    written = load(tmp_path / "wider")
+    assert step(written) == pytest.approx(wider.prediction.step_us, 1e-4)
+    assert [pair.bytes for pair in written.traffic().pairs] == [60 * MIB] * 2
+    assert written.scale(4).prediction.step_us == pytest.approx(job.scale(4, WhatIf(**LINKS)).prediction.step_us, 1e-3)
+
+
+def test_a_sweep_adds_the_all_reduce_only_beyond_one_replica(paper_network, tmp_path):
+    job = one_gpu(tmp_path, [95])
+    one, two = job.sweep(WhatIf(**LINKS), ranks=[1, 2]).points
+    assert one.step_us == step(job)
+    assert two.scaling_efficiency == pytest.approx(one.step_us / (one.step_us + 95 * MIB / 9500), 5e-3)
+
+
+def test_scale_and_sweep_take_the_what_ifs_of_replay(sample):
+    flags = "--gpu-speed", 2, "--op-speed", "mm=3", "--network-speed", 0.5, "--no-host-syncs", "--host-speed", 2
+    replayed = chakra_json("replay", sample, *flags, "--graph-launch", "forward")["step_us"]
+    assert chakra_json("scale", sample, "--ranks", 8, *flags, "--graph-launch", "forward")["step_us"] == replayed
+    assert chakra_json("sweep", sample, *flags, "--graph-launch", "forward")["points"][0]["step_us"] == replayed
+    slow_rank = chakra_json("replay", sample, "--gpu-speed", 0.5, "--ranks", 3)["step_us"]
+    assert chakra_json("scale", sample, "--ranks", 8, "--gpu-speed", 0.5, "--on-ranks", 3)["step_us"] == slow_rank
+
+
+def test_a_one_off_pause_of_the_host_can_be_taken_out(tmp_path):
+    trace = Trace(tmp_path, world=1).op("ProfilerStep#1", 0, 51_000)
+    for number in range(40):
+        trace.op("aten::empty", 10 + 20 * number, 10)
+    job = loaded(trace.op("aten::empty", 900, 50_000))
+    result = job.replay(WhatIf(no_host_pauses=True))
+    assert (result.baseline_step_us, result.step_us) == pytest.approx((51_000, 1000))
+    assert step(job, no_host_pauses=True, host_speed=2) == pytest.approx(500)
