@@ -121,11 +121,11 @@ def verdicts(plan: PlanFigures) -> Iterator[str]:
         f"Fastest: {described(best)} on {_machine(plan, best)}, at {rough_ms(best.step_us * 1000)} a step "
         f"(range {rough_ms(low_us * 1000)} to {rough_ms(high_us * 1000)})."
     )
+    if tied := sum(layout.is_tied_with_best and layout.offer == best.offer for layout in fitting[1:]):
+        yield f"{tied} other {'layout is' if tied == 1 else 'layouts are'} too close to it to tell apart (*)."
     cheapest = min(fitting, key=lambda layout: layout.cost or 0)
     if cheapest is not best:
         yield f"Cheapest: {described(cheapest)} on {_machine(plan, cheapest)}."
-    if tied := sum(layout.is_tied_with_best and layout.offer == best.offer for layout in fitting[1:]):
-        yield f"{tied} other {'layout is' if tied == 1 else 'layouts are'} too close to it to tell apart (*)."
     could_overlap = plan.framework == "megatron" and "--overlap-grad-reduce" not in best.flags
     if could_overlap and best.parts_us["data_parallel"] > _WORTH_A_HINT * best.step_us:
         yield "Megatron's default waits for its data-parallel collectives. Try --overlap-dp."
