@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 
 _MOST_ALIKE = 10
+_system_file_option = click.option(
+    "--system", metavar="FILE", help="ASTRA-sim's system file.  [default: PREFIX.system.json]"
+)
 
 
 @click.command("convert", cls=Command)
@@ -89,12 +92,14 @@ def finding_lines(label: str, findings: list[Finding]) -> Iterator[str]:
 @click.argument("prefix")
 @groups_option
 @network_file_option
+@_system_file_option
+@click.option("--ns3", metavar="FOLDER", help="The files for ASTRA-sim's ns-3 backend.  [default: PREFIX.ns3]")
 @json_option
-def check_command(prefix: str, groups: str | None, network: str | None, as_json: bool) -> None:
+def check_command(prefix: str, as_json: bool, **files: str | None) -> None:
     """Find what would make ASTRA-sim abort, hang or skip. Exits 1 on a fault."""
     from chakra_tools.et.check_and_repair import check_job
 
-    result = check_job(prefix, groups=groups, network=network)
+    result = check_job(prefix, **files)
     if as_json:
         say_json(result)
     else:
@@ -126,20 +131,41 @@ def repair_command(prefix: str, output: str, accept_edits: bool, groups: str | N
 
 @click.command("simulate", cls=Command)
 @click.argument("prefix")
-@click.option("--astra-sim", metavar="PROGRAM", help="ASTRA-sim's analytical backend.  [default: from the PATH]")
-@click.option("--system", metavar="FILE", help="ASTRA-sim's system file.  [default: PREFIX.system.json]")
-@network_file_option
+@click.option(
+    "--backend",
+    type=click.Choice(["analytical", "ns3"]),
+    default="analytical",
+    show_default=True,
+    help="ns3 simulates each packet on the cluster's real links.",
+)
+@click.option("--astra-sim", metavar="PROGRAM", help="That backend's program.  [default: from the PATH]")
+@_system_file_option
+@click.option("--network", metavar="FILE", help="ASTRA-sim's network file, or ns-3's config.  [default: the job's]")
 @click.option("-o", "--output", metavar="PREFIX", help="Write its run there, as a job for report and diff.")
+@click.option("--write", metavar="FOLDER", help="Write what ns-3 would run into this new folder, and do not run it.")
 @groups_option
 @untimed_options
 @json_option
-def simulate_command(prefix: str, as_json: bool, **options: Any) -> None:
-    """Run ASTRA-sim on the graphs, and say why its step differs from ours."""
-    from chakra_tools.api.simulate import simulate
+def simulate_command(prefix: str, as_json: bool, write: str | None, **options: Any) -> None:
+    """Run ASTRA-sim on the graphs, and say why its step differs from ours.
+
+    With the cluster's flags, the job is first predicted for that cluster.
+    """
+    from chakra_tools.api.simulate import simulate, write_for_ns3
     from chakra_tools.report.render.text import simulation_lines
 
     cluster = take_cluster(options)
-    result = simulate(prefix, cluster=cluster, **options)
+    if write is not None:
+        if (options.pop("backend"), options.pop("astra_sim"), options.pop("output")) != ("ns3", None, None):
+            raise click.UsageError("--write runs nothing. It goes with --backend ns3, and without --astra-sim or -o.")
+        written = write_for_ns3(prefix, write, cluster=cluster, **options)
+        if as_json:
+            say_json(written)
+        else:
+            say_all([*map(str, written.notes), str(written.estimate), f"Run it with:\n  {written.command}"])
+        return
+
+    result = simulate(prefix, cluster=cluster, announce=partial(say, err=True), **options)
     if as_json:
         say_json(result)
         return

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from chakra_tools.columns import Array
+from chakra_tools.et.astra.dimensions import analytical_faults, ns3_faults, ns3_warnings
 from chakra_tools.et.astra.lowering import MIN_BYTES, MODELLED, TAG_LIMIT
 from chakra_tools.et.astra.slots import COMPUTE_SLOT, NO_SLOT, AstraTrial, order_edges
-from chakra_tools.et.astra.starter_files import network_file_faults
 from chakra_tools.files import PathLike
 from chakra_tools.job import kinds
 from chakra_tools.job.comm import Groups, SimulatedComm
@@ -236,21 +237,33 @@ class CheckResult(Result):
     warnings: list[Finding]
 
 
-def check_files(graphs: Graphs, unreadable: list[Finding], groups_file: Path, network: PathLike | None) -> CheckResult:
-    """Check the graphs, and also their files and the network file."""
+class SettingsFiles(NamedTuple):
+    """The files that ASTRA-sim reads beside the graphs. Those that are None are not checked."""
+
+    groups: Path
+    network: PathLike | None = None
+    system: PathLike | None = None
+    ns3: Path | None = None  # a folder
+
+
+def check_files(graphs: Graphs, unreadable: list[Finding], files: SettingsFiles) -> CheckResult:
+    """Check the graphs, and also their files and those of ASTRA-sim's settings."""
     packed = [
         Finding("gzipped", f"{source.path} is gzipped; ASTRA-sim reads only plain files", rank)
         for rank, source in zip(graphs.ranks, graphs.sources, strict=True)
         if source.path and _is_gzipped(source.path)
     ]
-    result = check_graphs(graphs, unreadable)
+    result = check_graphs(graphs, unreadable, files.ns3)
     result.faults[:0] = packed
-    if network is not None and not any(fault.code == "missing_ranks" for fault in result.faults):
-        result.faults += network_file_faults(network, len(graphs.ranks) + len(unreadable))
+    ranks = len(graphs.ranks) + len(unreadable)
+    if not any(fault.code == "missing_ranks" for fault in result.faults):
+        result.faults += analytical_faults(files.network, files.system, ranks) if files.network is not None else ()
+        result.faults += ns3_faults(files.ns3, ranks) if files.ns3 else ()
+    groups_file = files.groups
     if graphs.groups and "empty" in str(groups_file):  # a relative path can avoid a folder's name, but not the file's
         text = f'ASTRA-sim ignores a groups file whose path contains "empty": {groups_file}'
         (result.faults if "empty" in groups_file.name else result.warnings).append(Finding("groups_ignored", text))
-    return CheckResult(not result.faults, len(graphs.ranks) + len(unreadable), result.faults, result.warnings)
+    return CheckResult(not result.faults, ranks, result.faults, result.warnings)
 
 
 def _is_gzipped(path: Path) -> bool:
@@ -258,7 +271,7 @@ def _is_gzipped(path: Path) -> bool:
         return path.suffix == ".gz" or stream.read(2) == b"\x1f\x8b"
 
 
-def check_graphs(graphs: Graphs, unreadable: list[Finding] | None = None) -> CheckResult:
+def check_graphs(graphs: Graphs, unreadable: list[Finding] | None = None, ns3: Path | None = None) -> CheckResult:
     faults = [*(unreadable or ()), *rank_faults(graphs)]
     present = {*graphs.ranks, *(fault.rank or 0 for fault in unreadable or ())}
     world = max([2, max(present) + 1, *(info.world_size or 0 for info in graphs.infos)])
@@ -272,6 +285,7 @@ def check_graphs(graphs: Graphs, unreadable: list[Finding] | None = None) -> Che
     if not (unreadable or graphs.defects):
         trial = AstraTrial(graphs)
         warnings += _slot_warnings(graphs, trial)
+        warnings += ns3_warnings(graphs, trial, ns3)
         pairing = Pairing(graphs, trial.alone.start[graphs.comm_ops.node], world)
         across = list(pairing.faults())
         faults += across if across or missing else trial.deadlocks(pairing.collectives())

@@ -146,7 +146,7 @@ class NetworkFit:
         self._ranks = ranks
         self._network = network
         self._us_per_reduced_byte = _ACCESSES_TO_REDUCE / (memory_bandwidth * 1e3)
-        self._calls = _calls_of(traffic, network)
+        self._calls = _calls_of(traffic, network, ranks)
 
     def is_close(self, dimensions: list[Dimension], window_us: float) -> bool:
         return self._error_us(dimensions, USUAL_CHUNKS) <= _CLOSE_ENOUGH * window_us * self._ranks
@@ -246,16 +246,25 @@ class NetworkFit:
         return max(times_us) + (sum(times_us) - max(times_us)) / chunks
 
 
-def _calls_of(traffic: list[Traffic], network: Network) -> list[_Calls]:
+def _placements(traffic: list[Traffic], network: Network, world: int) -> list[Placement]:
+    """Return where each route's ranks are. Routes with the same calls are taken to load the switches together."""
+    if network.topology is None:
+        return [Placement.of(used.members, network.gpus_per_node) for used in traffic]
+    keys = [(len(used.members), used.members[-1] - used.members[0], frozenset(used.calls.items())) for used in traffic]
+    alike = defaultdict(set)
+    for key, used in zip(keys, traffic, strict=True):
+        alike[key].add(used.members)
+    placements = {key: Placement.together(sorted(groups), network, world) for key, groups in alike.items()}
+    return [placements[key] for key in keys]
+
+
+def _calls_of(traffic: list[Traffic], network: Network, world: int) -> list[_Calls]:
+    traffic = [used for used in traffic if len(set(used.members)) > 1 and max(used.members) < world]
     by_route: dict[_Route, Counter[tuple[str, int]]] = defaultdict(Counter)
-    for used in traffic:
+    for used, placement in zip(traffic, _placements(traffic, network, world), strict=True):
         members = used.members
-        if len(set(members)) > 1:
-            distances = Counter(abs(rank - before) for before, rank in pairwise((members[-1], *members)))
-            route = _Route(
-                tuple(sorted(distances.items())), used.is_world, Placement.of(members, network.gpus_per_node)
-            )
-            by_route[route].update(used.calls)
+        distances = Counter(abs(rank - before) for before, rank in pairwise((members[-1], *members)))
+        by_route[_Route(tuple(sorted(distances.items())), used.is_world, placement)].update(used.calls)
 
     sums: dict[tuple[_Route, str, int], tuple[int, int, float]] = defaultdict(lambda: (0, 0, 0.0))
     for route, calls in by_route.items():

@@ -18,9 +18,9 @@ import numpy as np
 from chakra_tools.byte_stream import ByteStream, ReadOptions
 from chakra_tools.columns import Array
 from chakra_tools.errors import ChakraError
+from chakra_tools.et.astra.ns3.files import SPARE_OPEN_FILES
 from chakra_tools.et.astra.runnable import agreed
 from chakra_tools.et.astra.slots import astra_collectives
-from chakra_tools.et.astra.starter_files import PROGRAM
 from chakra_tools.et.job_files import graph_path
 from chakra_tools.files import PathLike
 from chakra_tools.job.job import Graphs, Job
@@ -36,11 +36,10 @@ from chakra_tools.text import rank_list, short
 _FINISHED = re.compile(r"sys\[(\d{1,9})\] finished")
 _WHOLE_LOG = "whole.log"
 # ASTRA-sim's own log keeps only its last 110 MB. This is in the format of spdlog_setup, which it reads.
-_LOGGING = f"""\
+_LOGGING = """\
 [[sink]]
 name = "whole"
-type = "basic_file_sink_mt"
-filename = "{_WHOLE_LOG}"
+{sink}
 
 [[pattern]]
 name = "bare"
@@ -52,7 +51,6 @@ sinks = ["whole"]
 pattern = "bare"
 level = "debug"
 """
-_SPARE_OPEN_FILES = 64
 
 # Names contain commas, so the type is taken from the end of the line.
 _LINE = re.compile(
@@ -69,12 +67,13 @@ class Inputs(NamedTuple):
     groups: PathLike | None
 
 
-def program_named(given: PathLike | None) -> str:
-    found = shutil.which(os.fspath(given) if given else PROGRAM)
+def program_named(given: PathLike | None, usual: str, backend: str) -> str:
+    """Return the path of the program that was given, or else of the usual one on the PATH."""
+    found = shutil.which(os.fspath(given) if given else usual)
     if found:
         return os.path.abspath(found)
-    cause = f"{given} is no program that can be run." if given else f"{PROGRAM} is not on the PATH."
-    raise ChakraError(cause, "Build ASTRA-sim's analytical backend, and name it with --astra-sim.")
+    cause = f"{given} is no program that can be run." if given else f"{usual} is not on the PATH."
+    raise ChakraError(cause, f"Build ASTRA-sim's {backend} backend, and name it with --astra-sim.")
 
 
 def with_a_twin(inputs: Inputs, folder: Path, notes: Notes) -> Inputs:
@@ -89,37 +88,50 @@ def with_a_twin(inputs: Inputs, folder: Path, notes: Notes) -> Inputs:
 
 def run_astra_sim(program: str, inputs: Inputs, ranks: int, folder: Path) -> Path:
     """Return the log, in which every node has its start and its end."""
-    (folder / "system.json").write_text(json.dumps(_system_in(inputs.system) | {"trace-enabled": 1}))
-    (folder / "logging.toml").write_text(_LOGGING)
+    (folder / "system.json").write_text(json.dumps(system_in(inputs.system) | {"trace-enabled": 1}))
     command = [
         program,
         f"--workload-configuration={os.path.abspath(inputs.prefix)}",
         f"--system-configuration={folder / 'system.json'}",
         f"--network-configuration={os.path.abspath(inputs.network)}",
         f"--remote-memory-configuration={os.path.abspath(inputs.memory)}",
-        "--logging-configuration=logging.toml",
+        logging_to(folder, f'type = "basic_file_sink_mt"\nfilename = "{_WHOLE_LOG}"'),
     ]
     if inputs.groups:
         shutil.copy(inputs.groups, folder / "groups.json")  # it ignores a path that has "empty" anywhere in it
         command.append("--comm-group-configuration=groups.json")
 
-    _allow_open_files(ranks + _SPARE_OPEN_FILES)
+    allow_open_files(ranks + SPARE_OPEN_FILES)
     if on_progress := listener.get():
         on_progress("Running ASTRA-sim", 0, 1)
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     except OSError as error:
-        raise ChakraError(f"Cannot start {program}: {error.strerror}.", "Check --astra-sim.") from error
+        raise not_started(program, error) from error
 
     # It exits with 0 after a deadlock, and can crash after all its results.
     if unfinished := set(range(ranks)) - set(map(int, _FINISHED.findall(done.stdout))):
-        last_line = short(" ".join((done.stderr.strip() or done.stdout.strip()).splitlines()[-1:]), 300)
-        cause = f"ASTRA-sim ended with status {done.returncode} before ranks {short(rank_list(unfinished))} finished."
-        raise ChakraError(cause, f"Its last words were: {last_line}" if last_line else "It printed nothing.")
+        last_line = " ".join((done.stderr.strip() or done.stdout.strip()).splitlines()[-1:])
+        raise ended_early(done.returncode, unfinished, last_line)
     return folder / _WHOLE_LOG if (folder / _WHOLE_LOG).exists() else folder / "log" / "log.log"
 
 
-def _system_in(path: PathLike) -> dict[str, object]:
+def logging_to(folder: Path, sink: str) -> str:
+    """Write the settings that send the whole log to that sink, and return the flag that names them."""
+    (folder / "logging.toml").write_text(_LOGGING.format(sink=sink))
+    return "--logging-configuration=logging.toml"
+
+
+def not_started(program: str, error: OSError) -> ChakraError:
+    return ChakraError(f"Cannot start {program}: {error.strerror}.", "Check --astra-sim.")
+
+
+def ended_early(status: int, unfinished: set[int], last_line: str) -> ChakraError:
+    cause = f"ASTRA-sim ended with status {status} before ranks {short(rank_list(unfinished))} finished."
+    return ChakraError(cause, f"Its last words were: {short(last_line, 300)}" if last_line else "It printed nothing.")
+
+
+def system_in(path: PathLike) -> dict[str, object]:
     try:
         system = json.loads(Path(path).read_bytes())
     except OSError as error:
@@ -131,13 +143,14 @@ def _system_in(path: PathLike) -> dict[str, object]:
     return system
 
 
-def _allow_open_files(count: int) -> None:
-    """Raise our limit on open files. ASTRA-sim inherits it, and opens every rank's file at once."""
+def allow_open_files(count: int) -> bool:
+    """Raise our limit on open files, and tell whether it now allows so many. ASTRA-sim inherits it."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+    return hard < 0 or count <= hard
 
 
 @dataclass
@@ -223,9 +236,14 @@ def read_log(path: PathLike, notes: Notes) -> list[LoggedNode]:
 
 def logged_schedule(job: Job, log: PathLike, notes: Notes, has_twin: bool = False) -> Schedule:
     """Return the log as a schedule, without any twin of the only rank. A node that is not in the log ends at NEVER."""
+    return schedule_of(job, read_log(log, notes), log, notes, has_twin)
+
+
+def schedule_of(job: Job, nodes: list[LoggedNode], log: PathLike, notes: Notes, has_twin: bool = False) -> Schedule:
+    """Return the same as `logged_schedule`, from nodes that have been read from the log."""
     by_rank = defaultdict(list)
     indexes = {rank: index for index, rank in enumerate(job.ranks)}
-    for node in read_log(log, notes):
+    for node in nodes:
         if max(node.start, node.end) >= LONGEST or node.id >> 64:
             raise ChakraError(f"{log} has a tick or an id that is out of range.", "Give ASTRA-sim's log/log.log.")
         by_rank[node.rank].append(node)

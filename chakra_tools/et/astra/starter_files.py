@@ -1,23 +1,23 @@
-"""Starter configuration files for ASTRA-sim's analytical backend, and the command that runs them."""
+"""Starter configuration files for ASTRA-sim, and the command that runs its analytical backend on them."""
 
 from __future__ import annotations
 
 import json
-import math
 import os
-import re
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from chakra_tools.errors import ChakraError
 from chakra_tools.et.astra.lowering import ESTIMATED
 from chakra_tools.et.astra.network import USUAL_CHUNKS, Dimension, NetworkFit, dimensions_for, split_in_two, traffic_of
+from chakra_tools.et.astra.ns3.files import add_ns3_files, ns3_flags, ns3_folder, ns3_network
 from chakra_tools.et.job_files import groups_path
 from chakra_tools.files import Batch, PathLike
-from chakra_tools.hardware.cluster import gpu_in, network_of
+from chakra_tools.hardware.cluster import UNSPECIFIED, Cluster, gpu_in, network_of
 from chakra_tools.hardware.collective_time import Network
 from chakra_tools.job.comm import Groups
-from chakra_tools.job.defects import Finding
+from chakra_tools.job.info import Info
 from chakra_tools.job.ranks.view import JobView, world_size
 from chakra_tools.notes import Notes
 
@@ -25,24 +25,49 @@ PROGRAM = "AstraSim_Analytical_Congestion_Unaware"
 _USUAL_OPEN_FILES = 1000
 _USUAL_TFLOPS = 312
 _USUAL_MEMORY_BANDWIDTH = 1600
-_COUNTS = re.compile(r"^\s*npus_count\s*:\s*(\[[\d,\s]*\]|(?:-\s*\d+\s*)+)", re.MULTILINE)
 
 
 def network_path(prefix: PathLike) -> Path:
     return Path(f"{os.fspath(prefix)}.network.yml")
 
 
-def network_file_faults(path: PathLike, ranks: int) -> Iterator[Finding]:
-    try:
-        match = _COUNTS.search(re.sub("#.*", "", Path(path).read_text("utf-8-sig")))
-    except (OSError, UnicodeError) as error:
-        yield Finding("network_unreadable", f"cannot read the network file {path}: {error}")
-        return
-    if not match:
-        yield Finding("network_unreadable", f"{path} has no list npus_count, so it is no network file of ASTRA-sim's")
-    elif (count := math.prod(map(int, re.findall(r"\d{1,9}", match.group(1))))) != ranks:
-        fate = "run only that many, and exit 0" if count < ranks else "abort"
-        yield Finding("network_size", f"{path} has {count:,} ranks and the job has {ranks:,}; ASTRA-sim would {fate}")
+def system_path(prefix: PathLike) -> Path:
+    return Path(f"{os.fspath(prefix)}.system.json")
+
+
+def network_meant_by(info: Info, cluster: Cluster = UNSPECIFIED) -> Network:
+    """Return the network that a graph's times hold for, or that it was converted for. `cluster` overrules both."""
+    machine = info.machine
+    gpu, _ = gpu_in(machine, info.devices)
+    network = network_of(machine.network_gpu or gpu, cluster.over(machine.cluster.over(machine.planned)))
+    if machine.link_speed == 1:
+        return network
+    return network._replace(intra=network.intra * machine.link_speed, inter=network.inter * machine.link_speed)
+
+
+def system_settings(info: Info, dimensions: int, chunks: int, all_to_all: str) -> dict[str, Any]:
+    """Return the contents of a system file for the graph's GPU."""
+    gpu, _ = gpu_in(info.machine, info.devices)
+    return {
+        "scheduling-policy": "LIFO",
+        "endpoint-delay": 10,
+        "active-chunks-per-dimension": 1,
+        "preferred-dataset-splits": chunks,
+        **{f"{name}-implementation": ["ring"] * dimensions for name in ("all-reduce", "all-gather", "reduce-scatter")},
+        "all-to-all-implementation": [all_to_all] * dimensions,
+        "collective-optimization": "localBWAware",
+        "local-mem-bw": _memory_bandwidth(info),
+        "boost-mode": 0,
+        "replay-only": 0,
+        "roofline-enabled": 0,
+        "peak-perf": gpu.tflops.get("float16", max(gpu.tflops.values(), default=0)) if gpu else _USUAL_TFLOPS,
+        "trace-enabled": 0,
+    }
+
+
+def _memory_bandwidth(info: Info) -> int:
+    gpu, _ = gpu_in(info.machine, info.devices)
+    return round(gpu.memory_bandwidth) if gpu else _USUAL_MEMORY_BANDWIDTH
 
 
 def _dimensions(
@@ -59,7 +84,8 @@ def _dimensions(
     window_us = max(rank_view.info.profiled or 0 for rank_view in view.values()) / 1000
     # A size that our model estimated gives the measured time only in a network that agrees with that model.
     has_estimates = any(comm.simulated.stand_in == ESTIMATED for rank in view.values() for comm in rank.comm_ops)
-    can_fit = len(view) == ranks and window_us > 0 and (bool(groups) or ranks > network.gpus_per_node or has_estimates)
+    may_differ = bool(groups or ranks > network.gpus_per_node or has_estimates or network.topology)
+    can_fit = len(view) == ranks and window_us > 0 and may_differ
     fit = NetworkFit(ranks, network, traffic, memory_bandwidth) if can_fit else None
     if fit is None or fit.is_close(dimensions, window_us):
         notes.add(on_real_links)
@@ -78,15 +104,8 @@ def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Gro
     """Add files that describe the machine that the graphs record. Return the command that runs them."""
     info = next(iter(view.values())).info
     ranks = world_size(view)
-    gpu, _ = gpu_in(info.machine, info.devices)
-    machine = info.machine
-    network_meant = network_of(machine.network_gpu or gpu, machine.cluster.over(machine.planned))
-    if machine.link_speed != 1:
-        network_meant = network_meant._replace(
-            intra=network_meant.intra * machine.link_speed, inter=network_meant.inter * machine.link_speed
-        )
-    memory_bandwidth = round(gpu.memory_bandwidth) if gpu else _USUAL_MEMORY_BANDWIDTH
-    dimensions, is_fitted = _dimensions(view, groups, network_meant, memory_bandwidth, notes)
+    network_meant = network_meant_by(info)
+    dimensions, is_fitted = _dimensions(view, groups, network_meant, _memory_bandwidth(info), notes)
     counts, bandwidths, latencies = ([*map(str, column)] for column in zip(*dimensions, strict=True))
     network = (
         f"topology: [ {', '.join(['Switch'] * len(dimensions))} ]\n"
@@ -99,24 +118,8 @@ def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Gro
             f"# These are fitted to what the job's groups attain. The links have {network_meant.intra:g} GB/s within "
             f"nodes of {network_meant.gpus_per_node}, and {network_meant.inter:g} between them.\n"
         )
-    system = {
-        "scheduling-policy": "LIFO",
-        "endpoint-delay": 10,
-        "active-chunks-per-dimension": 1,
-        "preferred-dataset-splits": 1 if is_fitted else USUAL_CHUNKS,
-        **{
-            f"{name}-implementation": ["ring"] * len(dimensions)
-            for name in ("all-reduce", "all-gather", "reduce-scatter")
-        },
-        "all-to-all-implementation": ["direct1"] * len(dimensions),  # "direct" sends to all peers at full speed each
-        "collective-optimization": "localBWAware",
-        "local-mem-bw": memory_bandwidth,
-        "boost-mode": 0,
-        "replay-only": 0,
-        "roofline-enabled": 0,
-        "peak-perf": gpu.tflops.get("float16", max(gpu.tflops.values(), default=0)) if gpu else _USUAL_TFLOPS,
-        "trace-enabled": 0,
-    }
+    # Here "direct" would send to all peers at once, each at full speed.
+    system = system_settings(info, len(dimensions), 1 if is_fitted else USUAL_CHUNKS, all_to_all="direct1")
     files = {
         "system": ("system.json", json.dumps(system, indent=2) + "\n"),
         "network": ("network.yml", network),
@@ -140,4 +143,31 @@ def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Gro
         notes.say(
             "warning", "open_files", f"ASTRA-sim opens every rank's file at once: run `ulimit -n {2 * ranks}` first"
         )
+    if len(view) == ranks > 1 and (network_meant.topology or ns3_folder(prefix).is_dir()):
+        _add_ns3_folder(batch, prefix, info, groups, network_meant, ranks, notes)
     return shlex.join(words)
+
+
+def _add_ns3_folder(
+    batch: Batch, prefix: PathLike, info: Info, groups: Groups, network: Network, ranks: int, notes: Notes
+) -> None:
+    """Add the files with which ns-3 runs the graphs as they are, by ASTRA-sim's own algorithms."""
+    folder = ns3_folder(prefix)
+    try:
+        files = ns3_network(network, ranks)
+    except ChakraError as error:
+        earlier = f" Those in {folder} are of an earlier job." if folder.is_dir() else ""
+        notes.say("left out", "ns3_files", f"the files for ns-3. {error.cause}{earlier}".rstrip("."))
+        return
+    # With several dimensions, a subgroup's all-to-all would travel round a ring.
+    per_node = network.gpus_per_node
+    is_in_order = not network.topology or network.topology.placement == "ordered"
+    has_levels = is_in_order and not groups and 1 < per_node < ranks and ranks % per_node == 0
+    dimensions = [per_node, ranks // per_node] if has_levels else [ranks]
+    workload = os.path.join(os.pardir, os.path.basename(prefix))
+    flags = ns3_flags(workload, os.fspath(groups_path(workload)) if groups else None)
+    system = system_settings(info, len(dimensions), USUAL_CHUNKS, all_to_all="direct")
+    add_ns3_files(batch, folder, files, system, dimensions, flags, open_files=ranks)
+    if network.topology:
+        text = f"the network file cannot hold the cluster's switches; {folder} has the real links, for ns-3"
+        notes.say("left out", "switches_in_ns3", text)
