@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.api.job import LoadedJob, load
+from chakra_tools.columns import Array
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.et.astra.dimensions import analytical_faults, host_faults
 from chakra_tools.et.astra.ns3.files import NS3_PROGRAM, add_ns3_files, ns3_flags, ns3_network, read_ns3_network
@@ -26,7 +27,7 @@ from chakra_tools.et.astra.ns3.running import (
     require_room_for_switches,
     run_ns3,
 )
-from chakra_tools.et.astra.ns3.workload import ALGORITHMS, WORKLOAD, Ns3Workload
+from chakra_tools.et.astra.ns3.workload import ALGORITHMS, SIMULATED, WORKLOAD, Ns3Workload
 from chakra_tools.et.astra.simulator import (
     Inputs,
     logged_graphs,
@@ -52,6 +53,7 @@ from chakra_tools.job.ranks.view import view_of
 from chakra_tools.job.replay.laws import lacks_times
 from chakra_tools.job.replay.run import Run, baseline_of, measured_run
 from chakra_tools.job.replay.schedule import NEVER, Schedule
+from chakra_tools.job.replay.timing import measured_timing
 from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.what_if import WhatIf
@@ -91,6 +93,7 @@ def simulate(
     output: PathLike | None = None,
     gpu: PathLike | None = None,
     cluster: Cluster | PathLike | None = None,
+    all_steps: bool = False,
     announce: Callable[[str], object] = _on_standard_error,
 ) -> Simulation:
     """Run ASTRA-sim on a job, and say why its step differs from ours.
@@ -105,9 +108,11 @@ def simulate(
         output: A prefix at which to write ASTRA-sim's run as a job.
         gpu: The GPU on which to time graphs that have no durations.
         cluster: A cluster or its file. The job is first predicted for it.
+        all_steps: Let ns-3 simulate the traffic of every step, and not only that of the typical one.
         announce: It is told how long ns-3 will take, before the run. By default that goes to standard error.
     """
     require(isinstance(backend, str) and backend in _PROGRAMS, "backend", backend, " or ".join(_PROGRAMS))
+    require(all_steps in (False, True), "all_steps", all_steps, "True or False")
     require(callable(announce), "announce", announce, "a function that takes a text")
     for name, path in {"astra_sim": astra_sim, "system": system, "network": network}.items():
         require(isinstance(path, str | os.PathLike | None), name, path, "a path")
@@ -119,11 +124,11 @@ def simulate(
         folder = Path(name)
         with collector_paused():
             subject = _prepared(prefix, groups, gpu, cluster, backend == "ns3", folder)
-            run, lacks_comm_times = _our_run(subject)
+            run, lacks_comm_times = _our_run(subject.job)
             if backend == "ns3":
-                files = _Ns3Files(subject, run.job, system, network, will_run=True)
+                files = _Ns3Files(subject, system, network, all_steps, will_run=True)
                 announce(str(files.cost))
-                logged, seconds = files.run(program, folder / "ns3")
+                logged, seconds = files.run(program, run.job, folder / "ns3")
             else:
                 logged = _run_analytical(program, subject, run.job, system, network, folder)
             result = _compared(run, logged, lacks_comm_times, subject.notes)
@@ -146,6 +151,7 @@ def write_for_ns3(
     groups: PathLike | None = None,
     gpu: PathLike | None = None,
     cluster: Cluster | PathLike | None = None,
+    all_steps: bool = False,
 ) -> WrittenForNs3:
     """Write all that `simulate` would give ns-3 into a new folder, with a script that runs it."""
     target = Path(folder)
@@ -153,15 +159,16 @@ def write_for_ns3(
         raise ChakraError(f"{target} exists already.", "Give --write a new or an empty folder.")
     with tempfile.TemporaryDirectory() as scratch, collector_paused():
         subject = _prepared(prefix, groups, gpu, cluster, True, Path(scratch))
-        files = _Ns3Files(subject, load_job(subject.prefix, subject.groups), system, network, will_run=False)
+        files = _Ns3Files(subject, system, network, all_steps, will_run=False)
         return WrittenForNs3(files.write(target), files.cost, list(subject.notes))
 
 
 class _Subject(NamedTuple):
     """The graphs that both simulators play."""
 
-    prefix: PathLike
-    groups: PathLike | None
+    name: PathLike  # for errors
+    job: Job
+    on_disk: Callable[[], tuple[PathLike, PathLike | None]]  # it returns their prefix and groups file, and may be slow
     cluster: Cluster  # as far as they do not record it
     notes: Notes
 
@@ -175,6 +182,7 @@ def _prepared(
     folder: Path,
 ) -> _Subject:
     """Return the graphs with our times for the cluster that ASTRA-sim will have. A prediction goes into `folder`."""
+    name = prefix
     asked = cluster_given(cluster, {})
     notes = Notes()
     if gpu is not None:
@@ -184,21 +192,25 @@ def _prepared(
     faults = check_with(prefix, groups).faults
     is_alone = _is_a_job_of_one_rank(prefix)
     if is_alone and for_ns3:
-        raise ChakraError(f"{prefix} has one rank, so ns-3 has no network to simulate.", "Leave --backend out.")
-    _refuse(prefix, [fault for fault in faults if not (is_alone and fault.code == "missing_ranks")])
+        raise ChakraError(f"{name} has one rank, so ns-3 has no network to simulate.", "Leave --backend out.")
+    _refuse(name, [fault for fault in faults if not (is_alone and fault.code == "missing_ranks")])
 
     job = load_job(prefix, groups)
     if lacks_times(job):
         require(for_ns3 or asked == UNSPECIFIED, "cluster", cluster, "given with a GPU, as the graphs lack durations")
-        return _Subject(prefix, groups, asked, notes)
+        return _Subject(name, job, lambda: (prefix, groups), asked, notes)
     asked = _cluster_to_predict(job, asked, for_ns3, notes)
     if asked == UNSPECIFIED:
-        return _Subject(prefix, groups, UNSPECIFIED, notes)
+        return _Subject(name, job, lambda: (prefix, groups), UNSPECIFIED, notes)
     predicted = LoadedJob(os.fspath(prefix), job, []).replay(WhatIf(cluster=asked))
     notes.add(note for note in predicted.notes if note.key != "no_effect" or asked != _AS_TRACED)
-    saved = predicted.save(folder / "predicted")
-    notes.add(() if for_ns3 else (note for note in saved.notes if "ns3" not in note.key))
-    return _Subject(folder / "predicted", groups_file_of(folder / "predicted"), UNSPECIFIED, notes)
+
+    def save() -> tuple[PathLike, PathLike | None]:
+        saved = predicted.save(folder / "predicted")
+        notes.add(() if for_ns3 else (note for note in saved.notes if "ns3" not in note.key))
+        return folder / "predicted", groups_file_of(folder / "predicted")
+
+    return _Subject(name, predicted.job._job, save, UNSPECIFIED, notes)
 
 
 def _cluster_to_predict(job: Job, asked: Cluster, for_ns3: bool, notes: Notes) -> Cluster:
@@ -226,9 +238,8 @@ def _refuse(prefix: PathLike, faults: Iterable[Finding]) -> None:
         raise ChakraError(f"ASTRA-sim cannot run {prefix}: {fault}.", "`chakra check` lists all faults.")
 
 
-def _our_run(subject: _Subject) -> tuple[Run, bool]:
+def _our_run(loaded: Job) -> tuple[Run, bool]:
     """Return our run, with all ranks starting together as in ASTRA-sim, and whether its comm ops lack times."""
-    loaded = load_job(subject.prefix, subject.groups)
     lacks_comm_times = bool(lacks_times(loaded) and loaded.nodes.duration.any())
     run = measured_run(loaded) if lacks_comm_times else baseline_of(loaded).run
     return replace(run, job=replace(run.job, offsets=np.zeros_like(run.job.offsets))), lacks_comm_times
@@ -248,7 +259,8 @@ def _compared(run: Run, logged: Schedule, lacks_comm_times: bool, notes: Notes) 
 def _run_analytical(
     program: str, subject: _Subject, job: Job, system: PathLike | None, network: PathLike | None, folder: Path
 ) -> Schedule:
-    prefix, groups, _, notes = subject
+    prefix, groups = subject.on_disk()
+    notes = subject.notes
     own_system, own_network, memory = _starter_files(prefix, job, folder, notes)
     groups_file = (groups or groups_path(prefix)) if job.groups else None
     inputs = Inputs(prefix, system or own_system, network or own_network, memory, groups_file)
@@ -256,25 +268,33 @@ def _run_analytical(
     if is_alone:
         inputs = with_a_twin(inputs, folder, notes)
     else:
-        _refuse(prefix, analytical_faults(inputs.network, inputs.system, len(job.ranks)))
+        _refuse(subject.name, analytical_faults(inputs.network, inputs.system, len(job.ranks)))
     return logged_schedule(job, run_astra_sim(program, inputs, len(job.ranks), folder), notes, has_twin=is_alone)
+
+
+def _kept_times(job: Job, all_steps: bool) -> Array:
+    """Return our time for each comm op outside the typical step. Those steps only need to lead up to it."""
+    if all_steps or len(job.steps) == 1 or lacks_times(job):
+        return np.full(len(job.comm_ops), SIMULATED)
+    in_step = job.steps.of_node[job.comm_ops.node] == job.steps.typical
+    return np.where(in_step, SIMULATED, measured_timing(job).transfer)
 
 
 class _Ns3Files:
     """All that ns-3 gets for a job, and what it will cost. The user's files stand in for ours."""
 
     def __init__(
-        self, subject: _Subject, job: Job, system: PathLike | None, config: PathLike | None, will_run: bool
+        self, subject: _Subject, system: PathLike | None, config: PathLike | None, all_steps: bool, will_run: bool
     ) -> None:
         self._subject = subject
-        self._job = job
+        job = subject.job
         ranks = len(job.ranks)
         network = network_meant_by(job.infos[0], subject.cluster)
         if config is None:
             self._network = ns3_network(network, ranks)
         else:
             self._network = read_ns3_network(config)
-            _refuse(subject.prefix, host_faults(config, ranks, "the job"))
+            _refuse(subject.name, host_faults(config, ranks, "the job"))
             text = f"ns-3 has the links of {config}; our replay and NCCL's connections keep to the job's cluster"
             subject.notes.say("warning", "ns3_own_config", text)
         if network.per_peer:
@@ -290,7 +310,7 @@ class _Ns3Files:
 
         if will_run:
             require_room_for_switches(self._network)
-        self._workload = Ns3Workload(job, network)
+        self._workload = Ns3Workload(job, network, _kept_times(job, all_steps))
         self.cost = cost_of(self._workload, self._network)
         if will_run:
             require_room(self._workload, self.cost)
@@ -298,25 +318,25 @@ class _Ns3Files:
 
     def write(self, folder: Path) -> str:
         """Write the files, and return the command that runs them."""
-        dimensions, flags, open_files = [len(self._job.ranks)], ns3_flags(WORKLOAD), self._workload.open_files
+        dimensions, flags, open_files = [len(self._subject.job.ranks)], ns3_flags(WORKLOAD), self._workload.open_files
         with atomic_batch() as batch:  # so that a folder with a script is whole
             command = add_ns3_files(batch, folder, self._network, self._system, dimensions, flags, open_files)
             try:
-                self._workload.write(self._subject.prefix, folder)
+                self._workload.write(self._subject.on_disk()[0], folder)
             except OSError as error:
                 raise WriteError(folder, error) from error
         return command
 
-    def run(self, program: str, folder: Path) -> tuple[Schedule, float]:
+    def run(self, program: str, job: Job, folder: Path) -> tuple[Schedule, float]:
         """Return ns-3's run, and the seconds that it took."""
         self._system["trace-enabled"] = 1
         self.write(folder)
         notes = self._subject.notes
         patience = patience_for(self._workload, self._network)
         began = time.monotonic()
-        log = run_ns3(program, folder, len(self._job.ranks), self.cost, patience, notes)
+        log = run_ns3(program, folder, len(job.ranks), self.cost, patience, notes)
         seconds = round(time.monotonic() - began, 2)
-        return schedule_of(self._job, self._workload.as_original(read_log(log, notes)), log, notes), seconds
+        return schedule_of(job, self._workload.as_original(read_log(log, notes)), log, notes), seconds
 
 
 def _is_a_job_of_one_rank(prefix: PathLike) -> bool:

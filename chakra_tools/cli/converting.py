@@ -142,6 +142,7 @@ def repair_command(prefix: str, output: str, accept_edits: bool, groups: str | N
 @_system_file_option
 @click.option("--network", metavar="FILE", help="ASTRA-sim's network file, or ns-3's config.  [default: the job's]")
 @click.option("-o", "--output", metavar="PREFIX", help="Write its run there, as a job for report and diff.")
+@click.option("--all-steps", is_flag=True, help="Let ns-3 simulate every step's traffic, not only the typical one's.")
 @click.option("--write", metavar="FOLDER", help="Write what ns-3 would run into this new folder, and do not run it.")
 @groups_option
 @untimed_options

@@ -18,6 +18,9 @@ from chakra_tools.job.replay.laws import require_kernels
 from chakra_tools.job.replay.run import Run, window_of
 from chakra_tools.job.replay.schedule import Schedule
 from chakra_tools.notes import Note
+from chakra_tools.predict.modelled_collectives import slowdowns
+from chakra_tools.predict.speeds import rounded_ns
+from chakra_tools.predict.target_hardware import recorded_sharing
 from chakra_tools.results import Result
 
 _MOST_KINDS_OF_CALL = 4  # that get a replay of their own
@@ -101,7 +104,7 @@ def _step_ns(job: Job, schedule: Schedule) -> float:
 def _from_ours_to_theirs(run: Run, logged: Schedule) -> Iterator[_Change]:
     job = run.job
     yield _Change("steady_step", "it plays the steps once from an idle GPU, and we repeat one until it is steady", run)
-    run = with_slots(run, changed=False)
+    run = with_slots(_uncrowded(run), changed=False)
     text = "it runs one host, one compute and one communication node at a time, and no send waits"
     yield _Change("slots", text, run)
 
@@ -128,6 +131,14 @@ def _from_ours_to_theirs(run: Run, logged: Schedule) -> Iterator[_Change]:
     for name, calls in _kinds_of_call(job, np.flatnonzero(in_step), np.abs(theirs - ours)):
         run = _with_their_times(run, logged, calls)
         yield _Change("communication", name, run, _CallTimes(ours[calls], theirs[calls]))
+
+
+def _uncrowded(run: Run) -> Run:
+    """Take out of a prediction what each rank's comm ops cost each other, since in ASTRA-sim they run in turn."""
+    if (sharing := recorded_sharing(run)) is None:
+        return run
+    crowding = np.minimum(sharing.slowdown, slowdowns(run, sharing.links._replace(switches=None)))
+    return replace(run, timing=replace(run.timing, transfer=rounded_ns(run.timing.transfer / crowding)))
 
 
 def _with_their_times(run: Run, logged: Schedule, calls: Array) -> Run:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise, permutations
 from typing import NamedTuple
 
+from chakra_tools.errors import ChakraError
 from chakra_tools.et.astra.ns3.files import MOST_MESSAGE_BYTES
 from chakra_tools.et.astra.ns3.links import switches_in
 from chakra_tools.hardware.collective_time import Network, Placement, bus_factor, collective_time
@@ -19,6 +20,7 @@ from chakra_tools.hardware.flows import Pattern, routes_of
 _CONNECTIONS = 2  # that NCCL opens to a peer in another node
 _TREES = 2  # each carries half of the bytes
 _SIGNAL_BYTES = 1
+_MOST_PAIRS = 1 << 20  # of all the all-to-alls that differ in group or size
 
 
 class Ns3Message(NamedTuple):
@@ -37,6 +39,7 @@ class NcclTraffic:
     def __init__(self, network: Network, ranks: int) -> None:
         self._network = network
         self._ranks = ranks
+        self._pairs = 0
         self._switches = switches_in(network, ranks)
         self._gpu = self._switches.position.tolist()
         self._rank_on = {gpu: rank for rank, gpu in enumerate(self._gpu)}
@@ -56,6 +59,10 @@ class NcclTraffic:
             nodes[self._node_of(rank)].append(rank)
         ring = [rank for ranks in nodes.values() for rank in ranks]
         if kind == "all_to_all":
+            self._pairs += len(ring) ** 2
+            if self._pairs > _MOST_PAIRS:
+                cause = f"The job's all-to-alls join over {_MOST_PAIRS:,} pairs of ranks, which is too many for ns-3."
+                raise ChakraError(cause, "Simulate fewer ranks, or use `chakra replay`.")
             return _between_signals(ring, 0, list(self._all_to_all(ring, size / len(ring))))
 
         placement = Placement.together([members], self._network, self._ranks)
@@ -100,6 +107,18 @@ class NcclTraffic:
 
     def _node_of(self, rank: int) -> int:
         return int(self._gpu[rank] // self._network.gpus_per_node)
+
+
+def signal_to(source: int, target: int) -> list[Ns3Message]:
+    """Return what stands for a send whose bytes are not simulated."""
+    return [Ns3Message(source, target, _SIGNAL_BYTES)] if source != target else []
+
+
+def barrier_among(members: Sequence[int]) -> list[Ns3Message]:
+    """Return what stands for a collective whose bytes are not simulated."""
+    first, *others = members
+    arrivals = [Ns3Message(rank, first, _SIGNAL_BYTES) for rank in others]
+    return arrivals + [Ns3Message(first, rank, _SIGNAL_BYTES, tuple(range(len(others)))) for rank in others]
 
 
 def _add_connection(messages: list[Ns3Message], connection: Connection, after: tuple[int, ...]) -> int:

@@ -14,12 +14,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from chakra_tools.errors import ChakraError
+from chakra_tools.columns import Array
 from chakra_tools.et import wire
 from chakra_tools.et.astra.checking import Pairing
 from chakra_tools.et.astra.ns3.files import MOST_MESSAGE_BYTES
 from chakra_tools.et.astra.ns3.links import cables_between, switches_in
-from chakra_tools.et.astra.ns3.messages import NcclTraffic, Ns3Message
+from chakra_tools.et.astra.ns3.messages import NcclTraffic, Ns3Message, barrier_among, signal_to
 from chakra_tools.et.astra.simulator import LoggedNode
 from chakra_tools.et.astra.slots import AstraTrial
 from chakra_tools.et.framing import messages
@@ -32,12 +32,13 @@ from chakra_tools.job.kinds import ALL_REDUCE, COLLECTIVE, COMPUTE, RECV, SEND, 
 from chakra_tools.notes import Notes
 from chakra_tools.progress import tracked
 
+SIMULATED = -1
 WORKLOAD = "job"  # the copies' prefix
 ALGORITHMS = "algorithms.yml"  # it names the prefix of each node's custom collective
 _ALGORITHM_FOLDER = "algorithms"
 _FIRST_TRANSFER_TAG = 1 << 20  # the lower ones are the collectives'
 _TOLD_BYTES = 1 << 20  # a custom collective ignores its size, as long as that makes one chunk
-_MOST_ALL_TO_ALL_PAIRS = 1 << 22  # of all that differ in group or size; each takes some hundred bytes here
+_OF_OTHER_STEPS = "collectives and sends of other steps, which keep our times in ns-3 unless --all-steps is given"
 
 Tagged = list[tuple[int, Ns3Message]]
 
@@ -56,6 +57,10 @@ class Volume:
             setattr(self, name, getattr(self, name) + value * times)
 
 
+def _byte_hops(volume: Volume) -> int:
+    return volume.byte_hops
+
+
 @dataclass
 class _RankCopy:
     """How one rank's graph changes. The keys are the ids of its own nodes."""
@@ -72,13 +77,16 @@ class _RankCopy:
 class Ns3Workload:
     """The copy of a job that `check` finds no faults in."""
 
-    def __init__(self, graphs: Graphs, network: Network) -> None:
+    def __init__(self, graphs: Graphs, network: Network, kept_ns: Array) -> None:
+        """`kept_ns` has, for each comm op, the time that it is to take without its bytes being sent, or SIMULATED."""
         ranks = len(graphs.ranks)
         self.nodes = len(graphs.nodes)
         self.volume = Volume()
         self.busiest = Volume()  # at most this much is on its way at once
         self.notes = Notes()
         self._graphs = graphs
+        self._records = graphs.comm_ops.records
+        self._kept_ns = kept_ns.tolist()
         self._switches = switches_in(network, ranks)
         self._cables = cache(lambda source, target: cables_between(self._switches, source, target))
         self._traffic = NcclTraffic(network, ranks)
@@ -93,54 +101,60 @@ class Ns3Workload:
         return sum(1 + len(copy.algorithms) for copy in self._copies)
 
     def _lower_collectives(self, pairing: Pairing) -> None:
-        records = self._graphs.comm_ops.records
-        pairs = 0
         for name, by_rank in tracked(pairing.in_group.items(), "Lowering collectives"):
             members = self._graphs.groups.get(name) or range(len(self._copies))
-            calls: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
-            for rank, comm_ops in by_rank.items():
-                for comm in map(records.__getitem__, comm_ops):
-                    key = collective_name(comm.simulated.comm_type), comm.simulated.comm_size or 0
-                    calls[key].append((rank, comm.node))
-            of_group = []
-            for (kind, size), nodes in calls.items():
-                pairs += len(members) ** 2 if kind == "all_to_all" else 0
-                if pairs > _MOST_ALL_TO_ALL_PAIRS:
-                    cause = f"The all-to-alls join over {_MOST_ALL_TO_ALL_PAIRS:,} pairs of ranks, too many for ns-3."
-                    raise ChakraError(cause, "Simulate fewer ranks, or use `chakra replay`.")
-                sent = self._traffic.of_collective(kind, size, members)
-                algorithms = _algorithms(_with_tags(sent), members)
-                for rank, node in nodes:
-                    self._copies[rank].algorithms[node] = algorithms[rank]
-                times = len(nodes) // len(members)
-                of_group.append(self._count(sent, times))
-                text = "collectives that ns-3 runs as the connections of NCCL's algorithm, in place of ASTRA-sim's own"
-                self.notes.count("replaced", "ns3_collectives", text, times)
-            self.busiest.add(max(of_group, key=lambda volume: volume.byte_hops))
+            alike: dict[tuple[str, int, int], list[tuple[int, ...]]] = defaultdict(list)
+            for turn in zip(*by_rank.values(), strict=True):
+                simulated = self._records[turn[0]].simulated
+                alike[collective_name(simulated.comm_type), simulated.comm_size or 0, self._kept_us(turn)].append(turn)
+
+            volumes = []
+            for (kind, size, kept_us), turns in alike.items():
+                if kept_us == SIMULATED:
+                    sent = self._traffic.of_collective(kind, size, members)
+                    text = "collectives that ns-3 runs on the connections of NCCL's algorithm, not by ASTRA-sim's own"
+                    self.notes.count("replaced", "ns3_collectives", text, len(turns))
+                else:
+                    sent = barrier_among(members)
+                    self.notes.count("replaced", "ns3_other_steps", _OF_OTHER_STEPS, len(turns))
+                volumes.append(self._count(sent, len(turns)))
+                algorithms = _algorithms(_with_tags(sent), members, max(0, kept_us))
+                for turn in turns:
+                    for rank, comm in zip(by_rank, turn, strict=True):
+                        self._copies[rank].algorithms[self._records[comm].node] = algorithms[rank]
+            self.busiest.add(max(volumes, key=_byte_hops))
 
     def _lower_transfers(self, pairing: Pairing) -> None:
-        records = self._graphs.comm_ops.records
         tag = _FIRST_TRANSFER_TAG
         largest: dict[int, Volume] = defaultdict(Volume)
         for (source, target, _, size), sides in pairing.on_route.items():
             assert source is not None and target is not None and size is not None
-            sent = self._traffic.of_send(source, target, size)
-            count = len(sides[SEND])
-            largest[source] = max(largest[source], self._count(sent, count), key=lambda volume: volume.byte_hops)
-            for send, receive in zip(sides[SEND], sides[RECV], strict=True):
+            for pair in zip(sides[SEND], sides[RECV], strict=True):
+                send, receive = (self._records[comm].node for comm in pair)
+                kept_us = self._kept_us(pair)
+                is_simulated = kept_us == SIMULATED
+                sent = self._traffic.of_send(source, target, size) if is_simulated else signal_to(source, target)
+                largest[source] = max(largest[source], self._count(sent, 1), key=_byte_hops)
                 tagged = list(enumerate(sent, tag))
                 tag += len(sent)
-                self._copies[source].algorithms[records[send].node] = _algorithms(tagged, [source])[source]
-                self._copies[target].receives[records[receive].node] = tagged
+                self._copies[source].algorithms[send] = _algorithms(tagged, [source], max(0, kept_us))[source]
+                self._copies[target].receives[receive] = tagged
                 if source == target:
-                    self._copies[target].own_sends[records[receive].node] = records[send].node
-            if source == target:
-                self.notes.count("replaced", "ns3_own_sends", "sends to the sender itself, which take no time", count)
-            else:
-                text = "sends that ns-3 runs on NCCL's connections, each with a tag of its own"
-                self.notes.count("replaced", "ns3_sends", text, count)
+                    self._copies[target].own_sends[receive] = send
+                if not is_simulated:
+                    self.notes.count("replaced", "ns3_other_steps", _OF_OTHER_STEPS)
+                elif source == target:
+                    self.notes.count("replaced", "ns3_own_sends", "sends to the sender itself, which take no time")
+                else:
+                    text = "sends that ns-3 runs on NCCL's connections, each with a tag of its own"
+                    self.notes.count("replaced", "ns3_sends", text)
         for volume in largest.values():
             self.busiest.add(volume)
+
+    def _kept_us(self, comm_ops: Iterable[int]) -> int:
+        """Return the time that a collective or a transfer keeps. It is simulated if any of its comm ops is."""
+        times_ns = [self._kept_ns[comm] for comm in comm_ops]
+        return SIMULATED if SIMULATED in times_ns else round(max(times_ns) / 1000)
 
     def _count(self, sent: list[Ns3Message], times: int) -> Volume:
         """Add messages that are sent so many times to the job's volume, and return their own."""
@@ -198,26 +212,27 @@ def _with_tags(sent: list[Ns3Message]) -> Tagged:
     return tagged
 
 
-def _algorithms(tagged: Tagged, ranks: Iterable[int]) -> dict[int, bytes]:
-    """Return the custom collective of each of these ranks.
+def _algorithms(tagged: Tagged, ranks: Iterable[int], wait_us: int = 0) -> dict[int, bytes]:
+    """Return the custom collective of each of these ranks, which sends nothing before it has waited.
 
     ASTRA-sim aborts if a receive that ends at once was issued along with other nodes, or was the last. So a node of one
     nanosecond stands before each receive, and another ends the graph.
     """
-    nodes: dict[int, list[bytes]] = {rank: [] for rank in ranks}
-    ids: dict[int, list[int]] = defaultdict(list)
+    wait, last = 2 * len(tagged), 2 * len(tagged) + 1
+    nodes = {rank: [_node(wait, COMPUTE, [], duration_micros=wait_us)] for rank in ranks}
+    ids = {rank: [wait] for rank in nodes}
     for index, (tag, one) in enumerate(tagged):
         gate, own = 2 * index, 2 * index + 1
-        nodes[one.source].append(_transfer(own, SEND, tag, one, [2 * earlier + 1 for earlier in one.after]))
+        nodes[one.source].append(_transfer(own, SEND, tag, one, [2 * earlier + 1 for earlier in one.after] or [wait]))
         ids[one.source].append(own)
         if one.target in nodes:
             nodes[one.target] += [_node(gate, COMPUTE, []), _transfer(own, RECV, tag, one, [gate])]
             ids[one.target].append(own)
-    return {rank: _graph_of([*nodes[rank], _node(2 * len(tagged), COMPUTE, ids[rank])]) for rank in nodes}
+    return {rank: _graph_of([*nodes[rank], _node(last, COMPUTE, ids[rank])]) for rank in nodes}
 
 
-def _node(node_id: int, kind: int, after: Iterable[int]) -> bytes:
-    encoded: bytes = message("Node")(id=node_id, type=kind, data_deps=after).SerializeToString()
+def _node(node_id: int, kind: int, after: Iterable[int], **fields: object) -> bytes:
+    encoded: bytes = message("Node")(id=node_id, type=kind, data_deps=after, **fields).SerializeToString()
     return encoded + wire.attr("is_cpu_op", "bool", False)
 
 
@@ -267,8 +282,8 @@ def _copied_nodes(nodes: list[Any], copy: _RankCopy) -> Iterator[bytes]:
             copy.ends_after[old] = in_copy([old])
         elif old in copy.algorithms:  # with no group, ASTRA-sim looks each node's algorithm up anew
             told = wire.attr("comm_type", "int64", ALL_REDUCE) + wire.attr("comm_size", "int64", _TOLD_BYTES)
-            named = message("Node")(name=node.name, duration_micros=node.duration_micros).SerializeToString()
-            yield named + _node(copy.new_ids[old], COLLECTIVE, sorted(after)) + told
+            kept = {"name": node.name, "duration_micros": node.duration_micros}
+            yield _node(copy.new_ids[old], COLLECTIVE, sorted(after), **kept) + told
         else:
             node.id = copy.new_ids[old]
             node.data_deps[:] = sorted(after)
