@@ -52,7 +52,7 @@ class Ns3Cost:
     switches: int
 
     def __str__(self) -> str:
-        what = f"{size(self.traffic_bytes)} of traffic through {self.switches:,} switches"
+        what = f"{size(self.traffic_bytes)} of traffic through {self.switches:,} switch{'es' * (self.switches != 1)}"
         return f"ns-3 will take about {rough_duration(self.seconds)} and {size(self.memory_bytes)}, for {what}."
 
 

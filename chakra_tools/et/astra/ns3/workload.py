@@ -94,6 +94,8 @@ class Ns3Workload:
         pairing = Pairing(graphs, AstraTrial(graphs).alone.start[graphs.comm_ops.node], ranks)
         self._lower_collectives(pairing)
         self._lower_transfers(pairing)
+        text = "broadcasts and their stand-ins, which send nothing in ns-3 and keep our times"
+        self.notes.count("left out", "ns3_broadcasts", text, len(pairing.broadcasts))
 
     @property
     def open_files(self) -> int:
