@@ -59,12 +59,12 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def send(node, target, size, after=(), tag=0):
-    return foreign_node(node, SEND, after, us=0, comm_dst=target, comm_size=size, comm_tag=tag)
+def send(node, target, size, after=(), us=10):
+    return foreign_node(node, SEND, after, us, comm_dst=target, comm_size=size, comm_tag=0)
 
 
-def recv(node, source, size, after=(), tag=0):
-    return foreign_node(node, RECV, after, us=0, comm_src=source, comm_size=size, comm_tag=tag)
+def recv(node, source, size, after=(), us=10):
+    return foreign_node(node, RECV, after, us, comm_src=source, comm_size=size, comm_tag=0)
 
 
 @pytest.fixture
@@ -201,9 +201,9 @@ class TestRuns:
 
     def test_receives_with_one_tag_and_a_send_to_oneself(self, fake, tmp_path):
         """The sends take 11 each. Rank 1 posts its receives after 100, when both messages are there."""
-        first = [send(1, 1, 10_000), send(2, 1, 10_000, after=(1,))]
-        second = [foreign_node(1, us=100), recv(2, 0, 10_000, (1,)), recv(3, 0, 10_000, (1,)), send(4, 1, 64, (2, 3))]
-        second += [recv(5, 1, 64), foreign_node(6, after=(5,), us=7)]
+        first = [foreign_node(0, us=1), send(1, 1, 10_000, us=0), send(2, 1, 10_000, (1,), us=0)]
+        second = [foreign_node(1, us=100), recv(2, 0, 10_000, (1,), us=0), recv(3, 0, 10_000, (1,), us=0)]
+        second += [send(4, 1, 64, (2, 3), us=0), recv(5, 1, 64, us=0), foreign_node(6, after=(5,), us=7)]
         job = foreign_job(tmp_path / "job", first, second)
         assert {"ns3_same_tag", "ns3_own_send"} <= {warning.code for warning in check_job(job).warnings}
         result = simulate(job, backend="ns3", astra_sim=fake())
