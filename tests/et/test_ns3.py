@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from helpers import chakra, chakra_json, foreign_job, foreign_node, keys
+from stepped import three_steps
 
 from chakra_tools import ChakraError, Cluster, WhatIf, check_job, load, plan, simulate
 from chakra_tools.et.astra.ns3 import running
@@ -232,6 +233,14 @@ class TestRuns:
         assert result["step_us"] == pytest.approx(hashed, rel=1e-3) and hashed > load(job).replay().step_us
         assert "routing_hashed" in [note["key"] for note in result["notes"]] and result["estimate"]["switches"] == 17
         assert load(tmp_path / "run").replay().step_us == pytest.approx(result["astra_sim_step_us"], rel=0.01)
+
+    def test_only_the_typical_steps_bytes_are_sent(self, fake, tmp_path):
+        """Each rank sends 1,024 bytes in a step, and there are six signals. In another step there are just two."""
+        job = three_steps(tmp_path)
+        one, every = (simulate(job.prefix, backend="ns3", astra_sim=fake(), all_steps=flag) for flag in (False, True))
+        assert (one.estimate.traffic_bytes, every.estimate.traffic_bytes) == (2054 + 2 * 2, 3 * 2054)
+        assert "ns3_other_steps" in keys(one.notes) and "ns3_other_steps" not in keys(every.notes)
+        assert one.astra_sim_window_us > every.astra_sim_window_us + 150
 
     def test_written_files_run_by_hand(self, job, fake, tmp_path):
         written = chakra_json("simulate", job, "--backend", "ns3", "--write", tmp_path / "by hand")

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 from helpers import Trace, chakra, chakra_json, foreign_job, foreign_node, keys, loaded, tensor
+from stepped import three_steps
 
-from chakra_tools import ChakraError, Cluster, load, plan, simulate
+from chakra_tools import ChakraError, Cluster, WhatIf, load, plan, simulate
 from chakra_tools.et.astra.starter_files import PROGRAM
 from chakra_tools.et.framing import messages
 from chakra_tools.et.schema import message
@@ -65,6 +66,43 @@ def test_the_difference_is_split_by_its_causes(job, stand_in):
     assert [(cause.cause, cause.change_us) for cause in result.causes] == [("slots", 100), ("communication", 30)]
     assert result.causes[1].text == "calls of all_reduce among 2 ranks take 1.60 times as long"
     assert "default_cluster" in keys(result.notes) and "0.280 ms in ASTRA-sim" in repr(result)
+
+
+def test_a_factor_that_goes_against_its_change_names_the_calls_that_make_it(stand_in, tmp_path):
+    """The all-reduce beside the kernel of 1,000 falls from 900 to 500, and the one after it rises from 100 to 180."""
+    nodes = [foreign_node(1, us=1000), foreign_node(2, COLLECTIVE, us=900), foreign_node(3, COLLECTIVE, (1, 2), us=100)]
+    log = log_lines(*((rank, *node) for rank in (0, 1) for node in ((1, 0, 1000), (2, 0, 500), (3, 1000, 1180))))
+    (cause,) = simulate(foreign_job(tmp_path / "job", nodes, nodes), astra_sim=stand_in(log)).causes
+    assert cause.change_us == 80 and cause.text.endswith("0.68 times as long in all, but some take 1.80 times as long")
+
+
+def test_a_factor_is_of_the_step_that_is_compared(stand_in, tmp_path):
+    """Each of three steps has an all-reduce of 100. It takes 150 in the typical step, and 10 in the others."""
+    job = three_steps(tmp_path)
+    typical = job.report().of_steps[0]
+    log = []
+    for rank, nodes in job.nodes().groupby("rank"):
+        log += [(rank, node.id, 0, 0) for node in nodes.itertuples() if "nccl" not in node.name]
+        for step, node in enumerate(nodes[nodes.name.str.contains("nccl")].id, 1):
+            log.append((rank, node, 0, 150 if step == typical else 10))
+    texts = [cause.text for cause in simulate(job.prefix, astra_sim=stand_in(log_lines(*log))).causes]
+    assert "calls of all_reduce among 2 ranks take 1.50 times as long" in texts
+
+
+@pytest.mark.parametrize(("kernel_us", "words"), [(101, "take whole microseconds"), (150, "roofline mode")])
+def test_roofline_mode_is_named_only_beyond_rounding(stand_in, tmp_path, kernel_us, words):
+    job = foreign_job(tmp_path / "job", *[[foreign_node(1, us=100)]] * 2)
+    (cause,) = simulate(job, astra_sim=stand_in(log_lines((0, 1, 0, kernel_us), (1, 1, 0, kernel_us)))).causes
+    assert words in cause.text
+
+
+def test_with_the_clusters_flags_the_job_is_first_predicted(stand_in, tmp_path):
+    job = three_steps(tmp_path)
+    log = log_lines(*((node.rank, node.id, 0, 1) for node in job.nodes().itertuples()))
+    cluster = Cluster(1, None, 0.001)
+    result = simulate(job.prefix, astra_sim=stand_in(log), cluster=cluster)
+    assert result.step_us == pytest.approx(job.replay(WhatIf(cluster=cluster)).step_us, rel=1e-3)
+    assert result.step_us > 1024  # the all-reduce's bytes, at one a microsecond
 
 
 def test_our_step_is_the_replays_although_the_ranks_started_apart(stand_in, tmp_path):
@@ -156,6 +194,13 @@ class TestStarterFiles:
         ours_us = collective_time(Network("h100", 8, 450, 50), "all_gather", 10**8, Placement(8, 2, 4)).total()
         assert first == 2 and 7 * (10**8 / bytes_per_us + latency_us) == pytest.approx(ours_us, rel=0.01)
         assert bytes_per_us == pytest.approx(4 * 50_000, rel=0.1)
+
+    def test_the_fit_feels_oversubscribed_leaves(self, tmp_path):
+        """A leaf holds one node, and at 4:1 its eight cards share two uplinks."""
+        groups = {"1": range(0, 16, 2), "2": range(1, 16, 2)}
+        cluster = Cluster(8, 450, 50, gpus_per_leaf=8, oversubscription=4)
+        job = loaded(*self.gathering(tmp_path / "t", groups, 10**8, 5000), cluster=cluster)
+        assert self.dimensions(tmp_path / job.prefix)[1][1] == pytest.approx(50_000, rel=0.1)
 
     def test_the_real_links_stay_where_they_do_well_enough(self, tmp_path):
         groups = {"1": range(0, 16, 2), "2": range(1, 16, 2)}
