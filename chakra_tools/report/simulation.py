@@ -137,7 +137,8 @@ def _uncrowded(run: Run) -> Run:
     """Take out of a prediction what each rank's comm ops cost each other, since in ASTRA-sim they run in turn."""
     if (sharing := recorded_sharing(run)) is None:
         return run
-    crowding = np.minimum(sharing.slowdown, slowdowns(run, sharing.links._replace(switches=None)))
+    always_full = sharing.links._replace(load=np.ones(len(sharing.slowdown)), switches=None)
+    crowding = np.minimum(sharing.slowdown, slowdowns(run, always_full))
     return replace(run, timing=replace(run.timing, transfer=rounded_ns(run.timing.transfer / crowding)))
 
 

@@ -77,7 +77,7 @@ def test_a_factor_that_goes_against_its_change_names_the_calls_that_make_it(stan
 
 
 def test_a_factor_is_of_the_step_that_is_compared(stand_in, tmp_path):
-    """Each of three steps has an all-reduce of 100. It takes 150 in the typical step, and 10 in the others."""
+    """Each of three steps has an all-reduce of 105, with its delay. It takes 150 in the typical one, and else 10."""
     job = three_steps(tmp_path)
     typical = job.report().of_steps[0]
     log = []
@@ -86,7 +86,7 @@ def test_a_factor_is_of_the_step_that_is_compared(stand_in, tmp_path):
         for step, node in enumerate(nodes[nodes.name.str.contains("nccl")].id, 1):
             log.append((rank, node, 0, 150 if step == typical else 10))
     texts = [cause.text for cause in simulate(job.prefix, astra_sim=stand_in(log_lines(*log))).causes]
-    assert "calls of all_reduce among 2 ranks take 1.50 times as long" in texts
+    assert "calls of all_reduce among 2 ranks take 1.43 times as long" in texts
 
 
 @pytest.mark.parametrize(("kernel_us", "words"), [(101, "take whole microseconds"), (150, "roofline mode")])

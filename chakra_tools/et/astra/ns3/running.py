@@ -21,7 +21,7 @@ from chakra_tools.notes import Notes
 from chakra_tools.progress import listener
 from chakra_tools.text import rank_list, short, size
 
-# Measured on one core of a server; benchmarks/ns3_jobs.py prints the estimates beside the runs.
+# Measured on a core that nothing else used; benchmarks/ns3_jobs.py prints the estimates beside the runs.
 _SECONDS_PER_SWITCH = 0.04
 _SECONDS_PER_PACKET_HOP = 2.5e-6
 _SECONDS_PER_MESSAGE = 100e-6
