@@ -60,6 +60,8 @@ def merge(*jobs: PathLike | LoadedJob, cluster: Cluster | PathLike | None = None
         for part in parts:
             require_our_graphs(part._job, f"Merging {part.prefix}")
         network = _common_network(parts, given)
+        if network.topology:
+            given = _common_cluster(parts, given)
         sizes = _sizes(parts)
         if any(size % network.gpus_per_node for size in sizes[:-1]) and given.placement in (None, "ordered"):
             given = replace(given, placement=runs_of(np.concatenate(_positions(network, sizes)).tolist()))

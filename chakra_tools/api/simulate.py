@@ -217,7 +217,7 @@ def _cluster_to_predict(job: Job, asked: Cluster, for_ns3: bool, notes: Notes) -
     """Return what to predict the job for, so that both simulators have one cluster. UNSPECIFIED leaves it as it is."""
     info = job.infos[0]
     machine = info.machine
-    is_measured = machine.cluster == UNSPECIFIED
+    is_measured = machine.cluster == UNSPECIFIED or info.account.merged is not None  # its jobs were timed apart
     if is_measured and (for_ns3 or asked != UNSPECIFIED or machine.planned.switches_only() != UNSPECIFIED):
         asked = asked.over(machine.planned)
         if asked == UNSPECIFIED:

@@ -39,7 +39,9 @@ def network_meant_by(info: Info, cluster: Cluster = UNSPECIFIED) -> Network:
     """Return the network that a graph's times hold for, or that it was converted for. `cluster` overrules both."""
     machine = info.machine
     gpu, _ = gpu_in(machine, info.devices)
-    network = network_of(machine.network_gpu or gpu, cluster.over(machine.cluster.over(machine.planned)))
+    # Each merged job may hold for a cluster of its own, and `planned` is the one that they share.
+    recorded = machine.planned.over(machine.cluster) if info.account.merged else machine.cluster.over(machine.planned)
+    network = network_of(machine.network_gpu or gpu, cluster.over(recorded))
     if machine.link_speed == 1:
         return network
     return network._replace(intra=network.intra * machine.link_speed, inter=network.inter * machine.link_speed)
