@@ -17,6 +17,7 @@ from chakra_tools.hardware.gpu import gpu_named
 
 GIB = 2**30
 NANOTRON_HIDDEN = {2048: 8192, 3072: 8192, 4096: 14_336, 8192: 28_672, 16_384: 53_248}  # by width
+TORCHTITAN_DTYPES = {"": "bfloat16", "tensorwise": "float8", "rowwise": "float8-rowwise"}
 SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -42,8 +43,13 @@ def scored(step_us: float, range_us: list[float], real_ms: float) -> dict:
 
 def planned(model, real_ms: float, **settings) -> dict:
     fixed = {"tp": 1, "pp": 1, "virtual_stages": 1, "cp": 1, "ep": 1, "recompute": "none"}
-    (layout,) = plan(model, **fixed | settings).itertuples()
-    memory = {"gib": layout.peak_bytes / GIB, "reserved_gib": layout.reserved_bytes / GIB, "fits": layout.fits}
+    layout = next(plan(model, **fixed | settings).itertuples())
+    memory = {
+        "recompute": layout.recompute,
+        "gib": layout.peak_bytes / GIB,
+        "reserved_gib": layout.reserved_bytes / GIB,
+        "fits": layout.fits,
+    }
     return scored(layout.step_us, layout.step_range_us, real_ms) | memory
 
 
@@ -80,6 +86,21 @@ def megatron_b200() -> pd.DataFrame:
     return table
 
 
+def megatron_bridge() -> pd.DataFrame:
+    """The table leaves recomputation out, so each row gets the fastest kind that fits."""
+    rows = []
+    for row in steps_of("megatron-bridge").itertuples():
+        layout = {key: getattr(row, key) for key in ("tp", "pp", "cp", "virtual_stages", "ep", "microbatch")}
+        job = {"ranks": row.ranks, "gpu": row.gpu.replace("h100", "h100-sxm"), "batch": row.batch}
+        job |= {"dtype": {"fp8": "float8", "bf16": "bfloat16"}.get(row.precision, row.precision)}
+        real_ms = 1000 * row.batch * row.sequence / row.ranks / row.tokens_per_s_per_gpu
+        settings = {"framework": "megatron-bridge", "sequence": row.sequence, "recompute": None}
+        rows.append({"model": row.model} | job | planned(row.model, real_ms, **layout, **job, **settings))
+    table = show("megatron-bridge", rows)
+    print(f"  {table.fits.eq(True).sum()} fit, and {table.fits.eq(False).sum()} do not")
+    return table
+
+
 def torchtitan_gpu() -> Path:
     """An H100 with HBM2e, held to 500 W in place of 700. Power goes with the cube of the clock."""
     h100 = gpu_named("h100-sxm")
@@ -88,13 +109,12 @@ def torchtitan_gpu() -> Path:
 
 
 def torchtitan() -> pd.DataFrame:
-    """Rowwise float8 is not modelled, and is planned as tensorwise."""
     rows = []
     for row in steps_of("torchtitan").fillna({"float8": ""}).itertuples():
         layout = {"tp": row.tp, "cp": row.cp, "microbatch": row.local_batch, "overlap_tp": row.async_tp}
         layout["recompute"] = "selective" if row.recompute == "op" else row.recompute
         job = {"ranks": row.gpus, "batch": row.fsdp * row.local_batch, "sequence": row.sequence}
-        job |= {"framework": "torchtitan", "compile": row.compile, "dtype": "float8" if row.float8 else "bfloat16"}
+        job |= {"framework": "torchtitan", "compile": row.compile, "dtype": TORCHTITAN_DTYPES[row.float8]}
         machine = {"gpu": torchtitan_gpu(), "inter_node_bandwidth": 50}
         figures = planned(f"llama3-{row.model}", row.step_s * 1000, **layout, **job, **machine)
         figures["reserved_error"] = figures["reserved_gib"] / row.reserved_gib - 1
@@ -201,6 +221,7 @@ def speed() -> None:
 def main() -> None:
     parts = {
         "megatron-b200": megatron_b200,
+        "megatron-bridge": megatron_bridge,
         "torchtitan": torchtitan,
         "mpt-fsdp": mpt_fsdp,
         "nanotron": nanotron,

@@ -28,8 +28,10 @@ from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.hardware.topology import names_a_file
 from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Notes
-from chakra_tools.planning.architecture import MOST_LAYERS, architecture_named, config_path
+from chakra_tools.planning.architecture import MOST_LAYERS
+from chakra_tools.planning.configs import architecture_named, config_path
 from chakra_tools.planning.figures import PlanFigures
+from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.layout import Training
 from chakra_tools.planning.planner import Offer, Planner
 from chakra_tools.predict.program.rank_map import MOST_RANKS
@@ -41,8 +43,9 @@ if TYPE_CHECKING:
 
 _MOST_SEQUENCES = 1 << 20  # in a batch
 _MOST_OFFERS = 256
+_MOST_MTP_LAYERS = 16
 _LONGEST_SEQUENCE = 1 << 24
-_RECOMPUTE = "none", "selective", "full"
+_RECOMPUTE = "none", "selective", "full", "offload"
 _COUNT_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 Values = int | Sequence[int] | None  # of an axis: one, several, or None for all likely ones
@@ -63,8 +66,9 @@ def plan(model: PathLike, **settings: Any) -> pd.DataFrame:
         tokens: The tokens to train on, such as "1T". They give the days and the cost.
         price: The price of a GPU-hour, or a list with one for each GPU.
         layers: The number of layers, in place of the model's own.
-        framework: "megatron", the default, or "torchtitan".
-        dtype: "bfloat16", the default, or "float8".
+        mtp_layers: The number of layers for multi-token prediction, in place of the model's own.
+        framework: "megatron", the default, "megatron-bridge" or "torchtitan".
+        dtype: "bfloat16", the default, "float8", "float8-rowwise", "float8-blockwise", "mxfp8" or "nvfp4".
         attention: "cudnn", "flash", "efficient" or "math", in place of the framework's choice.
         compile: Whether torchtitan compiles the model. By default it does.
         overlap_dp: Let Megatron overlap data parallelism's collectives with computing.
@@ -102,6 +106,7 @@ def plan_figures(
     tokens: float | str | None = None,
     price: float | Sequence[float] | None = None,
     layers: int | None = None,
+    mtp_layers: int | None = None,
     framework: str = "megatron",
     dtype: str = "bfloat16",
     attention: str | None = None,
@@ -130,10 +135,12 @@ def plan_figures(
         _require_count("ranks", count, MOST_RANKS)
     _require_count("batch", batch, _MOST_SEQUENCES)
     _require_count("sequence", sequence, _LONGEST_SEQUENCE)
-    require(framework in ("megatron", "torchtitan"), "framework", framework, "megatron or torchtitan")
-    require(dtype in ("bfloat16", "float8"), "dtype", dtype, "bfloat16 or float8")
+    require(isinstance(framework, str) and framework in FRAMEWORKS, "framework", framework, " or ".join(FRAMEWORKS))
+    runner = FRAMEWORKS[framework]
+    dtypes = "bfloat16", *runner.functions.recipes
+    require(dtype in dtypes, "dtype", dtype, f"one of {', '.join(dtypes)} in {framework}")
     require(attention is None or attention in BACKENDS, "attention", attention, f"one of {', '.join(BACKENDS)}")
-    is_compiled = _is_compiled(framework, compile, needs_it=dtype == "float8" or overlap_tp)
+    is_compiled = _is_compiled(framework, compile, needs_it=dtype != "bfloat16" or overlap_tp)
     given = _axes(tp=tp, pp=pp, virtual_stages=virtual_stages, cp=cp, ep=ep, microbatch=microbatch, recompute=recompute)
     gpus = _listed(gpu)
     networks = _networks(cluster, network)
@@ -148,9 +155,18 @@ def plan_figures(
     if network_price is not None and price is None:
         notes.say("warning", "no_gpu_price", "the costs are of the network alone; --price adds the GPUs")
     architecture = architecture_named(model, int(sequence), notes)
+    if mtp_layers is not None:
+        is_count = isinstance(mtp_layers, Integral) and 0 <= mtp_layers <= (
+            _MOST_MTP_LAYERS if runner.trains_mtp else 0
+        )
+        require(is_count, "mtp_layers", mtp_layers, f"up to {_MOST_MTP_LAYERS}, and 0 in torchtitan")
+        architecture = replace(architecture, mtp_layers=int(mtp_layers), keeps_mtp=True)
+    elif architecture.mtp_layers and not runner.trains_mtp:
+        notes.say("left out", "mtp_ignored", f"the layers for multi-token prediction, which {framework} does not train")
+        architecture = replace(architecture, mtp_layers=0)
     if layers is not None:
         _require_count("layers", layers, MOST_LAYERS)
-        architecture = replace(architecture, layers=int(layers))
+        architecture = architecture.with_layers(int(layers), notes)
     training = Training(
         model=architecture,
         ranks=offers[0].ranks,
@@ -160,8 +176,8 @@ def plan_figures(
         dtype=dtype,
         attention=attention or "",
         is_compiled=is_compiled,
-        overlaps_dp=overlap_dp or framework == "torchtitan",
-        overlaps_tp=overlap_tp,
+        overlaps_dp=overlap_dp or runner.overlaps_dp,
+        overlaps_tp=overlap_tp or (runner.overlaps_tp and dtype != "nvfp4"),  # which cannot yet
     )
 
     inputs = [config_path(model) or model, *gpus, *(file for tried in networks.values() for file in tried.files)]
@@ -193,7 +209,7 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _is_compiled(framework: str, asked: bool | None, needs_it: bool) -> bool:
-    if framework == "megatron":
+    if framework != "torchtitan":
         require(not asked, "compile", asked, "left out for megatron, which runs Transformer Engine's fused kernels")
         return False
     if asked is not None and not asked and needs_it:

@@ -156,12 +156,18 @@ def plan_lines(plan: PlanFigures, output: str | None, page: str | None) -> Itera
     yield from map(str, plan.notes)
     if plan.layouts[0].fits:
         yield f"\nStart the fastest in {plan.framework} with:\n  {shlex.join(plan.layouts[0].flags)}"
+        if variables := _variables(plan.layouts[0]):
+            yield f"It needs {variables} in its environment."
     if page is not None:
         yield f"\nWrote the page to {page}"
     if output is not None:
         yield f"\nWrote the graphs of {described(plan.layouts[0])} to {output}"
     if plan.astra_sim_command:
         yield f"Run it in ASTRA-sim with:\n  {plan.astra_sim_command}"
+
+
+def _variables(layout: LayoutFigures) -> str:
+    return " ".join(f"{name}={value}" for name, value in layout.environment.items())
 
 
 def write_plan_page(plan: PlanFigures, path: PathLike) -> None:
@@ -175,6 +181,7 @@ def write_plan_page(plan: PlanFigures, path: PathLike) -> None:
         heading=heading(plan),
         verdicts=[*verdicts(plan), coverage(plan)],
         flags=shlex.join(plan.layouts[0].flags),
+        variables=_variables(plan.layouts[0]),
         plot=plot,
         costs=_cost_plot([layouts[0] for layouts in by_gpu.values() if layouts[0].fits]),
         bars={gpu: list(map(_bar, layouts[:_MOST_BARS])) for gpu, layouts in by_gpu.items()},

@@ -75,8 +75,21 @@ def _separated(text: str) -> list[float]:
 @click.option("--tokens", metavar="N", help="Tokens to train on, as in 1T; for days and cost.")
 @click.option("--price", type=_separated, metavar="X,...", help="Of a GPU-hour, for each GPU named.")
 @click.option("--layers", type=POSITIVE, metavar="N", help="Cut the model to N layers.")
-@click.option("--framework", type=click.Choice(["megatron", "torchtitan"]), default="megatron", show_default=True)
-@click.option("--dtype", type=click.Choice(["bfloat16", "float8"]), default="bfloat16", show_default=True)
+@click.option(
+    "--mtp-layers", type=click.IntRange(min=0), metavar="N", help="For multi-token prediction.  [default: the config's]"
+)
+@click.option(
+    "--framework",
+    type=click.Choice(["megatron", "megatron-bridge", "torchtitan"]),
+    default="megatron",
+    show_default=True,
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float8", "float8-rowwise", "float8-blockwise", "mxfp8", "nvfp4"]),
+    default="bfloat16",
+    show_default=True,
+)
 @attention_option
 @click.option("--compile/--no-compile", default=None, help="For torchtitan.  [default: compile]")
 @click.option("--overlap-dp", is_flag=True, help="Let Megatron reduce and gather beside computing, as FSDP does.")
@@ -87,7 +100,7 @@ def _separated(text: str) -> list[float]:
 @click.option("--cp", type=list_of(int), metavar="N,...", help="Context parallelism.")
 @click.option("--ep", type=list_of(int), metavar="N,...", help="Expert parallelism.")
 @click.option("--microbatch", type=list_of(int), metavar="N,...", help="Sequences in a microbatch.")
-@click.option("--recompute", type=list_of(str), metavar="HOW,...", help="Among none, selective and full.")
+@click.option("--recompute", type=list_of(str), metavar="HOW,...", help="Among none, selective, full and offload.")
 @cluster_options(as_lists=True)
 @click.option("--network-price", type=_separated, metavar="X,...", help="What each network adds to a GPU-hour.")
 @click.option("--replay-all", is_flag=True, help="Also time the layouts that are too large or too slow to win.")

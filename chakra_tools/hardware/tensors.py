@@ -19,11 +19,13 @@ TRACED_TYPES = {
     "float8": "c10::Float8_e4m3fn",
     "float8_e4m3fn": "c10::Float8_e4m3fn",
     "float8_e5m2": "c10::Float8_e5m2",
+    "float4_e2m1fn_x2": "c10::Float4_e2m1fn_x2",
     "int64": "long int",
     "int32": "int",
     "uint8": "unsigned char",
     "bool": "bool",
 }
+PACKED_FLOAT4 = "float4_e2m1fn_x2"
 _ITEM_SIZES = {
     1: "bool|byte|char|signed char|unsigned char|float8(_.*)?|float4_.*|q?u?int8|"
     "quint[24]x[24]|bits[124]x[248]|u?int[1-7]|dummy_u?int1_7_t<\\d>",

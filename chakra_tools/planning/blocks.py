@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from chakra_tools.hardware.op_spec import op_spec
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.planning import groups
-from chakra_tools.planning.architecture import Experts, LatentAttention
+from chakra_tools.planning.architecture import Architecture, Experts, LatentAttention, LinearAttention
 from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.functions import Functions
 from chakra_tools.planning.layout import Layout, Training
@@ -18,6 +18,19 @@ EMBEDDING = "embedding"
 DENSE_LAYER = "layer"
 EXPERT_LAYER = "expert layer"
 HEAD = "head"
+MTP_INPUT = "mtp input"  # multi-token prediction has these two around each of its layers
+MTP_HEAD = "mtp head"
+
+
+def kind_of_layer(model: Architecture, layer: int) -> str:
+    """Return the name of the layer's block, such as "expert layer" or "sliding layer"."""
+    mixer = model.mixer_of(layer)
+    kind = EXPERT_LAYER if model.has_experts(layer) else DENSE_LAYER
+    return kind if mixer == "full" else f"{mixer} {kind}"
+
+
+def is_layer(kind: str) -> bool:
+    return kind.endswith(DENSE_LAYER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +55,12 @@ def build_block(kind: str, training: Training, layout: Layout) -> Block:
     functions = FRAMEWORKS[training.framework].functions(training, layout)
     if kind == EMBEDDING:
         _embedding(functions)
-    elif kind == HEAD:
-        _head(functions)
+    elif kind in (HEAD, MTP_HEAD):
+        _head(functions, has_own_weights=kind == HEAD)
+    elif kind == MTP_INPUT:
+        _mtp_input(functions)
     else:
-        _layer(functions, training.model.experts if kind == EXPERT_LAYER else None)
+        _layer(functions, training.model.experts if kind.endswith(EXPERT_LAYER) else None, mixer=kind.split()[0])
 
     parts = functions.all
     forward = tuple(operator for part in parts for operator in part.forward)
@@ -55,14 +70,17 @@ def build_block(kind: str, training: Training, layout: Layout) -> Block:
     recomputed: tuple[Operation, ...] = ()
     saved = all_saved
     made_again = 0
-    if kind in (DENSE_LAYER, EXPERT_LAYER) and layout.recompute == "full":
+    if is_layer(kind) and layout.recompute == "full":
         recomputed = tuple(operator for part in needed for operator in part.forward)
         saved = layer_input
         made_again = all_saved - layer_input
-    elif kind in (DENSE_LAYER, EXPERT_LAYER) and layout.recompute == "selective":
+    elif is_layer(kind) and layout.recompute == "selective":
         recomputed = tuple(operator for part in needed for operator in part.recomputed)
         saved = sum(part.kept for part in needed) + (layer_input if functions.keeps_layer_input else 0)
         made_again = sum(max(0, part.saved - part.kept) for part in parts)
+    elif is_layer(kind) and layout.recompute == "offload":
+        saved = all_saved // 2  # every other layer's go to the host, beside the computing
+        made_again = 2 * all_saved  # one that is being fetched back, and one in use
     return Block(
         kind=kind,
         forward=forward,
@@ -96,41 +114,99 @@ def _embedding(functions: Functions) -> None:
     functions.add(forward, backward, scratch=table.bytes + x.bytes)
 
 
-def _layer(functions: Functions, experts: Experts | None) -> None:
+def _mtp_input(functions: Functions) -> None:
+    """Join the hidden states with the next tokens' embeddings. A pipeline's last stage has its own copy of those."""
+    model = functions.training.model
+    _embedding(functions)
+    if functions.layout.pp == 1:
+        functions.parameters = 0
+    else:
+        functions.parameters //= model.mtp_layers  # all of these layers share it
+    x = Tensor((functions.own_tokens, model.width))
+    functions.norm(x)
+    functions.norm(x)
+    functions.rearrange(Tensor((functions.own_tokens, 2 * model.width)), also_forward=True)
+    functions.linear(2 * model.width, model.width, "column")
+
+
+def _layer(functions: Functions, experts: Experts | None, mixer: str) -> None:
     model = functions.training.model
     x = Tensor((functions.own_tokens, model.width))
     functions.norm(x)
-    if model.latent:
-        _latent_projections(functions, model.latent)
+    if mixer == "linear" and model.linear:
+        _gated_delta_net(functions, model.linear)
     else:
-        _projections(functions)
-    functions.attention()
-    functions.linear(model.heads * model.value_size, model.width, "row")
+        _attention(functions, mixer)
+    if model.norms_per_layer == 4:
+        functions.norm(x)
     functions.residual(x)
 
-    functions.norm(x)
+    if model.norms_per_layer > 1:
+        functions.norm(x)
     if experts:
         _mixture_of_experts(functions, x, experts)
     else:
         _mlp(functions, model.hidden)
+    if model.norms_per_layer == 4:
+        functions.norm(x)
+        functions.end_recomputation()
     functions.residual(x)
+
+
+def _attention(functions: Functions, mixer: str) -> None:
+    training = functions.training
+    model = training.model
+    heads = model.heads // functions.layout.tp
+    if model.latent:
+        _latent_projections(functions, model.latent)
+    else:
+        _projections(functions)
+    window = model.window
+    whole_chunks, rest = divmod(training.sequence, window or 1)
+    scores = {
+        "sliding": window * (training.sequence - window / 2),
+        "chunked": (whole_chunks * window**2 + rest**2) / 2,
+    }
+    functions.attention(round(scores[mixer] / training.sequence) if mixer in scores else None)
+    functions.parameters += heads * model.has("sinks")
+    if model.gates_attention:
+        functions.gate(Tensor((functions.tokens, heads * model.value_size)))
+    functions.linear(model.heads * model.value_size, model.width, "row", has_bias=model.has("output"))
 
 
 def _projections(functions: Functions) -> None:
     training = functions.training
     model = training.model
     tp = functions.layout.tp
-    width = (model.heads + 2 * model.kv_heads) * model.head_size
-    functions.linear(model.width, width, "column")
-    if model.has_qkv_bias and not model.is_gpt2:  # each of GPT-2's linear layers brings its own
+    query_heads = model.heads * (2 if model.gates_attention else 1)
+    width = (query_heads + model.kv_heads) * model.head_size + model.kv_heads * model.value_size
+    functions.linear(model.width, width, "column", has_bias=model.is_gpt2)
+    if model.has_qkv_bias and not model.is_gpt2:  # its gradient comes with the weight's
         functions.parameters += width // tp
     functions.rearrange(Tensor((functions.tokens, width // tp)), also_forward=functions.is_eager and not model.is_gpt2)
     for heads in (model.heads, model.kv_heads):
         by_head = Tensor((functions.tokens, heads // tp, model.head_size))
-        if model.normalises_heads:
+        if model.normalises_all_heads_at_once:
+            functions.norm(Tensor((functions.tokens, heads // tp * model.head_size)))
+        elif model.normalises_heads:
             functions.norm(by_head)
         if not model.is_gpt2:
             functions.rotate(by_head)
+
+
+def _gated_delta_net(functions: Functions, linear: LinearAttention) -> None:
+    width = functions.training.model.width
+    tp = functions.layout.tp
+    keys = linear.key_heads * linear.key_size
+    values = linear.value_heads * linear.value_size
+    # The queries, keys and values, the output's gate, and each head's rates of decay and of writing.
+    functions.linear(width, 2 * keys + 2 * values + 2 * linear.value_heads, "column")
+    functions.convolution(Tensor((functions.tokens, (2 * keys + values) // tp)), linear.convolution)
+    functions.parameters += 2 * linear.value_heads // tp
+    functions.delta_rule(linear.value_heads // tp, linear.key_size, linear.value_size)
+    functions.norm(Tensor((functions.tokens, linear.value_heads // tp, linear.value_size)))
+    functions.gate(Tensor((functions.tokens, values // tp)))
+    functions.linear(values, width, "row")
 
 
 def _latent_projections(functions: Functions, latent: LatentAttention) -> None:
@@ -158,16 +234,17 @@ def _latent_projections(functions: Functions, latent: LatentAttention) -> None:
 
 def _mlp(functions: Functions, hidden: int) -> None:
     model = functions.training.model
-    if model.is_gpt2:
-        functions.linear(model.width, hidden, "column")
+    has_bias = model.has("mlp")
+    if not model.is_gated:
+        functions.linear(model.width, hidden, "column", has_bias=has_bias)
     elif functions.fuses_gate:
-        functions.linear(model.width, 2 * hidden, "column")
+        functions.linear(model.width, 2 * hidden, "column", has_bias=has_bias)
     else:
-        functions.linear(model.width, hidden, "column")
-        functions.linear(model.width, hidden, "column", shares_input=True)
+        functions.linear(model.width, hidden, "column", has_bias=has_bias)
+        functions.linear(model.width, hidden, "column", shares_input=True, has_bias=has_bias)
     functions.activation(Tensor((functions.tokens, hidden // functions.layout.tp)))
     functions.end_recomputation()
-    functions.linear(hidden, model.width, "row")
+    functions.linear(hidden, model.width, "row", has_bias=has_bias)
 
 
 def _mixture_of_experts(functions: Functions, x: Tensor, experts: Experts) -> None:
@@ -184,12 +261,15 @@ def _mixture_of_experts(functions: Functions, x: Tensor, experts: Experts) -> No
     functions.activation(hidden)
     functions.grouped_linear(hidden, width, own_experts)
     functions.combine(routed, x)
+    model = functions.training.model
+    functions.parameters += experts.total * model.has("router") + width * model.has("shared_gate")
+    functions.expert_parameters += own_experts * (2 * experts.hidden + width) * model.has("experts")
     if experts.shared_hidden:
         _mlp(functions, experts.shared_hidden)
         functions.residual(x)
 
 
-def _head(functions: Functions) -> None:
+def _head(functions: Functions, has_own_weights: bool) -> None:
     training = functions.training
     layout = functions.layout
     model = training.model
@@ -197,8 +277,9 @@ def _head(functions: Functions) -> None:
     weight = Tensor((model.width, logits.shape[1]))
     functions.norm(Tensor((functions.own_tokens, model.width)))
     functions.linear(model.width, logits.shape[1] * layout.tp, "column", dtype="bfloat16")
-    if model.is_tied and layout.pp == 1:
+    if (model.is_tied and layout.pp == 1) or not has_own_weights:
         functions.parameters -= weight.elements
+    functions.parameters += logits.shape[1] * (model.has("head") and has_own_weights)
 
     per_token = Tensor((functions.tokens,), "float32")
     across_vocabulary = 2 * functions.collective("all_reduce", per_token, groups.TENSOR)  # the maximum, and the sum

@@ -44,6 +44,7 @@ class LayoutFigures:
     limited_by: str  # the largest part but for compute
     is_tied_with_best: bool  # among the layouts that fit its GPU, ranks and network
     flags: list[str]
+    environment: dict[str, str]  # the variables that it needs
     ranks: int
     network: str  # the settings in which it differs from the other networks that were tried, if any were
     price: float | None  # of a GPU-hour, with its share of the network
@@ -111,6 +112,7 @@ def figures_of(
         limited_by=largest if overheads[largest] > 0.01 * time.step_us else "compute",
         is_tied_with_best=False,
         flags=model.framework.launch_flags(training, model.layout),
+        environment=model.framework.environment(training, model.layout),
         ranks=training.ranks,
         network=network,
         price=price,

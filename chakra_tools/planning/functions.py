@@ -7,14 +7,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from chakra_tools.hardware.op_spec import OpSpec, op_spec
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.planning import groups
 from chakra_tools.planning.layout import Layout, Training
-from chakra_tools.planning.operators import Collective, Operation, fused_attention, grouped_matmul, matmul
+from chakra_tools.planning.operators import Collective, Operation, fused_attention, grouped_matmul, matmul, stored_bytes
 from chakra_tools.predict.program.float8 import Float8Recipe
+
+_DELTA_CHUNK = 64
 
 
 class Function(NamedTuple):
@@ -33,7 +35,7 @@ class Functions(ABC):
     """Collects the functions of one block, for one microbatch on one rank."""
 
     fused_prefix: str  # of the names of its fused kernels
-    float8: Float8Recipe
+    recipes: ClassVar[dict[str, Float8Recipe]]  # by the job's dtype
     vocabulary_multiple: int  # to which each rank's part is padded
     score_dtype: str  # of a router's scores, and of those of unfused attention
     fuses_mask: bool  # with unfused attention's softmax
@@ -51,6 +53,10 @@ class Functions(ABC):
         self.tokens = layout.microbatch * training.sequence // layout.cp
         self.own_tokens = self.tokens // layout.tp  # between a layer's matmuls, by sequence parallelism
         self.is_eager = self.runs_eagerly(training)
+
+    @property
+    def recipe(self) -> Float8Recipe:
+        return self.recipes.get(self.training.dtype) or self.recipes["float8"]
 
     @classmethod
     def runs_eagerly(cls, training: Training) -> bool:
@@ -91,6 +97,9 @@ class Functions(ABC):
     def _after_attention(self, output: Tensor, saved: int) -> None:
         """Decide what selective recomputation does with the attention that was just added."""
 
+    def _after_cheap_function(self) -> None:  # noqa: B027
+        """Decide what selective recomputation does with the norm or the activation that was just added."""
+
     def end_recomputation(self) -> None:
         """Mark the last function so far whose result backward needs. The compiler recomputes none after it."""
         self.needed_by_backward = len(self.all)
@@ -103,8 +112,9 @@ class Functions(ABC):
         return [Collective(kind, tensor, purpose, overlaps)] if groups.size_of(self.layout, purpose) > 1 else []
 
     def norm(self, x: Tensor) -> None:
-        is_layer_norm = self.training.model.is_gpt2
-        self.parameters += x.shape[-1] * (2 if is_layer_norm else 1)
+        kind = self.training.model.kind_of_norm
+        is_layer_norm = kind != "rms"
+        self.parameters += x.shape[-1] * {"layer": 2, "layer_without_weights": 0}.get(kind, 1)
         if self.is_eager:
             name = "aten::native_layer_norm" if is_layer_norm else "aten::_fused_rms_norm"
             forward = op_spec(name, [x], [x])
@@ -114,6 +124,7 @@ class Functions(ABC):
             forward = self.fused(name, [x], [x])
             backward = self.fused(f"{name}_backward", [x, x], [x])
         self.add([forward], [backward], saved=x.bytes, scratch=2 * x.bytes)
+        self._after_cheap_function()
 
     def residual(self, x: Tensor) -> None:
         """Add a branch's result to the stream. Backward adds the two gradients of the branch's input."""
@@ -127,13 +138,21 @@ class Functions(ABC):
             forward = [op_spec("aten::native_dropout", [x], [x, mask]), addition]
         self.add(forward, [op_spec("aten::native_dropout_backward", [x, mask], [x]), addition], saved=mask.bytes)
 
-    def linear(self, inputs: int, outputs: int, split: str | None, shares_input: bool = False, dtype: str = "") -> None:
+    def linear(
+        self,
+        inputs: int,
+        outputs: int,
+        split: str | None,
+        shares_input: bool = False,
+        dtype: str = "",
+        has_bias: bool = False,
+    ) -> None:
         """Add a linear map. `split` is how tensor parallelism cuts the weight: by "column", by "row", or not at all."""
         tp = self.layout.tp
         tokens = self.tokens if split else self.own_tokens
         x = Tensor((tokens, inputs // tp if split == "row" else inputs))
         y = Tensor((tokens, -(-outputs // tp) if split == "column" else outputs))
-        dtype = dtype or self.training.dtype
+        dtype = dtype or self.training.operand_dtype
         weight = Tensor((x.shape[1], y.shape[1]), dtype)
         self.parameters += weight.elements
 
@@ -143,13 +162,13 @@ class Functions(ABC):
         before = [] if shares_input else self._to_float8(x, dtype)
         before += self._weight_to_float8(weight)
         before_backward = self._to_float8(y, dtype)
-        if self.training.model.is_gpt2 and split and outputs < self.training.model.vocabulary:
+        if has_bias:
             bias = Tensor(y.shape[1:])
             self.parameters += bias.elements
             before_backward.append(op_spec("aten::sum", [y], [bias]))
 
         overlaps = self.training.overlaps_tp
-        saved = 0 if shares_input else x.to(dtype).bytes
+        saved = 0 if shares_input else stored_bytes(x.to(dtype))
         scatter: list[Operation] = []
         if split == "column" and not shares_input:
             forward = [*before, *self._gathered(x), product]
@@ -184,15 +203,15 @@ class Functions(ABC):
 
     def _to_float8(self, tensor: Tensor, dtype: str) -> list[Operation]:
         """Return what casts a tensor in both of its layouts, if that is the type."""
-        return [*self.float8.casts(tensor)] if dtype == "float8" else []
+        return [] if dtype == "bfloat16" else [*self.recipe.casts(tensor)]
 
     def _weight_to_float8(self, weight: Tensor) -> list[Operation]:
         """Return what casts a weight before each use."""
-        return [] if self.float8.keeps_weights else self._to_float8(weight.to("bfloat16"), weight.dtype)
+        return [] if self.recipe.keeps_weights else self._to_float8(weight.to("bfloat16"), weight.dtype)
 
     def activation(self, hidden: Tensor) -> None:
         h = hidden
-        if self.training.model.is_gpt2:
+        if not self.training.model.is_gated:
             forward = [op_spec("aten::gelu", [h], [h])]
             backward = [op_spec("aten::gelu_backward", [h, h], [h])]
             self.add(forward, backward, saved=h.bytes, scratch=2 * h.bytes)
@@ -205,6 +224,36 @@ class Functions(ABC):
             fused_forward = self.fused("swiglu", [h, h], [h])
             fused_backward = self.fused("swiglu_backward", [h, h, h], [h, h])
             self.add([fused_forward], [fused_backward], saved=2 * h.bytes, scratch=3 * h.bytes)
+        self._after_cheap_function()
+
+    def gate(self, x: Tensor) -> None:
+        """Multiply by a function of another tensor of the same size."""
+        self.add(
+            [self.fused("gate", [x, x], [x])],
+            [self.fused("gate_backward", [x, x, x], [x, x])],
+            2 * x.bytes,
+            3 * x.bytes,
+        )
+
+    def convolution(self, x: Tensor, width: int) -> None:
+        """Mix each channel over the last few tokens."""
+        self.parameters += x.shape[-1] * width
+        self.add(
+            [self.fused("mix_tokens", [x], [x])], [self.fused("mix_tokens_backward", [x, x], [x])], x.bytes, 2 * x.bytes
+        )
+
+    def delta_rule(self, heads: int, key_size: int, value_size: int) -> None:
+        """Add the gated delta rule in chunks of 64 tokens (Yang et al., arXiv 2412.06464), as batched matmuls.
+
+        Backward makes the chunks' states again, and has two products for each of forward's.
+        """
+        chunks = heads * max(1, self.tokens // _DELTA_CHUNK)
+        keys, values, square = (Tensor((chunks, _DELTA_CHUNK, size)) for size in (key_size, value_size, _DELTA_CHUNK))
+        state = Tensor((chunks, key_size, value_size))
+        to_states = [matmul(square, keys), matmul(square, values), matmul(keys.transposed(), values)]
+        forward = [matmul(keys, keys.transposed()), *to_states, matmul(keys, state), matmul(square, values)]
+        saved = 2 * keys.bytes + values.bytes + square.bytes
+        self.add(forward, [*to_states, *forward, *forward], saved, scratch=2 * state.bytes + saved)
 
     def rotate(self, x: Tensor) -> None:
         if not self.is_eager:
@@ -223,7 +272,8 @@ class Functions(ABC):
         copy = op_spec("aten::cat", [x], [x])
         self.add([copy] if also_forward else [], [copy], scratch=x.bytes)
 
-    def attention(self) -> None:
+    def attention(self, keys_in_window: int | None = None) -> None:
+        """Add causal attention. With a window, a query meets that many keys on average."""
         model = self.training.model
         layout = self.layout
         sequence = self.training.sequence
@@ -258,6 +308,9 @@ class Functions(ABC):
         if self.training.attention == "math":
             self._unfused_attention(query, key, value, saved)
         else:
+            if keys_in_window:  # the kernel skips the rest, so it works as on so many keys with no mask
+                key, value = (Tensor((*tensor.shape[:2], keys_in_window, tensor.shape[3])) for tensor in (key, value))
+                is_causal = False
             forward, backward = fused_attention(self.training.attention, query, key, value, is_causal)
             self.add([forward], [backward], saved, scratch=2 * saved)
         self._after_attention(output, saved)
@@ -323,7 +376,7 @@ class Functions(ABC):
             self._after_all_to_all(routed, sort)
 
     def grouped_linear(self, x: Tensor, outputs: int, experts: int, shares_input: bool = False) -> None:
-        dtype = self.training.dtype
+        dtype = self.training.operand_dtype
         weight = Tensor((experts, x.shape[1], outputs), dtype)
         y = Tensor((x.shape[0], outputs))
         gradient = weight.to("float32" if self.accumulates_gradients else "bfloat16")
@@ -334,7 +387,7 @@ class Functions(ABC):
             grouped_matmul(y.to(dtype), weight.transposed(), x),
             grouped_matmul(x.to(dtype).transposed(), y.to(dtype), gradient),
         ]
-        saved = 0 if shares_input else x.to(dtype).bytes
+        saved = 0 if shares_input else stored_bytes(x.to(dtype))
         self.add([*casts, grouped_matmul(x.to(dtype), weight, y)], backward, saved, scratch=x.bytes + y.bytes)
 
     def combine(self, routed: Tensor, x: Tensor) -> None:

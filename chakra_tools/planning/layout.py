@@ -10,6 +10,15 @@ import msgspec
 from chakra_tools.planning.architecture import Architecture
 
 _Positive = Annotated[int, msgspec.Meta(gt=0)]  # checked when a written plan's settings are read
+# What the layers' matmuls multiply in, for each dtype of a job.
+OPERAND_DTYPES = {
+    "bfloat16": "bfloat16",
+    "float8": "float8",
+    "float8-rowwise": "float8",
+    "float8-blockwise": "float8",
+    "mxfp8": "float8",
+    "nvfp4": "float4",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,12 @@ class Training:
     is_compiled: bool
     overlaps_dp: bool
     overlaps_tp: bool
+    gpus_per_node: _Positive = 8
+    has_fast_host_link: bool = False  # such as Grace's, over which activations can go to the host and back unseen
+
+    @property
+    def operand_dtype(self) -> str:
+        return OPERAND_DTYPES[self.dtype]
 
 
 class Layout(NamedTuple):

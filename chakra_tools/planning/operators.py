@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from chakra_tools.hardware.attention import SCHEMAS
 from chakra_tools.hardware.op_spec import OpSpec, op_spec
-from chakra_tools.hardware.tensors import Tensor
+from chakra_tools.hardware.tensors import PACKED_FLOAT4, Tensor
+
+_SCALED = "float8", "float4"
 
 
 class Collective(NamedTuple):
@@ -21,19 +23,36 @@ class Collective(NamedTuple):
 Operation = OpSpec | Collective
 
 
+def stored_bytes(tensor: Tensor) -> int:
+    return tensor.elements // 2 if tensor.dtype == "float4" else tensor.bytes
+
+
+def _packed(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the operands as PyTorch holds them. An element of float4 has two values of the inner dimension."""
+    if left.dtype != "float4":
+        return left, right
+    inner = -(-left.shape[-1] // 2)
+    return Tensor((*left.shape[:-1], inner), PACKED_FLOAT4), Tensor(
+        (*right.shape[:-2], inner, right.shape[-1]), PACKED_FLOAT4
+    )
+
+
 def matmul(left: Tensor, right: Tensor, accumulates: bool = False) -> OpSpec:
     """Return the kernel of a product. With `accumulates`, it is added to a float32 tensor."""
     shape = (*left.shape[:-1], right.shape[-1])
+    is_scaled = left.dtype in _SCALED
+    left, right = _packed(left, right)
     if accumulates:
         total = Tensor(shape, "float32")
         return op_spec("aten::addmm_", (total, left, right), (total,))
-    if left.dtype == "float8":
+    if is_scaled:
         return op_spec("aten::_scaled_mm", (left, right), (Tensor(shape),))
     return op_spec("aten::bmm" if len(shape) == 3 else "aten::mm", (left, right), (Tensor(shape, left.dtype),))
 
 
 def grouped_matmul(left: Tensor, right: Tensor, result: Tensor) -> OpSpec:
-    name = "aten::_scaled_grouped_mm" if left.dtype == "float8" else "aten::_grouped_mm"
+    name = "aten::_scaled_grouped_mm" if left.dtype in _SCALED else "aten::_grouped_mm"
+    left, right = _packed(left, right)
     is_added_to = result.dtype == "float32"
     return op_spec(name, (left, right, result) if is_added_to else (left, right), (result,))
 

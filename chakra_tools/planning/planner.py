@@ -23,6 +23,8 @@ from chakra_tools.predict.program.rank_map import MOST_RANKS
 from chakra_tools.predict.program.timer import Timer
 from chakra_tools.text import plain_text, size
 
+_FAST_HOST_LINK = 200  # GB/s
+
 
 class Offer(NamedTuple):
     """A cluster that could be had."""
@@ -57,9 +59,10 @@ class Planner:
         searches: list[Search] = []
         would_fit = {}
         for offer in offers:
-            sized = replace(trainings[offer.gpu.label], ranks=offer.ranks)
+            timer = Timer(offer.gpu, offer.cluster, None)
+            sized = replace(trainings[offer.gpu.label], ranks=offer.ranks, gpus_per_node=timer.network.gpus_per_node)
             try:
-                found = search(sized, Timer(offer.gpu, offer.cluster, None), given, replays_all, notes)
+                found = search(sized, timer, given, replays_all, notes)
             except NoLayoutError as error:
                 if not has_sizes or (offer is offers[-1] and not searches):
                     raise
@@ -110,10 +113,13 @@ class Planner:
 
 
 def _on_gpu(training: Training, gpu: Gpu) -> Training:
-    for dtype in dict.fromkeys(["bfloat16", training.dtype]):
+    for dtype in dict.fromkeys(["bfloat16", training.operand_dtype]):
         if dtype not in gpu.tflops:
             raise ChakraError(f"{gpu.name} cannot multiply {dtype} matrices.", f"It has {', '.join(gpu.tflops)}.")
-    return replace(training, attention=training.attention or FRAMEWORKS[training.framework].default_attention(gpu))
+    if training.dtype == "mxfp8" and "float4" not in gpu.tflops:  # the same tensor cores scale by the block
+        raise ChakraError(f"{gpu.name} cannot multiply mxfp8 matrices.", "Try --dtype float8-blockwise.")
+    attention = training.attention or FRAMEWORKS[training.framework].default_attention(gpu)
+    return replace(training, attention=attention, has_fast_host_link=gpu.host_link >= _FAST_HOST_LINK)
 
 
 def _mark_ties(layouts: list[LayoutFigures]) -> None:
@@ -125,13 +131,19 @@ def _mark_ties(layouts: list[LayoutFigures]) -> None:
 
 def _parameters(training: Training) -> int:
     alone = Layout(tp=1, pp=1, virtual_stages=1, cp=1, ep=1, microbatch=1, recompute="none", dp=1, microbatches=1)
-    unpadded = replace(training, framework="torchtitan", attention="flash")
+    model = replace(training.model, mtp_layers=0)  # as models are usually counted
+    unpadded = replace(training, model=model, framework="torchtitan", attention="flash", dtype="bfloat16")
     return ShardedModel(unpadded, alone).parameters_of(0).total
 
 
 def _note_assumptions(trainings: list[Training], offers: Sequence[Offer], notes: Notes) -> None:
     if trainings[0].model.experts:
         notes.say("guessed", "routing_balanced", "every expert gets as many tokens; uneven routing makes a step longer")
+    if trainings[0].model.mtp_layers:
+        text = "layers for multi-token prediction are trained too, and are not among the parameters; see --mtp-layers"
+        notes.count("inferred", "mtp_layers", text, trainings[0].model.mtp_layers)
+    if trainings[0].model.linear:
+        notes.say("guessed", "linear_attention", "we have no table of the delta rule's kernels, and time it as matmuls")
     for offer in offers:
         if not offer.gpu.curves:
             notes.say("guessed", "gpu_unmeasured", f"{offer.gpu.name}'s rates, since we have no tables of its kernels")

@@ -16,7 +16,7 @@ from chakra_tools.notes import Notes
 from chakra_tools.planning.architecture import MOST_LAYERS
 from chakra_tools.planning.costs import CostModel
 from chakra_tools.planning.frameworks import FRAMEWORKS
-from chakra_tools.planning.layout import AXES, Layout, Training
+from chakra_tools.planning.layout import AXES, OPERAND_DTYPES, Layout, Training
 from chakra_tools.planning.sharded_model import ShardedModel
 from chakra_tools.planning.stage_program import predict_layout
 from chakra_tools.planning.valid_layouts import layouts_of
@@ -85,9 +85,7 @@ def _settings_of(job: Job) -> _Settings:
     except msgspec.DecodeError as error:
         raise ChakraError(f"The settings that this plan recorded do not parse ({error}).", advice) from error
     training = settings.training
-    is_known = (
-        training.framework in FRAMEWORKS and training.attention in BACKENDS and training.dtype in ("bfloat16", "float8")
-    )
+    is_known = training.framework in FRAMEWORKS and training.attention in BACKENDS and training.dtype in OPERAND_DTYPES
     if not is_known or info.machine.gpu is None or training.ranks != info.world_size:
         raise ChakraError("The settings that this plan recorded are not those of its graphs.", advice)
     return settings
@@ -109,7 +107,7 @@ def _edited(training: Training, layout: Layout, edits: ModelEdits, notes: Notes)
     if edits.dtype == "float8" and FRAMEWORKS[training.framework].functions.runs_eagerly(training):
         cause = f"This plan is of eager {training.framework}, whose float8 is modelled only when compiled."
         raise ChakraError(cause, "Plan it with --compile.")
-    model = replace(model, layers=edits.layers or model.layers)
+    model = model.with_layers(edits.layers or model.layers, notes)
     return replace(training, model=model, dtype=edits.dtype or training.dtype)
 
 

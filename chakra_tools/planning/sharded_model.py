@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from chakra_tools.job.pipeline_schedule import most_in_flight
 from chakra_tools.planning import sharding
-from chakra_tools.planning.blocks import DENSE_LAYER, EMBEDDING, EXPERT_LAYER, HEAD, Block, build_block
+from chakra_tools.planning.blocks import (
+    EMBEDDING,
+    HEAD,
+    MTP_HEAD,
+    MTP_INPUT,
+    Block,
+    build_block,
+    is_layer,
+    kind_of_layer,
+)
 from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.sharding import Parameters
@@ -33,10 +42,12 @@ class ShardedModel:
     def __init__(self, training: Training, layout: Layout) -> None:
         self.training = training
         self.layout = layout
-        self.framework = FRAMEWORKS[training.framework]
+        self.framework = FRAMEWORKS[training.framework].for_job(training, layout)
         self._split = _split(training, _only(layout, "pp", "virtual_stages"))
-        # A block depends on the pipeline only in whether there is one.
+        # A block depends on the pipeline only in whether there is one, and whether it is interleaved.
         deciding = _only(layout, "tp", "cp", "ep", "microbatch", "recompute")._replace(pp=min(2, layout.pp))
+        if training.model.experts:
+            deciding = deciding._replace(virtual_stages=min(2, layout.virtual_stages))
         kinds = dict.fromkeys(kind for counts in self._split.counts for kind in counts)
         self.blocks = {kind: _block(kind, training, deciding) for kind in kinds}
 
@@ -88,7 +99,7 @@ class ShardedModel:
         parts = self.framework.lasting_bytes(parameters.total, owned, self.training, self.layout)
         scratch = {kind: block.scratch + self._buffer_bytes(block) for kind, block in blocks.items()}
         freed_first = blocks[HEAD].saved if HEAD in blocks else 0
-        in_layers = max((scratch[kind] for kind in blocks if kind in (DENSE_LAYER, EXPERT_LAYER)), default=0)
+        in_layers = max((scratch[kind] for kind in blocks if is_layer(kind)), default=0)
         early = saved + max(scratch.get(HEAD, 0), in_layers - freed_first)
         late = max(in_layers, scratch.get(EMBEDDING, 0))
         # What one kind of block frees is of the wrong sizes for another, and stays in the allocator's cache.
@@ -124,10 +135,13 @@ def _split(training: Training, layout: Layout) -> _Split:
     """Give each chunk its layers. Chunk c lies on stage c % pp. The first has the embedding, and the last the head."""
     counts = FRAMEWORKS[training.framework].layers_of_chunks(training.model.layers, layout.pp * layout.virtual_stages)
     modules = [
-        [(f"layers.{layer}", EXPERT_LAYER if training.model.has_experts(layer) else DENSE_LAYER) for layer in layers]
+        [(f"layers.{layer}", kind_of_layer(training.model, layer)) for layer in layers]
         for layers in starmap(range, pairwise(accumulate(counts, initial=0)))
     ]
     modules[0].insert(0, (EMBEDDING, EMBEDDING))
+    for number in range(training.model.mtp_layers):
+        kinds = MTP_INPUT, kind_of_layer(training.model, training.model.layers - 1), MTP_HEAD
+        modules[-1] += [(f"mtp.{number}", kind) for kind in kinds]
     modules[-1].append((HEAD, HEAD))
     return _Split(modules, [Counter(kind for _, kind in chunk) for chunk in modules])
 

@@ -47,23 +47,25 @@ def owned(parameters: Parameters, layout: Layout) -> int:
 
 def gather(parameters: Parameters, training: Training, layout: Layout) -> Transfer:
     """Return what gives each rank the whole weights."""
+    framework = FRAMEWORKS[training.framework]
     collectives = []
     kernels = []
     for purpose, whole, size in _shards(parameters, layout):
         if size > 1:
-            collectives.append(Collective("all_gather", whole.shard(size), purpose))
-        kernels += FRAMEWORKS[training.framework].after_gather(whole, size)
+            collectives.append(Collective("all_gather", framework.gathered(whole.shard(size), training), purpose))
+        kernels += framework.after_gather(whole, size)
     return Transfer(tuple(collectives), tuple(kernels))
 
 
 def reduce(parameters: Parameters, training: Training, layout: Layout) -> Transfer:
-    """Return what gives each rank the float32 sum of its part of the gradients."""
+    """Return what gives each rank the sum of its part of the gradients."""
+    framework = FRAMEWORKS[training.framework]
     collectives = []
     kernels = []
     for purpose, whole, size in _shards(parameters, layout):
         if size > 1:
-            collectives.append(Collective("reduce_scatter", whole.to("float32"), purpose))
-        kernels += FRAMEWORKS[training.framework].before_reduction(whole, size, layout)
+            collectives.append(Collective("reduce_scatter", whole.to(framework.reduction_dtype), purpose))
+        kernels += framework.before_reduction(whole, size, layout)
     return Transfer(tuple(collectives), tuple(kernels))
 
 

@@ -43,6 +43,11 @@ def layouts_of(
                 refusals[cause] += 1
                 continue
             for recompute in axes["recompute"]:
+                if recompute == "offload" and (pp > 1 or "offload" not in likely["recompute"]):
+                    refusals[
+                        "offloading needs megatron-bridge, no pipeline, and a link to the host such as Grace's"
+                    ] += 1
+                    continue
                 yield Layout(tp, pp, virtual_stages, cp, ep, microbatch, recompute, dp, per_replica // microbatch)
 
 
@@ -78,6 +83,8 @@ def _why_not_sharded(training: Training, tp: int, pp: int, cp: int, ep: int) -> 
         return f"tp x pp x cp must divide the {training.ranks:,} ranks"
     if model.kv_heads % tp or model.hidden % tp:
         return f"tp must divide the {model.kv_heads} key-value heads and the MLP's width of {model.hidden:,}"
+    if model.linear and (cp > 1 or model.linear.key_heads % tp):
+        return f"linear attention has no context parallelism, and tp must divide its {model.linear.key_heads} key heads"
     if training.sequence % (tp * cp) or (cp > 1 and training.sequence % (2 * cp)):
         return f"tp x cp, and twice cp, must divide the sequence of {training.sequence:,}"
     if training.batch % (training.ranks // (tp * pp * cp)):

@@ -81,7 +81,7 @@ class TestModels:
     @pytest.mark.parametrize(
         ("changes", "cause"),
         [
-            ({"model_type": "mamba"}, "its model_type is 'mamba'"),
+            ({"model_type": "mamba"}, "its model_type 'mamba' is none that we know"),
             ({"hidden_size": "wide"}, "hidden_size"),
             ({"num_attention_heads": 12}, "12 heads do not divide its width"),
             ({"num_key_value_heads": 3}, "3 key-value heads do not divide"),

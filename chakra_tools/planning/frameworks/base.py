@@ -17,6 +17,14 @@ class Framework(ABC):
     functions: type[Functions]  # writes its layers' operators
     call_ns: int  # the Python around each kernel and collective, beyond PyTorch's own
     reduces_by_chunk: bool  # a pipeline's chunk reduces its gradients after its last backward pass, and not during it
+    trains_mtp: bool  # the layers for multi-token prediction
+    overlaps_dp: bool  # whatever the user asks
+    overlaps_tp: bool = False
+    reduction_dtype: str = "float32"  # of the gradients
+
+    def for_job(self, training: Training, layout: Layout) -> Framework:
+        """Return the way in which it runs this layout, where it has several."""
+        return self
 
     # Its layouts.
 
@@ -45,6 +53,10 @@ class Framework(ABC):
     @abstractmethod
     def reshards(self, layout: Layout, is_head: bool) -> bool:
         """Tell whether a block's weights are gathered for each pass, and its gradients reduced after each."""
+
+    def gathered(self, shard: Tensor, training: Training) -> Tensor:
+        """Return a rank's part of the weights as it is sent to the others."""
+        return shard
 
     @abstractmethod
     def after_gather(self, whole: Tensor, ranks: int) -> list[OpSpec]:
@@ -81,6 +93,10 @@ class Framework(ABC):
     @abstractmethod
     def launch_flags(self, training: Training, layout: Layout) -> list[str]:
         """Return the flags that start the job in this layout."""
+
+    def environment(self, training: Training, layout: Layout) -> dict[str, str]:
+        """Return the variables that the job needs."""
+        return {}
 
     @abstractmethod
     def unflagged_settings(self, training: Training) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from chakra_tools.hardware.attention_backends import default_order
 from chakra_tools.hardware.gpu import Gpu
@@ -15,15 +16,26 @@ from chakra_tools.planning.frameworks.base import Framework
 from chakra_tools.planning.functions import Function, Functions
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.operators import Operation
-from chakra_tools.predict.program.float8 import TRANSFORMER_ENGINE
+from chakra_tools.predict.program.float8 import BLOCKWISE, NVFP4, TRANSFORMER_ENGINE
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
 _ATTENTION_FLAGS = {"cudnn": "fused", "flash": "flash", "math": "unfused"}
+_DTYPE_FLAGS = {
+    "float8": ["--fp8-format=hybrid"],
+    "float8-blockwise": ["--fp8-format=e4m3", "--fp8-recipe=blockwise"],
+    "mxfp8": ["--fp8-format=e4m3", "--fp8-recipe=mxfp8"],
+    "nvfp4": ["--fp4-format=e2m1", "--fp4-recipe=nvfp4"],
+}
 
 
-class _MegatronFunctions(Functions):
+class MegatronFunctions(Functions):
     fused_prefix = "transformer_engine::"
-    float8 = TRANSFORMER_ENGINE
+    recipes: ClassVar = {
+        "float8": TRANSFORMER_ENGINE,
+        "float8-blockwise": BLOCKWISE,
+        "mxfp8": BLOCKWISE,
+        "nvfp4": NVFP4,
+    }
     vocabulary_multiple = 128
     score_dtype = "bfloat16"
     fuses_mask = True
@@ -68,9 +80,11 @@ class _MegatronFunctions(Functions):
 
 
 class Megatron(Framework):
-    functions = _MegatronFunctions
+    functions: type[Functions] = MegatronFunctions
     call_ns = 90_000  # the shortest calls of Transformer Engine's attention in SimuMax's B200 table take this long
     reduces_by_chunk = False
+    trains_mtp = True
+    overlaps_dp = False
 
     def default_attention(self, gpu: Gpu) -> str:
         return default_order(gpu.capability)[0]
@@ -95,7 +109,7 @@ class Megatron(Framework):
         return []
 
     def before_reduction(self, whole: Tensor, ranks: int, layout: Layout) -> list[OpSpec]:
-        wide = whole.to("float32")
+        wide = whole.to(self.reduction_dtype)
         return [op_spec("aten::mul_", [wide], [wide])] if ranks > 1 else []
 
     def accumulation(self, whole: int, owned: int, layout: Layout) -> list[OpSpec]:
@@ -104,11 +118,11 @@ class Megatron(Framework):
     def after_update(self, whole: int, state: Tensor) -> list[OpSpec]:
         return [
             op_spec("aten::copy_", [state], [state.to("bfloat16")]),
-            op_spec("aten::zero_", [], [Tensor((whole,), "float32")]),
+            op_spec("aten::zero_", [], [Tensor((whole,), self.reduction_dtype)]),
         ]
 
     def lasting_bytes(self, whole: int, owned: int, training: Training, layout: Layout) -> dict[str, int]:
-        narrow_copies = self.functions.float8.kept_bytes(whole) if training.dtype == "float8" else 0
+        narrow_copies = recipe.kept_bytes(whole) if (recipe := self.functions.recipes.get(training.dtype)) else 0
         master_and_moments = 3 * 4 * owned
         return {WEIGHTS: 2 * whole + narrow_copies, GRADIENTS: 4 * whole, OPTIMIZER_STATE: master_and_moments}
 
@@ -121,13 +135,38 @@ class Megatron(Framework):
     def launch_flags(self, training: Training, layout: Layout) -> list[str]:
         return [*_model_flags(training), *_layout_flags(training, layout)]
 
+    def environment(self, training: Training, layout: Layout) -> dict[str, str]:
+        # Before Blackwell, Megatron asserts this, so that a collective starts ahead of the matmul beside it.
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if layout.tp * layout.cp > 1 else {}
+
     def unflagged_settings(self, training: Training) -> list[str]:
-        has_backend = training.attention in _ATTENTION_FLAGS
-        return [] if has_backend else [f"{training.attention} attention, which Megatron does not have"]
+        model = training.model
+        lacking = {
+            f"{training.attention} attention": training.attention not in _ATTENTION_FLAGS,
+            f"{model.norms_per_layer} norms in a layer": model.norms_per_layer != 2,
+            "a norm over all heads at once": model.normalises_all_heads_at_once,
+            "attention in chunks": "chunked" in model.mixers,
+        }
+        return [f"{setting}, for which Megatron has no flag" for setting, is_needed in lacking.items() if is_needed]
 
 
 def _exchanges_heads(training: Training, layout: Layout) -> bool:
-    return layout.cp > 1 and training.model.kv_heads % (layout.tp * layout.cp) == 0
+    model = training.model
+    return layout.cp > 1 and model.kv_heads % (layout.tp * layout.cp) == 0 and not model.latent
+
+
+def context_exchange(training: Training, layout: Layout) -> str:
+    """Return how context parallelism exchanges data. Transformer Engine has only the ring for latent attention."""
+    if _exchanges_heads(training, layout):
+        return "a2a"
+    return "p2p" if training.model.latent else "all_gather"
+
+
+def pipeline_layout(training: Training, layout: Layout) -> str | None:
+    """Return the layers of each chunk in Megatron's notation, or None if all chunks have as many."""
+    counts = spread_layers(training.model.layers, layout.pp * layout.virtual_stages)
+    chunks = "|".join(f"t*{count}" for count in counts)
+    return f"E{chunks},{'m' * training.model.mtp_layers}L" if len(set(counts)) > 1 else None
 
 
 def _layout_flags(training: Training, layout: Layout) -> list[str]:
@@ -140,16 +179,17 @@ def _layout_flags(training: Training, layout: Layout) -> list[str]:
         "--use-distributed-optimizer",
         "--cross-entropy-loss-fusion",
         "--bf16",
+        "--no-create-attention-mask-in-dataloader",  # the mask takes sequence x sequence bytes, and no kernel reads it
     ]
-    counts = spread_layers(training.model.layers, layout.pp * layout.virtual_stages)
-    if len(set(counts)) > 1:
-        flags.append(f"--pipeline-model-parallel-layout=E{'|'.join(f't*{count}' for count in counts)},L")
+    if uneven := pipeline_layout(training, layout):
+        flags.append(f"--pipeline-model-parallel-layout={uneven}")
     elif layout.virtual_stages > 1:
-        flags.append(f"--num-layers-per-virtual-pipeline-stage={counts[0]}")
+        each = training.model.layers // (layout.pp * layout.virtual_stages)
+        flags.append(f"--num-layers-per-virtual-pipeline-stage={each}")
     if layout.tp > 1:
         flags.append("--sequence-parallel")
     if layout.cp > 1:
-        flags.append(f"--cp-comm-type={'a2a' if _exchanges_heads(training, layout) else 'allgather'}")
+        flags.append(f"--cp-comm-type={context_exchange(training, layout)}")
     if training.model.experts:
         flags += [f"--expert-model-parallel-size={layout.ep}", "--expert-tensor-parallel-size=1"]
     if layout.recompute != "none":
@@ -160,8 +200,7 @@ def _layout_flags(training: Training, layout: Layout) -> list[str]:
         flags += ["--overlap-grad-reduce", "--overlap-param-gather"]
     if training.overlaps_tp and layout.tp > 1:
         flags.append("--tp-comm-overlap")
-    if training.dtype == "float8":
-        flags.append("--fp8-format=hybrid")
+    flags += _DTYPE_FLAGS.get(training.dtype, ())
     if training.attention in _ATTENTION_FLAGS:
         flags.append(f"--attention-backend={_ATTENTION_FLAGS[training.attention]}")
     return flags
@@ -180,7 +219,10 @@ def _model_flags(training: Training) -> list[str]:
         f"--attention-dropout={model.dropout:g}",
     ]
     if not model.is_gpt2:
-        flags += ["--swiglu", "--normalization=RMSNorm", "--position-embedding-type=rope", "--disable-bias-linear"]
+        flags += ["--swiglu"] if model.is_gated else []
+        flags += ["--normalization=RMSNorm"] if model.norm == "rms" else []
+        flags.append("--position-embedding-type=rope")
+        flags += [] if model.has("mlp") or model.has("experts") else ["--disable-bias-linear"]
     if not model.is_tied:
         flags.append("--untie-embeddings-and-output-weights")
     if model.has_qkv_bias and not model.is_gpt2:
@@ -200,7 +242,30 @@ def _model_flags(training: Training) -> list[str]:
         ]
     else:
         flags.append(f"--kv-channels={model.head_size}")
-    return flags + (_expert_flags(model, model.experts) if model.experts else [])
+    return flags + _mixer_flags(model) + (_expert_flags(model, model.experts) if model.experts else [])
+
+
+def _mixer_flags(model: Architecture) -> list[str]:
+    def layers_with(mixer: str) -> str:
+        return f"[{','.join(str(int(model.mixer_of(layer) == mixer)) for layer in range(model.layers))}]"
+
+    flags = []
+    if "sliding" in model.mixers:
+        flags.append(f"--window-size={model.window - 1},0")
+        flags += [f"--window-attn-skip-freq={layers_with('sliding')}"] if len(model.mixers) > 1 else []
+    if linear := model.linear:
+        flags += [
+            "--experimental-attention-variant=gated_delta_net",
+            f"--linear-attention-freq={layers_with('linear')}",
+            f"--linear-num-key-heads={linear.key_heads}",
+            f"--linear-key-head-dim={linear.key_size}",
+            f"--linear-num-value-heads={linear.value_heads}",
+            f"--linear-value-head-dim={linear.value_size}",
+            f"--linear-conv-kernel-dim={linear.convolution}",
+        ]
+    flags += ["--attention-output-gate"] if model.gates_attention else []
+    flags += ["--softmax-type=learnable"] if model.has("sinks") else []
+    return flags + ([f"--mtp-num-layers={model.mtp_layers}"] if model.mtp_layers else [])
 
 
 def _expert_flags(model: Architecture, experts: Experts) -> list[str]:
@@ -214,6 +279,8 @@ def _expert_flags(model: Architecture, experts: Experts) -> list[str]:
     ]
     if experts.shared_hidden:
         flags.append(f"--moe-shared-expert-intermediate-size={experts.shared_hidden}")
+    if model.has("shared_gate"):
+        flags.append("--moe-shared-expert-gate")
     pattern = ["1" if model.has_experts(layer) else "0" for layer in range(model.layers)]
     if "0" in pattern:
         flags.append(f"--moe-layer-freq=[{','.join(pattern)}]")

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.op_spec import OpSpec, op_spec
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.planning import groups
-from chakra_tools.planning.architecture import Architecture, known_models
+from chakra_tools.planning.architecture import Architecture
+from chakra_tools.planning.configs import known_models
 from chakra_tools.planning.frameworks.base import Framework
 from chakra_tools.planning.functions import Function, Functions
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.operators import Collective, Operation
-from chakra_tools.predict.program.float8 import TORCHAO
+from chakra_tools.predict.program.float8 import ROWWISE, TORCHAO, TORCHAO_MX
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
 # torchtitan 0.3 takes a model's sizes from a function of its own.
@@ -34,7 +36,7 @@ _PASSES_OF_A_SPLIT_LOSS = {False: 5, True: 2}  # over its float32 logits, in eac
 
 class _TorchtitanFunctions(Functions):
     fused_prefix = "triton_poi_fused_"
-    float8 = TORCHAO
+    recipes: ClassVar = {"float8": TORCHAO, "float8-rowwise": ROWWISE, "mxfp8": TORCHAO_MX}
     vocabulary_multiple = 1
     score_dtype = "float32"
     fuses_mask = False
@@ -116,6 +118,8 @@ class Torchtitan(Framework):
     functions = _TorchtitanFunctions
     call_ns = 0
     reduces_by_chunk = True
+    trains_mtp = False
+    overlaps_dp = True
 
     def default_attention(self, gpu: Gpu) -> str:
         return "flash"  # its own choice is flex_attention, which is timed alike
@@ -197,8 +201,8 @@ class Torchtitan(Framework):
         settings = []
         if _config_of(training.model) is None:
             settings.append("the model's sizes")
-        if training.dtype == "float8":
-            settings.append("the float8 converter")
+        if training.dtype != "bfloat16":
+            settings.append(f"the {training.dtype} converter")
         if training.attention != "flash":
             settings.append(f"{training.attention} attention")
         return [f"{setting} (set in torchtitan's config function)" for setting in settings]

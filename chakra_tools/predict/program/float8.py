@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from chakra_tools.hardware.op_spec import OpSpec, op_spec
-from chakra_tools.hardware.tensors import Tensor, item_size
+from chakra_tools.hardware.tensors import PACKED_FLOAT4, Tensor, item_size
 
 CAST_KERNEL = "cast_transpose"
 LAYOUTS = 2  # of each narrow operand: as it is for one of its products, and transposed for the other
@@ -21,22 +21,37 @@ class Float8Recipe(NamedTuple):
     scans: bool  # each tensor for its maximum; otherwise it scales by the maxima of earlier steps
     keeps_weights: bool  # in float8 for the whole step; otherwise it casts them for each use
     replaces_weights: bool = False  # the 16-bit ones are gone
+    dtype: str = "float8"  # of the operands
+    casts_layouts_apart: bool = False  # since each has scales of its own, and no one kernel makes both
 
     def casts(self, tensor: Tensor, storages: Iterable[int] = (0,) * LAYOUTS) -> list[OpSpec]:
         """Return the kernels that cast a tensor into a layout for each of those storages."""
-        layouts = [tensor.to("float8").stored_in(storage) for storage in storages]
+        narrow = Tensor((-(-tensor.elements // 2),), PACKED_FLOAT4) if self.dtype == "float4" else tensor.to("float8")
+        layouts = [narrow.stored_in(storage) for storage in storages]
         scan = [op_spec(f"{self.prefix}amax", [tensor], [])] if self.scans else []
+        if self.casts_layouts_apart:
+            return [
+                kernel
+                for layout in layouts
+                for kernel in (*scan, op_spec(self.prefix + CAST_KERNEL, [tensor], [layout]))
+            ]
         return [*scan, op_spec(self.prefix + CAST_KERNEL, [tensor], layouts)]
 
     def kept_bytes(self, weights: int, is_training: bool = True) -> int:
         """Return the memory that narrowing that many weights adds for the whole step. It is negative if it saves."""
         if self.replaces_weights:
             return weights * (item_size("float8") - item_size("bfloat16"))
-        return weights * (LAYOUTS if is_training else 1) if self.keeps_weights else 0
+        copies = (LAYOUTS if is_training else 1) if self.keeps_weights else 0
+        return weights * copies * 9 // 16 if self.dtype == "float4" else weights * copies  # with a scale for each 16
 
 
 TORCHAO = Float8Recipe("compiled torchao's, with one scale for each tensor", "triton_poi_fused_", True, False)
 TRANSFORMER_ENGINE = Float8Recipe("Transformer Engine's, with delayed scaling", "transformer_engine::", False, True)
+CURRENT_SCALING = TRANSFORMER_ENGINE._replace(description="Transformer Engine's, with current scaling", scans=True)
+BLOCKWISE = TRANSFORMER_ENGINE._replace(description="Transformer Engine's, with a scale for each block")
+NVFP4 = CURRENT_SCALING._replace(description="Transformer Engine's NVFP4", dtype="float4")
+ROWWISE = TORCHAO._replace(description="compiled torchao's, with a scale for each row", casts_layouts_apart=True)
+TORCHAO_MX = TORCHAO._replace(description="torchao's MXFP8", scans=False, casts_layouts_apart=True)
 INFERENCE = TORCHAO._replace(
     description="that of inference, with the weights stored in float8", keeps_weights=True, replaces_weights=True
 )
