@@ -64,6 +64,7 @@ def build_block(kind: str, training: Training, layout: Layout) -> Block:
 
     parts = functions.all
     forward = tuple(operator for part in parts for operator in part.forward)
+    backward = tuple(operator for part in reversed(parts) for operator in part.backward)
     all_saved = sum(part.saved for part in parts)
     layer_input = Tensor((functions.own_tokens, training.model.width)).bytes
     needed = parts[: functions.needed_by_backward] if training.is_compiled else parts
@@ -83,9 +84,9 @@ def build_block(kind: str, training: Training, layout: Layout) -> Block:
         made_again = 2 * all_saved  # one that is being fetched back, and one in use
     return Block(
         kind=kind,
-        forward=forward,
+        forward=functions.around_layer(forward, is_backward=False),
         recomputed=recomputed,
-        backward=tuple(operator for part in reversed(parts) for operator in part.backward),
+        backward=functions.around_layer(backward, is_backward=True),
         saved=saved,
         scratch=made_again + max(part.scratch for part in parts),
         parameters=functions.parameters,

@@ -270,7 +270,7 @@ def _architecture(name: str, config: _Config, family: _Family, is_gpt2: bool, se
     hidden = (
         (config.n_inner or 4 * config.hidden_size)
         if is_gpt2
-        else config.intermediate_size_mlp or config.intermediate_size
+        else config.intermediate_size_mlp or config.intermediate_size or config.moe_intermediate_size
     )
     if hidden is None:
         raise ValueError("it has no intermediate_size")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import islice
 from operator import add
 from typing import NamedTuple
 
@@ -172,19 +173,24 @@ class CostModel:
         totals = dict.fromkeys(Cost._fields[:-1], 0.0)
         lags = [0.0] * len(HOST_SCALES)
         on_stream_ns = 0.0
+        hidden_ns = 0.0  # of the collectives since the last kernel
         for position, operator in enumerate(operators):
             if isinstance(operator, OpSpec):
                 host_ns, kernel = self.timed(operator)
                 time_ns = kernel.ns * self.slowest_gpu
+                hidden_ns = 0
                 totals["compute"] += time_ns
                 totals["host"] += host_ns + LAUNCH_NS
                 totals["error"] += time_ns * kernel.error
             else:
                 time_ns = self.transfer_ns(operator, layout)
                 if operator.overlaps:
-                    beside = operators[position + 1]
-                    assert isinstance(beside, OpSpec)
-                    side_by_side_ns = min(time_ns, self.timed(beside).kernel.ns * self.slowest_gpu)
+                    beside = islice(
+                        (later for later in operators[position:] if isinstance(later, OpSpec)), operator.span
+                    )
+                    beside_ns = sum(self.timed(kernel).kernel.ns for kernel in beside) * self.slowest_gpu
+                    side_by_side_ns = min(time_ns, beside_ns - hidden_ns)
+                    hidden_ns += side_by_side_ns
                     time_ns += side_by_side_ns * (overlap_slowdown(self.gpu) - 2)
                 totals[operator.purpose] += time_ns
                 totals["host"] += self.collective_host_ns + LAUNCH_NS

@@ -100,6 +100,10 @@ class Functions(ABC):
     def _after_cheap_function(self) -> None:  # noqa: B027
         """Decide what selective recomputation does with the norm or the activation that was just added."""
 
+    def around_layer(self, operators: tuple[Operation, ...], is_backward: bool) -> tuple[Operation, ...]:
+        """Return a block's forward or backward operators, with the collectives that run beside all of them."""
+        return operators
+
     def end_recomputation(self) -> None:
         """Mark the last function so far whose result backward needs. The compiler recomputes none after it."""
         self.needed_by_backward = len(self.all)

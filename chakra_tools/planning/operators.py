@@ -18,6 +18,7 @@ class Collective(NamedTuple):
     tensor: Tensor
     purpose: str  # of its group
     overlaps: bool = False  # it runs beside the next kernel; otherwise the stream waits for it
+    span: int = 1  # or beside so many kernels, which it shares with the collectives that follow it at once
 
 
 Operation = OpSpec | Collective

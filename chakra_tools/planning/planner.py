@@ -59,7 +59,7 @@ class Planner:
         searches: list[Search] = []
         would_fit = {}
         for offer in offers:
-            timer = Timer(offer.gpu, offer.cluster, None)
+            timer = Timer(offer.gpu, _with_even_racks(offer, notes), None)
             sized = replace(trainings[offer.gpu.label], ranks=offer.ranks, gpus_per_node=timer.network.gpus_per_node)
             try:
                 found = search(sized, timer, given, replays_all, notes)
@@ -110,6 +110,17 @@ class Planner:
             )
         description = plain_text(f"{PLAN_OF} {self.figures.model} on {figures.gpu}")
         return planned_graphs(model, costs, [description], all_ranks or None, notes)
+
+
+def _with_even_racks(offer: Offer, notes: Notes) -> Cluster:
+    """Return the offer's cluster. A job of a power of two takes 64 GPUs of each rack of 72, so no group is cut."""
+    in_rack = offer.gpu.gpus_per_node
+    used = 1 << in_rack.bit_length() - 1
+    if offer.cluster.gpus_per_node or offer.ranks % in_rack == 0 or offer.ranks % used or offer.ranks < in_rack:
+        return offer.cluster
+    text = f"the job takes {used} of the {in_rack} GPUs in each {offer.gpu.name} rack; see --gpus-per-node"
+    notes.say("guessed", "racks_even", text)
+    return replace(offer.cluster, gpus_per_node=used)
 
 
 def _on_gpu(training: Training, gpu: Gpu) -> Training:

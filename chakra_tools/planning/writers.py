@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 
@@ -24,7 +24,8 @@ from chakra_tools.records import Group, Memory
 
 COMPUTE_STREAM = 0
 _OVERLAP_STREAM = 1
-FIRST_FREE_STREAM = 2
+_LONG_OVERLAP_STREAM = 2
+FIRST_FREE_STREAM = 3
 _NOTHING = Cost()
 _MERGED = Workload("matmul", "bfloat16", flops=0, bytes=0, name="operators")
 
@@ -66,16 +67,18 @@ class OperatorWriter:
 
     def run(self, operators: Sequence[Operation], is_recomputed: bool = False) -> None:
         """Put them on the compute stream."""
-        beside: list[Op] = []
+        kernels = 0
+        due: defaultdict[int, list[Op]] = defaultdict(list)  # the collectives to wait for after so many kernels
         for operator in operators:
             if isinstance(operator, OpSpec):
                 host_ns, kernel = self._costs.timed(operator)
                 self._call(operator.name, host_ns, operator)
                 self._compute(kernel_name(kernel.workload, is_recomputed), kernel)
-                self.wait_for(beside)
-                beside = []
+                kernels += 1
+                self.wait_for(due.pop(kernels, []))
             elif operator.overlaps:
-                beside.append(self.start(operator, _OVERLAP_STREAM, after=self.computed()))
+                stream = _OVERLAP_STREAM if operator.span == 1 else _LONG_OVERLAP_STREAM
+                due[kernels + operator.span].append(self.start(operator, stream, after=self.computed()))
             else:
                 self.blocking(operator)
 

@@ -16,7 +16,7 @@ from chakra_tools.planning.configs import known_models
 from chakra_tools.planning.frameworks.base import Framework
 from chakra_tools.planning.frameworks.megatron import Megatron, MegatronFunctions, context_exchange, pipeline_layout
 from chakra_tools.planning.layout import Layout, Training
-from chakra_tools.planning.operators import Operation
+from chakra_tools.planning.operators import Collective, Operation
 from chakra_tools.predict.program.float8 import CURRENT_SCALING
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
@@ -43,9 +43,13 @@ _MODELS = {
 }
 
 
-def _overlaps_experts(layout: Layout) -> bool:
-    """Tell whether one microbatch's dispatch runs beside another's computing. A pipeline must be interleaved for it."""
-    return layout.ep > 1 and (layout.pp == 1 or layout.virtual_stages > 1) and layout.recompute != "full"
+def _overlaps_experts(training: Training, layout: Layout) -> bool:
+    """Tell whether one microbatch's dispatch runs beside another's computing.
+
+    The recipes do that in an interleaved pipeline, and without a pipeline if the tokens leave their node.
+    """
+    is_worth_it = layout.virtual_stages > 1 or (layout.pp == 1 and layout.ep > training.gpus_per_node)
+    return is_worth_it and layout.ep > 1 and layout.recompute != "full"
 
 
 def _distinct(draws: int, among: int) -> float:
@@ -87,13 +91,15 @@ class _BridgeFunctions(MegatronFunctions):
     def grouped_linear(self, x: Tensor, outputs: int, experts: int, shares_input: bool = False) -> None:
         super().grouped_linear(x, outputs, experts, shares_input)
         self._drop_cheap_input()
-        if _overlaps_experts(self.layout):  # the exchange before or after it is hidden behind its last product
-            function = self.all[-1]
-            exchange = self._exchange(overlaps=True)
-            forward, backward = ((*ops[:-1], *exchange, ops[-1]) for ops in (function.forward, function.backward))
-            self.all[-1] = function._replace(forward=forward, backward=backward)
 
-    def _exchange(self, overlaps: bool) -> list[Operation]:
+    def around_layer(self, operators: tuple[Operation, ...], is_backward: bool) -> tuple[Operation, ...]:
+        """Run a layer's four exchanges beside another microbatch's layer. Backward is longer, and hides three."""
+        if not (self.expert_parameters and _overlaps_experts(self.training, self.layout)):
+            return operators
+        kernels = sum(isinstance(operator, OpSpec) for operator in operators)
+        return (self._exchange()._replace(overlaps=True, span=kernels),) * (3 if is_backward else 1) + operators
+
+    def _exchange(self) -> Collective:
         """Return the dispatch or the combination. A token goes once to each rank, and once to each other node."""
         experts = self.training.model.experts
         assert experts
@@ -101,11 +107,11 @@ class _BridgeFunctions(MegatronFunctions):
         nodes = -(-ranks // self.training.gpus_per_node)
         copies = _distinct(experts.per_token, nodes if nodes > 1 else ranks)
         sent = Tensor((round(self.own_tokens * copies), self.training.model.width))
-        return self.collective("all_to_all", sent, groups.EXPERT, overlaps)
+        return Collective("all_to_all", sent, groups.EXPERT)
 
     def _to_other_experts(self, routed: Tensor) -> None:
         if self.layout.ep > 1:
-            exchange = [] if _overlaps_experts(self.layout) else self._exchange(overlaps=False)
+            exchange = [] if _overlaps_experts(self.training, self.layout) else [self._exchange()]
             self.add(exchange, exchange, scratch=2 * routed.bytes)
 
     def combine(self, routed: Tensor, x: Tensor) -> None:
@@ -125,7 +131,6 @@ class _BridgeFunctions(MegatronFunctions):
 
 class MegatronBridge(Megatron):
     functions = _BridgeFunctions
-    call_ns = 30_000  # an estimate for a mix of CUDA graphs and fused operators
     overlaps_dp = True
     overlaps_tp = True
     reduction_dtype = "bfloat16"
@@ -152,7 +157,7 @@ class MegatronBridge(Megatron):
         return [*recipe, *(f"{key}={_as_text(value)}" for key, value in _overrides(training, layout).items())]
 
     def environment(self, training: Training, layout: Layout) -> dict[str, str]:
-        needs_many_queues = _uses_fsdp(training, layout) or _overlaps_experts(layout)
+        needs_many_queues = _uses_fsdp(training, layout) or _overlaps_experts(training, layout)
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if needs_many_queues else super().environment(training, layout)
 
     def unflagged_settings(self, training: Training) -> list[str]:
@@ -236,7 +241,7 @@ def _overrides(training: Training, layout: Layout) -> dict[str, object]:
             "model.moe_flex_dispatcher_backend": "hybridep",
             "model.cuda_graph_impl": "transformer_engine",
             "model.cuda_graph_scope": ["attn", "moe_router", "moe_preprocess"],
-            "comm_overlap.overlap_moe_expert_parallel_comm": _overlaps_experts(layout),
+            "comm_overlap.overlap_moe_expert_parallel_comm": _overlaps_experts(training, layout),
             "optimizer.use_precision_aware_optimizer": True,
             "optimizer.exp_avg_dtype": "bfloat16",
             "optimizer.exp_avg_sq_dtype": "bfloat16",
