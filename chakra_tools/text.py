@@ -135,6 +135,8 @@ def ratio_in(text: str) -> float:
     numerator, denominator = quantity_in(above, {"": 1}), quantity_in(below or "1", {"": 1})
     if not numerator or not denominator:
         raise ValueError(f"{text!r} is not a ratio such as 4 or 4:1.")
+    if below and numerator < denominator:  # people write 1:4 for either
+        raise ValueError(f"{text!r} can be read both ways. For fewer uplinks than cards, write {below}:{above}.")
     return numerator / denominator
 
 

@@ -281,7 +281,8 @@ class LoadedJob(_Tables):
                 require(step is None, "step", step, "left out for merged jobs")
                 traffic = traffic_of_merged(self, what_if)
             else:
-                run = self._on(what_if.target_cluster)._baseline.run
+                asked = what_if.target_cluster.over(self._job.infos[0].machine.switches_to_simulate)
+                run = self._on(asked)._baseline.run
                 traffic = traffic_of(self.prefix, run, step_index_of(run.job, step))
             if output is not None:
                 write_traffic(traffic, output)
@@ -477,9 +478,8 @@ def result_of(
     run = changed.run
     if changed.links and not slots:
         from chakra_tools.report.critical_path import by_network_level
-        from chakra_tools.report.typical_step import TypicalStep
 
-        figures.network_levels_us = by_network_level(run, TypicalStep.steady(run.job, periods), changed.links)
+        figures.network_levels_us = by_network_level(run, periods.step_index, periods.of_job, changed.links)
 
     def make_graphs() -> Graphs:
         from chakra_tools.predict.predicted_graphs import graphs_of_what_if

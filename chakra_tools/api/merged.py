@@ -16,7 +16,15 @@ from chakra_tools.api.job import LoadedJob, ReplayResult, load, predicted, resul
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.et.saving import slice_rank
 from chakra_tools.files import PathLike
-from chakra_tools.hardware.cluster import CLUSTER_KEYS, UNSPECIFIED, Cluster, cluster_given, network_of, note_switches
+from chakra_tools.hardware.cluster import (
+    CLUSTER_KEYS,
+    UNSPECIFIED,
+    Cluster,
+    cluster_given,
+    described_setting,
+    network_of,
+    note_switches,
+)
 from chakra_tools.hardware.collective_time import Network
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.topology import Topology, switches_of
@@ -60,8 +68,7 @@ def merge(*jobs: PathLike | LoadedJob, cluster: Cluster | PathLike | None = None
         for part in parts:
             require_our_graphs(part._job, f"Merging {part.prefix}")
         network = _common_network(parts, given)
-        if network.topology:
-            given = _common_cluster(parts, given)
+        given = _common_cluster(parts, given)
         sizes = _sizes(parts)
         if any(size % network.gpus_per_node for size in sizes[:-1]) and given.placement in (None, "ordered"):
             given = replace(given, placement=runs_of(np.concatenate(_positions(network, sizes)).tolist()))
@@ -98,10 +105,17 @@ def parts_of(merged: LoadedJob) -> list[LoadedJob]:
 
 
 def _common_cluster(parts: Sequence[LoadedJob], given: Cluster) -> Cluster:
-    """Return the given cluster, with what it leaves open from the first job that was predicted or planned for one."""
+    """Return the given cluster, with what it leaves open from those that the jobs were predicted or planned for."""
     machines = [part._job.infos[0].machine for part in parts]
     recorded = [replace(machine.cluster.over(machine.planned), intra_node_bandwidth=None) for machine in machines]
-    return reduce(Cluster.over, (replace(cluster, placement=None) for cluster in recorded), given)
+    recorded = [replace(cluster, placement=None) for cluster in recorded]
+    for key in (key for key in CLUSTER_KEYS if key not in given.given()):
+        values = {getattr(cluster, key): part.prefix for part, cluster in zip(parts, recorded, strict=True)}
+        if len(differing := [(name, value) for value, name in values.items() if value is not None]) > 1:
+            listed = " and ".join(f"{name} has {described_setting(key, value)}" for name, value in differing[:2])
+            advice = f"Give the common cluster's with --{key.replace('_', '-')}."
+            raise ChakraError(f"The jobs are of different clusters: {listed}.", advice)
+    return reduce(Cluster.over, recorded, given)
 
 
 def _common_network(parts: Sequence[LoadedJob], given: Cluster, gpu: Gpu | None = None) -> Network:

@@ -78,9 +78,9 @@ class Cluster:
         link_speed: The speeds of slow or failed links, such as {"card5": 0.5, "leaf1-spine0": 0}.
     """
 
-    gpus_per_node: int | None = 8
-    intra_node_bandwidth: float | None = 300.0
-    inter_node_bandwidth: float | None = 50.0
+    gpus_per_node: int | None = None
+    intra_node_bandwidth: float | None = None
+    inter_node_bandwidth: float | None = None
     inter_node_latency: float | None = None
     gpus_per_leaf: int | None = None
     oversubscription: float | None = None
@@ -140,15 +140,16 @@ def described_setting(key: str, value: object) -> str:
 
 
 CLUSTER_KEYS = tuple(field.name for field in fields(Cluster))
-UNSPECIFIED = Cluster(None, None, None)
+UNSPECIFIED = Cluster()
+_USUAL = Cluster(gpus_per_node=8, intra_node_bandwidth=300.0, inter_node_bandwidth=50.0)
 
 
 def cluster_of(gpu: Gpu | None) -> Cluster:
-    return Cluster() if gpu is None else Cluster(gpu.gpus_per_node, gpu.link)
+    return _USUAL if gpu is None else Cluster(gpu.gpus_per_node, gpu.link).over(_USUAL)
 
 
 def network_of(gpu: Gpu | None, cluster: Cluster) -> Network:
-    """Return the cluster's network. What it leaves open comes from the GPU's file, or else from Cluster's defaults."""
+    """Return the cluster's network. What it leaves open comes from the GPU's file, or else is a usual value."""
     values = cluster.over(cluster_of(gpu)).given()
     gpus_per_node = int(values["gpus_per_node"])
     return Network(
@@ -245,6 +246,17 @@ class Machine(msgspec.Struct, frozen=True, omit_defaults=True):
     network_gpu: Gpu | None = None  # whose links the job kept, when only some ranks were moved
     asked: Cluster = UNSPECIFIED  # the part of `cluster` that the user gave, which another GPU does not replace
     link_speed: Annotated[float, msgspec.Meta(gt=0)] = 1.0  # how many times as fast all transfers were made
+
+    @property
+    def switches_to_simulate(self) -> Cluster:
+        """`planned` if it has switches, and no prediction was made yet. Such a cluster is a target, not a hint."""
+        has_switches = self.planned.switches_only() != UNSPECIFIED
+        return self.planned if has_switches and self.cluster == UNSPECIFIED else UNSPECIFIED
+
+    @property
+    def hinted(self) -> Cluster:
+        """What `convert` was told that may describe where the job ran."""
+        return self.planned if self.planned.switches_only() == UNSPECIFIED else UNSPECIFIED
 
     def but(self, **changes: object) -> Machine:
         return msgspec.structs.replace(self, **changes)

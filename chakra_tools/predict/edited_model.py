@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 # Takes a plan's job, the edits, the changes that the result lists, and notes. Returns None if nothing changes.
 Replanner = Callable[[Job, ModelEdits, list[str], Notes], Graphs | None]
 
+# The changes that come before any edit, each with its default.
+_FIRST: dict[str, object] = {"without_profiler": False, "step_time_us": None, "no_host_pauses": False}
 _TYPICAL_GPU = "a100-sxm-80gb"  # whose model gives the ratios of kernels where the traced GPU is unknown
 
 
@@ -92,11 +94,21 @@ class Start(NamedTuple):
         return self._replace(run=run, step_index=step_index, factors=factors, other_timings=(run.timing,))
 
 
-def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes, replan: Replanner) -> Start:
-    """Return the run with the what-if's edits of the model made. `replan` makes them if the job is a plan."""
+def start_of(
+    traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes, replan: Replanner, adds_calls: bool = False
+) -> Start:
+    """Return the run with the what-if's edits of the model made. `replan` makes them if the job is a plan.
+
+    `adds_calls` says that the caller will edit the step further.
+    """
     if refusal := refusal_of(traced.job, what_if):
         raise refusal
     unedited = Start(traced, traced, step_index, [], {}, {}, (), None)
+    if adds_calls and what_if.ranks is None and (what_if.removes_profiler or what_if.no_host_pauses):
+        only_first = _first_changes(traced, replace(what_if, dtype=None), notes if not what_if.edits_model else Notes())
+        unprofiled = only_first.unprofiled if what_if.removes_profiler else None
+        factors = _factors_of(only_first, step_index)
+        unedited = Start(traced, only_first.run, step_index, only_first.descriptions, _FIRST, factors, (), unprofiled)
     if not what_if.edits_model:
         return unedited
     require_our_graphs(traced.job, "An edit of the model")
@@ -107,7 +119,7 @@ def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes,
     early_notes = Notes()
     first = _first_changes(traced, what_if, early_notes)
     run = first.run
-    done: dict[str, object] = {"without_profiler": False, "step_time_us": None, "no_host_pauses": False}
+    done = dict(_FIRST)
     if first.hardware:
         from chakra_tools.predict.predicted_graphs import graphs_of_what_if
 
@@ -123,7 +135,7 @@ def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes,
     else:
         edited = _edited_step(run, chosen_step, edits, gpus, what_if.source_gpu, notes)
     if edited is None:
-        return unedited._replace(descriptions=list(edits.descriptions()))
+        return unedited._replace(descriptions=[*unedited.descriptions, *edits.descriptions()])
 
     notes.add(early_notes)
     if len(traced.job.steps) > 1:

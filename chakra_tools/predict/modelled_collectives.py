@@ -39,6 +39,7 @@ LEVELS = tuple(LEVEL_NAMES)
 _LATENCY = LEVELS.index("latency")
 _HELD_UP = 1.1  # a comm op that the switches slow by more counts as limited by them
 
+_NONE = np.zeros(0)
 _MOST_ROUNDS = 12
 _SETTLED = 0.002  # the rounds end once no slowdown changes by more than this share
 
@@ -197,8 +198,12 @@ class ModelledCollectives(NamedTuple):
         values: Array = by_algorithm[quickest, np.arange(len(quickest))]
         return values
 
-    def links(self, job: Job, moves_data: Array) -> Links:
-        """Return which links each comm op fills, and for how much of its time."""
+    def links(self, job: Job, moves_data: Array, slowdown_in_node: Array = _NONE) -> Links:
+        """Return which links each comm op fills, and for how much of its time.
+
+        `slowdown_in_node` is how many times as long as modelled it takes, from having been traced so slowly within a
+        node. No faster network would help that one.
+        """
         total = self.total()
         within, between, latency, wire, on_cards = map(self.chosen, self[:5])
         pattern = self.chosen(self.pattern).astype(int)
@@ -212,6 +217,11 @@ class ModelledCollectives(NamedTuple):
         shares = np.zeros((len(total), len(LEVELS)))
         shares[:, _LATENCY] = np.clip(np.maximum(latency, self.empty) / total, 0, 1)
         shares[np.arange(len(total)), level] = 1 - shares.sum(axis=1)
+        if (held := np.flatnonzero(slowdown_in_node > _HELD_UP)).size:
+            latency_share = shares[held, _LATENCY] / slowdown_in_node[held]
+            shares[held] = 0
+            shares[held, _LATENCY] = latency_share
+            shares[held, LEVELS.index("node")] = 1 - latency_share
 
         rows = np.flatnonzero(moves_data & (wire > 0) & any(used and used.switches.spines for used in routes))
         if not len(rows):

@@ -124,7 +124,7 @@ def _ratios(traced: TracedNetwork, unshared_ns: Array, modelled: ModelledCollect
     collectives = traced.collectives
     new_ns = unshared_ns * traced.sharing_slowdown + traced.waiting
     ratio = np.where(collectives.moves_data, new_ns / np.maximum(collectives.transfer, 1), 1)
-    return CommRatios(ratio, modelled.links(collectives.job, collectives.moves_data), traced.sharing_slowdown)
+    return CommRatios(ratio, traced.links_of(modelled, unshared_ns), traced.sharing_slowdown)
 
 
 def _model_alternatives(

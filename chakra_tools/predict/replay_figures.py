@@ -100,7 +100,7 @@ class ReplayFigures(Result):
     fits: bool | None = None
     kind: str | None = None  # of this step, if it is a serving step or the job's steps differ in kind
     kinds: list[ReplayedKind] = field(default_factory=list)  # where there are several, and no step was chosen or edited
-    # On a modelled network: the time of the critical path that each of its levels takes, the largest first.
+    # On a modelled network: how much each of its levels adds to the step, the largest first.
     network_levels_us: dict[str, float] = field(default_factory=dict)
     jobs: list[SharingJob] = field(default_factory=list)  # where several were merged
 
@@ -145,7 +145,7 @@ def predict(
     require_kernels(job)
     step_index = step_index_of(job, step)
     change_notes = Notes(baseline.lag_notes)
-    start = start_of(baseline.run, what_if, step_index, change_notes, replan)
+    start = start_of(baseline.run, what_if, step_index, change_notes, replan, adds_calls=bool(layout and layout.added))
     if layout and layout.added:
         start = start.with_gradient_all_reduces(change_notes)
     rest = start.rest_of(what_if)

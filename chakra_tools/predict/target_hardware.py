@@ -80,8 +80,7 @@ def recorded_sharing(run: Run) -> Sharing | None:
     if machine.cluster == UNSPECIFIED or not len(job.comm_ops):
         return None
     network = TracedNetwork(run, machine.network_gpu or gpus_of(job, Notes())[0])
-    links = network.modelled.links(job, network.collectives.moves_data)
-    return Sharing(links, network.sharing_slowdown)
+    return Sharing(network.links_of(network.modelled, network.unshared_ns), network.sharing_slowdown)
 
 
 def _scale_unrecorded_kernels(job: Job, timing: Timing, ratios: Array) -> Timing:
@@ -135,6 +134,8 @@ class TracedHardware:
         asked = what_if.target_cluster
         if gpu is None and asked == UNSPECIFIED and layout is None:
             return None
+        if chosen.all() or layout:
+            asked = asked.over(self._job.infos[0].machine.switches_to_simulate)
 
         machines = [info.machine for info in self._job.infos]
         if self._named_gpu:

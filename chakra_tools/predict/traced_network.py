@@ -23,7 +23,7 @@ from chakra_tools.notes import Notes
 from chakra_tools.predict.edits.data_parallel_groups import ADDED_GROUP
 from chakra_tools.predict.edits.replicas import ReplicaLayout
 from chakra_tools.predict.like_groups import LikeGroups, Party, like_groups
-from chakra_tools.predict.modelled_collectives import Message, ModelledCollectives, model_collectives, slowdowns
+from chakra_tools.predict.modelled_collectives import Links, Message, ModelledCollectives, model_collectives, slowdowns
 from chakra_tools.predict.speeds import rounded_ns
 
 LinkName = Literal["intra", "inter"]
@@ -185,11 +185,10 @@ class TracedNetwork:
         self.collectives = TracedCollectives(job, rounded_ns(traced.timing.transfer * self.speedups))
         recorded = _recorded_anchors(job)
         self.waiting = recorded.waiting if recorded else self.collectives.waiting
-        self.knows_inter = bool(machine.cluster.inter_node_bandwidth or machine.planned.inter_node_bandwidth)
+        self.knows_inter = bool(machine.cluster.inter_node_bandwidth or machine.hinted.inter_node_bandwidth)
         assumed = Cluster(
             gpus_per_node=self._gpus_per_node(job),
-            intra_node_bandwidth=None,
-            inter_node_bandwidth=machine.planned.inter_node_bandwidth,
+            inter_node_bandwidth=machine.hinted.inter_node_bandwidth,
         )
         self.network = network_of(gpu, machine.cluster.over(assumed))
         self.placements = self.collectives.placements(self.network)
@@ -212,6 +211,11 @@ class TracedNetwork:
             crossed_nodes=self.modelled.crosses_nodes,
         )
 
+    def links_of(self, modelled: ModelledCollectives, times_ns: Array) -> Links:
+        """Return the links that the comm ops fill, if they take these times where the model gives those."""
+        slowdown_in_node = np.where(self.anchors.crossed_nodes, 1, times_ns / modelled.total())
+        return modelled.links(self.collectives.job, self.collectives.moves_data, slowdown_in_node)
+
     @property
     def cluster(self) -> Cluster:
         network = self.network
@@ -220,7 +224,7 @@ class TracedNetwork:
     def _gpus_per_node(self, job: Job) -> int:
         machine = job.infos[0].machine
         world = self.collectives.world
-        guess = machine.cluster.gpus_per_node or network_of(self.gpu, machine.planned).gpus_per_node
+        guess = machine.cluster.gpus_per_node or network_of(self.gpu, machine.hinted).gpus_per_node
         counted = ranks_per_host(job, world)
         if counted is not None:
             return counted if counted < world else max(counted, guess)  # one host may have had more GPUs than it used

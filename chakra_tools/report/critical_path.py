@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -22,11 +22,14 @@ from chakra_tools.job.step_times import step_ends
 from chakra_tools.job.structure import operators_of
 from chakra_tools.job.tables import positions_in
 from chakra_tools.predict.modelled_collectives import LEVEL_NAMES, LEVELS, Links
+from chakra_tools.predict.speeds import rounded_ns
 from chakra_tools.report.typical_step import NodeRef, TypicalStep, node_ref_of
 from chakra_tools.text import rough_ms
 
 HOST_GAP = "[host gap]"
 _Share = tuple[str, str, int, int, int]  # the operator, the kind, the rank index, the time and the row
+
+_LEAST_SHARE_SAVED = 0.001  # of a step
 
 
 class Path(NamedTuple):
@@ -117,17 +120,17 @@ def path_of(step: TypicalStep) -> Path:
     return path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
 
 
-def by_network_level(run: Run, step: TypicalStep, links: Links | None, path: Path | None = None) -> dict[str, float]:
-    """Return the microseconds of the critical path that each level of the network takes, the largest first."""
-    if links is None or not len(step.job.comm_ops):
+def by_network_level(run: Run, step_index: int | None, step_ns: float, links: Links | None) -> dict[str, float]:
+    """Return how many microseconds shorter the step would be if a level of the network took no time, most first."""
+    if links is None or not len(run.job.comm_ops):
         return {}
-    path = path or path_of(step)
-    comm_ops = positions_in(step.job.comm_ops.node, path.row)
-    transfer = step.schedule.timing.transfer
-    on_path_ns = np.minimum(path.end - path.start, transfer[comm_ops])[comm_ops != NO_ROW]
-    shares = links.shares_in(run)
-    times_ns = on_path_ns @ shares[comm_ops[comm_ops != NO_ROW]]
-    return {LEVELS[level]: float(times_ns[level]) / 1000 for level in np.argsort(-times_ns) if times_ns[level] >= 1}
+    saved_us = {}
+    for level, shares in zip(LEVELS, links.shares_in(run).T, strict=True):
+        if (shares * run.timing.transfer).any():
+            timing = replace(run.timing, transfer=rounded_ns(run.timing.transfer * (1 - shares)))
+            saved_us[level] = (step_ns - replace(run, timing=timing).periods(step_index).of_job) / 1000
+    ranked = sorted(saved_us.items(), key=lambda item: -item[1])
+    return {level: time_us for level, time_us in ranked if time_us * 1000 > _LEAST_SHARE_SAVED * step_ns}
 
 
 def network_limit_text(levels_us: dict[str, float]) -> str:
@@ -135,7 +138,7 @@ def network_limit_text(levels_us: dict[str, float]) -> str:
     if not levels_us:
         return ""
     level, time_us = next(iter(levels_us.items()))
-    text = f"The network's limit is {LEVEL_NAMES[level]}, with {rough_ms(time_us * 1000)} of the critical path."
+    text = f"The network's limit is {LEVEL_NAMES[level]}, which adds {rough_ms(time_us * 1000)} to the step."
     return f"{text} More bandwidth would not shorten that part." if level == "latency" else text
 
 

@@ -304,7 +304,7 @@ def _describe_step(
         earlier_work_us=int(job.nodes.duration[job.steps.earlier_waits].max(initial=0)) / 1000,
     )
     if sharing := recorded_sharing(baseline.run):
-        report.network_levels_us = by_network_level(baseline.run, step, sharing.links)
+        report.network_levels_us = by_network_level(baseline.run, step.index, step_ns, sharing.links)
     if step.is_measured:
         report.measured_step_us = step.length_ns / 1000
         report.why_measured_differs = step.why_not_steady(step_ns)

@@ -29,7 +29,7 @@ from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.progress import tracked
 from chakra_tools.records import all_fit
-from chakra_tools.report.critical_path import PathShare, by_network_level, by_operator, path_of
+from chakra_tools.report.critical_path import PathShare, by_network_level, by_operator
 from chakra_tools.report.typical_step import TypicalStep
 from chakra_tools.results import Result
 
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 AXES = "gpu", "ranks", *CLUSTER_KEYS
 MOST_POINTS = 10_000
+_LEAST_SAVED = 0.01  # of a step, without its transfers, if those are to count as its limit
 
 
 @dataclass
@@ -133,9 +134,14 @@ class _Sweeper:
             self._unscaled_steps_ns[machine_key] = self._unscaled_step_ns(what_if) if layout else step_ns
 
         step = TypicalStep.steady(changed.run.job, periods)
-        path = path_of(step)
-        limit, limit_share = _main_limit(by_operator(step, path))
-        level, level_us = next(iter(by_network_level(changed.run, step, changed.links, path).items()), (None, 0))
+        limit, limit_share = _main_limit(by_operator(step))
+        if limit == "communication":  # it may only delay the end of each step, while the host sets the pace
+            timing = changed.run.timing
+            free = replace(changed.run, timing=replace(timing, transfer=0 * timing.transfer)).periods(start.step_index)
+            if free.of_job > step_ns * (1 - _LEAST_SAVED):
+                limit, limit_share = _main_limit(by_operator(TypicalStep.steady(changed.run.job, free)))
+        levels_us = by_network_level(changed.run, step.index, periods.of_job, changed.links)
+        level, level_us = next(iter(levels_us.items()), (None, 0))
         machine = changed.hardware.machines[0] if changed.hardware else start.run.job.infos[0].machine
         gpu = machine.gpu or traced_hardware.gpus[0]
         memories = [info.memory for info in start.run.job.infos]
@@ -182,7 +188,7 @@ class _Sweeper:
         key = what_if.gpu if must_move_first(self.traced, what_if) else None, adds_all_reduces
         if key not in self._starts:
             notes = Notes()
-            start = start_of(self.traced, what_if, self.step_index, notes, self.replan)
+            start = start_of(self.traced, what_if, self.step_index, notes, self.replan, adds_all_reduces)
             if adds_all_reduces:
                 start = start.with_gradient_all_reduces(notes)
             self.notes = Notes([*self.notes, *notes])

@@ -222,7 +222,11 @@ def _loads(name: str, step: TypicalStep, through: Array, bandwidths_gbs: list[fl
         if sizes.any():
             rates = np.cumsum(np.concatenate([[0], sizes / length, -sizes / length])[order])
             sent = np.append(0, np.cumsum(rates[:-1] * np.diff(times[order])))
-            by_bin = np.diff(np.interp(first_ns + np.linspace(0, span_ns, _BINS + 1), times[order], sent))
+            edges_ns = np.linspace(0, span_ns, _BINS + 1)
+            sent = np.interp(first_ns + edges_ns, times[order], sent)
+            if job.infos[0].machine.cluster.inter_node_bandwidth:  # what these links cannot carry yet goes later
+                sent = bandwidth * edges_ns + np.minimum.accumulate(sent - bandwidth * edges_ns)
+            by_bin = np.diff(sent)
             load = np.maximum(0, by_bin * _BINS / span_ns / bandwidth).round(4)
             levels.append(LevelLoad(level, round(sizes.sum()), float(bandwidth), load.tolist()))
     return JobLoads(name, job.steps.numbers[step.index], span_ns / 1000, levels)

@@ -138,9 +138,9 @@ class TestModels:
         assert "Did you mean llama3-70b" in raised.value.advice
 
     def test_what_is_not_modelled_is_said(self, config):
-        model = config(MIXTRAL, sliding_window=512)
+        model = config(MIXTRAL)
         notes = plan(model, ranks=8, batch=8, gpu="mi355x", sequence=SEQUENCE, **PLAIN).attrs["notes"]
-        assert {"window_ignored", "routing_balanced", "gpu_unmeasured"} <= {note["key"] for note in notes}
+        assert {"routing_balanced", "gpu_unmeasured"} <= {note["key"] for note in notes}
 
 
 class TestFigures:

@@ -8,12 +8,13 @@ import io
 
 import pytest
 
-from chakra_tools import ChakraError, Cluster, WhatIf, check_job, load, merge
+from chakra_tools import ChakraError, Cluster, WhatIf, check_job, convert_job, load, merge, plan
 from chakra_tools.api.plan import plan_figures
 from chakra_tools.cli.main import main
 from chakra_tools.job.kinds import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, COLLECTIVE, RECV, REDUCE_SCATTER, SEND
 from sample_traces.generator import Job
 from tests.helpers import (
+    SAMPLES,
     Trace,
     chakra_json,
     foreign_job,
@@ -270,3 +271,54 @@ def test_the_search_on_slow_switches_finds_the_layout_that_timing_all_finds():
     assert searched.not_replayed["too_slow"]
     everything = plan_figures("llama3-8b", **settings | {"sequence": 512, "batch": 32}, replay_all=True)
     assert searched.layouts[0].step_us == everything.layouts[0].step_us
+
+
+def test_a_level_that_adds_nothing_to_the_step_is_not_named(tmp_path):
+    hidden = [collective(1, GB // 100, kind=ALL_REDUCE), foreign_node(2, us=50_000)]
+    job = timed(tmp_path, *[hidden] * 4)
+    assert job.replay(WhatIf(inter_node_bandwidth=1)).network_levels_us == {}
+    slow = job.replay(WhatIf(inter_node_bandwidth=0.01))
+    assert slow.network_levels_us["cards"] == pytest.approx(slow.step_us - 50_000, 1e-3)
+
+
+def test_a_cluster_changes_only_what_it_names(tmp_path):
+    job = ring_of_two_nodes(tmp_path)
+    assert step(job, cluster=Cluster(gpus_per_leaf=2, oversubscription=2)) == pytest.approx(3 * ONE_GB_US, 1e-3)
+
+
+def test_a_ratio_that_reads_both_ways_is_refused():
+    with pytest.raises(ChakraError, match="write 4:1"):
+        WhatIf(oversubscription="1:4")
+
+
+def test_jobs_of_different_clusters_need_the_common_one(tmp_path):
+    job = ring_of_two_nodes(tmp_path)
+    slower = job.replay(WhatIf(inter_node_bandwidth=1)).job
+    with pytest.raises(ChakraError, match=r"10 GB/s between nodes and .* 1 GB/s"):
+        merge(job, slower)
+    jobs = merge(slower, job, cluster=Cluster(inter_node_bandwidth=5)).replay().jobs
+    assert [job.alone_step_us for job in jobs] == pytest.approx([3 * ONE_GB_US] * 2, 1e-3)
+
+
+def test_switches_given_to_convert_are_the_default_of_a_prediction(sample, tmp_path):
+    cluster = Cluster(gpus_per_node=2, inter_node_bandwidth=2, gpus_per_leaf=4, oversubscription=2)
+    convert_job(SAMPLES / "synthetic-gpu", tmp_path / "job", cluster=cluster, jobs=1)
+    job = load(tmp_path / "job")
+    assert step(job) == step(load(sample))
+    assert step(job, oversubscription=4) == step(load(sample), cluster=cluster, oversubscription=4)
+    assert job.traffic().jobs[0].levels == load(sample).traffic(cluster).jobs[0].levels
+    assert max(max(level.load) for level in job.traffic().jobs[0].levels) <= 1
+
+
+@pytest.mark.parametrize(("model", "inner"), [("llama3-8b", {"cp": 2}), ("mixtral-8x7b", {"ep": 4})])
+def test_scaling_keeps_context_and_expert_groups_in_their_replica(tmp_path, model, inner):
+    layout = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "microbatch": 1, "recompute": "none"} | inner
+    job = {"gpu": "h100-sxm", "sequence": 4096, "layers": 1, "gpus_per_node": 4} | layout
+    (size,) = inner.values()
+    plan(model, ranks=size, batch=size // layout["cp"], output=tmp_path / "one", **job)
+    with pytest.raises(ChakraError, match="one replica"):
+        load(tmp_path / "one").scale(4 * size)
+    plan(model, ranks=2 * size, batch=2 * size // layout["cp"], output=tmp_path / "two", **job)
+    load(tmp_path / "two").scale(4 * size).save(tmp_path / "four")
+    ranks_by_kind = load(tmp_path / "four").collectives().groupby("kind").ranks.max()
+    assert (ranks_by_kind["all_to_all"], ranks_by_kind["reduce_scatter"]) == (size, 4 * size)

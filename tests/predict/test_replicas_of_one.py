@@ -88,3 +88,11 @@ def test_a_one_off_pause_of_the_host_can_be_taken_out(tmp_path):
     result = job.replay(WhatIf(no_host_pauses=True))
     assert (result.baseline_step_us, result.step_us) == pytest.approx((51_000, 1000))
     assert step(job, no_host_pauses=True, host_speed=2) == pytest.approx(500)
+
+
+def test_the_profiler_goes_before_the_all_reduce_is_added(paper_network, tmp_path):
+    job = one_gpu(tmp_path, [30, 10, 20])
+    unprofiled = WhatIf(step_time_us=step(job) - 10, **LINKS)
+    at_once = job.scale(2, unprofiled).prediction
+    assert at_once.unprofiled_step_us == pytest.approx(step(job, step_time_us=step(job) - 10))
+    assert at_once.step_us - at_once.unprofiled_step_us == pytest.approx(30 * MIB / 9500, abs=60)

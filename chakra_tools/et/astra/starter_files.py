@@ -83,7 +83,12 @@ def _dimensions(
     if groups and len(dimensions) == 1:
         dimensions = split_in_two(dimensions[0], on_real_links)
 
-    window_us = max(rank_view.info.profiled or 0 for rank_view in view.values()) / 1000
+    infos = [rank_view.info for rank_view in view.values()]
+    longest_or_shortest = min if infos[0].account.merged else max  # the shortest of merged jobs feels an error most
+    window_us = longest_or_shortest(info.profiled or 0 for info in infos) / 1000
+    if infos[0].account.merged and len({repr(gpu_in(info.machine, info.devices)[0]) for info in infos}) > 1:
+        text = "the jobs' GPUs differ, and ASTRA-sim's files give all of them the first job's links within a node"
+        notes.say("warning", "gpus_differ", text)
     # A size that our model estimated gives the measured time only in a network that agrees with that model.
     has_estimates = any(comm.simulated.stand_in == ESTIMATED for rank in view.values() for comm in rank.comm_ops)
     may_differ = bool(groups or ranks > network.gpus_per_node or has_estimates or network.topology)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from chakra_tools.text import rank_list
 _DATA = re.compile(r"data|(?<![a-z])(fs)?d?dp(?![a-z])|replicate", re.IGNORECASE)
 _TENSOR = re.compile(r"tensor|(?<![a-z])tp(?![a-z])", re.IGNORECASE)
 _OTHER = re.compile(r"pipe|expert|embed|context|model|(?<![a-z])[pec]p(?![a-z])", re.IGNORECASE)
+_WITHIN_A_REPLICA = re.compile(r"^(?!.*(data|dp)).*(context|expert|(?<![a-z])[ec]p(?![a-z]))", re.IGNORECASE)
 _LEAST_TENSOR = 256  # bytes; smaller reductions are losses and norms
 ADDED_GROUP = "data parallel, added for rank {}"  # the name of each group that `scale` adds
 _NAME_IT = "If there is one, name it with --data-parallel-group NAME."
@@ -92,9 +95,9 @@ def find_replicas(job: Job, name: str | None, notes: Notes) -> Replicas:
             raise
         advice = f"{error.advice} The collectives' sizes would tell more: trace with record_shapes=True."
         raise ChakraError(error.cause, advice) from error
+    inner = {group for group, role in roles.items() if _WITHIN_A_REPLICA.search(role.description)} - data_parallel
     peers: dict[int, tuple[int, ...]] = {}
-    for group in sorted(data_parallel):
-        ranks = tuple(sorted(job.members[group]))
+    for group, ranks in _holding_the_same(job, data_parallel, inner, world):
         for rank in ranks:
             if peers.setdefault(rank, ranks) is not ranks and peers[rank] != ranks:
                 why = (
@@ -109,6 +112,31 @@ def find_replicas(job: Job, name: str | None, notes: Notes) -> Replicas:
     if peers.keys() != set(range(world)) or len(set(map(len, parts))) > 1 or sum(map(len, parts)) != world:
         raise _ambiguous(f"groups {', '.join(sorted(data_parallel)[:12])} do not share out all the ranks evenly", name)
     return Replicas(peers, {group for group, role in roles.items() if role.is_tensor_parallel} - data_parallel)
+
+
+def _holding_the_same(
+    job: Job, data_parallel: set[str], inner: set[str], world: int
+) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yield each data-parallel group with the sets of its ranks that play the same part.
+
+    Such a group also spans the ranks of a context- or expert-parallel one, which must stay in one replica.
+    """
+    meshes = {}
+    for group in sorted(inner):
+        ranks = tuple(sorted(job.members[group]))
+        if (spacing := (ranks[1] - ranks[0], len(ranks))) not in meshes:
+            meshes[spacing] = _spaced_alike(ranks, world)
+        if meshes[spacing].get(ranks[0]) != ranks:
+            raise _ambiguous(f"group {group} (ranks {rank_list(ranks)}) is no part of a regular mesh")
+    block = math.lcm(*(stride * size for stride, size in meshes))  # of ranks that those groups join
+    for group in sorted(data_parallel):
+        by_part = defaultdict(list)
+        for rank in sorted(job.members[group]):
+            by_part[rank % block].append(rank)
+        if any(len(ranks) == 1 for ranks in by_part.values()):
+            cause = f"The job is one replica, whose context- or expert-parallel ranks fill data-parallel group {group}."
+            raise ChakraError(cause, "Scale a job with two replicas or more, or give `chakra plan` the new --ranks.")
+        yield from ((group, tuple(ranks)) for ranks in by_part.values())
 
 
 def _is_one_replica(job: Job, roles: dict[str, GroupRole], world: int, trains: bool) -> bool:

@@ -58,7 +58,7 @@ def with_all_reduces(run: Run, step_index: int, notes: Notes) -> Run:
         buckets = _buckets(program, microbatches, notes)
         _add(program, buckets)
         most_bytes = max(most_bytes, sum(buckets.values()))
-    text = f"the replicas reduce up to {size(most_bytes)} of gradients a rank, in DDP's default buckets beside backward"
+    text = f"the replicas reduce up to {size(most_bytes)} of gradients a rank, as DDP does with its default buckets"
     notes.say("guessed", "gradients_reduced", text)
     members = job.members | {ADDED_GROUP.format(program.rank): (program.rank,) for program in trains}
     return built_step(programs, replace(job, members=members), step_index, notes).run

@@ -327,7 +327,7 @@ def _network_levels(report: Report) -> TableSection:
     return TableSection(
         key="network",
         title="What limits the network",
-        lead="The transfers on the critical path, by the level of the modelled network that sets their pace.",
+        lead="How much shorter the step would be if the transfers that a level of the network holds up took no time.",
         header=("level", "time", "share of the step"),
         rows=[
             (LEVEL_NAMES[level], time_of(time_us), share_of(time_us / report.step_us))
