@@ -6,24 +6,30 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import msgspec
 import pandas as pd
 
 from benchmarks.hardware_tables import measured
+from benchmarks.other_frameworks import nanotron_runs
 from chakra_tools import ChakraError, dry_run, plan
-from chakra_tools.hardware.gpu import gpu_named
+from chakra_tools.hardware.gpu import gpu_named, usable_bytes
+from chakra_tools.notes import Notes
+from chakra_tools.planning.configs import architecture_named
+from chakra_tools.planning.layout import Layout, Training
+from chakra_tools.planning.sharded_model import ShardedModel
 
 GIB = 2**30
-NANOTRON_HIDDEN = {2048: 8192, 3072: 8192, 4096: 14_336, 8192: 28_672, 16_384: 53_248}  # by width
 TORCHTITAN_DTYPES = {"": "bfloat16", "tensorwise": "float8", "rowwise": "float8-rowwise"}
 SCRATCH = tempfile.TemporaryDirectory()
 
 
 def as_file(fields: dict) -> Path:
-    path = Path(SCRATCH.name, f"{len(list(Path(SCRATCH.name).iterdir()))}.json")
-    path.write_text(json.dumps(fields))
+    text = json.dumps(fields)
+    path = Path(SCRATCH.name, f"{hash(text)}.json")
+    path.write_text(text)
     return path
 
 
@@ -38,6 +44,8 @@ def scored(step_us: float, range_us: list[float], real_ms: float) -> dict:
         "error": step_us / 1000 / real_ms - 1,
         "in_range": low <= real_ms * 1000 <= high,
         "range_width": (high - low) / step_us,
+        "low": low / step_us,
+        "high": high / step_us,
     }
 
 
@@ -130,7 +138,7 @@ def gpt(width: int, heads: int, layers: int, vocabulary: int, dropout: float) ->
 
 
 def mpt_fsdp() -> pd.DataFrame:
-    """Composer's FSDP is planned as eager torchtitan, and its old Triton attention as the memory-efficient one."""
+    """Its old Triton attention is timed as the memory-efficient one. The A100s ran before FlashAttention-2 existed."""
     rows = []
     table = steps_of("mpt-fsdp").query("batch_adds_up")
     for row in table.itertuples():
@@ -138,9 +146,9 @@ def mpt_fsdp() -> pd.DataFrame:
         gpu = "h100-sxm" if is_h100 else f"a100-sxm-{row.gpu[-4:]}"
         is_float8 = row.precision == "amp_fp8"
         job = {"ranks": row.gpus, "batch": row.global_batch, "sequence": row.sequence, "microbatch": row.microbatch}
-        job |= {"framework": "torchtitan", "compile": is_float8, "dtype": "float8" if is_float8 else "bfloat16"}
+        job |= {"framework": "composer", "dtype": "float8" if is_float8 else "bfloat16"}
         job |= {"recompute": "full" if row.recompute else "none"}
-        job |= {"attention": "efficient" if row.attention == "triton" else "flash"}
+        job |= {"attention": "flash" if is_h100 and row.attention != "triton" else "efficient"}
         model = gpt(row.width, row.heads, row.layers, row.vocabulary, dropout=0)
         figures = planned(model, row.step_s * 1000, gpu=gpu, inter_node_bandwidth=50 if is_h100 else 25, **job)
         rows.append({"model": row.model, "gpu": gpu} | job | figures)
@@ -148,32 +156,34 @@ def mpt_fsdp() -> pd.DataFrame:
 
 
 def nanotron() -> pd.DataFrame:
-    """Planned as Megatron with FlashAttention."""
-    sound = pd.read_csv(measured() / "tables" / "llama-layouts-h100-sound-rows.csv")
     rows = []
     refused = 0
-    for row in (
-        pd.read_csv(measured() / "tables" / "llama-layouts-h100.csv")
-        .merge(sound)
-        .drop_duplicates("job_id")
-        .itertuples()
-    ):
-        kv_heads = row.num_heads if pd.isna(row.num_kv_heads) else int(row.num_kv_heads)
-        config = {"model_type": "llama", "hidden_size": row.hidden_size, "num_hidden_layers": row.num_layers}
-        config |= {"num_attention_heads": row.num_heads, "num_key_value_heads": kv_heads, "vocab_size": row.vocab_size}
-        config |= {"intermediate_size": NANOTRON_HIDDEN[row.hidden_size], "tie_word_embeddings": row.hidden_size < 4096}
-        layout = {"tp": row.tp, "pp": row.pp, "microbatch": row.microbatch_size}
-        job = {"ranks": row.dp * row.tp * row.pp, "batch": row.dp * row.microbatch_size * row.microbatches}
-        machine = {"gpu": "h100-sxm", "inter_node_bandwidth": 50, "attention": "flash"}
+    for row, config, settings in nanotron_runs(only_sound=True):
         try:
-            figures = planned(as_file(config), row.step_s * 1000, sequence=row.seq_len, **layout, **job, **machine)
+            figures = planned(as_file(config), row.step_s * 1000, **settings)
         except ChakraError:
             refused += 1
             continue
-        rows.append({"billions": row.params_billions, "zero": row.zero_stage} | layout | job | figures)
+        rows.append({"billions": row.params_billions, "zero": row.zero_stage} | settings | figures)
     table = show("nanotron", rows)
     print(f"  {refused} rows have a layout that Megatron cannot run")
     return table
+
+
+def nanotron_memory() -> None:
+    """Only the memory is worked out, for all runs of the sweep."""
+    answers = Counter()
+    capacity = usable_bytes(gpu_named("h100-sxm"))
+    for row, config, settings in nanotron_runs(only_sound=False):
+        model = architecture_named(as_file(config), row.seq_len, Notes())
+        job = (settings[key] for key in ("ranks", "batch", "sequence", "framework"))
+        training = Training(model, *job, "bfloat16", "flash", False, False, False)
+        layout = Layout(row.tp, row.pp, 1, 1, 1, row.microbatch_size, "none", row.dp, row.microbatches)
+        is_valid = model.kv_heads % row.tp == 0 and row.pp <= model.layers
+        answers[row.status, ShardedModel(training, layout).fullest.fits(capacity) if is_valid else "refused"] += 1
+    for status, text in (("Success", "ran"), ("OOM", "ran out of memory")):
+        fit, may, do_not, refused = (answers[status, answer] for answer in (True, None, False, "refused"))
+        print(f"nanotron's runs that {text}: {fit} fit, {may} may fit, {do_not} do not, and {refused} are refused")
 
 
 def megatron_a100() -> pd.DataFrame:
@@ -218,17 +228,18 @@ def speed() -> None:
         print(f"{name}: {time.perf_counter() - start:.1f} s, {peak_mb:.0f} MB; {counts}")
 
 
+SOURCES = {
+    "megatron-b200": megatron_b200,
+    "megatron-bridge": megatron_bridge,
+    "torchtitan": torchtitan,
+    "mpt-fsdp": mpt_fsdp,
+    "nanotron": nanotron,
+    "megatron-a100": megatron_a100,
+}
+
+
 def main() -> None:
-    parts = {
-        "megatron-b200": megatron_b200,
-        "megatron-bridge": megatron_bridge,
-        "torchtitan": torchtitan,
-        "mpt-fsdp": mpt_fsdp,
-        "nanotron": nanotron,
-        "megatron-a100": megatron_a100,
-        "llama1b": llama1b,
-        "speed": speed,
-    }
+    parts = SOURCES | {"nanotron-memory": nanotron_memory, "llama1b": llama1b, "speed": speed}
     chosen = [argument for argument in sys.argv[1:] if argument != "--rows"]
     tables = [table for part in chosen or parts if (table := parts[part]()) is not None]
     if len(tables) > 1:

@@ -14,6 +14,7 @@ TRACED_HOST_ERROR = 0.3
 # Ranks that lag can add this share of the step beyond what is modelled, and the second for each doubling of the job.
 RANK_LAG = 0.05
 RANK_LAG_PER_DOUBLING = 0.01
+LAG_SPARED = 0.4  # of the slowest GPU's modelled lag, which a job may be spared; benchmarks/calibration.py fits it
 
 # Traced kernels that move to another GPU, for each Method of predict/other_gpu.py.
 MOVE_ERROR = (0.12, 0.15, 0.2, 0.25, 0.3, 0.5)

@@ -67,7 +67,9 @@ def build_block(kind: str, training: Training, layout: Layout) -> Block:
     backward = tuple(operator for part in reversed(parts) for operator in part.backward)
     all_saved = sum(part.saved for part in parts)
     layer_input = Tensor((functions.own_tokens, training.model.width)).bytes
-    needed = parts[: functions.needed_by_backward] if training.is_compiled else parts
+    needed = (
+        parts[: functions.needed_by_backward] if training.is_compiled or functions.stops_recomputing_early else parts
+    )
     recomputed: tuple[Operation, ...] = ()
     saved = all_saved
     made_again = 0

@@ -85,6 +85,7 @@ class CostModel:
         self.gpu = timer.gpu
         self.slowest_gpu = slowest_gpu_factor(timer.gpu, training.ranks)
         self._python_ns = FRAMEWORKS[training.framework].call_ns
+        self._sustains_narrow_matmuls = FRAMEWORKS[training.framework].sustains_narrow_matmuls
         self.collective_host_ns = self._python_ns + COLLECTIVE_NS
         self._training = training
         self._kernels: dict[OpSpec, TimedOperator] = {}
@@ -103,7 +104,10 @@ class CostModel:
                 host_ns = operator_ns("compiled", len(tensors))
             else:
                 host_ns = operator_ns("eager", len(tensors)) + _VIEWS_PER_OPERATOR * VIEW_NS
-            self._kernels[spec] = TimedOperator(self._python_ns + host_ns, self.timer.modelled(workload, []))
+            kernel = self.timer.modelled(workload, [])
+            if workload.flops and workload.dtype in ("float8", "float4") and self._sustains_narrow_matmuls:
+                kernel = kernel._replace(ns=round(kernel.ns * self.gpu.sustained))
+            self._kernels[spec] = TimedOperator(self._python_ns + host_ns, kernel)
         return self._kernels[spec]
 
     def transfer_ns(self, collective: Collective, layout: Layout, stage: int = 0) -> float:

@@ -42,6 +42,7 @@ class Functions(ABC):
     fuses_gate: bool  # with the MLP's other first matmul
     accumulates_gradients: bool  # its matmuls add each weight's gradient to a float32 one
     keeps_layer_input: bool  # under selective recomputation, beside what the functions keep
+    stops_recomputing_early = False  # once backward has all that it needs; a compiled layer always does
 
     def __init__(self, training: Training, layout: Layout) -> None:
         self.all: list[Function] = []

@@ -93,6 +93,8 @@ class _Stage:
 
     def _run_blocks(self, current: Pass) -> None:
         blocks = self._blocks[current.chunk]
+        if not blocks:  # a stage may only pass the activations on
+            return
         if current.is_backward:
             blocks = blocks[::-1]
         gathers = [self._gather_before(placed, current) for placed in blocks]

@@ -20,6 +20,7 @@ class Framework(ABC):
     trains_mtp: bool  # the layers for multi-token prediction
     overlaps_dp: bool  # whatever the user asks
     overlaps_tp: bool = False
+    sustains_narrow_matmuls: bool = False  # those in 8 or 4 bits keep the rate of a short benchmark
     reduction_dtype: str = "float32"  # of the gradients
 
     def for_job(self, training: Training, layout: Layout) -> Framework:

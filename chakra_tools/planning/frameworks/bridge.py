@@ -133,6 +133,7 @@ class MegatronBridge(Megatron):
     functions = _BridgeFunctions
     overlaps_dp = True
     overlaps_tp = True
+    sustains_narrow_matmuls = True  # its published steps show that, with the casts that it fuses
     reduction_dtype = "bfloat16"
 
     def for_job(self, training: Training, layout: Layout) -> Framework:

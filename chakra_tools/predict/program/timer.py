@@ -38,6 +38,7 @@ _FLOOR_US = 2.0  # the part of a kernel, or of an operator on a CPU, that does n
 _SHAPE = re.compile(r"\[(\d[\d, ]*)\]")
 
 _HOST_SCALE_WORTH_A_WARNING = 5
+_UNTABULATED = "float32", "float8", "float4"  # the types whose matmuls no GPU's curves were fitted to
 _LARGE_KERNEL_NS = 50_000
 
 
@@ -214,7 +215,9 @@ class Timer:
     def modelled(self, workload: Workload, traced: list[TimedKernel]) -> TimedKernel:
         """Time a kernel by the model. With no GPU to go by, the kernels that `from_trace` has timed give the rate."""
         kernel = timed_kernel(workload, self._modelled_ns(workload, traced), "modelled")
-        is_like_the_tables = not workload.flops or (workload.dtype != "float32" and workload.family != "convolution")
+        is_like_the_tables = not workload.flops or (
+            workload.dtype not in _UNTABULATED and workload.family != "convolution"
+        )
         if self.gpu and self.gpu.curves and is_like_the_tables and kernel.ns >= _LARGE_KERNEL_NS:
             attention = workload.attention
             return kernel._replace(error=ATTENTION_ERROR[attention.backend] if attention else KERNEL_ERROR_WITH_TABLES)
