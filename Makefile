@@ -47,7 +47,7 @@ FRAMEWORKS := transformers==5.27.1 accelerate==1.16.0 peft==0.22.0 lightning==2.
 test-frameworks:
 	$(PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/python -m pip install -q ".[torch,pandas]" "torch==2.14.*" pytest hypothesis setuptools $(FRAMEWORKS)
-	$(NEWEST)/bin/python -m pytest -q tests/dryrun/test_frameworks.py
+	$(NEWEST)/bin/python -m pytest -q tests/dryrun/test_frameworks.py tests/planning/test_frameworks_agree.py
 
 # Real profiles of JAX and PaddlePaddle, recorded on the CPU.
 test-profilers:

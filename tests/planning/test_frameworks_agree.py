@@ -1,6 +1,9 @@
 """Plans against the frameworks themselves. `make test-frameworks` installs them."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from helpers import ROOT
@@ -40,3 +43,73 @@ def test_a_family_has_as_many_parameters_as_transformers_builds(family, tmp_path
         assert plan(tmp_path / name, mtp_layers=0, **ONE_GPU).attrs["parameters"] == pytest.approx(built, rel=1e-7), (
             name
         )
+
+
+JOB = {"ranks": 32, "gpu": "b200", "batch": 64, "sequence": 8192}
+PLAIN = {"tp": 1, "pp": 1, "virtual_stages": 1, "cp": 1, "ep": 1, "microbatch": 1, "recompute": "none"}
+LAYOUTS = [
+    ("llama3-8b", {}),
+    ("llama3-8b", {"tp": 2, "cp": 2, "microbatch": 2, "recompute": "selective", "overlap_tp": True}),
+    ("llama3-70b", {"tp": 8, "cp": 2, "pp": 2, "virtual_stages": 2, "recompute": "full"}),
+    ("qwen3-30b-a3b", {"ep": 8, "pp": 2}),
+    ("deepseek-v3", {"ep": 8, "pp": 4, "cp": 2}),
+    ("gpt-oss-20b", {"ep": 4, "tp": 2}),
+]
+
+
+def planned(model, settings, framework):
+    return next(plan(model, framework=framework, **JOB, **PLAIN | settings).itertuples())
+
+
+@pytest.mark.parametrize(("model", "settings"), LAYOUTS)
+def test_torchtitan_parses_the_flags_into_the_planned_layout(model, settings):
+    manager = pytest.importorskip("torchtitan.config").ConfigManager()
+    wanted = PLAIN | settings
+    config = manager.parse_args(planned(model, settings, "torchtitan").flags)
+    config.model_spec.model.update_from_config(config=config)
+    parallelism = config.parallelism
+    degrees = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
+    assert {axis: getattr(parallelism, f"{name}_parallel_degree") for axis, name in degrees.items()} == {
+        axis: wanted[axis] for axis in degrees
+    }
+    assert (config.training.global_batch_size, config.training.seq_len) == (64, 8192)
+    assert config.compile.enable and set(config.compile.components) == {"model", "loss"}
+    assert wanted["recompute"] in type(config.activation_checkpoint).__qualname__.lower()
+
+
+MEGATRON_PARSER = """
+import json, torch
+from megatron.training import arguments
+arguments.get_device_arch_version = lambda: 9
+torch.cuda.get_device_capability = lambda: (9, 0)
+args = arguments.validate_args(arguments.parse_args())
+args.apply_rope_fusion = args.moe_permute_fusion = args.moe_router_fusion = False  # they need Transformer Engine
+arguments.core_transformer_config_from_args(args)
+print(json.dumps(vars(args), default=str))
+"""
+
+
+@pytest.mark.skipif("MEGATRON_LM" not in os.environ, reason="MEGATRON_LM names no checkout of Megatron-LM 0.16")
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        *LAYOUTS,
+        ("llama3-8b", {"dtype": "mxfp8", "overlap_dp": True}),
+        ("qwen3-next-80b-a3b", {"ep": 8}),
+        ("gemma3-27b", {"pp": 4}),
+        ("gpt2-xl", {}),
+    ],
+)
+def test_megatron_accepts_the_flags_and_the_environment(model, settings):
+    layout = planned(model, settings, "megatron")
+    environment = os.environ | {"PYTHONPATH": os.environ["MEGATRON_LM"], "WORLD_SIZE": "32"} | layout.environment
+    own = ["--tokenizer-type=NullTokenizer", "--vocab-size=1000", "--train-iters=1"]
+    command = [sys.executable, "-c", MEGATRON_PARSER, *layout.flags, *own]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-700:]
+    args = json.loads(done.stdout.splitlines()[-1])
+    wanted = PLAIN | settings
+    assert args["data_parallel_size"] == 32 // (wanted["tp"] * wanted["pp"] * wanted["cp"])
+    assert (args["virtual_pipeline_model_parallel_size"] or 1) == wanted["virtual_stages"]
+    assert args["expert_model_parallel_size"] == wanted["ep"]
+    assert not args["create_attention_mask_in_dataloader"]

@@ -66,6 +66,9 @@ class TestModels:
             ("gpt2", 124_439_808),
             ("deepseek-v2-lite", 15_706_484_224),
             ("deepseek-v3", 671_026_419_200),
+            ("openai/gpt-oss-120b", 116_829_156_672),
+            ("microsoft/phi-4", 14_659_507_200),
+            ("olmo2-7b", 7_298_617_344),
         ],
     )
     def test_a_known_model_has_its_published_parameters(self, name, published):

@@ -29,7 +29,10 @@ _CONFIGS = {
     "qwen3-30b-a3b": ("qwen3", "qwen3_30b_a3b"),
     "deepseek-v2-lite": ("deepseek_v3", "deepseek_v3_16b"),
     "deepseek-v3": ("deepseek_v3", "deepseek_v3_671b"),
+    "gpt-oss-20b": ("gpt_oss", "gpt_oss_20b"),
+    "gpt-oss-120b": ("gpt_oss", "gpt_oss_120b"),
 }
+_LONGEST_SEQUENCE = {"llama3": 131_072, "qwen3": 40_960, "deepseek_v3": 16_384, "gpt_oss": 131_072}  # of their RoPE
 _LOSS_CHUNKS = 8
 _PASSES_OF_A_SPLIT_LOSS = {False: 5, True: 2}  # over its float32 logits, in each direction; eager and compiled
 
@@ -199,8 +202,10 @@ class Torchtitan(Framework):
 
     def unflagged_settings(self, training: Training) -> list[str]:
         settings = []
-        if _config_of(training.model) is None:
+        if (config := _config_of(training.model)) is None:
             settings.append("the model's sizes")
+        elif training.sequence > (longest := _LONGEST_SEQUENCE[config[0]]):
+            settings.append(f"a RoPE for over {longest:,} tokens, without which the job does not start")
         if training.dtype != "bfloat16":
             settings.append(f"the {training.dtype} converter")
         if training.attention != "flash":
@@ -242,7 +247,9 @@ def _flags(training: Training, layout: Layout) -> list[str]:
     if layout.virtual_stages > 2:
         layers = _layers_per_chunk(training, layout.pp * layout.virtual_stages)
         flags.append(f"--parallelism.pipeline_parallel_layers_per_stage={layers}")
-    flags.append("--compile.enable" if training.is_compiled else "--compile.no-enable")
+    flags += (
+        ["--compile.enable", "--compile.components=model,loss"] if training.is_compiled else ["--compile.no-enable"]
+    )
     if training.overlaps_tp and layout.tp > 1:
         flags.append("--compile.enable_async_tensor_parallel")
     return [*flags, f"activation-checkpoint:{layout.recompute}"]
