@@ -273,19 +273,21 @@ def _typical_periods(finder: LayerFinder, section: Section, repeat: Repeat) -> l
 def _allow_for_unlike_layers(calls: list[Call], repeat: Repeat, wanted: int, notes: Notes) -> None:
     """Widen the range for the differences between the traced layers.
 
-    The layers that are added or removed may all be like the quickest of the traced ones, or like the slowest.
+    The layers that are added or removed may all be like the quicker of the traced ones, or like the slower. Those are
+    the quartiles, since a pause of the host in one layer says nothing of the others.
     """
     if wanted < 2:
         return
-    changed_share = abs(wanted - repeat.count) / (wanted - 1)
+    changed_share = min(1.0, abs(wanted - repeat.count) / (wanted - 1))  # of the new periods
     periods = [list(ops_of(calls[period.start : period.stop])) for period in repeat.periods]
     kernels = [[op for op in period if op.computes] for period in periods]
     host_ops = [[op for op in period if op.on_host] for period in periods]
     for working in (kernels, host_ops):
-        times = [sum([op.work for op in period]) for period in working]
+        times = sorted(sum([op.work for op in period]) for period in working)
+        quartile = (len(times) - 1) // 4
         if mean := sum(times) / len(times):
-            below = changed_share * (1 - min(times) / mean)
-            above = changed_share * (max(times) / mean - 1)
+            below = changed_share * max(0.0, 1 - times[quartile] / mean)
+            above = changed_share * max(0.0, times[-1 - quartile] / mean - 1)
             for op in chain.from_iterable(working):
                 work = op.work
                 op.may_shrink += work * below
