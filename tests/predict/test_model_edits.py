@@ -206,10 +206,14 @@ def test_an_added_cast_costs_the_host_what_the_steps_own_small_operators_do(trac
 
 
 @pytest.mark.parametrize("is_marked", [True, False])
-def test_the_microbatches_of_inference_stay_one_step_when_written(trace, is_marked):
+def test_microbatches_need_a_mark_or_a_backward_pass_and_stay_one_step_when_written(trace, is_marked):
     trace.op("aten::mm", 10, 5, tensor(64, 64), tensor(64, 64, storage=3)).launch("sgemm", 11, 14, MM)
     if is_marked:
         trace.op("ProfilerStep#1", 0, 30)
+    else:
+        with pytest.raises(ChakraError, match="no backward pass and nothing that marks a step"):
+            loaded(trace).replay(WhatIf(microbatches=3))
+        trace.op(BACKWARD + "MmBackward0", 20, 5)
     result = loaded(trace).replay(WhatIf(microbatches=3))
     assert result.step_us == pytest.approx(3 * MM, abs=20)
     assert flops_of(written(result, trace.folder)) == 3 * 2 * 64**3

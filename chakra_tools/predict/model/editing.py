@@ -242,6 +242,11 @@ class _Editor:
     def change_microbatches(self, wanted: int) -> bool:
         if self._job.steps.batches:
             raise ChakraError("A serving step has no microbatches.", "For more requests in a step, use --batch.")
+        if self._job.steps.marked_by == "window" and not any(program.is_training for program in self.programs):
+            raise ChakraError(
+                "The trace has no backward pass and nothing that marks a step, so it has no microbatches.",
+                "For more samples in a step, use --batch.",
+            )
         stages = Stages(self._job, self.programs)
         schedule = stages.schedule_of(self.programs)
         is_gpipe = runs_all_forward_first(self.programs, stages, schedule)
