@@ -20,6 +20,7 @@ from chakra_tools.job.kinds import (
     MARK,
     NO_ROW,
     OPERATOR,
+    STEP_PREFIX,
     WAIT,
     ZERO_GRAD_PREFIX,
     EdgeKind,
@@ -258,7 +259,7 @@ class _Reader:
         return calls
 
     def _phase_of(self, row: int, op: Op) -> str:
-        if op.is_within(ZERO_GRAD_PREFIX):
+        if op.is_within(ZERO_GRAD_PREFIX) or op.name.startswith(STEP_PREFIX):  # it may start with forward
             return "other"
         return PHASES[int(self._phases[row])]
 
