@@ -305,8 +305,8 @@ class LayerFinder:
             parts.append(_counted(collectives, "comm op"))
         sites = self.program.info.sites
         modules = [sites[op.site].module for op in ops_of(calls) if op.site is not None]
-        numbered = Counter(match[1] for module in modules if (match := re.match(r"(.*?)[._]\d+(\.|$)", module)))
-        name = f" of {numbered.most_common(1)[0][0]}" if numbered else ""
+        numbered = Counter(match[1] for module in modules if (match := re.match(r"(.*?[._])\d+(\.|$)", module)))
+        name = f", named {numbered.most_common(1)[0][0]}N" if numbered else ""
         twin = "; a second block repeats as often, and changes with them" if self.has_twin_blocks else ""
         return f"{name}, each with {', '.join(parts)} in forward{twin}"
 
