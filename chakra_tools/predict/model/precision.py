@@ -346,7 +346,7 @@ class _Autocast(Caster):
                 # The compiler makes the cast a part of the kernel that computes the tensor.
                 self._rewrite(self._fused_user.pop(key), {key: tensor.storage}, {}, makes_narrow=False)
                 self._is_narrow[key] = True
-            elif not self._narrow(tensor) and not is_saved and tensor not in cast:
+            elif not self._narrow(tensor) and not is_saved:
                 self._cast_before(call, tensor, tensor.to("bfloat16"))
                 cast.append(tensor)
             narrow_storages[key] = tensor.storage if self._narrow(tensor) else self._copies[key]

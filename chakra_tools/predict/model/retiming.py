@@ -13,7 +13,7 @@ from typing import Protocol
 import msgspec
 
 from chakra_tools.hardware.attention_backends import attention_named
-from chakra_tools.hardware.families import dtype_named
+from chakra_tools.hardware.families import HOST_COPY, PEER_COPY, dtype_named
 from chakra_tools.hardware.host_costs import LAUNCH_NS, OPERATOR_NS
 from chakra_tools.hardware.op_spec import OpSpec
 from chakra_tools.hardware.operator_cost import (
@@ -32,7 +32,6 @@ from chakra_tools.predict.program.program import Call, Comm, Link, Op, Program, 
 from chakra_tools.records import Kernel
 
 _LARGE_TENSOR = 1 << 16  # bytes; smaller ones show only the dispatch
-_LINK_COPIES = ("HtoD", "DtoH", "PtoP")
 
 
 class CommModel(Protocol):
@@ -83,7 +82,7 @@ class Retimer:
 
     def _retime_kernel(self, kernel: Op, owner: Op, spec: OpSpec, growth: _Growth) -> None:
         assert owner.spec
-        if any(link in kernel.name for link in _LINK_COPIES):
+        if HOST_COPY.search(kernel.name) or PEER_COPY.search(kernel.name):
             self.scale_kernel(kernel, growth.bytes)
             return
         before = _workload(kernel, owner.spec)
