@@ -21,7 +21,7 @@ def fields(*pairs):
     return bytes(data)
 
 
-def event(name, start, dur, shared=None, **stats):
+def event(name, start, dur, shared=None, /, **stats):
     return name, start, dur, shared or {}, stats
 
 
