@@ -73,6 +73,26 @@ CASES = {
         [(1000, 1500)],
         CLOCK,
     ),
+    "a late clock is set by the latest of the streams that a sync waits for": (
+        [(1000, 1302, 1550), (1003, 1305, 1600, 8), ("Device", 1010, 1500)],
+        [(1302 - 105, 1550 - 105), (1305 - 105, 1600 - 105)],
+        CLOCK,
+    ),
+    "and by the sync that demands most, within the room that the quickest launch leaves": (
+        [(1000, 1106, 1550), ("Device", 1010, 1500), (2000, 2300, 2600), ("Device", 2010, 2500)],
+        [(1106 - 102, 1550 - 102), (2300 - 102, 2600 - 102)],
+        CLOCK,
+    ),
+    "no clock is so late that its quickest kernel would start before its launch": (
+        [(1000, 1005, 1100), (1003, 1300, 1600), ("Device", 1010, 1500)],
+        [(1005, 1100), (1300, 1500)],
+        OVERLONG,
+    ),
+    "an early clock may leave a sync late by its rounding": (
+        [(1000, 900, 1402), ("Device", 1010, 1500)],
+        [(1000, 1502)],
+        CLOCK,
+    ),
     "a kernel that outlasts its sync is clipped": (
         [(1000, 1005, 1521), ("Device", 1010, 1500)],
         [(1005, 1500)],

@@ -348,3 +348,9 @@ TITAN = {"framework": "torchtitan"}
 )
 def test_a_stages_memory_is_that_of_its_fullest_moment(options, weights, gradients, state, activations, reserved):
     assert memory(**options) == (weights, gradients, state, activations, reserved)
+
+
+def test_a_replica_s_sequences_are_shared_out_over_its_microbatches():
+    given = {axis: [value] for axis, value in (ONES | {"tp": 2, "microbatch": 2}).items()}
+    (layout,) = layouts_of(training_of(batch=48), given, 8, Counter())
+    assert (layout.dp, layout.microbatches) == (8 // 2, 48 // 4 // 2)

@@ -1,5 +1,6 @@
 """Programs that are written, played alone, and joined into a job. Times are nanoseconds."""
 
+import numpy as np
 import pytest
 from helpers import Trace, gpu_file, keys, loaded, tensor
 from programs import Step
@@ -12,6 +13,7 @@ from chakra_tools.job import kinds
 from chakra_tools.job.comm import CommOp
 from chakra_tools.job.info import Info
 from chakra_tools.notes import Notes
+from chakra_tools.predict.modelled_collectives import ModelledCollectives
 from chakra_tools.predict.program import whole_job
 from chakra_tools.predict.program.building import build_job
 from chakra_tools.predict.program.columns import PlayedRank
@@ -209,6 +211,36 @@ def test_all_ranks_get_graphs_with_their_own_peers_unless_those_are_too_many(tim
     ] * (limit == 19)
 
 
+@pytest.mark.parametrize("gpus_per_node", [2, 1])
+def test_the_range_of_a_dry_run_has_each_model_off_by_its_own_error(tmp_path, monkeypatch, gpus_per_node):
+    """The host works for 1 ms, then a kernel for 2, and then an all-reduce for 4. The host waits for both."""
+    timer = Timer(read_gpu(gpu_file(tmp_path, "paper")), Cluster(gpus_per_node, None, None), None)
+    monkeypatch.setattr(ModelledCollectives, "total", lambda self: np.full(len(self.empty), 4e6))
+    programs = []
+    for rank in (0, 1):
+        writer = ProgramWriter(rank, timer)
+        step = writer.call("ProfilerStep#1", kinds.ANNOTATION, 0, None, None)
+        writer.call("aten::mm", kinds.OPERATOR, 10**6, step, None)
+        writer.launch(0)
+        kernel = writer.kernel("gemm", TimedKernel(Workload("matmul", "tf32", 5, 8), 2e6, "modelled", 0.25), 0, [])
+        writer.call("c10d::allreduce_", kinds.OPERATOR, 0, step, None)
+        writer.synchronize([writer.comm_op(CommOp("all_reduce", 8, "0"), 1, [kernel])])
+        programs.append(writer.finish(PAIR, [], MEMORY, []))
+    estimate = JobPrediction(programs, RankMap([0, 1], PAIR), timer, Notes()).estimate
+    network = 1.15 if gpus_per_node == 2 else 1.35
+    expected = {
+        "host_model": (-500, 1000),
+        "kernel_model": (2000 / 1.25 - 2000, 2000 * 0.25),
+        "network_model": (4000 / network - 4000, 4000 * network - 4000),
+        "interference": (0, 7000 * (0.05 + 0.01)),
+    } | ({"bandwidth": (-2000, 3 * 4000)} if gpus_per_node == 1 else {})
+    found = {
+        one.cause: (one.low_us - estimate.step_us, one.high_us - estimate.step_us) for one in estimate.uncertainties
+    }
+    assert estimate.step_us == pytest.approx(7000, abs=20)
+    assert found == {cause: pytest.approx(ends, abs=20) for cause, ends in expected.items()}
+
+
 def calibration_of(trace):
     return Calibration("job", loaded(trace.op("ProfilerStep#1", 0, 1000))._baseline, None, Notes())
 
@@ -239,3 +271,38 @@ def test_a_traced_cpu_scales_the_nearest_operator_and_gives_the_time_between_ope
 def test_a_trace_without_shapes_times_nothing(trace):
     with pytest.raises(ChakraError, match="no operators with shapes"):
         calibration_of(trace.op("aten::relu", 0, 10))
+
+
+@pytest.mark.parametrize(("on_host", "of_other_kind"), [(False, 1), (True, 3)])
+def test_a_collective_is_as_much_slower_as_the_traced_one_of_the_nearest_size(on_host, of_other_kind):
+    calibration = Calibration.__new__(Calibration)
+    calibration.on_host = on_host
+    calibration._slowdowns = {("all_reduce", False): {100: 3, 10_000: 5}, ("send", False): {100: 7}}
+    assert [calibration.collective_slowdown("all_reduce", size, False) for size in (0, 900, 1100)] == [3, 3, 5]
+    assert [calibration.collective_slowdown(kind, 100, False) for kind in ("send", "recv")] == [7, of_other_kind]
+
+
+@pytest.mark.parametrize(
+    ("workload", "error"),
+    [
+        (Workload("matmul", "bfloat16", 10**12, 8), 0.07),
+        (Workload("elementwise", "float32", 0, 10**10), 0.07),
+        (Workload("matmul", "float32", 10**12, 8), 0.2),
+        (Workload("convolution", "bfloat16", 10**12, 8), 0.2),
+        (Workload("matmul", "bfloat16", 10, 8), 0.2),
+    ],
+)
+def test_only_large_kernels_like_the_measured_ones_have_the_tables_smaller_error(timer, workload, error):
+    assert timer.modelled(workload, []).error == error
+
+
+@pytest.mark.parametrize(("gpus_per_node", "nodes"), [(8, 1), (7, 2), (4, 1), (3, 2), (2, 2)])
+def test_a_transfer_crosses_nodes_if_that_of_any_rank_that_it_stands_for_does(tmp_path, gpus_per_node, nodes):
+    """Ranks 0, 1, 4 and 5 each send to the rank two further on."""
+    timer = Timer(read_gpu(gpu_file(tmp_path, "paper")), Cluster(gpus_per_node, None, None), None)
+    groups = [Group(str(number), 2, (rank, rank + 2)) for number, rank in enumerate((0, 1, 4, 5))]
+    calls = {0: CommOp("send", 8, "0", peer=2, local_peer=1), 2: CommOp("recv", 8, "0", peer=0, local_peer=0)}
+    programs = [rank_with(rank, timer, groups, record) for rank, record in calls.items()]
+    rank_map = RankMap([0, 0, 2, 2] * 2, groups)
+    timed = whole_job.time_job(build_job(programs, Notes()).run, rank_map, timer)
+    assert timed.crosses_nodes.tolist() == [nodes > 1] * 2

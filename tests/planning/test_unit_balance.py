@@ -147,3 +147,8 @@ def test_like_ranks_are_one_model_and_unlike_ones_parts_of_it(tmp_path, widths, 
     }
     assert result.notes[-1].text.startswith("gradients, optimizer state, activations:")
     assert keys(balance_job(job, "linear", 2, None, 0, [1], weights_only=True).notes) == set()
+
+
+def test_the_busiest_and_the_fullest_rank_are_those_of_an_assignment():
+    plan = place_greedily([Unit("slow", 9, 1), Unit("large", 2, 5, {"gradients": 5})], 2, None)
+    assert (plan.busiest_us, plan.peak_bytes, plan.peak_memory_bytes) == (9, 5, 10)
