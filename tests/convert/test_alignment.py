@@ -90,6 +90,11 @@ def places(linked):
     return [int(text.strip(b"[]") or 0) - 1 for text in shapes]
 
 
+def test_a_respelled_name_stays_unmatched_where_the_files_have_unlike_counts_between_matches(trace):
+    linked = twins(trace, ["A", "B", "c d", "x", "C", "D"], ["A", "B", "c_d", "C", "D"]).link()
+    assert places(linked) == [0, 1, -1, 4, 5]
+
+
 def test_names_that_kineto_respells_are_matched_where_they_face_each_other(trace):
     host = ["a b", "A", "B", "c d", "C", "D", "x", "e f", "E", "F", "g h"]
     kineto = ["a_b", "A", "B", "c_d", "C", "D", "e_f", "E", "F", "g_h"]

@@ -237,6 +237,13 @@ def test_of_two_launches_with_one_id_the_latest_before_the_work_has_it(trace, st
     assert launched_by(trace) == expected
 
 
+def test_each_of_four_launches_with_one_id_keeps_its_own_work(trace):
+    for at in (100, 200, 300, 400):
+        trace.correlation = 0
+        trace.launch(f"k{at}", at, at + 5, 5)
+    assert launched_by(trace) == ([100, 200, 300, 400], 3)
+
+
 @pytest.mark.parametrize("shares_the_id", [False, True])
 def test_an_external_id_gives_work_to_its_own_operators_launch(trace, shares_the_id):
     first = trace.call("cudaLaunchKernel", 10)

@@ -132,6 +132,15 @@ def test_units_that_cannot_fit_are_refused(memory, ranks, cause):
             balance(UNITS, ranks, memory, 0)
 
 
+def test_of_two_replicas_the_first_gives_the_model(tmp_path):
+    traces = [Trace(tmp_path, rank) for rank in range(2)]
+    for trace, kernel_us in zip(traces, (30, 50), strict=True):
+        call(trace, "aten::linear", 1, tensor(4, 8), tensor(8, 8, storage=1), kernel_us=kernel_us)
+        trace.op(BACKWARD, 15, 20).collective("allreduce", 20, 200, 10)
+    result = balance_job(loaded(*traces)._job, "aten::linear", 1, None, 0, None, weights_only=False)
+    assert [(unit.name, unit.time_us) for unit in result.units] == [("aten::linear", 30)]
+
+
 @pytest.mark.parametrize(("widths", "names"), [((8, 8), ["", ""]), ((8, 16), [" (rank 0)"] * 2 + [" (rank 1)"] * 2)])
 def test_like_ranks_are_one_model_and_unlike_ones_parts_of_it(tmp_path, widths, names):
     traces = [Trace(tmp_path, rank) for rank in range(2)]

@@ -115,6 +115,12 @@ def test_a_collective_alone_is_timed_and_that_of_one_rank_takes_no_time(timed):
     assert timed(nodes(0), nodes(1), groups={"1": [0, 1], "2": [0], "3": [1]}).infos[0].profiled == 70_000
 
 
+def test_a_send_of_no_bytes_has_a_size(timed):
+    sender = [computing(1, us=100), communicating(2, SEND, [1], comm_dst=1, comm_size=0, comm_tag=0)]
+    graphs = timed(sender, [communicating(1, RECV, comm_src=0, comm_size=0, comm_tag=0)])
+    assert [info.profiled for info in graphs.infos] == [100_000, 100_000]
+
+
 def test_graphs_with_nothing_to_go_by_are_refused(timed):
     with pytest.raises(ChakraError, match="no durations, no FLOPs and no sizes"):
         timed([computing(1)])
