@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import islice
 from operator import add
 from typing import NamedTuple
 
@@ -18,7 +19,12 @@ from chakra_tools.planning.blocks import Block
 from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.operators import Collective, Operation
-from chakra_tools.predict.modelled_collectives import error_of_placement, overlap_slowdown, slowest_gpu_factor
+from chakra_tools.predict.modelled_collectives import (
+    error_of_placement,
+    other_hashes,
+    overlap_slowdown,
+    slowest_gpu_factor,
+)
 from chakra_tools.predict.program.timer import TimedKernel, Timer
 
 _VIEWS_PER_OPERATOR = 2  # an estimate of the views and allocations that eager code makes around each kernel
@@ -100,17 +106,25 @@ class CostModel:
             self._kernels[spec] = TimedOperator(self._python_ns + host_ns, self.timer.modelled(workload, []))
         return self._kernels[spec]
 
-    def transfer_ns(self, collective: Collective, layout: Layout) -> float:
-        return self.collective_ns(collective.kind, collective.tensor.bytes, collective.purpose, layout)
+    def transfer_ns(self, collective: Collective, layout: Layout, stage: int = 0) -> float:
+        return self.collective_ns(collective.kind, collective.tensor.bytes, collective.purpose, layout, stage)
 
-    def collective_ns(self, kind: str, size: int, purpose: str, layout: Layout) -> float:
-        key = kind, size, self._placement(purpose, layout)
+    def collective_ns(self, kind: str, size: int, purpose: str, layout: Layout, stage: int = 0) -> float:
+        key = kind, size, groups.placement_of(layout, purpose, self.timer.network, stage)
         if key not in self._collectives:
             self._collectives[key] = collective_time(self.timer.network, *key).total() * 1000
         return self._collectives[key]
 
+    def _lost_to_hashing_ns(self, collective: Collective, layout: Layout) -> float:
+        """Return how much longer the collective takes with the worst of ECMP's hashes than on average."""
+        if not (hashes := other_hashes(self.timer.network)):
+            return 0
+        placement = self._placement(collective.purpose, layout)
+        worst = collective_time(hashes[-1], collective.kind, collective.tensor.bytes, placement)
+        return worst.total() * 1000 - self.transfer_ns(collective, layout)
+
     def _placement(self, purpose: str, layout: Layout) -> Placement:
-        return groups.placement_of(layout, purpose, self.timer.network.gpus_per_node)
+        return groups.placement_of(layout, purpose, self.timer.network)
 
     def of_block(self, block: Block, layout: Layout) -> BlockCost:
         if block not in self._blocks:
@@ -159,23 +173,29 @@ class CostModel:
         totals = dict.fromkeys(Cost._fields[:-1], 0.0)
         lags = [0.0] * len(HOST_SCALES)
         on_stream_ns = 0.0
+        hidden_ns = 0.0  # of the collectives since the last kernel
         for position, operator in enumerate(operators):
             if isinstance(operator, OpSpec):
                 host_ns, kernel = self.timed(operator)
                 time_ns = kernel.ns * self.slowest_gpu
+                hidden_ns = 0
                 totals["compute"] += time_ns
                 totals["host"] += host_ns + LAUNCH_NS
                 totals["error"] += time_ns * kernel.error
             else:
                 time_ns = self.transfer_ns(operator, layout)
                 if operator.overlaps:
-                    beside = operators[position + 1]
-                    assert isinstance(beside, OpSpec)
-                    side_by_side_ns = min(time_ns, self.timed(beside).kernel.ns * self.slowest_gpu)
+                    beside = islice(
+                        (later for later in operators[position:] if isinstance(later, OpSpec)), operator.span
+                    )
+                    beside_ns = sum(self.timed(kernel).kernel.ns for kernel in beside) * self.slowest_gpu
+                    side_by_side_ns = min(time_ns, beside_ns - hidden_ns)
+                    hidden_ns += side_by_side_ns
                     time_ns += side_by_side_ns * (overlap_slowdown(self.gpu) - 2)
                 totals[operator.purpose] += time_ns
                 totals["host"] += self.collective_host_ns + LAUNCH_NS
                 totals["error"] += time_ns * error_of_placement(self._placement(operator.purpose, layout))
+                totals["error"] += self._lost_to_hashing_ns(operator, layout)
             lags = [
                 max(lag, scale * totals["host"] - on_stream_ns) for scale, lag in zip(HOST_SCALES, lags, strict=True)
             ]

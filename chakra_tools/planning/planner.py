@@ -17,15 +17,22 @@ from chakra_tools.planning.figures import LayoutFigures, PlanFigures, figures_of
 from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.replanning import planned_graphs
-from chakra_tools.planning.search import TOO_CLOSE, Search, fewest_ranks_that_fit, search
+from chakra_tools.planning.search import TOO_CLOSE, NoLayoutError, Search, fewest_ranks_that_fit, search
 from chakra_tools.planning.sharded_model import ShardedModel
 from chakra_tools.predict.program.rank_map import MOST_RANKS
 from chakra_tools.predict.program.timer import Timer
 from chakra_tools.text import plain_text, size
 
+_FAST_HOST_LINK = 200  # GB/s
+
 
 class Offer(NamedTuple):
+    """A cluster that could be had."""
+
     gpu: Gpu
+    ranks: int
+    cluster: Cluster
+    network: str  # a name for `cluster`, if several are tried
     price: float | None  # of one GPU for an hour
 
 
@@ -40,7 +47,6 @@ class Planner:
         self,
         training: Training,
         offers: Sequence[Offer],
-        cluster: Cluster,
         given: Mapping[str, Sequence[Any]],
         tokens: float | None,
         replays_all: bool,
@@ -48,14 +54,27 @@ class Planner:
     ) -> None:
         """Search and rank the layouts. An empty `training.attention` leaves the backend to the framework."""
         trainings = {offer.gpu.label: _on_gpu(training, offer.gpu) for offer in offers}
+        has_sizes = len({offer.ranks for offer in offers}) > 1
         ranked: list[_Ranked] = []
-        searches = {}
-        for gpu, price in offers:
-            found = search(trainings[gpu.label], Timer(gpu, cluster, None), given, replays_all, notes)
-            searches[gpu.label] = found
+        searches: list[Search] = []
+        would_fit = {}
+        for offer in offers:
+            timer = Timer(offer.gpu, _with_even_racks(offer, notes), None)
+            sized = replace(trainings[offer.gpu.label], ranks=offer.ranks, gpus_per_node=timer.network.gpus_per_node)
+            try:
+                found = search(sized, timer, given, replays_all, notes)
+            except NoLayoutError as error:
+                if not has_sizes or (offer is offers[-1] and not searches):
+                    raise
+                notes.say("left out", "ranks_impossible", f"{offer.ranks:,} ranks. {error.cause}")
+                continue
+            searches.append(found)
             for replayed in found.replayed:
-                figures = figures_of(replayed, found.costs, gpu.label, tokens, price, notes)
+                figures = figures_of(replayed, found.costs, offer.network, tokens, offer.price, notes)
                 ranked.append(_Ranked(figures, replayed.model, found.costs))
+            label = f"{offer.gpu.label} on {offer.ranks:,} ranks" if has_sizes else offer.gpu.label
+            if label not in would_fit and not any(replayed.fits for replayed in found.replayed):
+                would_fit[label] = _what_would_fit(sized, found)
         ranked.sort(key=lambda entry: (not entry.figures.fits, entry.figures.step_us))
         layouts = [entry.figures for entry in ranked]
         _mark_ties(layouts)
@@ -65,7 +84,7 @@ class Planner:
         self.figures = PlanFigures(
             model=training.model.name,
             parameters=_parameters(training),
-            ranks=training.ranks,
+            ranks=layouts[0].ranks,
             batch=training.batch,
             sequence=training.sequence,
             framework=training.framework,
@@ -74,14 +93,10 @@ class Planner:
             capacity_bytes={offer.gpu.label: usable_bytes(offer.gpu) for offer in offers},
             layouts=layouts,
             not_replayed={
-                "too_large": sum(found.too_large for found in searches.values()),
-                "too_slow": sum(found.too_slow for found in searches.values()),
+                "too_large": sum(found.too_large for found in searches),
+                "too_slow": sum(found.too_slow for found in searches),
             },
-            would_fit={
-                label: _what_would_fit(trainings[label], found)
-                for label, found in searches.items()
-                if not any(replayed.fits for replayed in found.replayed)
-            },
+            would_fit=would_fit,
             notes=list(notes),
         )
 
@@ -97,29 +112,49 @@ class Planner:
         return planned_graphs(model, costs, [description], all_ranks or None, notes)
 
 
+def _with_even_racks(offer: Offer, notes: Notes) -> Cluster:
+    """Return the offer's cluster. A job of a power of two takes 64 GPUs of each rack of 72, so no group is cut."""
+    in_rack = offer.gpu.gpus_per_node
+    used = 1 << in_rack.bit_length() - 1
+    if offer.cluster.gpus_per_node or offer.ranks % in_rack == 0 or offer.ranks % used or offer.ranks < in_rack:
+        return offer.cluster
+    text = f"the job takes {used} of the {in_rack} GPUs in each {offer.gpu.name} rack; see --gpus-per-node"
+    notes.say("guessed", "racks_even", text)
+    return replace(offer.cluster, gpus_per_node=used)
+
+
 def _on_gpu(training: Training, gpu: Gpu) -> Training:
-    for dtype in dict.fromkeys(["bfloat16", training.dtype]):
+    for dtype in dict.fromkeys(["bfloat16", training.operand_dtype]):
         if dtype not in gpu.tflops:
             raise ChakraError(f"{gpu.name} cannot multiply {dtype} matrices.", f"It has {', '.join(gpu.tflops)}.")
-    return replace(training, attention=training.attention or FRAMEWORKS[training.framework].default_attention(gpu))
+    if training.dtype == "mxfp8" and "float4" not in gpu.tflops:  # the same tensor cores scale by the block
+        raise ChakraError(f"{gpu.name} cannot multiply mxfp8 matrices.", "Try --dtype float8-blockwise.")
+    attention = training.attention or FRAMEWORKS[training.framework].default_attention(gpu)
+    return replace(training, attention=attention, has_fast_host_link=gpu.host_link >= _FAST_HOST_LINK)
 
 
 def _mark_ties(layouts: list[LayoutFigures]) -> None:
-    best_us: dict[str, float] = {}
+    best_us: dict[object, float] = {}
     for layout in layouts:
         if layout.fits:
-            layout.is_tied_with_best = layout.step_us <= TOO_CLOSE * best_us.setdefault(layout.gpu, layout.step_us)
+            layout.is_tied_with_best = layout.step_us <= TOO_CLOSE * best_us.setdefault(layout.offer, layout.step_us)
 
 
 def _parameters(training: Training) -> int:
     alone = Layout(tp=1, pp=1, virtual_stages=1, cp=1, ep=1, microbatch=1, recompute="none", dp=1, microbatches=1)
-    unpadded = replace(training, framework="torchtitan", attention="flash")
+    model = replace(training.model, mtp_layers=0)  # as models are usually counted
+    unpadded = replace(training, model=model, framework="torchtitan", attention="flash", dtype="bfloat16")
     return ShardedModel(unpadded, alone).parameters_of(0).total
 
 
 def _note_assumptions(trainings: list[Training], offers: Sequence[Offer], notes: Notes) -> None:
     if trainings[0].model.experts:
         notes.say("guessed", "routing_balanced", "every expert gets as many tokens; uneven routing makes a step longer")
+    if trainings[0].model.mtp_layers:
+        text = "layers for multi-token prediction are trained too, and are not among the parameters; see --mtp-layers"
+        notes.count("inferred", "mtp_layers", text, trainings[0].model.mtp_layers)
+    if trainings[0].model.linear:
+        notes.say("guessed", "linear_attention", "we have no table of the delta rule's kernels, and time it as matmuls")
     for offer in offers:
         if not offer.gpu.curves:
             notes.say("guessed", "gpu_unmeasured", f"{offer.gpu.name}'s rates, since we have no tables of its kernels")

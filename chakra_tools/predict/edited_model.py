@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 # Takes a plan's job, the edits, the changes that the result lists, and notes. Returns None if nothing changes.
 Replanner = Callable[[Job, ModelEdits, list[str], Notes], Graphs | None]
 
+# The changes that come before any edit, each with its default.
+_FIRST: dict[str, object] = {"without_profiler": False, "step_time_us": None, "no_host_pauses": False}
 _TYPICAL_GPU = "a100-sxm-80gb"  # whose model gives the ratios of kernels where the traced GPU is unknown
 
 
@@ -72,12 +74,41 @@ class Start(NamedTuple):
             descriptions.sort(key=lambda text: text != "without the profiler")
         return changed._replace(original=self.original, descriptions=descriptions, other_starts=self.other_timings)
 
+    def with_gradient_all_reduces(self, notes: Notes) -> Start:
+        """Return the step with the all-reduces that DDP would add to it."""
+        from chakra_tools.predict.model.gradient_all_reduces import with_all_reduces
 
-def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes, replan: Replanner) -> Start:
-    """Return the run with the what-if's edits of the model made. `replan` makes them if the job is a plan."""
+        steps = self.run.job.steps
+        index = steps.typical if self.step_index is None else self.step_index
+        if len(steps) > 1:
+            notes.say(
+                "inferred", "step_edited", f"step {steps.numbers[index]} is edited, and the result has that step alone"
+            )
+        run = with_all_reduces(self.run, index, notes)
+        factors = dict(self.factors)
+        if self.is_edited:  # those timings do not fit the new nodes
+            others = (("model_edit", replace(self.run, timing=timing)) for timing in self.other_timings)
+            estimate = step_with_range(self.run, others, step_index=index).without({"prediction"})
+            factors["model_edit"] = estimate.range_for_graphs()
+        step_index = None if self.step_index is None else 0
+        return self._replace(run=run, step_index=step_index, factors=factors, other_timings=(run.timing,))
+
+
+def start_of(
+    traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes, replan: Replanner, adds_calls: bool = False
+) -> Start:
+    """Return the run with the what-if's edits of the model made. `replan` makes them if the job is a plan.
+
+    `adds_calls` says that the caller will edit the step further.
+    """
     if refusal := refusal_of(traced.job, what_if):
         raise refusal
     unedited = Start(traced, traced, step_index, [], {}, {}, (), None)
+    if adds_calls and what_if.ranks is None and (what_if.removes_profiler or what_if.no_host_pauses):
+        only_first = _first_changes(traced, replace(what_if, dtype=None), notes if not what_if.edits_model else Notes())
+        unprofiled = only_first.unprofiled if what_if.removes_profiler else None
+        factors = _factors_of(only_first, step_index)
+        unedited = Start(traced, only_first.run, step_index, only_first.descriptions, _FIRST, factors, (), unprofiled)
     if not what_if.edits_model:
         return unedited
     require_our_graphs(traced.job, "An edit of the model")
@@ -88,7 +119,7 @@ def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes,
     early_notes = Notes()
     first = _first_changes(traced, what_if, early_notes)
     run = first.run
-    done: dict[str, object] = {"without_profiler": False, "step_time_us": None}
+    done = dict(_FIRST)
     if first.hardware:
         from chakra_tools.predict.predicted_graphs import graphs_of_what_if
 
@@ -104,7 +135,7 @@ def start_of(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes,
     else:
         edited = _edited_step(run, chosen_step, edits, gpus, what_if.source_gpu, notes)
     if edited is None:
-        return unedited._replace(descriptions=list(edits.descriptions()))
+        return unedited._replace(descriptions=[*unedited.descriptions, *edits.descriptions()])
 
     notes.add(early_notes)
     if len(traced.job.steps) > 1:
@@ -173,9 +204,14 @@ def must_move_first(traced: Run, what_if: WhatIf) -> bool:
 def _first_changes(traced: Run, what_if: WhatIf, notes: Notes) -> Changed:
     """Make the changes that must come before an edit of the model.
 
-    The profiler's cost is fitted to the traced model's step, so it is taken out before any edit.
+    The profiler's cost is fitted to the traced model's step, so it is taken out before any edit. So are pauses,
+    which an edit would copy.
     """
-    first = WhatIf(without_profiler=what_if.without_profiler, step_time_us=what_if.step_time_us)
+    first = WhatIf(
+        without_profiler=what_if.without_profiler,
+        step_time_us=what_if.step_time_us,
+        no_host_pauses=what_if.no_host_pauses,
+    )
     hardware = None
     if must_move_first(traced, what_if):
         first = replace(first, gpu=what_if.gpu, traced_gpu=what_if.traced_gpu)

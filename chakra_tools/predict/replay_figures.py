@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from chakra_tools.columns import Array
 from chakra_tools.job.job import Job
 from chakra_tools.job.replay.laws import require_kernels
-from chakra_tools.job.replay.periods import step_index_of
+from chakra_tools.job.replay.periods import Periods, step_index_of
 from chakra_tools.job.replay.run import Baseline, Run, Window, profiled_window, window_of
 from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.changes import Changed, apply_changes
@@ -22,6 +22,7 @@ from chakra_tools.predict.edits.profiler import (
 )
 from chakra_tools.predict.edits.replicas import ReplicaLayout
 from chakra_tools.predict.edits.selection import chosen_ranks
+from chakra_tools.predict.neighbours import slowed
 from chakra_tools.predict.step_range import StepEstimate, Uncertainty, alternatives_to, step_with_range
 from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
@@ -65,6 +66,21 @@ class ReplayedRank:
     steps: list[ReplayedStep]
 
 
+@dataclass
+class SharingJob:
+    """One of several jobs on a cluster."""
+
+    name: str
+    first_rank: int
+    ranks: int
+    alone_step_us: float  # in the same place, with the others idle
+    step_us: float
+    step_range_us: list[float]
+    slowdown: float  # `step_us` over `alone_step_us`
+    slowdown_range: list[float]  # from when the others communicate, and from the hashes
+    slowdown_by: dict[str, float]  # with only that other job running
+
+
 @dataclass(repr=False)
 class ReplayFigures(Result):
     step_us: float  # the slowest rank's, with the what-ifs, if any
@@ -84,6 +100,9 @@ class ReplayFigures(Result):
     fits: bool | None = None
     kind: str | None = None  # of this step, if it is a serving step or the job's steps differ in kind
     kinds: list[ReplayedKind] = field(default_factory=list)  # where there are several, and no step was chosen or edited
+    # On a modelled network: how much each of its levels adds to the step, the largest first.
+    network_levels_us: dict[str, float] = field(default_factory=dict)
+    jobs: list[SharingJob] = field(default_factory=list)  # where several were merged
 
     def saved(self, saved: Saved) -> ReplayFigures:
         """Add what writing the graphs had to tell."""
@@ -97,10 +116,18 @@ class _Outcome(NamedTuple):
     periods: Array  # by rank index
 
 
+class Crowding(NamedTuple):
+    """What other jobs on the cluster do to this one."""
+
+    slowdown: Array  # for each comm op
+    step_range: tuple[float, float]  # as multiples of the step time
+
+
 class Prediction(NamedTuple):
     figures: ReplayFigures
     changed: Changed
     estimate: StepEstimate
+    periods: Periods  # of the changed run
 
 
 def predict(
@@ -111,17 +138,26 @@ def predict(
     step: int | None,
     layout: ReplicaLayout | None,
     replan: Replanner,
+    crowding: Crowding | None = None,
 ) -> Prediction:
     """Replay the job with the what-if's changes. With a layout, the traced ranks stand for all of its replicas."""
     job = baseline.run.job
     require_kernels(job)
     step_index = step_index_of(job, step)
     change_notes = Notes(baseline.lag_notes)
-    start = start_of(baseline.run, what_if, step_index, change_notes, replan)
+    start = start_of(baseline.run, what_if, step_index, change_notes, replan, adds_calls=bool(layout and layout.added))
+    if layout and layout.added:
+        start = start.with_gradient_all_reduces(change_notes)
     rest = start.rest_of(what_if)
     traced_hardware = TracedHardware(start.run, rest.source_gpu)
     hardware = traced_hardware.target(rest, chosen_ranks(job, what_if.ranks), layout, change_notes)
     changed = start.apply(what_if, change_notes, hardware)
+    others = alternatives_to(changed)
+    factors = start.factors
+    if crowding:
+        changed = _crowded(changed, crowding.slowdown)
+        others = ((cause, slowed(other, crowding.slowdown)) for cause, other in others)
+        factors = factors | {"neighbours": crowding.step_range}
 
     traced = under_rules(baseline.run, slots, is_changed=False)
     run = traced
@@ -132,8 +168,8 @@ def predict(
         run = under_rules(changed.run, slots)
         periods = run.periods(start.step_index)
         after = _Outcome(window_of(run.job, run.schedule()), periods.of_ranks)
-    alternatives = ((cause, under_rules(other, slots)) for cause, other in alternatives_to(changed))
-    estimate = step_with_range(run, alternatives, step_index=start.step_index, factors=start.factors, periods=periods)
+    alternatives = ((cause, under_rules(other, slots)) for cause, other in others)
+    estimate = step_with_range(run, alternatives, step_index=start.step_index, factors=factors, periods=periods)
     if start.is_edited:
         ranks = _edited_ranks(job, before, after, job.steps.typical if step_index is None else step_index)
     else:
@@ -166,7 +202,15 @@ def predict(
         figures.baseline_peak_bytes = _peak_bytes(job)
         figures.capacity_bytes = min(filter(None, capacities), default=None)
         figures.fits = all_fit([info.memory for info in changed.run.job.infos], capacities)
-    return Prediction(figures, changed, estimate)
+    return Prediction(figures, changed, estimate, periods)
+
+
+def _crowded(changed: Changed, slowdown: Array) -> Changed:
+    hardware = changed.hardware
+    if hardware and hardware.comm_ratios and (links := changed.links) and links.switches:
+        links = links._replace(shares=links.shares_after(slowdown))
+        hardware = replace(hardware, comm_ratios=hardware.comm_ratios._replace(links=links))
+    return changed._replace(run=slowed(changed.run, slowdown), hardware=hardware)
 
 
 def _peak_bytes(job: Job) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,15 +15,21 @@ from chakra_tools.job.job import Job
 from chakra_tools.job.kinds import NO_ROW, STEP_RECORD, Role
 from chakra_tools.job.replay.host_time import split_by_owner, times_of
 from chakra_tools.job.replay.periods import CarriedWaits
+from chakra_tools.job.replay.run import Run
 from chakra_tools.job.replay.schedule import NEVER, Schedule
 from chakra_tools.job.stalls import STALL_NAMES
 from chakra_tools.job.step_times import step_ends
 from chakra_tools.job.structure import operators_of
 from chakra_tools.job.tables import positions_in
+from chakra_tools.predict.modelled_collectives import LEVEL_NAMES, LEVELS, Links
+from chakra_tools.predict.speeds import rounded_ns
 from chakra_tools.report.typical_step import NodeRef, TypicalStep, node_ref_of
+from chakra_tools.text import rough_ms
 
 HOST_GAP = "[host gap]"
 _Share = tuple[str, str, int, int, int]  # the operator, the kind, the rank index, the time and the row
+
+_LEAST_SHARE_SAVED = 0.001  # of a step
 
 
 class Path(NamedTuple):
@@ -106,14 +112,40 @@ def _last_node(job: Job, schedule: Schedule, rank_index: int, step_index: int) -
     return int(rows[(schedule.end[rows] - overhang).argmax()]) if len(rows) else NO_ROW
 
 
-def by_operator(step: TypicalStep) -> list[PathShare]:
+def path_of(step: TypicalStep) -> Path:
+    """Return the critical path through the slowest rank's step."""
+    start, end = step.bounds(step.slowest)
+    last_node = _last_node(step.job, step.schedule, step.slowest, step.index)
+    path = _Walker(step.schedule, step.carry).walk(last_node, start)
+    return path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
+
+
+def by_network_level(run: Run, step_index: int | None, step_ns: float, links: Links | None) -> dict[str, float]:
+    """Return how many microseconds shorter the step would be if a level of the network took no time, most first."""
+    if links is None or not len(run.job.comm_ops):
+        return {}
+    saved_us = {}
+    for level, shares in zip(LEVELS, links.shares_in(run).T, strict=True):
+        if (shares * run.timing.transfer).any():
+            timing = replace(run.timing, transfer=rounded_ns(run.timing.transfer * (1 - shares)))
+            saved_us[level] = (step_ns - replace(run, timing=timing).periods(step_index).of_job) / 1000
+    ranked = sorted(saved_us.items(), key=lambda item: -item[1])
+    return {level: time_us for level, time_us in ranked if time_us * 1000 > _LEAST_SHARE_SAVED * step_ns}
+
+
+def network_limit_text(levels_us: dict[str, float]) -> str:
+    """Say which level of the network limits the step."""
+    if not levels_us:
+        return ""
+    level, time_us = next(iter(levels_us.items()))
+    text = f"The network's limit is {LEVEL_NAMES[level]}, which adds {rough_ms(time_us * 1000)} to the step."
+    return f"{text} More bandwidth would not shorten that part." if level == "latency" else text
+
+
+def by_operator(step: TypicalStep, path: Path | None = None) -> list[PathShare]:
     """Return the critical path through the slowest rank's step, summed by operator."""
     job = step.job
-    start, end = step.bounds(step.slowest)
-    last_node = _last_node(job, step.schedule, step.slowest, step.index)
-    path = _Walker(step.schedule, step.carry).walk(last_node, start)
-    path = path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
-
+    path = path or path_of(step)
     times: dict[tuple[str, str], float] = defaultdict(float)
     longest: dict[tuple[str, str], tuple[int, int]] = defaultdict(lambda: (0, NO_ROW))
     ranks = defaultdict(set)
