@@ -8,11 +8,13 @@ import pytest
 from plans import DEEPSEEK, EXPERTS, GPT2, LLAMA, layout_of, training_of
 
 from chakra_tools import ChakraError
+from chakra_tools.hardware.collective_time import Network
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.notes import Notes
 from chakra_tools.planning import groups, sharding
-from chakra_tools.planning.architecture import Architecture, Experts, LatentAttention, architecture_named
+from chakra_tools.planning.architecture import Architecture, Experts, LatentAttention
 from chakra_tools.planning.blocks import DENSE_LAYER, EMBEDDING, HEAD, Block
+from chakra_tools.planning.configs import architecture_named
 from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.sharded_model import ShardedModel
 from chakra_tools.planning.sharding import Parameters
@@ -46,9 +48,9 @@ def test_deepseek_has_latent_attention_and_experts_after_its_first_layers(tmp_pa
     latent = {"q_lora_rank": None, "kv_lora_rank": 13, "qk_nope_head_dim": 5, "qk_rope_head_dim": 2, "v_head_dim": 9}
     experts = {"n_routed_experts": 6, "num_experts_per_tok": 6, "moe_intermediate_size": 10, "n_shared_experts": 2}
     more = {"first_k_dense_replace": 3, "moe_layer_freq": 2, "num_key_value_heads": 2, "num_mtp_layers": 1}
-    model, noted = read(tmp_path, model_type="deepseek_v3", **latent, **experts, **more)
-    assert replace(model, experts=None) == replace(DEEPSEEK, latent=LatentAttention(0, 13, 2))
-    assert model.experts[:4] == (6, 6, 10, 20) and "mtp_ignored" in noted
+    model, _ = read(tmp_path, model_type="deepseek_v3", **latent, **experts, **more)
+    assert replace(model, experts=None) == replace(DEEPSEEK, latent=LatentAttention(0, 13, 2), mtp_layers=1)
+    assert model.experts[:4] == (6, 6, 10, 20)
     assert [layer for layer in range(9) if model.has_experts(layer)] == [4, 6, 8]
 
 
@@ -61,10 +63,10 @@ def test_qwen_has_experts_in_every_nth_layer_but_those_listed(tmp_path):
         read(tmp_path, model_type="qwen3_moe", **fields | {"num_experts_per_tok": 7})
 
 
-@pytest.mark.parametrize(("window", "is_used", "is_told"), [(19, True, True), (20, True, False), (19, False, False)])
-def test_a_sliding_window_is_told_only_if_it_cuts_the_sequence(tmp_path, window, is_used, is_told):
-    _, noted = read(tmp_path, model_type="mistral", sliding_window=window, use_sliding_window=is_used)
-    assert ("window_ignored" in noted) == is_told
+@pytest.mark.parametrize(("window", "is_used", "expected"), [(19, True, 19), (20, True, 0), (19, False, 0)])
+def test_a_sliding_window_counts_only_if_it_cuts_the_sequence(tmp_path, window, is_used, expected):
+    model, _ = read(tmp_path, model_type="mistral", sliding_window=window, use_sliding_window=is_used)
+    assert model.window == expected
 
 
 def test_a_config_may_have_any_name_and_one_that_is_missing_is_no_unknown_model(tmp_path):
@@ -153,12 +155,13 @@ def test_ranks_are_numbered_by_tp_then_cp_dp_and_pp(purpose, count, of_rank_0, n
     layout = layout_of(tp=2, cp=2, dp=3, pp=3, ep=3)
     found = groups.groups_of(layout, [purpose])
     assert (len(found), found[0].ranks, groups.size_of(layout, purpose)) == (count, of_rank_0, len(of_rank_0))
-    assert groups.placement_of(layout, purpose, gpus_per_node=4).nodes == nodes
+    assert groups.placement_of(layout, purpose, Network("a100", 4, 300, 50)).nodes == nodes
     assert groups.groups_of(layout_of(), [purpose]) == []
 
 
 def test_the_embeddings_group_lies_within_a_node_that_holds_the_first_and_the_last_stage():
-    assert [groups.placement_of(layout_of(dp=2, pp=3), groups.TIED, size).nodes for size in (4, 5)] == [2, 1]
+    networks = [Network("a100", size, 300, 50) for size in (4, 5)]
+    assert [groups.placement_of(layout_of(dp=2, pp=3), groups.TIED, network).nodes for network in networks] == [2, 1]
 
 
 def optional_flags(model=LLAMA, settings=None, **axes):
@@ -176,7 +179,8 @@ def test_megatrons_flags_for_a_plain_job():
         "disable-bias-linear untie-embeddings-and-output-weights group-query-attention num-query-groups=4 "
         "kv-channels=3 "
         "global-batch-size=16 micro-batch-size=2 tensor-model-parallel-size=1 pipeline-model-parallel-size=1 "
-        "context-parallel-size=1 use-distributed-optimizer cross-entropy-loss-fusion bf16 attention-backend=flash"
+        "context-parallel-size=1 use-distributed-optimizer cross-entropy-loss-fusion bf16 "
+        "no-create-attention-mask-in-dataloader attention-backend=flash"
     )
 
 
@@ -258,7 +262,7 @@ def test_what_a_framework_has_no_flag_for_is_listed():
         "the float8 converter",
         "efficient attention",
     ]
-    assert MEGATRON.unflagged_settings(changed) == ["efficient attention, which Megatron does not have"]
+    assert MEGATRON.unflagged_settings(changed) == ["efficient attention, for which Megatron has no flag"]
 
 
 def test_torchtitan_counts_the_embedding_and_the_head_as_layers():

@@ -39,7 +39,7 @@ class PaperTimer(Timer):
 
 
 class PaperCosts(CostModel):
-    def collective_ns(self, kind, size, purpose, layout):
+    def collective_ns(self, kind, size, purpose, layout, stage=0):
         return float(size)
 
 
@@ -120,8 +120,8 @@ def test_a_pipeline_of_fsdp_gathers_once_and_reduces_a_chunk_after_its_last_pass
         "recv gather l<10 h<11 gather H<14 scatter L<7 scatter send sum<16<18"
     )
     lanes = {(op.comm.record.kind, op.lane) for op in first + last if op.comm}
-    assert lanes == {("all_reduce", 7), ("all_gather", 9), ("reduce_scatter", 10)} | {
-        (kind, lane) for kind, lanes in (("recv", (11, 13)), ("send", (12, 14))) for lane in lanes
+    assert lanes == {("all_reduce", 7), ("all_gather", 10), ("reduce_scatter", 11)} | {
+        (kind, lane) for kind, lanes in (("recv", (12, 14)), ("send", (13, 15))) for lane in lanes
     }
 
 

@@ -152,5 +152,5 @@ def overlapping(folder, *calls):
 def test_comm_ops_that_overload_one_link_in_one_direction_share_it(tmp_path, kinds, crosses_nodes, loads, expected):
     """They run side by side for 50."""
     run = overlapping(tmp_path, (kinds[0], 100, 100), (kinds[1], 150, 200))
-    links = Links(np.array(crosses_nodes), np.array(loads))
+    links = Links(np.array(crosses_nodes), np.array(loads), shares=None)
     assert slowdowns(run, links).tolist() == pytest.approx(expected, rel=1e-5)

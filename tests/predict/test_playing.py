@@ -303,6 +303,6 @@ def test_a_transfer_crosses_nodes_if_that_of_any_rank_that_it_stands_for_does(tm
     groups = [Group(str(number), 2, (rank, rank + 2)) for number, rank in enumerate((0, 1, 4, 5))]
     calls = {0: CommOp("send", 8, "0", peer=2, local_peer=1), 2: CommOp("recv", 8, "0", peer=0, local_peer=0)}
     programs = [rank_with(rank, timer, groups, record) for rank, record in calls.items()]
-    rank_map = RankMap([0, 0, 2, 2] * 2, groups)
-    timed = whole_job.time_job(build_job(programs, Notes()).run, rank_map, timer)
-    assert timed.crosses_nodes.tolist() == [nodes > 1] * 2
+    notes = Notes()
+    JobPrediction(programs, RankMap([0, 0, 2, 2] * 2, groups), timer, notes)
+    assert ("inter_node_bandwidth" in {note.key for note in notes}) == (nodes > 1)

@@ -76,7 +76,7 @@ def test_a_group_s_role_comes_from_what_it_reduces_and_when(tmp_path):
 def test_a_named_group_stands_for_those_with_its_spacing(mesh, name, peers, tensor_parallel):
     notes = Notes()
     found = find_replicas(mesh._job, name, notes)
-    assert found == ({rank: group for group in peers.values() for rank in group}, set(tensor_parallel))
+    assert found == ({rank: group for group in peers.values() for rank in group}, set(tensor_parallel), False)
     assert list(counts(notes)) == ["looks_tensor_parallel"] * (name == "a")
 
 
@@ -93,11 +93,7 @@ def test_untraced_ranks_are_taken_to_be_spaced_like_the_traced_ones(tmp_path):
         (PAIRS | ACROSS, [("backward", "allreduce", "ab", 64), MESH[1]], "both reduce gradients"),
         ({"c": (0, 2)}, MESH, "do not share out all the ranks evenly"),
         (PAIRS, MESH, "no group reduces gradients, and one looks tensor parallel"),
-        (
-            PAIRS | ACROSS,
-            [("forward", "all_to_all", "ab", 64), ("forward", "broadcast", "cd", 64)],
-            "also exchanges data",
-        ),
+        (PAIRS, [("forward", "all_to_all", "ab", 64), ("backward", "allreduce", "ab", 64)], "also exchanges data"),
     ],
 )
 def test_a_job_whose_replicas_are_unclear_is_refused(tmp_path, groups, calls, words):
