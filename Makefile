@@ -98,6 +98,7 @@ bench-dry-run: torch $(VENV)/.pandas
 
 bench-plan: torch $(VENV)/.pandas test-frameworks
 	$(BIN)/python -m benchmarks.plans
+	$(BIN)/python -m benchmarks.calibration
 	$(NEWEST)/bin/python -m benchmarks.torchtitan_runs
 
 bench-edits: torch $(VENV)/.pandas

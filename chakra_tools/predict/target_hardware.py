@@ -20,7 +20,7 @@ from chakra_tools.job.stalls import UNEXPLAINED, find_stalls
 from chakra_tools.notes import Notes
 from chakra_tools.predict.edits.replicas import ReplicaLayout
 from chakra_tools.predict.edits.selection import on_chosen_ranks
-from chakra_tools.predict.modelled_collectives import Links
+from chakra_tools.predict.modelled_collectives import Links, slowest_gpu_factor
 from chakra_tools.predict.other_gpu import NOT_MOVED, KernelRatios, Method, Move, kernel_ratios
 from chakra_tools.predict.other_network import CommRatios, on_other_network, on_unknown_network
 from chakra_tools.predict.speeds import rounded_ns, scale_kernels
@@ -217,6 +217,10 @@ class TracedHardware:
         likely = replace(target, descriptions=descriptions, comm_ratios=change.likely, alternatives=[])
         alternatives = [(cause, replace(other, comm_ratios=change.likely)) for cause, other in target.alternatives]
         alternatives += [(cause, replace(likely, comm_ratios=ratios)) for cause, ratios in change.alternatives]
+        if layout is not None and (on_gpu := gpu or self.gpus[0]) and len(self._job.computing):
+            lag = slowest_gpu_factor(on_gpu, layout.ranks) / slowest_gpu_factor(on_gpu, len(layout.peers))
+            ratios = np.ones(len(self._job.computing)) if likely.kernel_ratios is None else likely.kernel_ratios
+            alternatives += [("interference", replace(likely, kernel_ratios=ratios * lag))] if lag > 1 else []
         return replace(likely, alternatives=alternatives)
 
 
