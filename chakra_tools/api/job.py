@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -229,6 +229,7 @@ class LoadedJob(_Tables):
         page: PathLike | None = None,
         fail_above: float | None = None,
         markdown: PathLike | None = None,
+        step: int | Sequence[int] | None = None,
     ) -> Diff:
         """Compare this job's typical step with another's, by phase, operator, kernel and collective.
 
@@ -238,6 +239,7 @@ class LoadedJob(_Tables):
             fail_above: A fraction, such as 0.05. The result's `regression` then says whether `other` is slower by more
                 than that.
             markdown: A file to write a summary to, for a pull request.
+            step: The number of the step in both jobs, or one for each, in place of the typical ones.
         """
         from chakra_tools.report.diff import compare, judge
         from chakra_tools.report.render.diff import as_markdown, write_diff_page
@@ -247,8 +249,12 @@ class LoadedJob(_Tables):
         is_limit = fail_above is None or (isinstance(fail_above, Real) and float(fail_above) >= 0)
         require(is_limit, "fail_above", fail_above, "a fraction, such as 0.05")
         require(isinstance(markdown, str | os.PathLike | None), "markdown", markdown, "the path of a file")
+        steps: list[Any] = [*step] if isinstance(step, list | tuple) else [step]
+        require(len(steps) in (1, 2), "step", step, "a step's number, or one for each job")
+        require(step is None or fail_above is None, "step", step, "left out of a check, which judges typical steps")
         with self._guarding(page), other._guarding(page), guarding([], [page, markdown]), collector_paused():
-            diff = compare((self.prefix, other.prefix), (self._baseline.run, other._baseline.run))
+            runs = self._baseline.run, other._baseline.run
+            diff = compare((self.prefix, other.prefix), runs, (steps[0], steps[-1]))
             if fail_above is not None:
                 diff.regression = judge(diff, self._job, other._job, float(fail_above))
             if page is not None:

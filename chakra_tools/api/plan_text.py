@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from chakra_tools.files import PathLike
 from chakra_tools.planning.figures import LayoutFigures, PlanFigures
 from chakra_tools.planning.search import TOO_CLOSE
 from chakra_tools.report.render.html import Axis, Dot, Plot, Series, write_html
-from chakra_tools.report.render.section import Figure, TableSection, count_of, size_of
+from chakra_tools.report.render.section import Figure, TableSection, count_of, size_of, time_of
 from chakra_tools.text import Table, fit_verb, peak_text, rough_ms, short, size
 
 _SHOWN_FOR_EACH_GPU = 5
@@ -121,6 +121,7 @@ def verdicts(plan: PlanFigures) -> Iterator[str]:
         f"Fastest: {described(best)} on {_machine(plan, best)}, at {rough_ms(best.step_us * 1000)} a step "
         f"(range {rough_ms(low_us * 1000)} to {rough_ms(high_us * 1000)})."
     )
+    yield from (_why_faster(best, second) for second in fitting[1:2] if second.step_us > best.step_us)
     if tied := sum(layout.is_tied_with_best and layout.offer == best.offer for layout in fitting[1:]):
         yield f"{tied} other {'layout is' if tied == 1 else 'layouts are'} too close to it to tell apart (*)."
     cheapest = min(fitting, key=lambda layout: layout.cost or 0)
@@ -129,6 +130,31 @@ def verdicts(plan: PlanFigures) -> Iterator[str]:
     could_overlap = plan.framework == "megatron" and "--overlap-grad-reduce" not in best.flags
     if could_overlap and best.parts_us["data_parallel"] > _WORTH_A_HINT * best.step_us:
         yield "Megatron's default waits for its data-parallel collectives. Try --overlap-dp."
+
+
+def _why_faster(best: LayoutFigures, second: LayoutFigures) -> str:
+    extra_us = {part: second.parts_us[part] - best.parts_us[part] for part in PART_NAMES}
+    lost, won = max(extra_us, key=extra_us.__getitem__), min(extra_us, key=extra_us.__getitem__)
+    where = "" if second.offer == best.offer else " on the next cluster"
+    text = f"The next, {described(second)}{where}, takes {rough_ms((second.step_us - best.step_us) * 1000)} longer: "
+    text += f"{PART_NAMES[lost]} costs it {rough_ms(extra_us[lost] * 1000)} more"
+    if -extra_us[won] > _WORTH_A_HINT * extra_us[lost]:
+        text += f", and {PART_NAMES[won]} {rough_ms(-extra_us[won] * 1000)} less"
+    return f"{text}."
+
+
+def _parts_section(plan: PlanFigures) -> TableSection:
+    by_offer = _by_offer(plan)
+    rows: list[Sequence[str]] = [
+        [f"{described(layout)} on {name}", *(time_of(layout.parts_us[part]) for part in PART_NAMES)]
+        for name, layouts in by_offer.items()
+        for layout in layouts[:_MOST_BARS]
+    ]
+    section = TableSection(key="parts", title="The parts", lead="", header=["layout", *PART_NAMES.values()], rows=rows)
+    for part, name in PART_NAMES.items():
+        if not any(layout.parts_us[part] for layout in plan.layouts):
+            section = section.without_column(name)
+    return section
 
 
 def coverage(plan: PlanFigures) -> str:
@@ -173,6 +199,12 @@ def _variables(layout: LayoutFigures) -> str:
 def write_plan_page(plan: PlanFigures, path: PathLike) -> None:
     by_gpu = _by_offer(plan)
     series = [Series(gpu, list(map(_dot, layouts))) for gpu, layouts in by_gpu.items()]
+    speeds = [pick(layout.tokens_per_s_per_gpu for layout in plan.layouts) for pick in (min, max)]
+    for gpu, capacity in plan.capacity_bytes.items():
+        ends = [
+            Dot(capacity / 1e9, speed * margin, radius=0) for speed, margin in zip(speeds, (0.98, 1.02), strict=True)
+        ]
+        series.append(Series(f"{gpu}'s room", ends, "dashed"))
     plot = Plot("Speed against memory", Axis("GB reserved on the fullest rank"), Axis("tokens/s on each GPU"), series)
     write_html(
         "plan.html",
@@ -186,6 +218,7 @@ def write_plan_page(plan: PlanFigures, path: PathLike) -> None:
         costs=_cost_plot([layouts[0] for layouts in by_gpu.values() if layouts[0].fits]),
         bars={gpu: list(map(_bar, layouts[:_MOST_BARS])) for gpu, layouts in by_gpu.items()},
         parts=PART_NAMES,
+        parts_section=_parts_section(plan),
         section=section_of(plan.layouts, with_gpu=True),
     )
 

@@ -68,10 +68,17 @@ def _fraction(text: str) -> float:
 @click.option(
     "--markdown", is_flag=False, flag_value="-", metavar="[FILE]", help="Print, or write, a summary for a pull request."
 )
+@click.option("--step", type=int, multiple=True, metavar="N", help="Compare this step. Give it twice for A's and B's.")
 @page_option
 @json_option
 def diff_command(
-    a: str, b: str | None, fail_above: float | None, markdown: str | None, output: str | None, as_json: bool
+    a: str,
+    b: str | None,
+    step: tuple[int, ...],
+    fail_above: float | None,
+    markdown: str | None,
+    output: str | None,
+    as_json: bool,
 ) -> None:
     """Compare the steps of two jobs, measured or predicted. A and B are prefixes, or folders of traces."""
     from chakra_tools.api.job import load
@@ -87,7 +94,7 @@ def diff_command(
         raise click.UsageError("With --json, give --markdown a file.")
 
     file = None if markdown == "-" else markdown
-    diff = load(a).diff(load(b), page=output, fail_above=fail_above, markdown=file)
+    diff = load(a).diff(load(b), page=output, fail_above=fail_above, markdown=file, step=step or None)
     if as_json:
         say_json(diff)
     elif markdown == "-":

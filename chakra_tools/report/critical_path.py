@@ -100,6 +100,19 @@ def path_in_window(job: Job, schedule: Schedule, step_index: int | None) -> Path
     )
 
 
+def holders_of(schedule: Schedule, awaited: Array, since: Array) -> Array:
+    """Return, for each awaited node, the work on its device that took longest of what led up to it since then."""
+    walker = _Walker(schedule, None)
+    nodes = schedule.graphs.nodes
+    holders = awaited.copy()
+    for index, (row, start) in enumerate(zip(awaited.tolist(), since.tolist(), strict=True)):
+        path = walker.walk(row, start)
+        is_own = ~nodes.on_host[path.row] & (nodes.rank_index(path.row) == nodes.rank_index(np.array(row)))
+        if is_own.any():
+            holders[index] = path.row[is_own][(path.end - path.start)[is_own].argmax()]
+    return holders
+
+
 def _last_node(job: Job, schedule: Schedule, rank_index: int, step_index: int) -> int:
     steps = job.steps
     is_candidate = (

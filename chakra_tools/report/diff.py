@@ -20,6 +20,7 @@ from chakra_tools.job.kinds import NO_ROW, STEP_RECORD
 from chakra_tools.job.replay.host_time import split_by_owner
 from chakra_tools.job.replay.laws import require_kernels
 from chakra_tools.job.replay.measured import is_traced
+from chakra_tools.job.replay.periods import step_index_of
 from chakra_tools.job.replay.rank_work import CLEARLY_SLOWER, GARBAGE_COLLECTION, PAUSE, rank_work
 from chakra_tools.job.replay.run import Run
 from chakra_tools.job.structure import operators_of
@@ -103,10 +104,10 @@ def _obstacles(diff: Diff, a: Job, b: Job) -> Iterator[str]:
         yield f"A ran on {short(gpu_a)}, and B on {short(gpu_b)}"
 
 
-def _unlike_kinds(a: Job, b: Job) -> str:
-    """Say so if the two typical steps are of unlike kinds."""
-    kind_a = a.steps.kind_at()
-    kind_b = b.steps.kind_at()
+def _unlike_kinds(a: Job, b: Job, index_a: int | None = None, index_b: int | None = None) -> str:
+    """Say so if the two steps, by default the typical ones, are of unlike kinds."""
+    kind_a = a.steps.kind_at(index_a)
+    kind_b = b.steps.kind_at(index_b)
     return f"A's step is of the kind {kind_a}, and B's {kind_b}" if kind_a and kind_b and kind_a != kind_b else ""
 
 
@@ -175,10 +176,11 @@ class _Summary(NamedTuple):
     work_ns: dict[str, dict[int, float]]  # by "device" or "host", and then by rank
 
 
-def compare(prefixes: tuple[str, str], runs: tuple[Run, Run]) -> Diff:
+def compare(prefixes: tuple[str, str], runs: tuple[Run, Run], step_numbers: tuple[int | None, int | None]) -> Diff:
     both_traced = all(is_traced(run.job) for run in runs)  # one table must not mix measured and predicted times
-    a = _summary(prefixes[0], runs[0], both_traced)
-    b = _summary(prefixes[1], runs[1], both_traced)
+    indexes = [step_index_of(run.job, number) for run, number in zip(runs, step_numbers, strict=True)]
+    a = _summary(prefixes[0], runs[0], both_traced, indexes[0])
+    b = _summary(prefixes[1], runs[1], both_traced, indexes[1])
     notes = Notes()
 
     share_a = a.side.profiler_share
@@ -186,7 +188,7 @@ def compare(prefixes: tuple[str, str], runs: tuple[Run, Run]) -> Diff:
     if abs(share_a - share_b) > _UNLIKE_PROFILERS:
         text = f"the profiler is about {share_a:.0%} of the first step and {share_b:.0%} of the second"
         notes.say("warning", "profilers_differ", f"{text}, so some of the change may be the profiler's")
-    if difference := _unlike_kinds(runs[0].job, runs[1].job):
+    if difference := _unlike_kinds(runs[0].job, runs[1].job, *indexes):
         notes.say("warning", "kinds_differ", difference)
     for prefix, run in zip(prefixes, runs, strict=True):
         for note in run.job.notes:
@@ -204,10 +206,10 @@ def compare(prefixes: tuple[str, str], runs: tuple[Run, Run]) -> Diff:
     )
 
 
-def _summary(prefix: str, run: Run, is_measured: bool) -> _Summary:
+def _summary(prefix: str, run: Run, is_measured: bool, step_index: int | None) -> _Summary:
     job = run.job
     require_kernels(job)
-    periods = run.periods()
+    periods = run.periods(step_index)
     step = TypicalStep.measured(job, periods.step_index) if is_measured else TypicalStep.steady(job, periods)
     times = break_down(step)
     transfer: Times = defaultdict(float)
@@ -226,13 +228,15 @@ def _summary(prefix: str, run: Run, is_measured: bool) -> _Summary:
         "waiting": dict(waiting),
     }
     of_its_kind = list(job.steps.kinds[0].steps if job.steps.kinds else range(len(job.steps)))
+    if step_index is not None:
+        of_its_kind = [step_index]
     work_ns = {
         part: dict(zip(job.ranks, np.median(by_step[:, of_its_kind], axis=1).tolist(), strict=True))
         for part, by_step in rank_work(job, run.timing, step.pauses)._asdict().items()
     }
     step_us = periods.of_job / 1000
-    spread_us = [step_us * factor for factor in job.steps.spread]
-    side = Side(prefix, len(times), step_us, job.changes, spread_us, profiler_share(run, step_ns=periods.of_job))
+    spread_us = [step_us * factor for factor in (job.steps.spread if step_index is None else (1, 1))]
+    side = Side(prefix, len(times), step_us, job.changes, spread_us, profiler_share(run, step_index, periods.of_job))
     return _Summary(side, tables, work_ns)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 from collections.abc import Iterator
@@ -13,7 +14,14 @@ import numpy as np
 
 from chakra_tools.job.kinds import JAX_LAUNCH, LOADER_RECORD, NO_ROW, launches_a_graph
 from chakra_tools.job.ranks.placement import stages_of
-from chakra_tools.job.replay.rank_work import SlowRanks, always_slower, helps_each_step, rank_work
+from chakra_tools.job.replay.rank_work import (
+    GARBAGE_COLLECTION,
+    PAUSE,
+    SlowRanks,
+    always_slower,
+    helps_each_step,
+    rank_work,
+)
 from chakra_tools.job.replay.run import Run, window_of
 from chakra_tools.job.replay.timing import Timing
 from chakra_tools.job.structure import launchers
@@ -35,6 +43,7 @@ _SHORTEST_PREFIX = 24
 _AT_ONCE = 1000  # times as fast
 
 _MOST_FINDINGS = 5
+_WORTH_A_MENTION = 0.1  # of the step
 _RANGE_WORTH_SAYING = 0.2  # of the saving
 _SAME_BEFORE_AND_AFTER = ("steps", "prediction")  # these causes of uncertainty move both sides of a saving alike
 WORTH_SAYING = 0.005  # of the step
@@ -48,6 +57,7 @@ class Candidate(NamedTuple):
     place: NodeRef | None
     warnings: tuple[str, ...] = ()
     slow_ranks: SlowRanks | None = None
+    cause_us: float = math.inf  # of what it shortens; no doubt lets it save more
 
 
 def _mean_step(times: list[RankTime]) -> float:
@@ -55,7 +65,19 @@ def _mean_step(times: list[RankTime]) -> float:
 
 
 def place_on_path(path: list[PathShare], *kinds: str) -> NodeRef | None:
-    return next((share.place for share in path if share.kind in kinds), path[0].place if path else None)
+    return _place_of(path, kinds) or (path[0].place if path else None)
+
+
+def _place_of(path: list[PathShare], kinds: tuple[str, ...], operator: str | None = None) -> NodeRef | None:
+    matching = (share for share in path if share.kind in kinds and operator in (None, share.operator))
+    return next((share.place for share in matching), None)
+
+
+def candidates_of_pauses(path: list[PathShare]) -> Iterator[Candidate]:
+    if paused := [share for share in path if share.operator in (PAUSE, GARBAGE_COLLECTION)]:
+        took = ms(sum(share.time_us for share in paused) * 1000)
+        text = f"One-off pauses of the host take {took} of the critical path. A step without them"
+        yield Candidate("pauses", text, WhatIf(no_host_pauses=True), ["--no-host-pauses"], paused[0].place)
 
 
 def candidates_of_any_job(
@@ -63,6 +85,8 @@ def candidates_of_any_job(
 ) -> Iterator[Candidate]:
     idle = max((time.idle_us["host"] + time.idle_us["after_host_sync"]) / (time.step_us or 1) for time in times)
     waits = f"The device waits for the host for up to {idle:.0%} of a rank's step."
+    if (on_path := sum(share.share for share in path if share.kind == "host")) > idle + _WORTH_A_MENTION:
+        waits = f"{waits[:-1]}, and the host has {on_path:.0%} of the critical path."  # other ranks wait for it too
     text = f"{waits if len(step.job.computing) else 'This job computes on the host.'} A host twice as fast"
     place = place_on_path(path, "host", *(() if len(step.job.computing) else ("compute",)))
     yield Candidate("host", text, WhatIf(host_speed=2), ["--host-speed", "2"], place)
@@ -71,6 +95,7 @@ def candidates_of_any_job(
         caveat = "some peers have no graph, so part of this may be waiting, which no network shortens"
         warnings = () if all(traffic.waiting_known for traffic in collectives) else (caveat,)
         place = max(collectives, key=lambda traffic: traffic.transfer_us).place if collectives else place
+        place = _place_of(path, ("communication",)) or place
         yield Candidate(
             topic="network",
             text=text,
@@ -143,14 +168,20 @@ def pattern_for(name: str, names: tuple[str, ...]) -> str:
     return f"^{prefix}$" if length > len(name) else f"^{prefix}"
 
 
-def candidates_of_a_device(times: list[RankTime], costliest: HotSpot, names: tuple[str, ...]) -> Iterator[Candidate]:
+def candidates_of_a_device(
+    times: list[RankTime], path: list[PathShare], costliest: HotSpot, names: tuple[str, ...]
+) -> Iterator[Candidate]:
     computing = fmean(time.compute_us + time.overlapped_comm_us for time in times) / _mean_step(times)
     text = f"The device computes for {computing:.0%} of the step. One twice as fast"
-    yield Candidate("device", text, WhatIf(gpu_speed=2), ["--gpu-speed", "2"], costliest.place)
+    yield Candidate(
+        "device", text, WhatIf(gpu_speed=2), ["--gpu-speed", "2"], _place_of(path, ("compute",)) or costliest.place
+    )
     regex = pattern_for(costliest.name, names)
     took = ms(costliest.time_us * 1000)
     text = f"The costliest kernel is {short(costliest.name, 48)} ({took}). Making it twice as fast"
-    yield Candidate("kernel", text, WhatIf(op_speeds={regex: 2}), ["--op-speed", f"{regex}=2"], costliest.place)
+    place = _place_of(path, ("compute",), costliest.detail) or costliest.place
+    flags = ["--op-speed", f"{regex}=2"]
+    yield Candidate("kernel", text, WhatIf(op_speeds={regex: 2}), flags, place, cause_us=costliest.time_us)
 
 
 def candidates_of_the_program(
@@ -244,12 +275,14 @@ def _try_one(
             return None  # the saving may come from stalls alone
 
     least_us, most_us = saving_range_us(before_ns / 1000, estimate)
+    most_us = min(most_us, round(max(saving_ns / 1000, candidate.cause_us), 3))
     text = f"{candidate.text} would save {ms(saving_ns)} ({saving_ns / before_ns:.1%})."
     if (most_us - least_us) * 1000 > _RANGE_WORTH_SAYING * saving_ns:
         text += (
             f" It could be {ms(least_us * 1000)} to {ms(most_us * 1000)}, mainly from {estimate.uncertainties[0].text}."
         )
-    warnings = [str(note).removeprefix("warning: ") for note in notes if note.kind != "replaced"]
+    doubts = [note for note in notes if note.kind != "replaced" and candidate.topic != "pauses"]
+    warnings = [str(note).removeprefix("warning: ") for note in doubts]
     return Opportunity(
         text=text,
         saving_us=round(before_ns / 1000 - estimate.step_us, 3),

@@ -40,6 +40,7 @@ from chakra_tools.report.findings import (
     Opportunity,
     candidates_of_a_device,
     candidates_of_any_job,
+    candidates_of_pauses,
     candidates_of_slow_ranks,
     candidates_of_the_loader,
     candidates_of_the_program,
@@ -310,27 +311,30 @@ def _describe_step(
         report.why_measured_differs = step.why_not_steady(step_ns)
     if report.trust.profiler_share > WORTH_A_WARNING:  # the other what-ifs are then tried without the profiler
         return report, outline, list(candidates_of_the_loader(step))
-    return report, outline, _candidates(step, baseline.run.timing, outline, report)
+    return report, outline, _candidates(step, baseline.run.timing, report)
 
 
 def _outline_and_ideas(run: Run, step_index: int | None, report: Report) -> tuple[StepOutline, list[Candidate]]:
     step = TypicalStep.steady(run.job, run.periods(step_index))
     outline = _outline(step, step.length_ns)
-    return outline, _candidates(step, run.timing, outline, report)
+    return outline, _candidates(step, run.timing, report)
 
 
 def _outline(step: TypicalStep, steady_ns: float) -> StepOutline:
     return StepOutline(steady_ns / 1000, break_down(step), by_operator(step))
 
 
-def _candidates(step: TypicalStep, timing: Timing, real: StepOutline, report: Report) -> list[Candidate]:
-    ideas = list(candidates_of_any_job(step, real.times, real.path, report.collectives))
+def _candidates(step: TypicalStep, timing: Timing, report: Report) -> list[Candidate]:
+    """Return the what-ifs to try on the step. Their figures and links are those of the report's tables."""
+    path = report.critical_path
+    ideas = list(candidates_of_any_job(step, report.ranks, path, report.collectives))
+    ideas += candidates_of_pauses(path)
     ideas += candidates_of_slow_ranks(step, timing)
     ideas += candidates_of_the_loader(step)
     if report.kernels:
-        ideas += candidates_of_a_device(real.times, report.kernels[0], step.job.nodes.names)
+        ideas += candidates_of_a_device(report.ranks, path, report.kernels[0], step.job.nodes.names)
     if report.kernels and step.job.is_ours.all():
-        ideas += candidates_of_the_program(step, real.path, report.host_syncs, report.collectives)
+        ideas += candidates_of_the_program(step, path, report.host_syncs, report.collectives)
     return ideas
 
 

@@ -3,6 +3,8 @@
 import pytest
 from helpers import A100, Trace, chakra, gpu_file, loaded, tensor
 
+from chakra_tools import load
+
 
 def topics(report):
     return [finding.topic for finding in report.findings]
@@ -133,3 +135,42 @@ def test_a_traces_mfu_leaves_out_what_a_checkpoint_runs_again(tmp_path, function
     limits = loaded(trace).report(traced_gpu=gpu_file(tmp_path, "paper")).limits
     assert (limits.mfu, limits.hfu) == pytest.approx((0.2 if is_recomputed else 0.4, 0.4))
     assert (limits.peak_dtype, limits.peak_tflops) == ("bfloat16", 100)
+
+
+def paused_job(folder):
+    """Three steps of ten small operators. In the second, one of them stops for 50 ms."""
+    trace = Trace(folder, world=1)
+    at = 0
+    for number in range(3):
+        began = at
+        for index in range(10):
+            length = 50_100 if (number, index) == (1, 5) else 100
+            trace.op("aten::mul", at + 1, length, tensor(64)).launch("mul kernel", at + length - 20, at + length, 10)
+            at += length + 20
+        trace.op(f"ProfilerStep#{number}", began, at - began)
+    return loaded(trace)
+
+
+def test_a_pause_on_the_critical_path_is_a_finding_that_links_to_it(tmp_path):
+    report = paused_job(tmp_path).report(step=1)
+    finding = next(finding for finding in report.findings if finding.topic == "pauses")
+    assert finding.saving_us == pytest.approx(50_000, abs=200) and not finding.warnings
+    assert finding.place == report.host_pauses[0].place == report.critical_path[0].place
+
+
+def test_a_diff_takes_each_jobs_step_and_names_the_main_cause(tmp_path):
+    job = paused_job(tmp_path)
+    assert job.diff(job, step=1).change_us == 0
+    job.save(tmp_path / "saved")
+    lines = chakra("diff", tmp_path / "saved", tmp_path / "saved", "--step", 2, "--step", 1)
+    assert "The main change is in idle: host (+50.000 ms a rank), most of all [host pause]" in lines
+
+
+@pytest.mark.parametrize("name", ["megatron-tp8", "dlrm-8gpu"])
+def test_findings_quote_the_tables_and_link_to_the_critical_path(public, name):
+    report = load(public / name).report()
+    on_path = {share.place for share in report.critical_path}
+    by_topic = {finding.topic: finding for finding in report.findings}
+    idle = max((time.idle_us["host"] + time.idle_us["after_host_sync"]) / time.step_us for time in report.ranks)
+    assert f"up to {idle:.0%} of" in by_topic["host"].text
+    assert {by_topic[topic].place for topic in by_topic.keys() & {"host", "graphs", "pauses"}} <= on_path

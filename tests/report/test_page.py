@@ -402,3 +402,29 @@ def test_a_sweep_plots_each_axis_and_says_what_is_fixed_and_what_coincides(show,
     assert page.locator("figcaption").all_text_contents() == ["Step time by GB/s between", "Step time by GPU"]
     assert "8 ranks, 4 GPUs a node" in page.inner_text("#fixed")
     assert "The lines of h100-sxm and h100-sxm (edited) coincide." in page.inner_text("#plots")
+
+
+def test_a_sync_names_the_work_that_held_it_up_and_not_the_last_in_the_queue(show, tmp_path):
+    trace = Trace(tmp_path / "t", world=1).op("ProfilerStep#1", 0, 1000)
+    trace.op("aten::mm", 0, 9).launch("long_one", 1, 3, 600)
+    trace.op("aten::item", 10, 600).launch("last_copy", 11, 603, 2).call("cudaStreamSynchronize", 15, 591)
+    page = show("report", loaded(trace).prefix)
+    follow(page, page.locator("#syncs tbody tr"))
+    assert details(page)["waits for"] == "long_one"
+
+
+def test_the_focus_is_never_under_the_details_on_a_narrow_page(show, sample):
+    page = show("report", sample, width=700)
+    page.set_viewport_size({"width": 700, "height": 500})
+    page.locator("#leg-on").click()
+    page.locator("#search").focus()
+    is_covered = """() => {
+        const focus = document.activeElement;
+        const panel = document.querySelector("#details").getBoundingClientRect();
+        return focus.closest("#tracks") ? focus.getBoundingClientRect().top + 10 > panel.top : null;
+    }"""
+    covered = []
+    for _ in range(8):
+        page.keyboard.press("Tab")
+        covered.append(page.evaluate(is_covered))
+    assert covered == [False] * 8

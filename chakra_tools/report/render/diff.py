@@ -13,6 +13,7 @@ from chakra_tools.text import Table, percent, rank_list, short
 _MEANING = "Times are of one rank's typical step, on average. An operator has its own host time, and its kernels'."
 _PARTS = {"overlapped_comm": "overlapped", "exposed_comm": "transfer"}
 
+_WORTH_A_CAUSE = 0.005  # of the step
 _MOST_LINES = 20
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$!]|(?<=:)/|(?<=www)\.|^[-+#]")
 _REFERENCE = re.compile(r"[@#](?=\w)")  # GitHub would notify a person, or link an issue
@@ -24,6 +25,7 @@ def lines_of(diff: Diff) -> Iterator[str]:
         origin = f"predicted for {'; '.join(side.changes)}" if side.changes else "as measured"
         noun = "rank" if side.ranks == 1 else "ranks"
         yield f"{label} is {side.prefix}: {side.ranks:,} {noun}, {origin}"
+    yield from _main_cause(diff)
     yield from map(_rank_line, diff.ranks_that_changed)
     if bool(diff.a.changes) != bool(diff.b.changes):
         predicted, measured = (diff.a, diff.b) if diff.a.changes else (diff.b, diff.a)
@@ -31,6 +33,29 @@ def lines_of(diff: Diff) -> Iterator[str]:
         yield f"If the measured job is the one that was predicted, the prediction erred by {error}."
     yield from map(str, diff.notes)
     yield _MEANING
+
+
+def _main_cause(diff: Diff) -> Iterator[str]:
+    """Name the part of the step that moved most in the step's own direction, and its largest item."""
+    from chakra_tools.report.render.sections import PARTS
+
+    def largest(changes: list[TimeChange]) -> TimeChange | None:
+        return next((change for change in changes if change.change_us * diff.change_us > 0), None)
+
+    if abs(diff.change or 0) < _WORTH_A_CAUSE or not (part := largest(diff.breakdown)):
+        return
+    items = {"compute": diff.kernels or diff.operators, "exposed_comm": diff.collectives, "waiting": diff.waiting}
+    item = largest(items.get(part.name, diff.operators if part.name == "idle_host" else []))
+    line = f"The main change is in {PARTS.get(_part_key(part), part.name)} ({_signed(part)} a rank)"
+    yield f"{line}, most of all {short(item.name)} ({_signed(item)})." if item else f"{line}."
+
+
+def _part_key(change: TimeChange) -> str:
+    return _PARTS.get(change.name, change.name.removeprefix("idle_"))
+
+
+def _signed(change: TimeChange) -> str:
+    return f"{change.change_us / 1000:+,.3f} ms"
 
 
 def _rank_line(change: RankChange) -> str:
@@ -45,7 +70,7 @@ def _rank_line(change: RankChange) -> str:
 
 
 def _row(change: TimeChange) -> list[str]:
-    difference = Figure(f"{change.change_us / 1000:+,.3f} ms", change.change_us)
+    difference = Figure(_signed(change), change.change_us)
     status = "" if change.status == "stayed" else change.status
     return [change.name, time_of(change.a_us), time_of(change.b_us), difference, status]
 
@@ -88,10 +113,7 @@ def bars_of(diff: Diff) -> tuple[list[tuple[str, dict[str, float]]], dict[str, s
     """Return a bar for each job, and the label of each of their parts."""
     from chakra_tools.report.render.sections import PARTS
 
-    changes = {}
-    for change in diff.breakdown:
-        part = _PARTS.get(change.name, change.name.removeprefix("idle_"))
-        changes[part] = change
+    changes = {_part_key(change): change for change in diff.breakdown}
     parts = {part: label for part, label in PARTS.items() if part in changes}
     bar_a = {part: changes[part].a_us or 0 for part in parts}
     bar_b = {part: changes[part].b_us or 0 for part in parts}

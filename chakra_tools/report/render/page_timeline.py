@@ -23,14 +23,15 @@ from chakra_tools.job.tables import is_any_of, positions_in
 from chakra_tools.notes import Notes
 from chakra_tools.predict.edits.profiler import without_profiler
 from chakra_tools.report.breakdown import IDLE, Activity
-from chakra_tools.report.critical_path import path_in_window
+from chakra_tools.report.critical_path import holders_of, path_in_window, path_of
 from chakra_tools.report.hot_spots import Sites
 from chakra_tools.report.render.sections import tidy_shapes
 from chakra_tools.report.render.timeline import drawn_rows
 from chakra_tools.report.report import Report
-from chakra_tools.report.typical_step import AnalysedReplay, NodeRef
+from chakra_tools.report.typical_step import AnalysedReplay, NodeRef, TypicalStep
 from chakra_tools.text import rank_list, short
 
+_MOST_WAITS_FOLLOWED = 200
 _MOST_LEGS = 400
 
 _MOST_EVENTS = 150_000
@@ -122,7 +123,10 @@ class ShownRun:
 
     @cached_property
     def all_legs(self) -> list[Leg]:
-        path = path_in_window(self.job, self.schedule, self.step_index)
+        if self.is_measured and (self.step_index is not None or len(self.job.steps) == 1):
+            path = path_of(TypicalStep.measured(self.job, self.step_index or 0))  # the tables' own
+        else:
+            path = path_in_window(self.job, self.schedule, self.step_index)
         takes_time = path.end > path.start
         rows = path.row[takes_time]
         start = path.start[takes_time]
@@ -168,13 +172,21 @@ class ShownRun:
         return sorted(by_rank, key=lambda member: -member[1])
 
     def awaited_by(self, syncs: Array) -> Array:
-        """Return, for each sync, the device work that it waits for and that ends last, or NO_ROW."""
+        """Return, for each sync, the device work that it waits for, or NO_ROW.
+
+        For the longest waits that is the work which held them up, and for the others what ends last.
+        """
         edges = self.job.edges
         waits = edges.of_kind(EdgeKind.HOST_WAIT)
         waits = waits[np.argsort(self.schedule.end[edges.source[waits]], kind="stable")]
         positions = positions_in(syncs, edges.target[waits])
         awaited = np.full(len(syncs), NO_ROW)
         awaited[positions[positions != NO_ROW]] = edges.source[waits[positions != NO_ROW]]
+        before = self.job.previous[syncs]
+        since = self.schedule.end[before]
+        waited_ns = np.where((awaited != NO_ROW) & (before != NO_ROW), self.schedule.end[awaited] - since, 0)
+        longest = np.argsort(-waited_ns)[: min(_MOST_WAITS_FOLLOWED, np.count_nonzero(waited_ns > 0))]
+        awaited[longest] = holders_of(self.schedule, awaited[longest], since[longest])
         return awaited
 
     def event_times(self, rows: Array) -> tuple[Array, Array]:

@@ -53,7 +53,7 @@ def profiler_line(report: Report) -> str:
     subject = "the run that this is predicted from" if report.trust.changes else "this run"
     return (
         f"Warning: the profiler slowed {subject}. Without it a step would take about "
-        f"{time_of(report.unprofiled_step_us)}. The findings are of that step; the tables include the profiler."
+        f"{time_of(report.unprofiled_step_us)}. The savings are of that step; all else includes the profiler."
     )
 
 

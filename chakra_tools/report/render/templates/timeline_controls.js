@@ -61,6 +61,9 @@ function scrollToLane(canvas) {
   canvas.scrollIntoView({ block: "nearest" });
 }
 
+// A browser does not scroll to what has the focus if only a sticky panel covers it.
+$("#tracks").addEventListener("focusin", ({ target }) => target.matches(":focus-visible") && scrollToLane(target));
+
 function fitSelection() {
   const events = litEvents();
   if (events.length) fit(Math.min(...events.map((one) => state.run.start[one])), Math.max(...events.map((one) => state.run.end[one])));
