@@ -54,6 +54,8 @@ def dry_run_command(script: str, args: tuple[str, ...], output: str | None, as_j
     from chakra_tools.api.dry_run import dry_run
     from chakra_tools.api.summaries import dry_run_lines
 
+    if args[:1] == ("--",):  # torchrun drops this one, and passes any later one on
+        args = args[1:]
     result = dry_run(script, args, output=output, on_warning=lambda note: say(str(note), err=True), **options)
     if as_json:
         say_json(result)

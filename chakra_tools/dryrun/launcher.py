@@ -32,7 +32,14 @@ from chakra_tools.dryrun.guard.isolation import require_isolation
 from chakra_tools.dryrun.guard.settings import Guard
 from chakra_tools.dryrun.messages import Script, mentions_capture
 from chakra_tools.dryrun.pretend.shim import load_shim
-from chakra_tools.dryrun.processes import MOST_PROCESSES, CallerGone, ComputesOnCpu, NeedsPreparing, Processes
+from chakra_tools.dryrun.processes import (
+    MOST_PROCESSES,
+    CallerGone,
+    ComputesOnCpu,
+    NeedsPreparing,
+    Processes,
+    StartsOwnRanks,
+)
 from chakra_tools.dryrun.recorded import RecordedRank
 from chakra_tools.errors import ChakraError, require_extra
 from chakra_tools.notes import Note, Notes
@@ -276,6 +283,8 @@ def _record_ranks(request: _Request, requests: Connection, answers: Connection) 
                 return _recording(Processes(script, shim, guard, requests, answers), request, notes)
             except NeedsPreparing as refusal:  # an upper layer cannot be changed while it is mounted
                 guard = guard._replace(prepared_paths=(*guard.prepared_paths, *refusal.args))
+            except StartsOwnRanks as start:
+                script = script._replace(rank_function=start.args[0])
 
     on_cpu = request.script._replace(sees_gpu=False)
     if shim is None:

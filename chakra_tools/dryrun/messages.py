@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chakra_tools.dryrun.guard.settings import Changes
+from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import Gpu
 
 
@@ -23,6 +24,7 @@ class Script(NamedTuple):
     earliest_step: int = 0  # that we may choose, since some rank has not settled before it
     expert_imbalance: float = 1.0
     attention: str | None = None  # the backend that overrules the script's choice
+    rank_function: str | None = None  # the script starts a `Process` of this function for each rank
 
 
 def mentions_capture(script: Script) -> bool:
@@ -70,6 +72,26 @@ class ScriptFailure(NamedTuple):
     cause: str
     advice: str
     refused_paths: tuple[str, ...] = ()  # that the overlay did not let it change
+
+
+class StartsRanks(NamedTuple):
+    """A process that the script has started acts as a rank does."""
+
+    function: str  # that the process runs
+    processes: int | None  # of that function, if it is known
+    is_pooled: bool = False  # it takes its work from a queue, so it cannot be run in another's place
+
+    def refusal(self, script: Script, subject: str) -> ChakraError:
+        """Return the error for a script that starts another number of ranks than a node has."""
+        local_ranks = min(script.gpus_per_node, script.ranks)
+        advice = f"Give --ranks {self.processes}. For several such nodes, multiply that, and give --gpus-per-node."
+        if self.processes and self.processes > script.gpus_per_node:
+            advice = f"Give --ranks {self.processes} --gpus-per-node {self.processes}."
+        return ChakraError(
+            f"{subject} starts {self.processes} of its ranks itself, in {self.function}, "
+            f"but --ranks {script.ranks} puts {local_ranks} on a node",
+            advice,
+        )
 
 
 class UsesNoGpu(NamedTuple):

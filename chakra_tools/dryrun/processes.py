@@ -19,7 +19,18 @@ from chakra_tools import progress
 from chakra_tools.dryrun.guard import account
 from chakra_tools.dryrun.guard.isolation import SIGNAL_STATUS
 from chakra_tools.dryrun.guard.settings import Changes, Guard
-from chakra_tools.dryrun.messages import Ask, Finished, Peer, Post, Script, ScriptFailure, Unsettled, UsesNoGpu, Working
+from chakra_tools.dryrun.messages import (
+    Ask,
+    Finished,
+    Peer,
+    Post,
+    Script,
+    ScriptFailure,
+    StartsRanks,
+    Unsettled,
+    UsesNoGpu,
+    Working,
+)
 from chakra_tools.dryrun.recorded import RecordedRank
 from chakra_tools.errors import ChakraError
 from chakra_tools.notes import Note
@@ -35,6 +46,10 @@ _STOP_SECONDS = 10.0
 
 class ComputesOnCpu(Exception):
     """The script does not use the GPU that it sees."""
+
+
+class StartsOwnRanks(Exception):
+    """The script starts a process for each rank. Its argument names the function that they run."""
 
 
 class CallerGone(Exception):
@@ -210,6 +225,8 @@ class Processes:
                 self._latest = message.text
             elif isinstance(message, UsesNoGpu):
                 raise ComputesOnCpu
+            elif isinstance(message, StartsRanks):
+                raise self._on_child_rank(message)
             elif isinstance(message, Post):
                 self._mail[running.rank, message.key] = message.data
             elif isinstance(message, Ask):
@@ -229,6 +246,18 @@ class Processes:
                     raise NeedsPreparing(*refused)
                 raise account.with_refused_connections(_error_of(message, running.output_tail), self._guard)
         return peers
+
+    def _on_child_rank(self, child: StartsRanks) -> Exception:
+        """Return what ends this attempt, now that a process of the script's has turned out to be a rank."""
+        if child.processes is not None:
+            error = child.refusal(self.script, self.script.path)
+            return ChakraError(f"{error.cause}.", error.advice)
+        if self.script.rank_function is None and not child.is_pooled:
+            return StartsOwnRanks(child.function)
+        return ChakraError(
+            f"{self.script.path} trains or uses a GPU in a pool of processes, or in processes of several functions.",
+            "A dry run follows mp.spawn, and one Process for each rank if they all run the same function.",
+        )
 
     def _add_changes(self, changes: Changes) -> None:
         """Add a rank's changes. A folder that one rank has replaced stays so, though another only wrote in it."""

@@ -251,6 +251,23 @@ def test_attention_takes_the_backend_that_is_asked_for(run, tmp_path, capability
     assert [backend in name for name in kernels(tmp_path).query("family == 'attention'").name] == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("mode", "dropout", "flags", "backend"),
+    [
+        ("False", 0.1, [], "flash"),
+        ("False", 0.125, [], "cudnn"),
+        ("False", 0.1, ["--attention=cudnn"], "cudnn"),
+        ("True", 0, [], "flash"),
+        ("True, warn_only=True", 0, [], "cudnn"),
+    ],
+)
+def test_cudnn_takes_only_dropout_in_sixteenths_and_no_deterministic_mode(run, tmp_path, mode, dropout, flags, backend):
+    step = f"F.scaled_dot_product_attention(q, k, v, dropout_p={dropout}).sum().backward()"
+    result = run(f"torch.use_deterministic_algorithms({mode})\n{HEADS}", step, *flags)
+    assert [backend in name for name in kernels(tmp_path).query("family == 'attention'").name] == [True, True]
+    assert ("deterministic" in keys(result)) == mode.startswith("True")
+
+
 def test_a_script_that_chooses_the_cpu_gets_the_gpus_own_backend(run, tmp_path):
     run(HEADS.replace('"cuda"', '"cpu"'), "F.scaled_dot_product_attention(q, k, v).sum().backward()")
     assert kernels(tmp_path).query("family == 'attention'").name.str.contains("cudnn").tolist() == [True, True]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import uuid
 import warnings
 from collections import defaultdict
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
+from torch.distributed.device_mesh import DeviceMesh
 
 from chakra_tools.dryrun.pretend.shim import Action, Listener
 from chakra_tools.dryrun.worker import attention
@@ -117,6 +119,7 @@ def switch_on(shim: ctypes.PyDLL, log: Log, gpu: Gpu, devices: int) -> None:
 
     for name, function in (_of_devices(devices) | _of_streams(log) | _of_memory(log, gpu)).items():
         setattr(torch._C, name, function)
+    _let_meshes_choose_the_device(log)
     cuda = torch.cuda
     cuda._initialized = True
     cuda._cached_device_count = devices
@@ -137,6 +140,30 @@ def switch_on(shim: ctypes.PyDLL, log: Log, gpu: Gpu, devices: int) -> None:
     torch._C._set_cudnn_enabled(False)  # or composite operators would ask the real library which kernel to take
     torch._C._set_only_lift_cpu_tensors(True)
     torch._subclasses.fake_tensor.init_gpu_context = lambda device: None
+
+
+def _let_meshes_choose_the_device(log: Log) -> None:
+    """Let a DeviceMesh set the rank's device if the script has not used CUDA yet, as on a real GPU.
+
+    The mesh asks whether CUDA is initialised, which the pretend GPU is from the start.
+    """
+    set_device = torch._C._accelerator_setDeviceIndex
+    set_up = DeviceMesh._setup_world_group_and_device
+    local_rank = int(os.environ["LOCAL_RANK"])
+    has_chosen = False
+
+    def choose(index: int) -> None:
+        nonlocal has_chosen
+        has_chosen = True
+        set_device(index)
+
+    def set_up_mesh(mesh: Any) -> Any:
+        if mesh.device_type == "cuda" and not has_chosen and not log.storages.peak:
+            choose(local_rank)
+        return set_up(mesh)
+
+    torch._C._accelerator_setDeviceIndex = choose
+    DeviceMesh._setup_world_group_and_device = set_up_mesh
 
 
 class _DoesNothing:

@@ -15,6 +15,8 @@ from chakra_tools.notes import Notes
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDEST_HEAD = 256
+_CUDNN_DROPOUT_STEPS = 16  # it would round any other probability to a sixteenth
+_LITTLE_SHARED_MEMORY = ("8.6", "8.7", "8.9", "12.0", "12.1")  # too little for flash's backward on wide heads
 _NUMBERS = {
     "cudnn": int(SDPBackend.CUDNN_ATTENTION),
     "flash": int(SDPBackend.FLASH_ATTENTION),
@@ -37,12 +39,13 @@ class _Chooser:
     asked: str | None  # by --attention
     notes: Notes
 
-    def backend_for(self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool) -> str:
+    def backend_for(self, query: Any, key: Any, value: Any, mask: Any, dropout: float, is_causal: bool) -> str:
         able = self._able_backends(query, key, value, mask, is_causal)
         if self.asked in able:
             return self.asked
         if query.dim() > 2 and query.shape[-3] != key.shape[-3]:
             able.discard("efficient")  # it serves grouped queries only if the keys are repeated for it
+        able -= self._avoided(query, key, value, dropout)
         order = torch._C._get_sdp_priority_order()
         usable = [backend for backend in able if _IS_ENABLED[backend]()]
         if not usable:
@@ -52,6 +55,23 @@ class _Chooser:
             text = f"the {self.asked} attention cannot take the script's type, mask or shapes, so {backend} runs there"
             self.notes.say("warning", "attention_backend", text)
         return backend
+
+    def _avoided(self, query: Any, key: Any, value: Any, dropout: float) -> set[str]:
+        """Return the backends that PyTorch passes over for this dropout, these sizes or its deterministic mode."""
+        if query.dim() != 4:
+            return set()
+        avoided = set()
+        is_strict = (
+            torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+        )
+        is_single = key.shape[-2] == 1 or (dropout > 0 and query.shape[-2] == 1)
+        if is_strict or is_single or (dropout * _CUDNN_DROPOUT_STEPS) % 1:
+            avoided.add("cudnn")
+        head = query.shape[-1]
+        is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
+        if is_trained and self.capability in _LITTLE_SHARED_MEMORY and head > 192 and (head <= 224 or dropout > 0):
+            avoided.add("flash")
+        return avoided
 
     def _able_backends(self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool) -> set[str]:
         able = {"math"}
@@ -106,7 +126,7 @@ def scaled_dot_product_attention(
             composite, *arguments, scale=scale, enable_gqa=enable_gqa
         )
 
-    backend = _chooser.backend_for(query, key, value, attn_mask, is_causal)
+    backend = _chooser.backend_for(query, key, value, attn_mask, dropout_p, is_causal)
     if backend == "flash":
         return _aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
     if attn_mask is not None and attn_mask.dtype == torch.bool:

@@ -105,6 +105,7 @@ class FakeCollectives:
         self.tell = tell
         self.files = files
         self.is_setting_up = True  # until the script enters its training loop
+        self.is_spawned = False  # this rank is a child that the script has started
         self.groups: dict[str, Group] = {}
         self.unawaited: dict[int, _PendingCollective] = {}  # PyTorch holds only the C++ half of each
         self._streams: dict[object, LoggedStream] = {}
@@ -121,6 +122,8 @@ class FakeCollectives:
         def new_fake_group(
             size: int, group_rank: int, ranks: list[int], backend: str, store: Any, group_name: str, **options: Any
         ) -> Any:
+            if not dist.is_initialized():  # a script that brings its own store needs no rendezvous
+                self._compare_with_job(size, world)
             description = (options.get("group_desc") or "").replace("undefined", "")
             self.groups[group_name] = Group(group_name, size, tuple(ranks or range(size)), description)
             options |= {"backend_options": None, "device_id": None}
@@ -130,15 +133,37 @@ class FakeCollectives:
                 c10d._world.pg_map[group] = (name, group_store)
             return group, group_store
 
+        def rendezvous(url: str, asked_rank: int = -1, asked_world: int = -1, **_: Any) -> Any:
+            self._compare_with_job(asked_world, world)
+            return iter([(dist.HashStore(), rank, world)])
+
         c10d._new_process_group_helper = new_fake_group
-        c10d.rendezvous = lambda *_, **__: iter([(dist.HashStore(), rank, world)])
+        c10d.rendezvous = rendezvous
 
         # These would loop over all ranks, or time CUDA events that are not there.
         dist._verify_params_across_processes = lambda *_: None
         dist.Logger.set_runtime_stats_and_log = lambda logger: None
         if not self.log.storages.cpu_is_gpu:
             c10d._NCCL_AVAILABLE = True
+            c10d.default_pg_nccl_timeout = c10d.default_pg_timeout  # or a CPU build warns that it has no NCCL
             dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = _NcclWithoutGpu
+
+    def _compare_with_job(self, asked_world: int, world: int) -> None:
+        """Refuse or warn if the script asks for another number of ranks than the job has."""
+        if asked_world in (-1, world):
+            return
+        text = f"its process group has a world_size of {asked_world}, but --ranks is {world}"
+        if self.is_spawned:
+            raise ChakraError(text, f"Give --ranks {asked_world}, or change the script's world size.")
+        self.log.notes.say("warning", "world_size_differs", f"the script may be meant for another job: {text}")
+
+    def within_process(self, kind: str, group: Group, tensors: list[Any], size_bytes: int) -> None:
+        """Record a collective among GPUs that one process drives, with the first of them as its root."""
+        self.groups.setdefault(group.name, group)
+        collective = CollectiveCall(kind, size_bytes, list(self.groups).index(group.name), local_peer=0)
+        call = self.values.call_of(getattr(torch.ops.c10d, f"{kind}_").default, (tensors,), {})
+        self.log.end_fused_kernel()
+        self._record(call, collective, inputs=tensors, outputs=[], is_async=False)
 
     def of_c10d(self, call: Dispatch, kind: str) -> Any:
         named = call.named()

@@ -10,29 +10,52 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
+from chakra_tools.dryrun.worker.evaluation import RepeatedGraph, is_pure
 from chakra_tools.dryrun.worker.event_log import Log
 from chakra_tools.dryrun.worker.fusion import FusedKernel
 from chakra_tools.hardware.host_costs import Launcher
+from chakra_tools.memory import collector_paused
 
 
-def replace_inductor(log: Log) -> None:
+def replace_inductor(log: Log, awaits_training: Callable[[], bool]) -> None:
+    compiled = partial(_compiled, log, awaits_training)
+
     def compile_graph(wrapper: Any, graph: Any, inputs: Any, **_: Any) -> Any:
-        return _compiled(log, "graph" if wrapper.config.get("triton.cudagraphs") else "compiled", graph, inputs)
+        return compiled("graph" if wrapper.config.get("triton.cudagraphs") else "compiled", graph, inputs)
 
     torch._TorchCompileInductorWrapper.__call__ = compile_graph
     backends = sys.modules["torch._dynamo.backends.registry"]
     backends._lazy_import()
-    backends._COMPILER_FNS["inductor"] = lambda graph, inputs, **_: _compiled(log, "compiled", graph, inputs)
-    backends._COMPILER_FNS["cudagraphs"] = lambda graph, inputs, **_: _compiled(log, "graph", graph, inputs)
+    backends._COMPILER_FNS["inductor"] = lambda graph, inputs, **_: compiled("compiled", graph, inputs)
+    backends._COMPILER_FNS["cudagraphs"] = lambda graph, inputs, **_: compiled("graph", graph, inputs)
     torch._functorch.config.enable_autograd_cache = False
+    _pause_collector_while_compiling()
 
 
-def _compiled(log: Log, launcher: Launcher, graph: Any, inputs: Any) -> Any:
+def _pause_collector_while_compiling() -> None:
+    """Keep Python's cycle collector from walking the growing graphs again and again."""
+    frames = sys.modules["torch._dynamo.convert_frame"]
+    compile_frame = frames._compile
+
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        with collector_paused():
+            return compile_frame(*args, **kwargs)
+
+    frames._compile = paused  # type: ignore[attr-defined]
+
+
+def _compiled(log: Log, awaits_training: Callable[[], bool], launcher: Launcher, graph: Any, inputs: Any) -> Any:
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._inductor.decomposition import select_decomp_table
 
     log.notes.say("guessed", "compiled", "compiled code is taken to fuse all that it can between matmuls")
+
+    def for_inference(graph: Any, inputs: Any) -> Any:
+        run = _runner(log, launcher, graph, inputs)
+        return RepeatedGraph(log, run, awaits_training) if is_pure(graph) else run
+
     backend = aot_autograd(
+        inference_compiler=for_inference,
         fw_compiler=partial(_runner, log, launcher),
         decompositions=select_decomp_table(),
         partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),

@@ -135,7 +135,7 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
     def _compute(self, call: Dispatch) -> Any:
         log = self.log
         traits = call.traits
-        if self.steps is None or log.loading:
+        if self.steps is None or log.loading or log.is_muted:
             return self.values.run(call)
         if not traits.is_fusible:
             log.end_fused_kernel_before(call)

@@ -53,6 +53,7 @@ class Log:
         self.operator_infos = OperatorTable(self.storages)
         self.notes = Notes()
         self.is_on = False
+        self.is_muted = False  # the operators that run now are not this GPU's work
         self.is_capturing = False  # a CUDA graph
         self.streams: list[LoggedStream] = []
         self._views_made = ctypes.c_int64.in_dll(shim, "views_made") if shim else ctypes.c_int64()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import gc
 import importlib
 import os
@@ -41,30 +40,20 @@ from chakra_tools.dryrun.recorded import RecordedRank
 from chakra_tools.dryrun.worker import as_cuda, compiling, flex, hooks, short_cuts
 from chakra_tools.dryrun.worker.checkpoints import Checkpoints
 from chakra_tools.dryrun.worker.collectives import FakeCollectives
+from chakra_tools.dryrun.worker.data_parallel import Replica
 from chakra_tools.dryrun.worker.dispatch_mode import DryMode
 from chakra_tools.dryrun.worker.event_log import Log
+from chakra_tools.dryrun.worker.failures import failure_of
 from chakra_tools.dryrun.worker.readers import patch_readers
-from chakra_tools.dryrun.worker.source_lines import current_line, is_installed, is_users
+from chakra_tools.dryrun.worker.source_lines import current_line
+from chakra_tools.dryrun.worker.spawning import Spawning
 from chakra_tools.dryrun.worker.steps import Bound, StepMarker, cut_out
-from chakra_tools.dryrun.worker.values import UnknownInteger, Values, unknown_shape
-from chakra_tools.errors import ChakraError
+from chakra_tools.dryrun.worker.values import Values
 from chakra_tools.hardware.gpu import usable_bytes
 from chakra_tools.records import GRADIENTS, WEIGHTS
 
 _DEBUG_VARIABLE = "CHAKRA_TRACEBACK"
 _PROGRESS_SECONDS = 0.5
-_ALLOW_WRITES = "--allow-writes DIR lets real writes through."
-_OVERLAY_REFUSALS = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY)
-_ADVICE_BY_ERROR = {
-    errno.EROFS: f"A dry run refuses the writes that it cannot redirect. {_ALLOW_WRITES}",
-    errno.EBUSY: f"A dry run cannot delete or rename a folder that lies beside a mount point. {_ALLOW_WRITES}",
-    errno.EOVERFLOW: (
-        "Without root, a dry run cannot redirect this change to a file of another user or group. "
-        f"`newgrp GROUP` makes a group of yours the current one. {_ALLOW_WRITES}"
-    ),
-    errno.EXDEV: f"A dry run cannot redirect native code's renaming of a real folder. {_ALLOW_WRITES}",
-    errno.ESRCH: "In a dry run, the script sees no processes but its own.",
-}
 _exit = os._exit  # the script gets another
 _SHARED_IMPORTS = (
     "torch._dynamo",
@@ -146,6 +135,7 @@ class _Rank:
     def _finish(self, bounds: list[Bound]) -> NoReturn:
         log = self.log
         _label_parameters(log)
+        _note_what_is_not_modelled(log)
         gpu = self.script.gpu
         # Where the CPU stands for the GPU, what the set-up allocates may never be meant for the GPU.
         since = (self.steps.first_pass or bounds[0]).change if log.storages.cpu_is_gpu else 0
@@ -167,6 +157,12 @@ class _Rank:
         )
         steps = range(bounds[0].number, bounds[-1].number)
         self.channel.leave(Finished(msgspec.msgpack.encode(program), steps, self.files.changes()))
+
+
+def _note_what_is_not_modelled(log: Log) -> None:
+    if torch.are_deterministic_algorithms_enabled():
+        text = "PyTorch's deterministic kernels are timed as its usual ones, which can be much faster"
+        log.notes.say("warning", "deterministic", text)
 
 
 def _label_parameters(log: Log) -> None:
@@ -197,13 +193,14 @@ def run_rank(
         threading.Thread(target=worker.report_progress, daemon=True).start()
         _report_hard_exits(worker, script)
         _prepare(worker, script)
+        Spawning(script, rank, worker.collectives, up).follow()
         with DryMode(worker.log, worker.values, worker.collectives, worker.steps):
             _run(script)
         worker.steps.end_script()
     except BaseException as error:  # whatever it is, this process must not return into the one that it was forked from
         if os.environ.get(_DEBUG_VARIABLE):
             channel.leave(ScriptFailure(traceback.format_exc(), ""))
-        channel.leave(_failure(error, script, rank))
+        channel.leave(failure_of(error, script.path, rank))
 
 
 def _torchrun_variables(script: Script, rank: int) -> dict[str, str]:
@@ -262,7 +259,7 @@ def _prepare(worker: _Rank, script: Script) -> None:
     hooks.follow_threads(lambda: DryMode(log, worker.values, worker.collectives, steps=None))
     hooks.turn_off_side_effects(log)
     hooks.hide_from_dynamo()
-    compiling.replace_inductor(log)
+    compiling.replace_inductor(log, worker.steps.awaits_training)
     flex.sample_block_masks()
     short_cuts.chunk_on_demand()
     if worker.shim and script.gpu:
@@ -270,48 +267,7 @@ def _prepare(worker: _Rank, script: Script) -> None:
         cuda_api.register_kernels(worker.shim, worker.values, script.gpu, script.attention)
         cuda_graphs.follow_graphs(log, worker.steps)
         extensions.stand_in_for_extensions(worker.values)
+        Replica(script, worker.rank, worker.collectives).follow()
     elif script.as_cuda:
         as_cuda.act_as_cuda(script.gpu.capability if script.gpu else "", script.attention, log.notes)
         as_cuda.give_the_cpu_streams(log)
-
-
-def _failure(error: BaseException, script: Script, rank: int) -> ScriptFailure:
-    if isinstance(error, SystemExit):
-        return ScriptFailure(f"{script.path} exited on rank {rank}: {error.code}.", "")
-    all_frames = traceback.extract_tb(error.__traceback__)
-    frames = [frame for frame in all_frames if is_users(frame.filename)]
-    shown = [frame for frame in frames if not is_installed(frame.filename)][-1:] + frames[-1:]
-    lines = dict.fromkeys(f"  {frame.filename}, line {frame.lineno}: {frame.line}" for frame in shown)
-    causes = list(_chain(error))
-    if UnknownInteger.__name__ in str(error):
-        causes.append(unknown_shape("an integer that was read from a tensor"))
-    cause = f"{type(error).__name__}: {error}"
-    is_the_scripts = isinstance(error, ImportError | SyntaxError | OSError) or is_users(all_frames[-1].filename)
-    advice = "" if is_the_scripts else "Check first that the script runs on a real GPU."
-    if isinstance(error, NotImplementedError) and not is_the_scripts:
-        advice = "If it runs on a real GPU, this is a limit of ours."
-    if ours := next((link for link in causes if isinstance(link, ChakraError)), None):
-        cause = ours.cause
-        advice = ours.advice
-    elif "offline" in cause.lower() or "huggingface.co" in cause:
-        advice = (
-            "A dry run keeps the Hugging Face Hub offline, so that nothing is uploaded. "
-            f"To download public models, give --allow-network, and --allow-writes {trackers.hub_cache()} to keep them."
-        )
-    else:
-        advice = next((text for number, text in _ADVICE_BY_ERROR.items() if os.strerror(number) in cause), advice)
-    text = "\n".join([f"{script.path} failed on rank {rank}: {cause.rstrip('.')}.", *lines])
-    return ScriptFailure(text, advice, _refused_paths(causes))
-
-
-def _refused_paths(errors: list[BaseException]) -> tuple[str, ...]:
-    """Return the paths at which an overlay met a mount point, or an owner that the user namespace does not know."""
-    refusals = [error for error in errors if isinstance(error, OSError) and error.errno in _OVERLAY_REFUSALS]
-    paths = [path for error in refusals for path in (error.filename, error.filename2)]
-    return tuple(os.path.realpath(os.fsdecode(path)) for path in paths if isinstance(path, str | bytes | os.PathLike))
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__

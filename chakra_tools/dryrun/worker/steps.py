@@ -149,6 +149,11 @@ class StepMarker:
     def note_optimizer(self, optimizer: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
 
+    def awaits_training(self) -> bool:
+        """Tell whether the script has an optimizer and has not begun to train, and no step so early is asked for."""
+        has_begun = self._backward_passes or self._ever_stepped or self._captured is not None
+        return bool(self._optimizers) and not has_begun and self.skip != 0
+
     def after_optimizer_step(self, optimizer: Any) -> None:
         """Count an optimizer's step, and end the training step once each optimizer has stepped."""
         if self.stepped_in_graph is not None:

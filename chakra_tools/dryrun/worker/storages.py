@@ -66,6 +66,7 @@ class Storages:
         self._current_stream = current_stream
         self.events = events
         self.cpu_is_gpu = cpu_is_gpu
+        self.is_elsewhere = False  # new tensors lie on another rank's GPU
         self.last_number = 0
         self.total = 0
         self.peak = 0
@@ -89,6 +90,7 @@ class Storages:
         storage = tensor.untyped_storage()
         is_host_scalar = is_known and not tensor.dim()  # such as an optimizer's count of steps
         is_on_gpu = tensor.is_cpu and not is_host_scalar if self.cpu_is_gpu else tensor.is_cuda
+        is_on_gpu = is_on_gpu and not self.is_elsewhere
         self.last_number += 1
         life = Life(self.last_number, is_on_gpu=is_on_gpu, is_known=is_known)
         storage.dry_run = _Tag(self, life)
@@ -119,6 +121,12 @@ class Storages:
             self.alive.discard(life)
         if self.changes is not None:
             self.changes.append(Change(len(self.events) - 1, life, growth, life.stream))
+
+    def forget_all(self) -> None:
+        """Take all tensors so far to lie on another rank's GPU."""
+        for life in self.alive.copy():
+            self.resize(life, 0)
+            life.is_on_gpu = False
 
     def configure(self, text: str) -> None:
         """Change the allocator's settings from here on, as PyTorch's _set_allocator_settings does."""
