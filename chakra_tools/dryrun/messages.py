@@ -26,6 +26,11 @@ class Script(NamedTuple):
     attention: str | None = None  # the backend that overrules the script's choice
     rank_function: str | None = None  # the script starts a `Process` of this function for each rank
 
+    @property
+    def local_ranks(self) -> int:
+        """The ranks on each node."""
+        return min(self.gpus_per_node, self.ranks)
+
 
 def mentions_capture(script: Script) -> bool:
     """Tell whether the script's own file names this package, and so will most likely mark its steps."""
@@ -48,6 +53,19 @@ class Post(NamedTuple):
 class Ask(NamedTuple):
     sender: int
     key: tuple[object, ...]
+
+
+class Compiled(NamedTuple):
+    """What AOTAutograd made of a graph, for the ranks that meet the same one later."""
+
+    key: str
+    data: bytes
+
+
+class AskCompiled(NamedTuple):
+    """It is answered at once, with None if no rank has compiled that graph yet."""
+
+    key: str
 
 
 class Finished(NamedTuple):
@@ -74,6 +92,12 @@ class ScriptFailure(NamedTuple):
     refused_paths: tuple[str, ...] = ()  # that the overlay did not let it change
 
 
+class ChildStarted(NamedTuple):
+    """The script has started a process, which may turn out to be a rank."""
+
+    function: str
+
+
 class StartsRanks(NamedTuple):
     """A process that the script has started acts as a rank does."""
 
@@ -83,13 +107,12 @@ class StartsRanks(NamedTuple):
 
     def refusal(self, script: Script, subject: str) -> ChakraError:
         """Return the error for a script that starts another number of ranks than a node has."""
-        local_ranks = min(script.gpus_per_node, script.ranks)
         advice = f"Give --ranks {self.processes}. For several such nodes, multiply that, and give --gpus-per-node."
         if self.processes and self.processes > script.gpus_per_node:
             advice = f"Give --ranks {self.processes} --gpus-per-node {self.processes}."
         return ChakraError(
             f"{subject} starts {self.processes} of its ranks itself, in {self.function}, "
-            f"but --ranks {script.ranks} puts {local_ranks} on a node",
+            f"but --ranks {script.ranks} puts {script.local_ranks} on a node",
             advice,
         )
 

@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -21,6 +21,9 @@ from chakra_tools.dryrun.guard.isolation import SIGNAL_STATUS
 from chakra_tools.dryrun.guard.settings import Changes, Guard
 from chakra_tools.dryrun.messages import (
     Ask,
+    AskCompiled,
+    ChildStarted,
+    Compiled,
     Finished,
     Peer,
     Post,
@@ -69,6 +72,7 @@ class _RankProcess:
     output: int | None  # the pipe that it prints to, until that is closed
     output_tail: bytes = b""
     question: Ask | None = None  # what it waits for
+    children: list[str] = field(default_factory=list)  # the function of each process that it has started
 
     def read_output(self) -> None:
         if self.output is None:
@@ -120,6 +124,7 @@ class Processes:
         self._from_caller = from_caller
         self._to_caller = to_caller
         self._mail: dict[tuple[int, object], bytes | None] = {}  # by sender and key
+        self._compiled: dict[str, bytes] = {}
         self._steps: dict[int, range] = {}  # that each program holds
         self._earliest_step = 0  # that all ranks can record
         self._earliest_at_start: dict[int, int] = {}  # what that was when each rank was last started
@@ -221,34 +226,49 @@ class Processes:
             message = self._next_message(running)
             if isinstance(message, Peer):
                 peers.append(message.rank)
-            elif isinstance(message, Working):
-                self._latest = message.text
-            elif isinstance(message, UsesNoGpu):
-                raise ComputesOnCpu
-            elif isinstance(message, StartsRanks):
-                raise self._on_child_rank(message)
-            elif isinstance(message, Post):
-                self._mail[running.rank, message.key] = message.data
-            elif isinstance(message, Ask):
-                running.question = message
-            elif isinstance(message, Unsettled):
-                self._earliest_step = max(self._earliest_step, message.step)
-            elif isinstance(message, Finished):
-                self._steps[running.rank] = message.steps
-                self._earliest_step = max(self._earliest_step, message.steps.start)
-                self.programs[running.rank] = msgspec.msgpack.decode(message.program, type=RecordedRank)
-                self._add_changes(message.file_changes)
-                self._running.pop(running.rank).stop(self._guard.is_on)
+            elif isinstance(message, Finished | ScriptFailure):
+                self._on_end(running, message)
             else:
-                self._running.pop(running.rank).stop(self._guard.is_on)
-                refused = {_nearest_real_path(path) for path in message.refused_paths}
-                if self._guard.is_on and not refused <= set(self._guard.prepared_paths):
-                    raise NeedsPreparing(*refused)
-                raise account.with_refused_connections(_error_of(message, running.output_tail), self._guard)
+                self._on_message(running, message)
         return peers
 
-    def _on_child_rank(self, child: StartsRanks) -> Exception:
+    def _on_message(self, running: _RankProcess, message: Any) -> None:
+        if isinstance(message, Working):
+            self._latest = message.text
+        elif isinstance(message, UsesNoGpu):
+            raise ComputesOnCpu
+        elif isinstance(message, ChildStarted):
+            running.children.append(message.function)
+        elif isinstance(message, StartsRanks):
+            raise self._on_child_rank(message, running.children.count(message.function))
+        elif isinstance(message, Post):
+            self._mail[running.rank, message.key] = message.data
+        elif isinstance(message, Ask):
+            running.question = message
+        elif isinstance(message, Compiled):
+            self._compiled[message.key] = message.data
+        elif isinstance(message, AskCompiled):
+            running.answer(self._compiled.get(message.key))
+        elif isinstance(message, Unsettled):
+            self._earliest_step = max(self._earliest_step, message.step)
+
+    def _on_end(self, running: _RankProcess, message: Finished | ScriptFailure) -> None:
+        """Stop a rank, and keep its program or raise its failure."""
+        self._running.pop(running.rank).stop(self._guard.is_on)
+        if isinstance(message, ScriptFailure):
+            refused = {_nearest_real_path(path) for path in message.refused_paths}
+            if self._guard.is_on and not refused <= set(self._guard.prepared_paths):
+                raise NeedsPreparing(*refused)
+            raise account.with_refused_connections(_error_of(message, running.output_tail), self._guard)
+        self._steps[running.rank] = message.steps
+        self._earliest_step = max(self._earliest_step, message.steps.start)
+        self.programs[running.rank] = msgspec.msgpack.decode(message.program, type=RecordedRank)
+        self._add_changes(message.file_changes)
+
+    def _on_child_rank(self, child: StartsRanks, started: int) -> Exception:
         """Return what ends this attempt, now that a process of the script's has turned out to be a rank."""
+        if child.processes is None and not child.is_pooled and started > self.script.local_ranks:
+            child = child._replace(processes=started)
         if child.processes is not None:
             error = child.refusal(self.script, self.script.path)
             return ChakraError(f"{error.cause}.", error.advice)

@@ -346,3 +346,38 @@ def test_a_grouped_matmul_runs_in_each_type_and_syncs_unless_in_bfloat16(run, tm
     nodes = load(tmp_path / "job").nodes()
     assert len(nodes[(nodes.step == nodes.step.max()) & (nodes.role == "sync")]) == syncs
     assert ("grouped_matmul_syncs" in keys(result)) == bool(syncs)
+
+
+def test_a_rank_reuses_only_the_compiled_graphs_that_are_like_its_own(run, tmp_path):
+    before = """
+        from torch._dynamo.utils import counters
+        rank = int(os.environ["RANK"])
+        torch.cuda.set_device(rank)
+        # Rank 1 has rank 0's graph on another GPU, and rank 2 has a graph with a second product.
+        once = lambda x: model(x + torch.ones(1, device=x.device)).relu()
+        forward = torch.compile(once if rank < 2 else lambda x: model(model(x)))
+    """
+    step = """
+        forward(x).sum().backward()
+        assert counters["aot_autograd"]["autograd_cache_hit"] == (rank == 1)
+        optimizer.step()
+    """
+    result = run(dedent(before) + dedent(LINEAR), step, "--ranks=3")
+    assert result["flops"] == {"float32": (2 + 2 + 5) * PRODUCT}
+    nodes = load(tmp_path / "job").nodes().query("not on_host")
+    assert nodes.query("rank == 1").name.tolist() == nodes.query("rank == 0").name.tolist()
+
+
+def test_an_evaluation_before_training_keeps_its_peak_though_its_batches_are_repeated(run):
+    before = f"""
+        evaluate = torch.compile(lambda x: x @ x.T @ x)
+        batch = torch.randn(8192, {WIDTH}, device="cuda")
+        with torch.no_grad():
+            kept = [evaluate(batch) for _ in range(20)]
+        assert len({{part.data_ptr() for part in kept}}) == 20 and kept[-1].shape == batch.shape
+        del kept
+    """
+    result = run(dedent(LINEAR) + dedent(before), "model(x).sum().backward()\noptimizer.step()")
+    assert result["flops"] == {"float32": 2 * PRODUCT}
+    # The last batch has the weight and x, itself and 20 results, and the square of its rows.
+    assert result["peak_bytes"] == 4 * (2 * WIDTH**2 + 21 * 8192 * WIDTH + 8192**2)

@@ -62,7 +62,11 @@ def keys(result):
     return {note["key"] for note in result["notes"]}
 
 
-@pytest.mark.parametrize("start", [SPAWN.format(2), PROCESSES.format("fork"), PROCESSES.format("spawn")])
+@pytest.mark.parametrize(
+    "start",
+    [SPAWN.format(2), PROCESSES.format("fork"), PROCESSES.format("spawn")],
+    ids=["mp.spawn", "forked", "spawned"],
+)
 def test_each_child_of_the_script_is_a_rank(run, tmp_path, start):
     result = run(WORKER, start, flags=["--ranks=2"])
     assert result["flops"] == {"float32": 2 * (16 + 32) * ROW_FLOPS}
@@ -79,9 +83,10 @@ def test_each_node_spawns_its_own_ranks(run):
     [
         (SPAWN.format(2), ["--ranks=1"], "starts 2 of its ranks itself"),
         (PROCESSES.format("fork"), ["--ranks=4"], "starts 2 of its ranks itself"),
-        (PROCESSES.format("fork"), ["--ranks=1"], "world_size of 2"),
+        (PROCESSES.format("fork"), ["--ranks=1"], "starts 2 of its ranks itself"),
         (SPAWN.format(2), ["--ranks=4", "--gpus-per-node=2"], "world_size of 2"),
     ],
+    ids=["too many spawned", "too few processes", "too many processes", "too small a world"],
 )
 def test_another_number_of_children_is_refused(run, start, flags, told):
     error = str(run(WORKER, start, flags=flags, status=1))
@@ -147,7 +152,7 @@ def test_data_parallel_shares_the_batch_and_leaves_the_rest_to_the_first_gpu(run
     moved = {"broadcast": WEIGHT_BYTES, "reduce": WEIGHT_BYTES, "gather": part, "scatter": scattered}
     assert collective_bytes(tmp_path / "job") == moved
     assert result["memory_parts"]["optimizer_state"] == 2 * WEIGHT_BYTES
-    assert "data_parallel_host" in keys(result)
+    assert keys(result) & {"data_parallel_host", "several_gpus"} == {"data_parallel_host"}
 
     nodes = load(tmp_path / "job").nodes().query("not on_host and family == 'matmul'")
     assert nodes[nodes.step == nodes.step.max()].groupby("rank").size().tolist() == [5, 2, 2, 2]
@@ -165,6 +170,18 @@ def test_data_parallel_shares_the_batch_and_leaves_the_rest_to_the_first_gpu(run
 def test_data_parallel_needs_a_rank_and_work_for_each_gpu(run, wrapped, flags, told):
     model = f'rows, device, layer = 4, "cuda", nn.Linear({WIDTH}, {WIDTH}).cuda()\nmodel = {wrapped}'
     assert told in str(run(model, TRAIN, flags=flags, status=1))
+
+
+def test_a_model_that_is_spread_over_gpus_by_hand_gets_a_warning(run):
+    model = f"""
+        class Spread(nn.Sequential):
+            def forward(self, x):
+                return self[1](self[0](x).to("cuda:1"))
+
+        rows, device = 8, "cuda:0"
+        model = Spread(*(nn.Linear({WIDTH}, {WIDTH}, device=f"cuda:{{index}}") for index in range(2)))
+    """
+    assert "several_gpus" in keys(run(model, TRAIN, flags=["--ranks=2"]))
 
 
 @pytest.mark.parametrize("args", [["--", "--depth=2"], ["--depth=2", "--", "file"], ["--", "--", "file"]])

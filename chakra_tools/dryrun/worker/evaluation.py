@@ -5,13 +5,11 @@ The graph's first calls are run. Later ones repeat the kernels and the allocatio
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
-from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from chakra_tools.dryrun.recorded import RecordedEvent
@@ -28,21 +26,8 @@ class _Effects(NamedTuple):
     outputs: dict[Life, tuple[TensorLayout, torch.device]]
 
 
-def is_pure(graph: Any) -> bool:
-    """Tell whether a graph only computes new tensors, and neither changes its inputs nor reads their values."""
-    targets = {node.target for node in graph.graph.nodes if node.op == "call_function"} - {operator.getitem}
-    return all(
-        isinstance(target, OpOverload)
-        and not target._schema.is_mutable
-        and not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(target.tags)
-        for target in targets
-    )
-
-
 class RepeatedGraph:
     """A pure graph, which is repeated instead of run for as long as `awaits_training` holds."""
-
-    _boxed_call = True
 
     def __init__(self, log: Log, run: Run, awaits_training: Callable[[], bool]) -> None:
         self._log = log

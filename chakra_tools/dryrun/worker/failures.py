@@ -26,7 +26,8 @@ _ADVICE_BY_ERROR = {
     errno.EXDEV: f"A dry run cannot redirect native code's renaming of a real folder. {_ALLOW_WRITES}",
     errno.ESRCH: "In a dry run, the script sees no processes but its own.",
 }
-_LIMIT_OF_OURS = "If it runs on a real GPU, this is a limit of ours. CHAKRA_TRACEBACK=1 shows the whole traceback."
+_LIMIT_OF_OURS = "If it runs on a real GPU, this is a limit of ours."
+_UNSURE = "If this does not happen on a real GPU, CHAKRA_TRACEBACK=1 shows where the dry run differs."
 
 
 class _Cause(NamedTuple):
@@ -102,7 +103,10 @@ def _advice(errors: list[BaseException]) -> str:
     for number, advice in _ADVICE_BY_ERROR.items():
         if os.strerror(number) in text:
             return advice
-    return "" if all(map(_is_the_scripts, errors)) else _LIMIT_OF_OURS
+    others = [error for error in errors if not _is_the_scripts(error)]
+    if any(isinstance(error, NotImplementedError) for error in others):
+        return _LIMIT_OF_OURS
+    return _UNSURE if others else ""
 
 
 def _is_the_scripts(error: BaseException) -> bool:

@@ -27,6 +27,7 @@ from chakra_tools.dryrun.guard.settings import Guard
 from chakra_tools.dryrun.guard.view import FileView
 from chakra_tools.dryrun.messages import (
     Ask,
+    AskCompiled,
     Finished,
     Script,
     ScriptFailure,
@@ -40,6 +41,7 @@ from chakra_tools.dryrun.recorded import RecordedRank
 from chakra_tools.dryrun.worker import as_cuda, compiling, flex, hooks, short_cuts
 from chakra_tools.dryrun.worker.checkpoints import Checkpoints
 from chakra_tools.dryrun.worker.collectives import FakeCollectives
+from chakra_tools.dryrun.worker.compiled_graph import Runtime
 from chakra_tools.dryrun.worker.data_parallel import Replica
 from chakra_tools.dryrun.worker.dispatch_mode import DryMode
 from chakra_tools.dryrun.worker.event_log import Log
@@ -54,6 +56,7 @@ from chakra_tools.records import GRADIENTS, WEIGHTS
 
 _DEBUG_VARIABLE = "CHAKRA_TRACEBACK"
 _PROGRESS_SECONDS = 0.5
+_LARGE_TENSOR_BYTES = 1 << 20
 _exit = os._exit  # the script gets another
 _SHARED_IMPORTS = (
     "torch._dynamo",
@@ -81,7 +84,7 @@ class _Channel:
     def tell(self, message: Any) -> Any:
         with self._lock:
             self._up.send(message)
-        return self._down.recv() if isinstance(message, Ask) else None
+        return self._down.recv() if isinstance(message, Ask | AskCompiled) else None
 
     def leave(self, message: Finished | ScriptFailure | UsesNoGpu) -> NoReturn:
         self.tell(message)
@@ -163,6 +166,10 @@ def _note_what_is_not_modelled(log: Log) -> None:
     if torch.are_deterministic_algorithms_enabled():
         text = "PyTorch's deterministic kernels are timed as its usual ones, which can be much faster"
         log.notes.say("warning", "deterministic", text)
+    devices = {life.device for life in log.storages.alive.copy() if life.size >= _LARGE_TENSOR_BYTES}
+    if len(devices - {-1}) > 1:
+        text = "one process keeps tensors on several GPUs, whose work and memory are all counted as one GPU's"
+        log.notes.say("warning", "several_gpus", text)
 
 
 def _label_parameters(log: Log) -> None:
@@ -193,9 +200,11 @@ def run_rank(
         threading.Thread(target=worker.report_progress, daemon=True).start()
         _report_hard_exits(worker, script)
         _prepare(worker, script)
-        Spawning(script, rank, worker.collectives, up).follow()
+        spawning = Spawning(script, rank, worker.collectives, up)
+        spawning.follow()
         with DryMode(worker.log, worker.values, worker.collectives, worker.steps):
             _run(script)
+        spawning.require_all_ranks()
         worker.steps.end_script()
     except BaseException as error:  # whatever it is, this process must not return into the one that it was forked from
         if os.environ.get(_DEBUG_VARIABLE):
@@ -204,7 +213,7 @@ def run_rank(
 
 
 def _torchrun_variables(script: Script, rank: int) -> dict[str, str]:
-    local = min(script.gpus_per_node, script.ranks)
+    local = script.local_ranks
     variables = {
         "RANK": rank,
         "WORLD_SIZE": script.ranks,
@@ -259,11 +268,13 @@ def _prepare(worker: _Rank, script: Script) -> None:
     hooks.follow_threads(lambda: DryMode(log, worker.values, worker.collectives, steps=None))
     hooks.turn_off_side_effects(log)
     hooks.hide_from_dynamo()
-    compiling.replace_inductor(log, worker.steps.awaits_training)
+    compiling.replace_inductor(
+        Runtime(log, worker.steps.awaits_training), worker.channel.tell if script.ranks > 1 else None
+    )
     flex.sample_block_masks()
     short_cuts.chunk_on_demand()
     if worker.shim and script.gpu:
-        cuda_api.switch_on(worker.shim, log, script.gpu, min(script.gpus_per_node, script.ranks))
+        cuda_api.switch_on(worker.shim, log, script.gpu, script.local_ranks)
         cuda_api.register_kernels(worker.shim, worker.values, script.gpu, script.attention)
         cuda_graphs.follow_graphs(log, worker.steps)
         extensions.stand_in_for_extensions(worker.values)

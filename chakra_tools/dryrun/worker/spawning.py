@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from chakra_tools.dryrun.child_watch import WatchedRun
-from chakra_tools.dryrun.messages import Script, StartsRanks
+from chakra_tools.dryrun.messages import ChildStarted, Script, StartsRanks
 from chakra_tools.dryrun.worker.collectives import FakeCollectives
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures")
@@ -42,7 +42,7 @@ class _Finished:
 class Spawning:
     def __init__(self, script: Script, rank: int, collectives: FakeCollectives, launcher: Connection) -> None:
         self._script = script
-        self._local_ranks = min(script.gpus_per_node, script.ranks)
+        self._local_ranks = script.local_ranks
         self._local_rank = rank % self._local_ranks
         self._collectives = collectives
         self._launcher = launcher
@@ -74,6 +74,7 @@ class Spawning:
             report = self._spawned or StartsRanks(_name_of(function), None, is_pooled)
             if report.function == self._script.rank_function:
                 return self._start_rank(process)
+            self._collectives.tell(ChildStarted(report.function))
             process.run = WatchedRun(process, report, self._launcher)
             try:
                 return start(process)
@@ -99,15 +100,16 @@ class Spawning:
 
     def _start_rank(self, process: Any) -> None:
         """Take a process for the next rank of the node, and run this rank's once there is one for each."""
-        process._popen = _Finished(self._require_all_ranks)
+        process._popen = _Finished(self.require_all_ranks)
         self._ranks_started.append(process)
         if len(self._ranks_started) > self._local_ranks:
-            self._require_all_ranks()
+            self.require_all_ranks()
         if len(self._ranks_started) == self._local_ranks:
             self._as_rank(self._ranks_started[self._local_rank].run)
 
-    def _require_all_ranks(self) -> None:
-        if len(self._ranks_started) != self._local_ranks:
+    def require_all_ranks(self) -> None:
+        """Refuse a script that has started some ranks itself, but not one for each GPU of the node."""
+        if len(self._ranks_started) not in (0, self._local_ranks):
             raise StartsRanks(self._script.rank_function or "", len(self._ranks_started)).refusal(self._script, "it")
 
     def _as_rank(self, run: Callable[[], Any]) -> None:

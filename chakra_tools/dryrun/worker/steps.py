@@ -291,6 +291,8 @@ class StepMarker:
         ]
         if not loops:
             advice = "Let it run three steps or more, or mark them with chakra_tools.capture."
+            if self.first_pass is None:
+                advice += " If it only starts another program, as a launcher does, name that program's script instead."
             raise ChakraError("it ended with no optimizer step, and nothing in it repeats", advice)
         longest = max(loops, key=lambda loop: loop.bounds[-1].event - loop.bounds[0].event)
         self._end_loop(longest, longest.bounds[-2:])

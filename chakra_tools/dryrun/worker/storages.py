@@ -31,6 +31,7 @@ class Life:
     is_flag: bool = False  # it comes from a comparison, so its stand-in is worked out and may decide what runs
     is_filled: bool = False  # all its elements really are `stand_in`, though it is too large to hold them
     is_pinned: bool = False
+    device: int = -1  # the GPU's number, as the script gave it
     stream: int = 0  # whose pool of the allocator holds it
     pending: int | None = None  # the event that fills it on another stream, until something waits for that
 
@@ -92,7 +93,7 @@ class Storages:
         is_on_gpu = tensor.is_cpu and not is_host_scalar if self.cpu_is_gpu else tensor.is_cuda
         is_on_gpu = is_on_gpu and not self.is_elsewhere
         self.last_number += 1
-        life = Life(self.last_number, is_on_gpu=is_on_gpu, is_known=is_known)
+        life = Life(self.last_number, is_on_gpu=is_on_gpu, is_known=is_known, device=tensor.get_device())
         storage.dry_run = _Tag(self, life)
         if takes_memory:
             self.resize(life, storage.nbytes())
