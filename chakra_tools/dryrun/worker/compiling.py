@@ -75,8 +75,11 @@ def _compiled(runtime: Runtime, shared: _SharedGraphs | None, launcher: Launcher
     if shared is None or key is None:
         return backend(graph, inputs)
     shared.key = key
-    with torch._functorch.config.patch(dict.fromkeys(_CACHE_SETTINGS, True)):
-        return backend(graph, inputs)
+    try:
+        with torch._functorch.config.patch(dict.fromkeys(_CACHE_SETTINGS, True)):
+            return backend(graph, inputs)
+    finally:
+        shared.key = None
 
 
 def _key_of(launcher: Launcher, graph: Any, inputs: Any) -> str | None:
@@ -134,12 +137,17 @@ class _SharedGraphs:
     """It takes the place of the key and the files of AOTAutograd's cache. The launcher holds the entries."""
 
     def __init__(self, runtime: Runtime, tell: Tell) -> None:
-        self.key = ""  # of the graph that is being compiled
+        self.key: str | None = None  # of the graph that is being compiled
         self._runtime = runtime
         self._tell = tell
-        autograd_cache.autograd_cache_key = lambda *_, **__: (self.key, [])
+        autograd_cache.autograd_cache_key = self._current_key
         autograd_cache.AOTAutogradCache._lookup = self._load
         autograd_cache.AOTAutogradCache.save = self._save
+
+    def _current_key(self, *_: Any, **__: Any) -> tuple[str, list[str]]:
+        if self.key is None:  # the script has turned the cache on itself
+            raise autograd_cache.BypassAOTAutogradCache("a dry run shares only the graphs that it has a key for")
+        return self.key, []
 
     def _save(self, key: str, entry: Any, **_: Any) -> None:
         own = _own_device()
