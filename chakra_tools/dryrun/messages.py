@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chakra_tools.dryrun.guard.settings import Changes
+from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import Gpu
 
 
@@ -23,6 +24,12 @@ class Script(NamedTuple):
     earliest_step: int = 0  # that we may choose, since some rank has not settled before it
     expert_imbalance: float = 1.0
     attention: str | None = None  # the backend that overrules the script's choice
+    rank_function: str | None = None  # the script starts a `Process` of this function for each rank
+
+    @property
+    def local_ranks(self) -> int:
+        """The ranks on each node."""
+        return min(self.gpus_per_node, self.ranks)
 
 
 def mentions_capture(script: Script) -> bool:
@@ -48,6 +55,19 @@ class Ask(NamedTuple):
     key: tuple[object, ...]
 
 
+class Compiled(NamedTuple):
+    """What AOTAutograd made of a graph, for the ranks that meet the same one later."""
+
+    key: str
+    data: bytes
+
+
+class AskCompiled(NamedTuple):
+    """It is answered at once, with None if no rank has compiled that graph yet."""
+
+    key: str
+
+
 class Finished(NamedTuple):
     program: bytes  # a `Program`, as MessagePack
     steps: range  # that it holds
@@ -70,6 +90,31 @@ class ScriptFailure(NamedTuple):
     cause: str
     advice: str
     refused_paths: tuple[str, ...] = ()  # that the overlay did not let it change
+
+
+class ChildStarted(NamedTuple):
+    """The script has started a process, which may turn out to be a rank."""
+
+    function: str
+
+
+class StartsRanks(NamedTuple):
+    """A process that the script has started acts as a rank does."""
+
+    function: str  # that the process runs
+    processes: int | None  # of that function, if it is known
+    is_pooled: bool = False  # it takes its work from a queue, so it cannot be run in another's place
+
+    def refusal(self, script: Script, subject: str) -> ChakraError:
+        """Return the error for a script that starts another number of ranks than a node has."""
+        advice = f"Give --ranks {self.processes}. For several such nodes, multiply that, and give --gpus-per-node."
+        if self.processes and self.processes > script.gpus_per_node:
+            advice = f"Give --ranks {self.processes} --gpus-per-node {self.processes}."
+        return ChakraError(
+            f"{subject} starts {self.processes} of its ranks itself, in {self.function}, "
+            f"but --ranks {script.ranks} puts {script.local_ranks} on a node",
+            advice,
+        )
 
 
 class UsesNoGpu(NamedTuple):

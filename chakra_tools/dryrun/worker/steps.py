@@ -149,6 +149,11 @@ class StepMarker:
     def note_optimizer(self, optimizer: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
 
+    def awaits_training(self) -> bool:
+        """Tell whether the script has an optimizer and has not begun to train, and no step so early is asked for."""
+        has_begun = self._backward_passes or self._ever_stepped or self._captured is not None
+        return bool(self._optimizers) and not has_begun and self.skip != 0
+
     def after_optimizer_step(self, optimizer: Any) -> None:
         """Count an optimizer's step, and end the training step once each optimizer has stepped."""
         if self.stepped_in_graph is not None:
@@ -286,6 +291,8 @@ class StepMarker:
         ]
         if not loops:
             advice = "Let it run three steps or more, or mark them with chakra_tools.capture."
+            if self.first_pass is None:
+                advice += " If it only starts another program, as a launcher does, name that program's script instead."
             raise ChakraError("it ended with no optimizer step, and nothing in it repeats", advice)
         longest = max(loops, key=lambda loop: loop.bounds[-1].event - loop.bounds[0].event)
         self._end_loop(longest, longest.bounds[-2:])
