@@ -48,7 +48,7 @@ GPUS = ["v100-sxm2", "a100-sxm-40gb", "a100-sxm-80gb", "h100-sxm", "h200", "b200
 OF_HARDWARE = {
     "gpu": {"gpu": "h100-sxm"},
     "network": {"gpus_per_node": 1, "inter_node_bandwidth": 20},
-    "switches": {"gpus_per_node": 2, "inter_node_bandwidth": 20, "gpus_per_leaf": 2, "oversubscription": 4},
+    "switches": {"gpus_per_node": 1, "inter_node_bandwidth": 20, "gpus_per_leaf": 2, "oversubscription": 4},
     "gpu speed": {"gpu_speed": 4},
     "host speed": {"host_speed": 0.1},
     "network speed": {"network_speed": 0.3},
