@@ -10,11 +10,13 @@ from plans import DEEPSEEK, EXPERTS, GPT2, LLAMA, layout_of, training_of
 from programs import lines
 
 from chakra_tools.hardware.tensors import Tensor
-from chakra_tools.planning.blocks import DENSE_LAYER, EMBEDDING, EXPERT_LAYER, HEAD, build_block
+from chakra_tools.planning.architecture import LinearAttention
+from chakra_tools.planning.blocks import DENSE_LAYER, EMBEDDING, EXPERT_LAYER, HEAD, MTP_HEAD, MTP_INPUT, build_block
 from chakra_tools.planning.frameworks import FRAMEWORKS
 from chakra_tools.planning.operators import Collective
 
 FUSED = {"framework": "megatron"}
+BRIDGE = {"framework": "megatron-bridge"}
 EAGER = {"framework": "torchtitan"}
 COMPILED = {"framework": "torchtitan", "is_compiled": True}
 X = Tensor((40, 24))
@@ -425,3 +427,156 @@ def test_selective_recomputation_keeps_a_compiled_reduce_scatter_and_gathers_aga
     functions.linear(24, 56, "column")
     functions.linear(56, 24, "row")
     assert [(names(part.recomputed), part.kept) for part in functions.all] == [("all_gather", 80 * 28), ("", 40 * 24)]
+
+
+@pytest.mark.parametrize(
+    ("parts", "more"),
+    [
+        ({"norm": "layer"}, 2 * 24),
+        ({"norm": "layer_without_bias"}, 0),
+        ({"norm": "layer_without_weights"}, -2 * 24),
+        ({"norms_per_layer": 1}, -24),
+        ({"norms_per_layer": 4}, 2 * 24),
+        ({"mlp_has_gate": False}, -24 * 28),
+        ({"normalises_all_heads_at_once": True}, (4 + 2) * 3),
+        ({"gates_attention": True}, 24 * 4 * 3),
+        ({"small_parts": frozenset({"sinks"})}, 4),
+        ({"small_parts": frozenset({"output"})}, 24),
+        ({"small_parts": frozenset({"mlp"})}, 2 * 28 + 24),
+    ],
+)
+@pytest.mark.parametrize("settings", [FUSED, EAGER])
+def test_each_part_of_a_layer_adds_its_parameters_on_one_of_two_ranks(settings, parts, more):
+    plain = 2 * 24 + (24 + 12 + 3 * 28) * 24
+    assert block_of(DENSE_LAYER, settings, replace(LLAMA, **parts), tp=2).parameters == plain + more
+
+
+@pytest.mark.parametrize(
+    ("part", "dense", "expert"), [("router", 6, 0), ("shared_gate", 24, 0), ("experts", 0, 3 * (10 + 10 + 24))]
+)
+def test_the_small_parts_of_a_layer_of_experts(part, dense, expert):
+    block = block_of(EXPERT_LAYER, FUSED, replace(EXPERTS, small_parts=frozenset({part})), ep=2)
+    assert block.all_parameters == (24 * (2 + 48 + 24 + 6 + 3 * 14) + dense, 3 * 3 * 24 * 10 + expert)
+
+
+@pytest.mark.parametrize(
+    ("mixer", "window", "keys"),
+    [("sliding", 10, 8), ("sliding", 4, 4), ("chunked", 10, 5), ("chunked", 12, 5), ("chunked", 14, 6)],
+)
+def test_a_query_meets_the_mean_number_of_keys_in_its_window(mixer, window, keys):
+    """Of 20 by 20 scores, the windows keep 150 and 72. The chunks' triangles have 50 + 50, 72 + 32 and 98 + 18."""
+    block = block_of(f"{mixer} layer", FUSED, replace(LLAMA, mixers=(mixer,), window=window))
+    (core,) = (operator for operator in block.forward if name_of(operator) == "flash_attention")
+    assert text([core]) == [f"flash_attention 2x8x20x3 2x4x{keys}x3 2x4x{keys}x3 -> 2x8x20x3"]
+    assert not is_causal(core) and block.saved == SAVED
+
+
+def test_gated_attention_multiplies_each_ranks_heads():
+    block = block_of(DENSE_LAYER, FUSED, replace(LLAMA, gates_attention=True), tp=2)
+    assert "gate 40x12 40x12 -> 40x12" in text(block.forward)
+
+
+def test_a_gate_keeps_both_factors_and_a_convolution_its_input():
+    functions = functions_of(FUSED)
+    functions.gate(X)
+    functions.convolution(X, 4)
+    assert list(map(summary, functions.all)) == [
+        ("gate", "gate_backward", 2 * X_BYTES, 3 * X_BYTES),
+        ("mix_tokens", "mix_tokens_backward", X_BYTES, 2 * X_BYTES),
+    ]
+
+
+def test_gated_delta_net_on_one_of_two_ranks():
+    """The rank has 2 heads of keys of 5, and 3 heads of values of 7."""
+    model = replace(LLAMA, mixers=("linear",), linear=LinearAttention(4, 5, 6, 7, convolution=4))
+    block = block_of("linear layer", FUSED, model, tp=2)
+    assert [row.partition(" ->")[0] for row in text(block.forward)[2:13]] == lines("""
+        mm 40x24 24x68
+        mix_tokens 40x41
+        bmm 3x64x5 3x5x64
+        bmm 3x64x64 3x64x5
+        bmm 3x64x64 3x64x7
+        bmm 3x5x64 3x64x7
+        bmm 3x64x5 3x5x7
+        bmm 3x64x64 3x64x7
+        rms_norm 40x3x7
+        gate 40x21 40x21
+        mm 40x21 21x24
+    """)
+    assert block.parameters == 24 * 68 + 41 * 4 + 2 * 3 + 7 + 21 * 24 + 2 * 24 + 3 * 28 * 24
+
+
+def test_the_delta_rule_works_on_chunks_of_64_tokens():
+    functions = functions_of(FUSED | {"sequence": 128})
+    functions.delta_rule(3, 5, 7)
+    (function,) = functions.all
+    chunks = 3 * 4
+    assert (len(function.backward), function.saved) == (3 + 2 * 6, 2 * chunks * 64 * (5 + 5 + 7 + 64))
+    assert function.scratch - function.saved == 2 * 2 * chunks * 5 * 7
+
+
+@pytest.mark.parametrize(("pp", "table"), [(1, 0), (2, 384 * 24 // 2)])
+def test_multi_token_prediction_shares_the_head_and_has_an_embedding_only_in_a_pipeline(pp, table):
+    model = replace(LLAMA, mtp_layers=2, small_parts=frozenset({"head"}))
+    joining = block_of(MTP_INPUT, FUSED, model, pp=pp)
+    assert text(joining.forward)[-2:] == ["cat 40x48 -> 40x48", "mm 40x48 48x24 -> 40x24"]
+    assert joining.parameters == table + 2 * 24 + 48 * 24
+    assert [block_of(kind, FUSED, model, pp=pp).parameters for kind in (MTP_HEAD, HEAD)] == [24, 24 + 25 * 384]
+
+
+def test_offloading_keeps_every_other_layer_and_holds_two_in_backward():
+    block = block_of(DENSE_LAYER, BRIDGE, recompute="offload")
+    assert (block.recomputed, block.saved, block.scratch) == ((), SAVED // 2, 2 * SAVED + SCRATCH)
+    assert block_of(HEAD, BRIDGE, recompute="offload").saved == 2 * X_BYTES + 2 * 40 * 384
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "settings", "recomputed", "freed"),
+    [
+        (DENSE_LAYER, LLAMA, {}, "rms_norm rms_norm swiglu", 40 * (24 + 24 + 56)),
+        (DENSE_LAYER, LLAMA, {"attention": "math"}, "rms_norm bmm _softmax bmm copy_* rms_norm swiglu", 4160 + 6400),
+        (EXPERT_LAYER, EXPERTS, {}, "rms_norm swiglu swiglu", 40 * (24 + 14) + 120 * 10),
+    ],
+)
+def test_bridge_makes_the_results_of_norms_and_activations_again(kind, model, settings, recomputed, freed):
+    whole, block = (block_of(kind, BRIDGE | settings, model, recompute=way) for way in ("none", "selective"))
+    assert (names(block.recomputed), whole.saved - block.saved) == (recomputed, 2 * freed)
+
+
+def test_bridge_widens_latent_attentions_inputs_again():
+    functions = functions_of(BRIDGE, DEEPSEEK, tp=2)
+    functions.norm(X)
+    functions.linear(24, 11, None)
+    functions.linear(11, 32, "column")
+    functions.attention()
+    assert (text(functions.all[-1].recomputed), functions.all[-1].kept) == (["mm 40x11 11x16 -> 40x16"], 0)
+
+
+@pytest.mark.parametrize(
+    ("gpus_per_node", "axes", "tokens", "forward", "backward"),
+    [
+        # Three experts lie on 1.75 of two places, and on 19/9 of three.
+        (8, {"ep": 2}, 70, "--", "--"),
+        (8, {"ep": 3}, 84, "--", "--"),
+        (8, {"ep": 2, "pp": 2, "virtual_stages": 2}, 70, "~", "~~~"),
+        (2, {"ep": 3}, 70, "~", "~~~"),
+        (2, {"ep": 6, "pp": 2}, 84, "--", "--"),
+        (2, {"ep": 3, "recompute": "full"}, 70, "--", "--"),
+        (8, {"pp": 2, "virtual_stages": 2}, 0, "", ""),
+    ],
+)
+def test_bridge_sends_a_token_once_to_each_place_and_may_hide_that(gpus_per_node, axes, tokens, forward, backward):
+    settings = BRIDGE | {"gpus_per_node": gpus_per_node}
+    block = block_of(EXPERT_LAYER, settings, EXPERTS, **axes)
+    for operators, marks in ((block.forward, forward), (block.backward, backward)):
+        exchanges = [operator for operator in operators if isinstance(operator, Collective)]
+        assert text(exchanges) == [f"{mark.strip('-')}all_to_all {tokens}x24 in expert" for mark in marks]
+        assert all(exchange.span == len(operators) - len(marks) for exchange in exchanges if exchange.overlaps)
+    assert "all_to_all" not in names(block_of(DENSE_LAYER, settings, EXPERTS, **axes).forward)
+
+
+def test_bridge_keeps_nothing_to_combine_the_experts_results():
+    functions = functions_of(BRIDGE, EXPERTS, ep=2)
+    functions.combine(ROUTED, X)
+    exchange, combination = functions.all
+    assert (exchange.scratch, combination.saved, combination.kept) == (2 * 3 * X_BYTES, 0, 0)

@@ -12,7 +12,7 @@ from chakra_tools.hardware.collective_time import Network
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.notes import Notes
 from chakra_tools.planning import groups, sharding
-from chakra_tools.planning.architecture import Architecture, Experts, LatentAttention
+from chakra_tools.planning.architecture import Architecture, Experts, LatentAttention, LinearAttention
 from chakra_tools.planning.blocks import DENSE_LAYER, EMBEDDING, HEAD, Block
 from chakra_tools.planning.configs import architecture_named
 from chakra_tools.planning.frameworks import FRAMEWORKS
@@ -203,6 +203,22 @@ def test_megatrons_flags_for_a_plain_job():
             "overlap-grad-reduce overlap-param-gather fp8-format=hybrid",
         ),
         (replace(LLAMA, has_qkv_bias=True, normalises_heads=True), {}, {}, "add-qkv-bias qk-layernorm"),
+        (LLAMA, {}, {"tp": 4, "cp": 2}, "sequence-parallel cp-comm-type=all_gather"),
+        (LLAMA, {}, {"pp": 2, "virtual_stages": 2}, "num-layers-per-virtual-pipeline-stage=1"),
+        (replace(LLAMA, mixers=("sliding",), window=8), {}, {}, "window-size=7,0"),
+        (
+            replace(LLAMA, mixers=("sliding", "full"), window=8, small_parts=frozenset({"sinks"})),
+            {},
+            {},
+            "window-size=7,0 window-attn-skip-freq=[1,0,1,0] softmax-type=learnable",
+        ),
+        (
+            replace(LLAMA, mixers=("linear", "linear", "full"), linear=LinearAttention(2, 5, 4, 7, 3)),
+            {},
+            {},
+            "experimental-attention-variant=gated_delta_net linear-attention-freq=[1,1,0,1] linear-num-key-heads=2 "
+            "linear-key-head-dim=5 linear-num-value-heads=4 linear-value-head-dim=7 linear-conv-kernel-dim=3",
+        ),
         (GPT2, {}, {}, "ffn-hidden-size=96 hidden-dropout=0.1 attention-dropout=0.1"),
         (
             DEEPSEEK,
@@ -231,6 +247,16 @@ def test_each_setting_adds_its_own_flags_for_megatron(model, settings, axes, add
     assert optional_flags(model, settings, **axes)[0] == added
 
 
+@pytest.mark.parametrize("part", ["mlp", "experts"])
+def test_megatron_keeps_its_biases_for_a_model_that_has_some(part):
+    assert optional_flags(replace(LLAMA, small_parts=frozenset({part}))) == ("", "disable-bias-linear")
+
+
+@pytest.mark.parametrize(("axes", "queues"), [({}, None), ({"tp": 2}, "1"), ({"cp": 2}, "1")])
+def test_megatron_needs_one_queue_for_tensor_or_context_parallelism(axes, queues):
+    assert MEGATRON.environment(training_of(), layout_of(**axes)).get("CUDA_DEVICE_MAX_CONNECTIONS") == queues
+
+
 def torchtitans_flags(model=LLAMA, settings=None, **axes):
     flags = TORCHTITAN.launch_flags(training_of(model, **settings or {}), layout_of(microbatches=6, **axes))
     return " ".join(flag.rpartition(".")[2] for flag in flags if not flag.endswith("degree=1"))
@@ -240,7 +266,7 @@ def test_torchtitans_flags_name_its_schedule_and_the_layers_of_a_chunk_beyond_tw
     common = "seq_len=20 global_batch_size=16 local_batch_size={} disable_cuda_graphs {} activation-checkpoint:none"
     assert torchtitans_flags(settings={"overlaps_tp": True}) == common.format(2, "no-enable")
     assert torchtitans_flags(EXPERTS, {"overlaps_tp": True, "is_compiled": True}, tp=2, ep=2) == common.format(
-        2, "tensor_parallel_degree=2 expert_parallel_degree=2 enable enable_async_tensor_parallel"
+        2, "tensor_parallel_degree=2 expert_parallel_degree=2 enable components=model,loss enable_async_tensor_parallel"
     )
     pipeline = (
         "pipeline_parallel_degree=2 pipeline_parallel_schedule={} pipeline_parallel_microbatch_size=2 {}no-enable"

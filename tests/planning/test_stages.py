@@ -14,7 +14,7 @@ from chakra_tools.hardware.gpu import read_gpu
 from chakra_tools.hardware.op_spec import op_spec
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.notes import Notes
-from chakra_tools.planning import groups, search
+from chakra_tools.planning import bounds, groups, search
 from chakra_tools.planning.blocks import Block
 from chakra_tools.planning.costs import Cost, CostModel
 from chakra_tools.planning.figures import figures_of
@@ -248,6 +248,47 @@ def test_a_step_is_bound_by_its_busiest_stage_its_host_or_its_gathers(timer):
     model = model_of(training, layout_of(dp=2, microbatches=5))
     model.blocks = {kind: replace(block, parameters=10**6) for kind, block in model.blocks.items()}
     assert search.lower_bound_us(model, PaperCosts(training, timer)) == 5 * 2 * 6000
+
+
+@pytest.mark.parametrize(
+    ("us_per_byte", "axes", "expected"),
+    [
+        (1, {"pp": 2}, 18_000 + 2 * 1920),
+        (1, {"pp": 2, "tp": 2, "cp": 2}, 18_000 + 2 * 480),
+        (1, {"pp": 4}, 18_000 + 6 * 1920),
+        (1, {"pp": 2, "microbatches": 2}, 27_000 + 2 * 1920),
+        # The second microbatch's receive is posted only when the first one's forward has ended.
+        (10, {"pp": 2, "microbatches": 2}, 3 * 3000 + 2 * 6000 + 3 * 19_200),
+        (1, {"pp": 2, "virtual_stages": 2, "microbatches": 12_502}, 0),  # too many passes to go through
+    ],
+)
+def test_a_closer_bound_has_the_transfers_between_stages(timer, monkeypatch, us_per_byte, axes, expected):
+    """A block takes 1,000 us in forward and 2,000 in backward. A microbatch's activations have 1,920 bytes."""
+    monkeypatch.setattr(
+        bounds, "collective_time", lambda _, kind, size, placement: SimpleNamespace(total=lambda: size * us_per_byte)
+    )
+    model = model_of(training_of(), layout_of(**axes), 10**6, 2 * 10**6)
+    bound = bounds.bound_with_transfers_us(model, PaperCosts(training_of(), timer))
+    assert bound * 1.001 == pytest.approx(expected, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "microbatches", "expected_ms"),
+    [
+        ({}, 1, 18 + 60 + 240),
+        ({"overlaps_dp": True}, 1, 60 + 240),
+        ({"overlaps_dp": True}, 3, 60 + 12 + 18 + 6 + 240),  # the first pass gathers, and the last one reduces
+        ({"framework": "megatron-bridge", "overlaps_dp": True}, 1, 60 + 120),
+        (TITAN, 1, 60 + 240),
+    ],
+)
+def test_a_closer_bound_has_the_gathers_and_the_reductions(timer, settings, microbatches, expected_ms):
+    """The six blocks take 6 ms in forward, 12 in backward, 60 to gather, and 240 to reduce in float32."""
+    training = training_of(**settings)
+    model = model_of(training, layout_of(dp=2, microbatches=microbatches), 10**6, 2 * 10**6)
+    model.blocks = {kind: replace(block, parameters=10**7) for kind, block in model.blocks.items()}
+    bound = bounds.bound_with_transfers_us(model, PaperCosts(training, timer))
+    assert bound * 1.001 == pytest.approx(1000 * expected_ms, rel=1e-9)
 
 
 def test_two_short_steps_stand_for_one_that_is_longer_than_both():

@@ -144,3 +144,33 @@ def test_more_graphs_than_memory_holds_are_refused(mesh, monkeypatch):
     replicas.refuse_too_large(mesh._job, 1000)
     with pytest.raises(ChakraError, match="About 1,000 ranks fit"):
         replicas.refuse_too_large(mesh._job, 1001)
+
+
+@pytest.mark.parametrize(
+    ("groups", "calls", "descriptions", "is_one"),
+    [
+        ({"a": (0, 1)}, [("forward", "allreduce", "a", 64), ("backward", "allreduce", "a", 64)], {}, True),
+        ({"a": (0, 1)}, [("backward", "allreduce", "a", 64)], {"a": "embedding"}, True),
+        ({"a": (0, 1)}, [("backward", "all_to_all", "a", 64)], {}, True),
+        ({"a": (0, 1)}, [("backward", "allreduce", "a", 64)], {}, False),
+        ({"a": (0, 1)}, [("backward", "broadcast", "a", 64)], {"a": "data_parallel"}, False),
+    ],
+)
+def test_a_job_is_one_replica_if_no_group_can_be_data_parallel(tmp_path, groups, calls, descriptions, is_one):
+    found = find_replicas(job_of(tmp_path, groups, calls, 2, descriptions=descriptions)._job, None, Notes())
+    assert found.peers == ({0: (0,), 1: (1,)} if is_one else {0: (0, 1), 1: (0, 1)})
+    assert found.lacks_all_reduce == is_one
+
+
+@pytest.mark.parametrize(
+    ("inner", "peers"),
+    [
+        ({"a": (0, 1), "b": (2, 3), "c": (4, 5), "d": (6, 7)}, [(0, 2, 4, 6), (1, 3, 5, 7)]),
+        ({"a": (0, 2), "b": (1, 3), "c": (4, 6), "d": (5, 7)}, [(0, 4), (1, 5), (2, 6), (3, 7)]),
+    ],
+)
+def test_ranks_that_a_context_parallel_group_joins_are_in_one_replica(tmp_path, inner, peers):
+    calls = [("forward", "all_to_all", "abcd", 64), ("backward", "allreduce", "w", 64)]
+    descriptions = dict.fromkeys(inner, "context_parallel") | {"w": "data_parallel"}
+    job = job_of(tmp_path, inner | {"w": tuple(range(8))}, calls, 8, descriptions=descriptions)
+    assert sorted(set(find_replicas(job._job, None, Notes()).peers.values())) == peers

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chakra_tools import WhatIf, check_job, load
+from chakra_tools import ChakraError, WhatIf, check_job, load
 from tests.helpers import Trace, chakra_json, keys, loaded, step, tensor
 
 BACKWARD = "autograd::engine::evaluate_function: "
@@ -10,8 +10,8 @@ LINKS = {"gpus_per_node": 1, "intra_node_bandwidth": 300, "inter_node_bandwidth"
 MIB = 1 << 20
 
 
-def one_gpu(folder, gradients_mib, microbatches=1):
-    """Forward takes 1 ms, each gradient's kernel 10 ms, and the optimizer 1 ms."""
+def one_gpu(folder, gradients_mib, microbatches=1, then=None, updates=True):
+    """Forward takes 1 ms, each gradient's kernel 10 ms, and the optimizer 1 ms. `then` has another pass's gradients."""
     trace = Trace(folder, world=1)
     at = 10
     busy_until = 15
@@ -22,15 +22,15 @@ def one_gpu(folder, gradients_mib, microbatches=1):
         at += 10
         busy_until += length_us
 
-    for _ in range(microbatches):
+    for sizes in [gradients_mib, *([then] if then else [])] * microbatches:
         kernel("aten::mm", 1000)
-        for size in gradients_mib:
+        for size in sizes:
             trace.op(f"{BACKWARD}MmBackward0", at, 9)
             kernel("aten::mm", 10_000)
             trace.op(f"{BACKWARD}torch::autograd::AccumulateGrad", at, 9)
-            trace.op("torch::autograd::AccumulateGrad", at + 1, 6, tensor(size * MIB // 4))
+            trace.op("torch::autograd::AccumulateGrad", at + 1, 6, *([tensor(size * MIB // 4)] if size else []))
             at += 10
-    if gradients_mib:
+    if gradients_mib and updates:
         trace.op("Optimizer.step#SGD.step", at, 9)
         kernel("aten::add_", 1000)
     trace.call("cudaDeviceSynchronize", at, busy_until - at + 1)
@@ -62,6 +62,31 @@ def test_replicas_of_a_training_job_reduce_its_gradients_in_buckets(paper_networ
     assert step(written) == pytest.approx(wider.prediction.step_us, 1e-4)
     assert [pair.bytes for pair in written.traffic().pairs] == [60 * MIB] * 2
     assert written.scale(4).prediction.step_us == pytest.approx(job.scale(4, WhatIf(**LINKS)).prediction.step_us, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gradients", "options", "buckets"),
+    [
+        ([2, 10, 20, 3], {}, [2, 30, 3]),  # the first bucket is full at 1 MiB, and the others at 25
+        ([2, 10, 20, 3], {"microbatches": 3}, [2, 30, 3]),
+        ([2, 10, 20, 3], {"updates": False}, [2, 30, 3]),
+        ([30, 30], {}, [30, 30]),
+        ([2, 30], {"then": [40]}, [2, 30, 40]),
+        ([2, 30], {"then": [40], "microbatches": 2}, [2, 30, 40]),
+    ],
+)
+def test_each_gradient_is_reduced_once_in_ddps_buckets(paper_network, tmp_path, gradients, options, buckets):
+    job = one_gpu(tmp_path, gradients, **options)
+    wider = job.scale(2, WhatIf(**LINKS))
+    assert [size / MIB for size in wider.collectives().query("rank == 0").bytes] == buckets
+    assert "gradients_at_the_end" not in keys(wider.prediction.notes)
+    if options.get("updates", True):
+        assert wider.prediction.step_us - step(job) == pytest.approx(buckets[-1] * MIB / 9500, abs=60)
+
+
+def test_gradients_of_unknown_size_cannot_be_reduced(tmp_path):
+    with pytest.raises(ChakraError, match="neither its gradients nor its weights"):
+        one_gpu(tmp_path, [None]).scale(2)
 
 
 def test_a_sweep_adds_the_all_reduce_only_beyond_one_replica(paper_network, tmp_path):
