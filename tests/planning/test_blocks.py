@@ -461,10 +461,10 @@ def test_the_small_parts_of_a_layer_of_experts(part, dense, expert):
 
 @pytest.mark.parametrize(
     ("mixer", "window", "keys"),
-    [("sliding", 10, 8), ("sliding", 4, 4), ("chunked", 10, 5), ("chunked", 12, 5), ("chunked", 14, 6)],
+    [("sliding", 12, 8), ("sliding", 4, 4), ("chunked", 10, 5), ("chunked", 12, 5), ("chunked", 14, 6)],
 )
 def test_a_query_meets_the_mean_number_of_keys_in_its_window(mixer, window, keys):
-    """Of 20 by 20 scores, the windows keep 150 and 72. The chunks' triangles have 50 + 50, 72 + 32 and 98 + 18."""
+    """Of 20 by 20 scores, the windows keep 168 and 72. The chunks' triangles have 50 + 50, 72 + 32 and 98 + 18."""
     block = block_of(f"{mixer} layer", FUSED, replace(LLAMA, mixers=(mixer,), window=window))
     (core,) = (operator for operator in block.forward if name_of(operator) == "flash_attention")
     assert text([core]) == [f"flash_attention 2x8x20x3 2x4x{keys}x3 2x4x{keys}x3 -> 2x8x20x3"]
@@ -580,3 +580,32 @@ def test_bridge_keeps_nothing_to_combine_the_experts_results():
     functions.combine(ROUTED, X)
     exchange, combination = functions.all
     assert (exchange.scratch, combination.saved, combination.kept) == (2 * 3 * X_BYTES, 0, 0)
+
+
+def test_a_layer_of_full_attention_stays_one_in_a_model_with_linear_attention():
+    model = replace(LLAMA, mixers=("linear", "full"), linear=LinearAttention(4, 5, 6, 7, convolution=4))
+    assert block_of(DENSE_LAYER, FUSED, model).forward == block_of(DENSE_LAYER, FUSED).forward
+
+
+def test_float4_packs_two_values_of_the_inner_dimension_into_a_byte():
+    functions = functions_of(FUSED | {"dtype": "nvfp4"})
+    functions.linear(24, 56, None)
+    functions.grouped_linear(ROUTED, 10, experts=3)
+    plain, grouped = functions.all
+    assert text(plain.forward + grouped.forward) == lines("""
+        amax 40x24 ->
+        cast_transpose 40x24 -> 480q 480q
+        _scaled_mm 40x12q 12x56q -> 40x56
+        amax 120x24 ->
+        cast_transpose 120x24 -> 1440q 1440q
+        _scaled_grouped_mm 120x12q 3x12x10q -> 120x10
+    """)
+    assert (plain.saved, grouped.saved) == (480, 1440)
+    assert functions.recipe.kept_bytes(1600) == 2 * (800 + 100)  # two layouts, with a scale for each 16 values
+
+
+def test_scales_by_row_need_a_cast_for_each_layout():
+    functions = functions_of(COMPILED | {"dtype": "float8-rowwise"})
+    functions.linear(24, 56, None)
+    assert text(functions.all[0].forward)[:4] == ["amax 40x24 ->", "cast_transpose 40x24 -> 40x24q"] * 2
+    assert functions.recipe.kept_bytes(1600) == 0

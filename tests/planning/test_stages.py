@@ -18,7 +18,7 @@ from chakra_tools.planning import bounds, groups, search
 from chakra_tools.planning.blocks import Block
 from chakra_tools.planning.costs import Cost, CostModel
 from chakra_tools.planning.figures import figures_of
-from chakra_tools.planning.operators import Collective
+from chakra_tools.planning.operators import Collective, matmul
 from chakra_tools.planning.search import LayoutTime, Replayed
 from chakra_tools.planning.sharded_model import PlacedBlock, ShardedModel
 from chakra_tools.planning.stage_program import predict_layout
@@ -242,6 +242,7 @@ def test_a_step_is_bound_by_its_busiest_stage_its_host_or_its_gathers(timer):
     """A block takes 3,000 us, and each of its two kernels takes Megatron's host 103."""
     assert bound_us(timer, microbatches=5) == 5 * 6 * 3000
     assert bound_us(timer, pp=4, microbatches=5) == (2 + 1 + 1) * 3000 + 5 * 2 * 3000
+    assert bound_us(timer, pp=2, microbatches=5) == 3 * 3000 + 5 * 3 * 3000
     assert bound_us(timer, dp=2) == pytest.approx(6 * 3000 + (48 + 4 * 48) / 1000, abs=1e-6)
     assert bound_us(timer, times=(1, 1), pp=2, microbatches=5) == pytest.approx(5 * 3 * 206 / 1.001)
     training = training_of(**TITAN)
@@ -289,6 +290,17 @@ def test_a_closer_bound_has_the_gathers_and_the_reductions(timer, settings, micr
     model.blocks = {kind: replace(block, parameters=10**7) for kind, block in model.blocks.items()}
     bound = bounds.bound_with_transfers_us(model, PaperCosts(training, timer))
     assert bound * 1.001 == pytest.approx(1000 * expected_ms, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("framework", "dtype", "is_sustained"),
+    [("megatron-bridge", "float8", True), ("megatron-bridge", "bfloat16", False), ("megatron", "float8", False)],
+)
+def test_only_bridge_sustains_the_rate_of_narrow_matmuls(timer, framework, dtype, is_sustained):
+    costs = CostModel(training_of(framework=framework), timer)
+    costs.gpu = SimpleNamespace(sustained=0.5)
+    kernel = costs.timed(matmul(Tensor((40, 24), dtype), Tensor((24, 56), dtype))).kernel
+    assert kernel.ns == kernel.workload.bytes * (0.5 if is_sustained else 1)
 
 
 def test_two_short_steps_stand_for_one_that_is_longer_than_both():

@@ -143,6 +143,22 @@ def test_settings_that_are_guessed_or_do_nothing_are_told(tmp_path):
     assert {"gpus_per_leaf", "no_effect"} <= keys(notes)
 
 
+@pytest.mark.parametrize(
+    ("changes", "is_told"),
+    [
+        ({"inter_node_bandwidth": 5}, True),
+        ({"inter_node_latency": 0}, True),
+        ({"link_speed": "card0=0.5"}, True),
+        ({"link_speed": "nvlink0=0.5"}, False),
+        ({"intra_node_bandwidth": 5}, False),
+        ({"inter_node_bandwidth": 5, "gpus_per_node": 1}, False),
+    ],
+)
+def test_the_network_between_nodes_does_nothing_for_a_job_within_one(tmp_path, changes, is_told):
+    job = timed(tmp_path, *[[collective(1, GB)]] * 2)
+    assert ("no_effect" in keys(job.replay(WhatIf(**changes)).notes)) == is_told
+
+
 def pairs_in(*args):
     rows = csv.DictReader(io.StringIO(invoke(main, "traffic", *args).stdout))
     return {(int(row["source"]), int(row["destination"])): int(row["bytes"]) for row in rows}

@@ -84,6 +84,20 @@ def test_each_gradient_is_reduced_once_in_ddps_buckets(paper_network, tmp_path, 
         assert wider.prediction.step_us - step(job) == pytest.approx(buckets[-1] * MIB / 9500, abs=60)
 
 
+def test_a_bucket_is_reduced_once_its_last_gradient_is_computed(paper_network, tmp_path):
+    job = one_gpu(tmp_path, [2, 10, 20, 3])
+    job.scale(2, WhatIf(**LINKS)).save(tmp_path / "wider")
+    nodes = load(tmp_path / "wider").nodes().query("rank == 0 and not on_host").sort_values("start_us")
+    reductions, products = (nodes[nodes.name.str.contains(name)] for name in ("all_reduce", "aten::mm"))
+    computed_us = (products.start_us + products.duration_us).tolist()
+    assert reductions.start_us.tolist() == pytest.approx([computed_us[index] for index in (1, 3, 4)], abs=30)
+
+
+def test_without_an_optimizer_the_next_step_waits_for_the_last_bucket(paper_network, tmp_path):
+    job = one_gpu(tmp_path, [95], updates=False)
+    assert job.scale(2, WhatIf(**LINKS)).prediction.step_us - step(job) == pytest.approx(95 * MIB / 9500, abs=60)
+
+
 def test_gradients_of_unknown_size_cannot_be_reduced(tmp_path):
     with pytest.raises(ChakraError, match="neither its gradients nor its weights"):
         one_gpu(tmp_path, [None]).scale(2)
@@ -112,6 +126,7 @@ def test_a_one_off_pause_of_the_host_can_be_taken_out(tmp_path):
     job = loaded(trace.op("aten::empty", 900, 50_000))
     result = job.replay(WhatIf(no_host_pauses=True))
     assert (result.baseline_step_us, result.step_us) == pytest.approx((51_000, 1000))
+    assert "no_effect" not in keys(result.notes)
     assert step(job, no_host_pauses=True, host_speed=2) == pytest.approx(500)
 
 
