@@ -8,7 +8,8 @@ import pytest
 from plans import DEEPSEEK, EXPERTS, GPT2, LLAMA, layout_of, training_of
 
 from chakra_tools import ChakraError
-from chakra_tools.hardware.collective_time import Network
+from chakra_tools.hardware.cluster import Cluster, network_of
+from chakra_tools.hardware.collective_time import Network, Placement
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.notes import Notes
 from chakra_tools.planning import groups, sharding
@@ -168,6 +169,21 @@ def test_ranks_are_numbered_by_tp_then_cp_dp_and_pp(purpose, count, of_rank_0, n
 def test_the_embeddings_group_lies_within_a_node_that_holds_the_first_and_the_last_stage():
     networks = [Network("a100", size, 300, 50) for size in (4, 5)]
     assert [groups.placement_of(layout_of(dp=2, pp=3), groups.TIED, network).nodes for network in networks] == [2, 1]
+
+
+def test_on_switches_a_stage_reduces_alone_while_the_layers_groups_of_all_stages_run_together():
+    network = network_of(None, Cluster(2, gpus_per_leaf=2, oversubscription=2))
+    layout = layout_of(tp=2, dp=2, pp=3)
+
+    def together(*ranks):
+        return Placement.together(ranks, network, 12)
+
+    assert groups.placement_of(layout, groups.DATA, network, stage=1) == together((4, 6), (5, 7))
+    assert groups.placement_of(layout, groups.TENSOR, network, stage=1) == together(
+        *((rank, rank + 1) for rank in range(0, 12, 2))
+    )
+    assert groups.placement_of(layout, groups.TIED, network) == together((0, 8))
+    assert groups.placement_between(layout, 2, 1, network) == together((8, 4), (9, 5), (10, 6), (11, 7))
 
 
 def optional_flags(model=LLAMA, settings=None, **axes):

@@ -132,3 +132,18 @@ def test_a_job_of_a_power_of_two_takes_64_gpus_of_each_rack():
     assert "racks_even" in keys(by_default)
     assert by_default.step_us[0] == plan("gpt2", ranks=128, batch=128, gpus_per_node=64, **job).step_us[0]
     assert "racks_even" not in keys(plan("gpt2", ranks=144, batch=144, **job))
+
+
+def test_a_number_of_ranks_with_no_layout_is_left_out_unless_none_has_one():
+    job = {"gpu": "h100-sxm", "sequence": 128, "layers": 1, "batch": 4} | PLAIN
+    frame = plan("gpt2", ranks=[3, 4, 5], **job)
+    assert len(frame) == 1 and "ranks_impossible" in keys(frame)
+    with pytest.raises(ChakraError, match="must divide the batch"):
+        plan("gpt2", ranks=[3, 5], **job)
+
+
+def test_only_a_gpu_with_a_fast_link_to_its_host_can_offload(planned):
+    job = {"framework": "megatron-bridge", "recompute": "offload"}
+    assert planned({}, gpu="gb300", **job).recompute[0] == "offload"
+    with pytest.raises(ChakraError, match="offloading needs"):
+        planned({}, gpu="h100-sxm", **job)

@@ -17,7 +17,7 @@ from chakra_tools.predict.modelled_collectives import (
     slowest_gpu_factor,
     with_overlap_slowed,
 )
-from chakra_tools.predict.step_range import StepEstimate, Uncertainty, alternatives_to
+from chakra_tools.predict.step_range import StepEstimate, Uncertainty, alternatives_to, step_with_range
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,13 @@ def test_each_rank_has_its_window_its_steps_and_the_chosen_step(two_steps):
     assert (result.step_us, result.baseline_step_us, result.step_range_us) == (150, 600, [150, 150])
     assert (result.kinds, result.peak_bytes, result.unprofiled_step_us, result.graph_plans) == ([], None, None, {})
     assert [step.profiled_us for step in two_steps.replay(step=7).ranks[1].steps] == [200]
+
+
+def test_causes_that_need_no_replay_are_multiples_of_the_step_and_the_widest_is_first(tmp_path):
+    run = run_of(Trace(tmp_path, world=1).op("ProfilerStep#1", 0, 100).op("aten::add", 1, 5))
+    factors = {"hashing": (1, 1.1), "bandwidth": (0.5, 1.25), "gradients": (1, 1), "neighbours": (0.8, 0.9)}
+    found = [(one.cause, one.low_us, one.high_us) for one in step_with_range(run, [], factors=factors).uncertainties]
+    assert found == [("bandwidth", 50, 125), ("neighbours", 80, 100), ("hashing", 100, pytest.approx(110))]
 
 
 def test_an_edited_step_is_compared_with_the_traced_one(tmp_path):
