@@ -8,11 +8,12 @@ import pytest
 from plans import DEEPSEEK, EXPERTS, GPT2, LLAMA, layout_of, training_of
 
 from chakra_tools import ChakraError
-from chakra_tools.hardware.collective_time import Network
+from chakra_tools.hardware.cluster import Cluster, network_of
+from chakra_tools.hardware.collective_time import Network, Placement
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.notes import Notes
 from chakra_tools.planning import groups, sharding
-from chakra_tools.planning.architecture import Architecture, Experts, LatentAttention
+from chakra_tools.planning.architecture import Architecture, Experts, LatentAttention, LinearAttention
 from chakra_tools.planning.blocks import DENSE_LAYER, EMBEDDING, HEAD, Block
 from chakra_tools.planning.configs import architecture_named
 from chakra_tools.planning.frameworks import FRAMEWORKS
@@ -106,6 +107,12 @@ def test_an_axis_that_is_not_given_gets_its_likely_values():
         ({}, {"tp": 4, "cp": 2}, "tp x cp, and twice cp"),
         ({}, {"cp": 4}, "tp x cp, and twice cp"),
         ({"sequence": 21}, {}, ""),
+        ({"model": replace(LLAMA, linear=LinearAttention(2, 5, 4, 7, 3))}, {"tp": 2}, ""),
+        ({"model": replace(LLAMA, linear=LinearAttention(2, 5, 4, 7, 3))}, {"tp": 4}, "linear attention"),
+        ({"model": replace(LLAMA, linear=LinearAttention(2, 5, 4, 7, 3))}, {"cp": 2}, "linear attention"),
+        ({"framework": "megatron-bridge", "has_fast_host_link": True}, {"recompute": "offload"}, ""),
+        ({"framework": "megatron-bridge", "has_fast_host_link": True}, {"recompute": "offload", "pp": 2}, "offloading"),
+        ({"framework": "megatron-bridge"}, {"recompute": "offload"}, "offloading"),
         ({"sequence": 22}, {"cp": 2}, "tp x cp, and twice cp"),
         ({"batch": 3}, {"tp": 2, "pp": 2}, "the number of replicas"),
         ({"batch": 3}, {"tp": 2, "pp": 2, "cp": 2}, ""),
@@ -164,6 +171,21 @@ def test_the_embeddings_group_lies_within_a_node_that_holds_the_first_and_the_la
     assert [groups.placement_of(layout_of(dp=2, pp=3), groups.TIED, network).nodes for network in networks] == [2, 1]
 
 
+def test_on_switches_a_stage_reduces_alone_while_the_layers_groups_of_all_stages_run_together():
+    network = network_of(None, Cluster(2, gpus_per_leaf=2, oversubscription=2))
+    layout = layout_of(tp=2, dp=2, pp=3)
+
+    def together(*ranks):
+        return Placement.together(ranks, network, 12)
+
+    assert groups.placement_of(layout, groups.DATA, network, stage=1) == together((4, 6), (5, 7))
+    assert groups.placement_of(layout, groups.TENSOR, network, stage=1) == together(
+        *((rank, rank + 1) for rank in range(0, 12, 2))
+    )
+    assert groups.placement_of(layout, groups.TIED, network) == together((0, 8))
+    assert groups.placement_between(layout, 2, 1, network) == together((8, 4), (9, 5), (10, 6), (11, 7))
+
+
 def optional_flags(model=LLAMA, settings=None, **axes):
     """Return what Megatron's flags have beyond those of the plain job, and what they lack of them."""
     plain = MEGATRON.launch_flags(training_of(), layout_of())
@@ -203,6 +225,22 @@ def test_megatrons_flags_for_a_plain_job():
             "overlap-grad-reduce overlap-param-gather fp8-format=hybrid",
         ),
         (replace(LLAMA, has_qkv_bias=True, normalises_heads=True), {}, {}, "add-qkv-bias qk-layernorm"),
+        (LLAMA, {}, {"tp": 4, "cp": 2}, "sequence-parallel cp-comm-type=all_gather"),
+        (LLAMA, {}, {"pp": 2, "virtual_stages": 2}, "num-layers-per-virtual-pipeline-stage=1"),
+        (replace(LLAMA, mixers=("sliding",), window=8), {}, {}, "window-size=7,0"),
+        (
+            replace(LLAMA, mixers=("sliding", "full"), window=8, small_parts=frozenset({"sinks"})),
+            {},
+            {},
+            "window-size=7,0 window-attn-skip-freq=[1,0,1,0] softmax-type=learnable",
+        ),
+        (
+            replace(LLAMA, mixers=("linear", "linear", "full"), linear=LinearAttention(2, 5, 4, 7, 3)),
+            {},
+            {},
+            "experimental-attention-variant=gated_delta_net linear-attention-freq=[1,1,0,1] linear-num-key-heads=2 "
+            "linear-key-head-dim=5 linear-num-value-heads=4 linear-value-head-dim=7 linear-conv-kernel-dim=3",
+        ),
         (GPT2, {}, {}, "ffn-hidden-size=96 hidden-dropout=0.1 attention-dropout=0.1"),
         (
             DEEPSEEK,
@@ -231,6 +269,16 @@ def test_each_setting_adds_its_own_flags_for_megatron(model, settings, axes, add
     assert optional_flags(model, settings, **axes)[0] == added
 
 
+@pytest.mark.parametrize("part", ["mlp", "experts"])
+def test_megatron_keeps_its_biases_for_a_model_that_has_some(part):
+    assert optional_flags(replace(LLAMA, small_parts=frozenset({part}))) == ("", "disable-bias-linear")
+
+
+@pytest.mark.parametrize(("axes", "queues"), [({}, None), ({"tp": 2}, "1"), ({"cp": 2}, "1")])
+def test_megatron_needs_one_queue_for_tensor_or_context_parallelism(axes, queues):
+    assert MEGATRON.environment(training_of(), layout_of(**axes)).get("CUDA_DEVICE_MAX_CONNECTIONS") == queues
+
+
 def torchtitans_flags(model=LLAMA, settings=None, **axes):
     flags = TORCHTITAN.launch_flags(training_of(model, **settings or {}), layout_of(microbatches=6, **axes))
     return " ".join(flag.rpartition(".")[2] for flag in flags if not flag.endswith("degree=1"))
@@ -240,7 +288,7 @@ def test_torchtitans_flags_name_its_schedule_and_the_layers_of_a_chunk_beyond_tw
     common = "seq_len=20 global_batch_size=16 local_batch_size={} disable_cuda_graphs {} activation-checkpoint:none"
     assert torchtitans_flags(settings={"overlaps_tp": True}) == common.format(2, "no-enable")
     assert torchtitans_flags(EXPERTS, {"overlaps_tp": True, "is_compiled": True}, tp=2, ep=2) == common.format(
-        2, "tensor_parallel_degree=2 expert_parallel_degree=2 enable enable_async_tensor_parallel"
+        2, "tensor_parallel_degree=2 expert_parallel_degree=2 enable components=model,loss enable_async_tensor_parallel"
     )
     pipeline = (
         "pipeline_parallel_degree=2 pipeline_parallel_schedule={} pipeline_parallel_microbatch_size=2 {}no-enable"
