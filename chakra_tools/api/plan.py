@@ -160,13 +160,13 @@ def plan_figures(
             _MOST_MTP_LAYERS if runner.trains_mtp else 0
         )
         require(is_count, "mtp_layers", mtp_layers, f"up to {_MOST_MTP_LAYERS}, and 0 in torchtitan")
-        architecture = replace(architecture, mtp_layers=int(mtp_layers), keeps_mtp=True)
+        architecture = replace(architecture, mtp_layers=int(mtp_layers))
     elif architecture.mtp_layers and not runner.trains_mtp:
         notes.say("left out", "mtp_ignored", f"the layers for multi-token prediction, which {framework} does not train")
         architecture = replace(architecture, mtp_layers=0)
     if layers is not None:
         _require_count("layers", layers, MOST_LAYERS)
-        architecture = architecture.with_layers(int(layers), notes)
+        architecture = replace(architecture, layers=int(layers))
     training = Training(
         model=architecture,
         ranks=offers[0].ranks,

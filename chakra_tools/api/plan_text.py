@@ -41,8 +41,9 @@ def described(layout: LayoutFigures) -> str:
 
 def heading(plan: PlanFigures) -> str:
     counts = " or ".join(f"{ranks:,}" for ranks in sorted({layout.ranks for layout in plan.layouts}))
+    parameters = f"{plan.parameters / 1e9:,.3g}B" if plan.parameters < 999e9 else f"{plan.parameters / 1e12:,.3g}T"
     return (
-        f"{short(plan.model)}, {plan.parameters / 1e9:,.3g}B parameters, on {counts} "
+        f"{short(plan.model)}, {parameters} parameters, on {counts} "
         f"{'rank' if counts == '1' else 'ranks'} in {plan.framework}: "
         f"{plan.batch:,} x {plan.sequence:,} tokens a step, in {plan.dtype}"
     )
@@ -184,6 +185,8 @@ def plan_lines(plan: PlanFigures, output: str | None, page: str | None) -> Itera
         yield f"\nStart the fastest in {plan.framework} with:\n  {shlex.join(plan.layouts[0].flags)}"
         if variables := _variables(plan.layouts[0]):
             yield f"It needs {variables} in its environment."
+        if plan.framework == "megatron":
+            yield "These give the sizes and the layout. Add the config's other settings, such as those of RoPE."
     if page is not None:
         yield f"\nWrote the page to {page}"
     if output is not None:

@@ -63,11 +63,12 @@ class TracedBuckets(msgspec.Struct, frozen=True):
 PLAN_OF = "a plan of"  # how the first of a plan's changes begins
 
 
-class Planned(msgspec.Struct, frozen=True):
+class Planned(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a plan's graphs were made from, so that an edit of the model can plan again."""
 
     settings: str  # JSON, which only the planner reads
     changes: _Count  # how many of the account's changes the settings hold for
+    scales_by_block: bool = False  # its matmuls are in mxfp8, which its kernels do not show
 
 
 class Merged(msgspec.Struct, frozen=True):

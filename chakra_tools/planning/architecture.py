@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
-
-from chakra_tools.notes import Notes
 
 MOST_LAYERS = 1024
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 24)]
@@ -70,7 +68,6 @@ class Architecture:
     window: Count = 0  # the tokens of a sliding window or a chunk
     linear: LinearAttention | None = None
     mtp_layers: Count = 0  # for multi-token prediction; each is a further layer with a head and a loss
-    keeps_mtp: bool = False  # if its layers are changed
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer not in self.experts.dense_layers
@@ -88,11 +85,3 @@ class Architecture:
     @property
     def kind_of_norm(self) -> Norm:
         return "layer" if self.is_gpt2 else self.norm
-
-    def with_layers(self, layers: int, notes: Notes) -> Architecture:
-        """Return the model with so many layers. That is all of them, so its config's further ones for MTP go."""
-        if layers == self.layers or self.keeps_mtp or not self.mtp_layers:
-            return replace(self, layers=layers)
-        text = f"the layers for multi-token prediction, as {layers} layers were asked for; --mtp-layers adds them"
-        notes.say("left out", "mtp_ignored", text)
-        return replace(self, layers=layers, mtp_layers=0)

@@ -37,7 +37,7 @@ from chakra_tools.planning.architecture import (
 
 _KNOWN = Path(__file__).with_name("models.json")  # the sizes in each model's own config.json
 _FAMILIES = Path(__file__).with_name("families.json")
-_LARGEST_FILE = 1 << 20
+_LARGEST_FILE = 1 << 25  # a quantized model's lists each of its modules
 # Keys that Transformers takes for another, in one family or more.
 _KEY_OF_ALIAS = {
     "n_embd": "hidden_size",
@@ -72,7 +72,7 @@ _HARMLESS = re.compile(
 )
 # A key that shows a part for which there is no model, whatever the family.
 _UNMODELLED = re.compile(
-    r"^index_|mamba|^ssm_|altup|per_layer_input|kv_shared|bidirectional|^is_encoder_decoder$|^alibi$"
+    r"^index_|mamba(?!.*dtype$)|^ssm_|altup|per_layer_input|kv_shared|bidirectional|^is_encoder_decoder$|^alibi$"
 )
 
 
@@ -171,7 +171,10 @@ def architecture_named(model: PathLike, sequence: int, notes: Notes) -> Architec
         return _from_fields(name, known_models()[name], sequence, Notes())
     try:
         with open(path, "rb") as stream:
-            fields = msgspec.convert(json.loads(stream.read(_LARGEST_FILE)), dict[str, Any])
+            text = stream.read(_LARGEST_FILE + 1)
+        if len(text) > _LARGEST_FILE:
+            raise ValueError(f"it has over {_LARGEST_FILE >> 20} MiB")
+        fields = msgspec.convert(json.loads(text), dict[str, Any])
         return _from_fields(os.fspath(model), _language_model(fields, notes), sequence, notes)
     except OSError as error:
         raise ChakraError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
@@ -228,7 +231,10 @@ def _from_fields(name: str, fields: dict[str, Any], sequence: int, notes: Notes)
         text = f"{model_type!r:.40} is no family that we know, so what its config does not say is as in a Llama"
         notes.say("guessed", "family_unknown", text)
         family = _Family()
-    if taken := {key: value for key, value in family.defaults.items() if key not in given}:
+    settled = given.keys() | (
+        {"sliding_window_pattern", "full_attention_interval"} if given.get("layer_types") else set()
+    )
+    if taken := {key: value for key, value in family.defaults.items() if key not in settled}:
         listed = ", ".join(f"{key} {json.dumps(value)}" for key, value in taken.items())
         notes.say("inferred", "config_defaults", f"keys that the config leaves out, as in Transformers: {listed}")
     return _architecture(name, msgspec.convert(given | taken, _Config), family, model_type == "gpt2", sequence)

@@ -48,9 +48,8 @@ def planned_graphs(
         raise ChakraError(cause, "Write a smaller --batch, or fewer --layers.")
     prediction, _ = predict_layout(model, costs, OperatorWriter, notes)
     graphs = prediction.graphs(changes, all_ranks, notes)
-    record = Planned(
-        msgspec.json.encode(_Settings(model.training, model.layout), order="deterministic").decode(), len(changes)
-    )
+    settings = msgspec.json.encode(_Settings(model.training, model.layout), order="deterministic").decode()
+    record = Planned(settings, len(changes), scales_by_block=model.training.dtype == "mxfp8")
     for info in graphs.infos:
         info.account.plan = record
     return graphs
@@ -107,7 +106,7 @@ def _edited(training: Training, layout: Layout, edits: ModelEdits, notes: Notes)
     if edits.dtype == "float8" and FRAMEWORKS[training.framework].functions.runs_eagerly(training):
         cause = f"This plan is of eager {training.framework}, whose float8 is modelled only when compiled."
         raise ChakraError(cause, "Plan it with --compile.")
-    model = model.with_layers(edits.layers or model.layers, notes)
+    model = replace(model, layers=edits.layers or model.layers)
     return replace(training, model=model, dtype=edits.dtype or training.dtype)
 
 

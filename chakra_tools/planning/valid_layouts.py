@@ -93,7 +93,8 @@ def _why_not_sharded(training: Training, tp: int, pp: int, cp: int, ep: int) -> 
         return "ep needs a model with experts"
     if model.experts and (model.experts.total % ep or (training.ranks // pp) % ep):
         return f"ep must divide the {model.experts.total} experts and the ranks of a stage"
-    return FRAMEWORKS[training.framework].why_not_sharded(training, tp, pp, ep)
+    framework = FRAMEWORKS[training.framework]
+    return framework.why_not_sharded(training, tp, pp, ep) or framework.why_not_in_context(training, tp, cp)
 
 
 def _why_not_scheduled(

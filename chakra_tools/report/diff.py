@@ -174,6 +174,14 @@ class _Summary(NamedTuple):
     side: Side
     tables: dict[str, Times]
     work_ns: dict[str, dict[int, float]]  # by "device" or "host", and then by rank
+    length_ns: float  # of the step that the tables show
+    why_not_steady: str
+
+
+def _tables_disagree(a: _Summary, b: _Summary) -> bool:
+    """Tell whether the tables' steps differ by another time than the steady ones."""
+    unexplained_us = (b.length_ns - a.length_ns) / 1000 - (b.side.step_us - a.side.step_us)
+    return abs(unexplained_us) > _WORTH_NAMING * a.side.step_us
 
 
 def compare(prefixes: tuple[str, str], runs: tuple[Run, Run], step_numbers: tuple[int | None, int | None]) -> Diff:
@@ -190,6 +198,10 @@ def compare(prefixes: tuple[str, str], runs: tuple[Run, Run], step_numbers: tupl
         notes.say("warning", "profilers_differ", f"{text}, so some of the change may be the profiler's")
     if difference := _unlike_kinds(runs[0].job, runs[1].job, *indexes):
         notes.say("warning", "kinds_differ", difference)
+    for label, summary in (("A", a), ("B", b)) if _tables_disagree(a, b) else ():
+        if summary.why_not_steady:
+            text = f"{label}'s step time is that of a steady run. In its trace, and so in the tables, the step takes "
+            notes.say("warning", "not_steady", f"{text}{rough_ms(summary.length_ns)}: {summary.why_not_steady}")
     for prefix, run in zip(prefixes, runs, strict=True):
         for note in run.job.notes:
             text = str(note).removeprefix(f"{note.kind}: ")
@@ -237,7 +249,7 @@ def _summary(prefix: str, run: Run, is_measured: bool, step_index: int | None) -
     step_us = periods.of_job / 1000
     spread_us = [step_us * factor for factor in (job.steps.spread if step_index is None else (1, 1))]
     side = Side(prefix, len(times), step_us, job.changes, spread_us, profiler_share(run, step_index, periods.of_job))
-    return _Summary(side, tables, work_ns)
+    return _Summary(side, tables, work_ns, step.length_ns, step.why_not_steady(periods.of_job) if is_measured else "")
 
 
 def _rank_changes(a: _Summary, b: _Summary, part: str) -> Iterator[RankChange]:

@@ -177,7 +177,7 @@ def candidates_of_a_device(
         "device", text, WhatIf(gpu_speed=2), ["--gpu-speed", "2"], _place_of(path, ("compute",)) or costliest.place
     )
     regex = pattern_for(costliest.name, names)
-    took = ms(costliest.time_us * 1000)
+    took = ms(costliest.time_us * 1000) + (" a rank on average" if len(times) > 1 else "")
     text = f"The costliest kernel is {short(costliest.name, 48)} ({took}). Making it twice as fast"
     place = _place_of(path, ("compute",), costliest.detail) or costliest.place
     flags = ["--op-speed", f"{regex}=2"]

@@ -1,7 +1,6 @@
 """What each key of a config.json means. The configs are of no known family, so that no default hides a key."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -163,13 +162,3 @@ def test_a_language_model_takes_its_family_and_its_tying_from_the_outer_config(r
     model = read(outer, notes=notes)
     assert (model.norms_per_layer, model.is_tied) == (4, False)
     assert {note.key for note in notes} == {"config_defaults"} | ({"encoders"} if is_told else set())
-
-
-@pytest.mark.parametrize(
-    ("given", "keeps", "layers", "left"), [(1, False, 6, 1), (1, False, 2, 0), (1, True, 2, 1), (0, False, 2, 0)]
-)
-def test_other_layers_drop_multi_token_prediction_unless_it_was_asked_for(read, given, keeps, layers, left):
-    notes = Notes()
-    model = replace(read({"num_mtp_layers": given}), keeps_mtp=keeps).with_layers(layers, notes)
-    assert (model.layers, model.mtp_layers) == (layers, left)
-    assert [note.key for note in notes] == ["mtp_ignored"] * (given - left)

@@ -5,7 +5,7 @@ import json
 import pytest
 from helpers import collective_bytes
 
-from chakra_tools import ChakraError, check_job, load, plan
+from chakra_tools import ChakraError, WhatIf, check_job, load, plan
 
 WIDTH, HIDDEN, VOCABULARY, SEQUENCE = 1024, 4096, 2048, 4096
 LLAMA = {
@@ -147,3 +147,23 @@ def test_only_a_gpu_with_a_fast_link_to_its_host_can_offload(planned):
     assert planned({}, gpu="gb300", **job).recompute[0] == "offload"
     with pytest.raises(ChakraError, match="offloading needs"):
         planned({}, gpu="h100-sxm", **job)
+
+
+def test_other_layers_keep_multi_token_prediction(planned, tmp_path):
+    five = planned({"num_nextn_predict_layers": 1}, layers=5)
+    assert flops(tmp_path, "matmul") == 6 * SEQUENCE * (6 * LAYER + 2 * WIDTH * VOCABULARY + 2 * WIDTH**2)
+    planned({"num_nextn_predict_layers": 1})
+    assert load(tmp_path / "job").replay(WhatIf(layers=5)).step_us == pytest.approx(five.step_us[0], rel=0.01)
+
+
+def test_a_plan_in_mxfp8_moves_only_to_a_gpu_that_has_it(planned, tmp_path):
+    planned({"mamba_ssm_dtype": "float32"}, dtype="mxfp8")
+    assert load(tmp_path / "job").replay(WhatIf(gpu="gb300")).fits
+    with pytest.raises(ChakraError, match="h100-sxm cannot multiply mxfp8"):
+        load(tmp_path / "job").replay(WhatIf(gpu="h100-sxm"))
+
+
+@pytest.mark.parametrize("settings", [{"attention": "flash"}, {"tp": 2, "cp": 8}])
+def test_megatron_refuses_attention_sinks_where_transformer_engine_has_none(settings):
+    with pytest.raises(ChakraError, match="sinks"):
+        plan("gpt-oss-20b", ranks=16, batch=16, sequence=32_768, gpu="h100-sxm", **PLAIN | settings)

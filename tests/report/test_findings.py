@@ -174,3 +174,9 @@ def test_findings_quote_the_tables_and_link_to_the_critical_path(public, name):
     idle = max((time.idle_us["host"] + time.idle_us["after_host_sync"]) / time.step_us for time in report.ranks)
     assert f"up to {idle:.0%} of" in by_topic["host"].text
     assert {by_topic[topic].place for topic in by_topic.keys() & {"host", "graphs", "pauses"}} <= on_path
+
+
+def test_a_diff_says_why_its_tables_differ_by_more_than_its_steps(public):
+    job = load(public / "kineto-mi300-rccl")
+    assert "not_steady" in {note.key for note in job.diff(job, step=(16, 15)).notes}
+    assert "not_steady" not in {note.key for note in job.diff(job, step=15).notes}

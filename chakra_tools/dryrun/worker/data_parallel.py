@@ -123,7 +123,7 @@ class Replica:
         if len(self._shares) < len(devices) or not all(self._shares):
             raise ChakraError(
                 f"DataParallel splits a batch of {batch.size(dim)} so that some of its {len(devices)} GPUs stay idle",
-                "A dry run needs work for each. Use a larger batch, or fewer GPUs.",
+                "A dry run needs work for each. Use a larger batch, fewer GPUs, or drop_last=True if it is the last.",
             )
         home = torch.device("cuda", torch.cuda._get_device_index(devices[0], optional=True))
         return (_Scatter.apply(self, self._shares, dim, home, batch),) * len(devices)

@@ -41,6 +41,10 @@ class Framework(ABC):
     def why_not_sharded(self, training: Training, tp: int, pp: int, ep: int) -> str | None:
         """Return its own rule that these degrees break, if there is one."""
 
+    def why_not_in_context(self, training: Training, tp: int, cp: int) -> str | None:
+        """Return its own rule that this context parallelism breaks, if there is one."""
+        return None
+
     @abstractmethod
     def why_not_scheduled(self, training: Training, pp: int, virtual_stages: int, microbatches: int) -> str | None:
         """Return its own rule that this pipeline breaks, if there is one."""

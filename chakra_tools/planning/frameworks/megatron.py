@@ -94,6 +94,13 @@ class Megatron(Framework):
         return ("none", "selective", "full") if keeps_scores else ("none", "full")
 
     def why_not_sharded(self, training: Training, tp: int, pp: int, ep: int) -> str | None:
+        if training.model.has("sinks") and training.attention == "flash":
+            return "Transformer Engine's FlashAttention has no attention sinks, so give --attention cudnn"
+        return None
+
+    def why_not_in_context(self, training: Training, tp: int, cp: int) -> str | None:
+        if training.model.has("sinks") and cp > 1 and training.model.kv_heads % (tp * cp):
+            return "with attention sinks, Transformer Engine needs tp x cp to divide the key-value heads"
         return None
 
     def why_not_scheduled(self, training: Training, pp: int, virtual_stages: int, microbatches: int) -> str | None:
@@ -143,7 +150,7 @@ class Megatron(Framework):
         model = training.model
         lacking = {
             f"{training.attention} attention": training.attention not in _ATTENTION_FLAGS,
-            f"{model.norms_per_layer} norms in a layer": model.norms_per_layer != 2,
+            "a number of norms in a layer other than two": model.norms_per_layer != 2,
             "a norm over all heads at once": model.normalises_all_heads_at_once,
             "attention in chunks": "chunked" in model.mixers,
         }

@@ -10,7 +10,7 @@ from chakra_tools.report.diff import Diff, RankChange, TimeChange
 from chakra_tools.report.render.section import FOLDED_ROWS, Figure, TableSection, time_of
 from chakra_tools.text import Table, percent, rank_list, short
 
-_MEANING = "Times are of one rank's typical step, on average. An operator has its own host time, and its kernels'."
+_MEANING = "Times are of one rank's step, on average. An operator has its own host time, and its kernels'."
 _PARTS = {"overlapped_comm": "overlapped", "exposed_comm": "transfer"}
 
 _WORTH_A_CAUSE = 0.005  # of the step
