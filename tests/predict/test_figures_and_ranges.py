@@ -101,6 +101,14 @@ def test_an_estimated_profiler_may_cost_less_or_more_and_a_fitted_one_may_lie_an
     assert found == pytest.approx(times, rel=0.005 if changes else 1e-6)
 
 
+@pytest.mark.parametrize(("traced", "is_in_doubt"), [((0,), True), ((0, 1), False)])
+def test_only_a_collective_whose_peer_was_not_traced_may_have_been_waiting(tmp_path, traced, is_in_doubt):
+    traces = [Trace(tmp_path, rank, groups={"0": (0, 1)}).collective("allreduce", 0, 7, 1000) for rank in traced]
+    for trace in traces:
+        trace.collective("allreduce", 20, 1010, 3000, seq=2)
+    assert bool(others(run_of(*traces), "untraced_peers", gpu_speed=2)) == is_in_doubt
+
+
 def test_on_another_gpu_the_work_that_a_graph_hides_changes_as_the_kernels_do(tmp_path):
     trace = Trace(tmp_path / "t", world=1).op("ProfilerStep#1", 0, 2000).launch("elementwise", 0, 5, 100)
     call = trace.call("cudaGraphLaunch", 10, 2)
