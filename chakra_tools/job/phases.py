@@ -175,7 +175,8 @@ class Phases:
         ends = backward.start
         if not len(ends):  # inference ends with its step, or with the rank's last node
             last_node = nodes.first[index + 1 : index + 2] - 1
-            ends = nodes.end(steps if len(steps) else last_node) - 1
+            whole_steps = steps[nodes.length[steps] > 0]  # a prediction gives no length to one that the trace cut off
+            ends = nodes.end(whole_steps if len(whole_steps) else last_node) - 1
         boundary_before = boundaries[np.searchsorted(boundaries, ends, side="right") - 1]
 
         operator_starts = np.sort(nodes.start[self._on_main_thread(index, Role.OPERATOR)])

@@ -17,6 +17,7 @@ from chakra_tools.job.info import (
     FEWER_MICROBATCHES,
     GPU_SPEED,
     GRAPH_LAUNCH,
+    HOST_SPEED,
     LAZY_LAUNCH,
     OP_SPEED,
     OTHER_DTYPE,
@@ -68,6 +69,8 @@ def _kinds_of(what_if: WhatIf) -> Iterator[str]:
         yield OTHER_GPU
     if what_if.gpu_speed != 1:
         yield GPU_SPEED
+    if what_if.host_speed != 1:
+        yield HOST_SPEED
 
 
 def is_unchanged_plan(job: Job) -> bool:
@@ -91,6 +94,9 @@ def refusal_of(job: Job, what_if: WhatIf) -> ChakraError | None:
         (OTHER_GPU, what_if.batch, "another --gpu, and a kernel of a new size is worked out from the measured one"),
         (GPU_SPEED, what_if.gpu, "a --gpu-speed, and what bounds a kernel is told from its measured time"),
         (GPU_SPEED, what_if.batch, "a --gpu-speed, which hides the part of a kernel that does not grow with its size"),
+        (GPU_SPEED, what_if.microbatches, "a --gpu-speed, and new microbatches take their delays from measured times"),
+        (HOST_SPEED, what_if.no_host_pauses, "a --host-speed, and a pause is told by its measured length"),
+        (OP_SPEED, what_if.no_host_pauses, "an --op-speed, and a pause is told by its measured length"),
         (OTHER_DTYPE, what_if.batch, "another --dtype, and which matmuls can take it depends on their sizes"),
         (OTHER_LAYERS, what_if.dtype, "edited layers, and the host's time for casts is taken from the traced ones"),
         (OTHER_LAYERS, what_if.layers, "edited layers, and no longer show which ones were traced"),
