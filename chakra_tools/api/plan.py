@@ -28,7 +28,7 @@ from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.hardware.topology import names_a_file
 from chakra_tools.memory import collector_paused
 from chakra_tools.notes import Notes
-from chakra_tools.planning.architecture import MOST_LAYERS
+from chakra_tools.planning.architecture import MOST_LAYERS, MOST_MTP_LAYERS
 from chakra_tools.planning.configs import architecture_named, config_path
 from chakra_tools.planning.figures import PlanFigures
 from chakra_tools.planning.frameworks import FRAMEWORKS
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
 
 _MOST_SEQUENCES = 1 << 20  # in a batch
 _MOST_OFFERS = 256
-_MOST_MTP_LAYERS = 16
 _LONGEST_SEQUENCE = 1 << 24
 _RECOMPUTE = "none", "selective", "full", "offload"
 _COUNT_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
@@ -156,10 +155,8 @@ def plan_figures(
         notes.say("warning", "no_gpu_price", "the costs are of the network alone; --price adds the GPUs")
     architecture = architecture_named(model, int(sequence), notes)
     if mtp_layers is not None:
-        is_count = isinstance(mtp_layers, Integral) and 0 <= mtp_layers <= (
-            _MOST_MTP_LAYERS if runner.trains_mtp else 0
-        )
-        require(is_count, "mtp_layers", mtp_layers, f"up to {_MOST_MTP_LAYERS}, and 0 in torchtitan")
+        is_count = isinstance(mtp_layers, Integral) and 0 <= mtp_layers <= (MOST_MTP_LAYERS if runner.trains_mtp else 0)
+        require(is_count, "mtp_layers", mtp_layers, f"up to {MOST_MTP_LAYERS}, and 0 in torchtitan")
         architecture = replace(architecture, mtp_layers=int(mtp_layers))
     elif architecture.mtp_layers and not runner.trains_mtp:
         notes.say("left out", "mtp_ignored", f"the layers for multi-token prediction, which {framework} does not train")

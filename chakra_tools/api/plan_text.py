@@ -52,14 +52,18 @@ def heading(plan: PlanFigures) -> str:
 def _by_offer(plan: PlanFigures) -> dict[str, list[LayoutFigures]]:
     """Return the layouts by a name for their GPU, and for their ranks and network if those vary."""
     gpus = list(plan.capacity_bytes)
+    has_sizes = _has_sizes(plan)
     by_offer = defaultdict(list)
     for layout in sorted(plan.layouts, key=lambda layout: (gpus.index(layout.gpu), layout.ranks)):
-        by_offer[_machine(plan, layout)].append(layout)
+        by_offer[_machine(layout, has_sizes)].append(layout)
     return by_offer
 
 
-def _machine(plan: PlanFigures, layout: LayoutFigures) -> str:
-    has_sizes = any(other.ranks != plan.ranks for other in plan.layouts)
+def _has_sizes(plan: PlanFigures) -> bool:
+    return any(layout.ranks != plan.ranks for layout in plan.layouts)
+
+
+def _machine(layout: LayoutFigures, has_sizes: bool) -> str:
     return ", ".join(filter(None, (layout.gpu, f"{layout.ranks:,} ranks" if has_sizes else "", layout.network)))
 
 
@@ -117,17 +121,19 @@ def verdicts(plan: PlanFigures) -> Iterator[str]:
     if not fitting:
         return
     best = fitting[0]
+    has_sizes = _has_sizes(plan)
     low_us, high_us = best.step_range_us
     yield (
-        f"Fastest: {described(best)} on {_machine(plan, best)}, at {rough_ms(best.step_us * 1000)} a step "
+        f"Fastest: {described(best)} on {_machine(best, has_sizes)}, at {rough_ms(best.step_us * 1000)} a step "
         f"(range {rough_ms(low_us * 1000)} to {rough_ms(high_us * 1000)})."
     )
-    yield from (_why_faster(best, second) for second in fitting[1:2] if second.step_us > best.step_us)
+    if len(fitting) > 1 and fitting[1].step_us > best.step_us:
+        yield _why_faster(best, fitting[1])
     if tied := sum(layout.is_tied_with_best and layout.offer == best.offer for layout in fitting[1:]):
         yield f"{tied} other {'layout is' if tied == 1 else 'layouts are'} too close to it to tell apart (*)."
     cheapest = min(fitting, key=lambda layout: layout.cost or 0)
     if cheapest is not best:
-        yield f"Cheapest: {described(cheapest)} on {_machine(plan, cheapest)}."
+        yield f"Cheapest: {described(cheapest)} on {_machine(cheapest, has_sizes)}."
     could_overlap = plan.framework == "megatron" and "--overlap-grad-reduce" not in best.flags
     if could_overlap and best.parts_us["data_parallel"] > _WORTH_A_HINT * best.step_us:
         yield "Megatron's default waits for its data-parallel collectives. Try --overlap-dp."
@@ -135,7 +141,8 @@ def verdicts(plan: PlanFigures) -> Iterator[str]:
 
 def _why_faster(best: LayoutFigures, second: LayoutFigures) -> str:
     extra_us = {part: second.parts_us[part] - best.parts_us[part] for part in PART_NAMES}
-    lost, won = max(extra_us, key=extra_us.__getitem__), min(extra_us, key=extra_us.__getitem__)
+    lost = max(extra_us, key=extra_us.__getitem__)
+    won = min(extra_us, key=extra_us.__getitem__)
     where = "" if second.offer == best.offer else " on the next cluster"
     text = f"The next, {described(second)}{where}, takes {rough_ms((second.step_us - best.step_us) * 1000)} longer: "
     text += f"{PART_NAMES[lost]} costs it {rough_ms(extra_us[lost] * 1000)} more"

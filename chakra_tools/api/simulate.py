@@ -18,7 +18,6 @@ from chakra_tools.columns import Array
 from chakra_tools.errors import ChakraError, require
 from chakra_tools.et.astra.dimensions import analytical_faults, host_faults
 from chakra_tools.et.astra.ns3.files import NS3_PROGRAM, add_ns3_files, ns3_flags, ns3_network, read_ns3_network
-from chakra_tools.et.astra.ns3.links import switches_in
 from chakra_tools.et.astra.ns3.running import (
     Ns3Cost,
     cost_of,
@@ -45,6 +44,7 @@ from chakra_tools.et.job_files import check_prefix, find_graphs, groups_file_of,
 from chakra_tools.et.loading import load_graphs, load_job
 from chakra_tools.files import PathLike, WriteError, atomic_batch, guarding
 from chakra_tools.hardware.cluster import UNSPECIFIED, Cluster, cluster_given
+from chakra_tools.hardware.collective_time import switches_in
 from chakra_tools.job.comm import CommOp
 from chakra_tools.job.defects import Finding
 from chakra_tools.job.job import Job
@@ -133,7 +133,9 @@ def simulate(
                 logged = _run_analytical(program, subject, run.job, system, network, folder)
             result = _compared(run, logged, lacks_comm_times, subject.notes)
         if backend == "ns3":
-            result.backend, result.estimate, result.seconds = backend, files.cost, seconds
+            result.backend = backend
+            result.estimate = files.cost
+            result.seconds = seconds
 
         read = [groups or groups_path(prefix), *(path for path in (system, network) if path)]
         result.job = LoadedJob(os.fspath(output or prefix), lambda: logged_graphs(run.job, logged), read)
@@ -187,7 +189,9 @@ def _prepared(
     notes = Notes()
     if gpu is not None:
         load(prefix, groups=groups).timed(gpu, asked).save(folder / "timed")
-        prefix, groups, asked = folder / "timed", None, UNSPECIFIED
+        prefix = folder / "timed"
+        groups = None
+        asked = UNSPECIFIED
     groups = groups or groups_file_of(prefix)
     faults = check_with(prefix, groups).faults
     is_alone = _is_a_job_of_one_rank(prefix)
@@ -318,7 +322,9 @@ class _Ns3Files:
 
     def write(self, folder: Path) -> str:
         """Write the files, and return the command that runs them."""
-        dimensions, flags, open_files = [len(self._subject.job.ranks)], ns3_flags(WORKLOAD), self._workload.open_files
+        dimensions = [len(self._subject.job.ranks)]
+        flags = ns3_flags(WORKLOAD)
+        open_files = self._workload.open_files
         with atomic_batch() as batch:  # so that a folder with a script is whole
             command = add_ns3_files(batch, folder, self._network, self._system, dimensions, flags, open_files)
             try:

@@ -16,7 +16,7 @@ import numpy as np
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.flows import BY_LUCK, Luck, Pattern, Routes, routes_of
-from chakra_tools.hardware.topology import Topology, switches_of
+from chakra_tools.hardware.topology import Switches, Topology, switches_of
 
 FOLDER = Path(__file__).with_name("fabrics")
 _GENERATIONS = ("l40s", "a100", "h100", "h200", "b200")  # the fabrics, the slowest first
@@ -75,6 +75,11 @@ class Network(NamedTuple):
     per_peer: float | None = None  # the share of `intra` that one pair has, where each pair has its own link
     topology: Topology | None = None  # None: the ranks lie in order, and one switch joins the nodes at full speed
     luck: Luck = "mean"  # which of the hashes of ECMP counts
+
+
+def switches_in(network: Network, ranks: int) -> Switches:
+    """Return the network's switches. With no topology, one of them joins all cards."""
+    return switches_of(network.topology or Topology(network.gpus_per_node), ranks)
 
 
 class Placement(NamedTuple):

@@ -16,7 +16,7 @@ from chakra_tools.columns import Array, ranges
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.topology import Switches
 
-_CONNECTIONS = 2  # NCCL runs each ring twice, and opens two channels to each peer
+CONNECTIONS = 2  # NCCL runs each ring twice, and opens two channels to each peer
 _MOST_LEAF_PAIRS = 5_000_000
 _LEAST_HASHED = 1 << 16  # up to so many connections are always hashed one by one
 
@@ -150,23 +150,23 @@ class Routes:
         if pattern == Pattern.TREE:
             return 2 if self.nodes == 2 else 4  # to a parent in each tree, and to two children in one of them
         peers = self._gpus.shape[1] - self.ranks_per_node if pattern == Pattern.ALL_TO_ALL else 1
-        return _CONNECTIONS * peers
+        return CONNECTIONS * peers
 
     def flows(self, pattern: Pattern) -> Flows:
         """Return the flows between nodes. A ring or a tree has a channel for each rank of a node, through its card."""
         if pattern == Pattern.ALL_TO_ALL:
             source, target, pairs = self._between_all_leaves()
-            connections = _CONNECTIONS * pairs
+            connections = CONNECTIONS * pairs
         elif pattern == Pattern.SEND:
             source, target = self.cards(pattern)
-            connections = np.full(len(source), _CONNECTIONS)
+            connections = np.full(len(source), CONNECTIONS)
         else:
             ends = self._visits.trees() if pattern == Pattern.TREE else self._visits.ring()
             if pattern == Pattern.TREE:
                 ends = np.concatenate(ends), np.concatenate(ends[::-1])  # up, and then down
             channels = np.arange(self.ranks_per_node)[:, np.newaxis]
             source, target = (self._gpus.ravel()[self._visits.member(end, channels).ravel()] for end in ends)
-            connections = np.full(len(source), 1 if pattern == Pattern.TREE else _CONNECTIONS)
+            connections = np.full(len(source), 1 if pattern == Pattern.TREE else CONNECTIONS)
         return Flows(source, target, connections / self.connections(pattern), connections)
 
     def _between_all_leaves(self) -> tuple[Array, Array, Array]:

@@ -179,7 +179,9 @@ class Switches:
         """Return a view of the speeds of the links with that name."""
         link = _LINK.fullmatch(name)
         assert link
-        kind, number, far_number = link[1], int(link[2]), int(link[4] or 0)
+        kind = link[1]
+        number = int(link[2])
+        far_number = int(link[4] or 0)
         per_node = self.topology.gpus_per_node
         counts = {
             "nvlink": self.gpus,

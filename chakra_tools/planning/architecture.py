@@ -8,6 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 MOST_LAYERS = 1024
+MOST_MTP_LAYERS = 16
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 24)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
 Layers = Annotated[int, msgspec.Meta(gt=0, le=MOST_LAYERS)]

@@ -23,6 +23,7 @@ from chakra_tools.files import PathLike
 from chakra_tools.notes import Notes
 from chakra_tools.planning.architecture import (
     MOST_LAYERS,
+    MOST_MTP_LAYERS,
     Architecture,
     Bias,
     Count,
@@ -110,7 +111,7 @@ class _Config(msgspec.Struct):
     use_bias: bool | None = None
     lm_head_bias: bool | None = None
     use_qk_norm: bool | None = None
-    num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=16)] | None = None
+    num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=MOST_MTP_LAYERS)] | None = None
 
     layer_types: list[str] | None = None
     sliding_window: Count | None = None

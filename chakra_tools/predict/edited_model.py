@@ -103,14 +103,8 @@ def start_of(
     """
     if refusal := refusal_of(traced.job, what_if):
         raise refusal
-    unedited = Start(traced, traced, step_index, [], {}, {}, (), None)
-    if adds_calls and what_if.ranks is None and (what_if.removes_profiler or what_if.no_host_pauses):
-        only_first = _first_changes(traced, replace(what_if, dtype=None), notes if not what_if.edits_model else Notes())
-        unprofiled = only_first.unprofiled if what_if.removes_profiler else None
-        factors = _factors_of(only_first, step_index)
-        unedited = Start(traced, only_first.run, step_index, only_first.descriptions, _FIRST, factors, (), unprofiled)
     if not what_if.edits_model:
-        return unedited
+        return _unedited(traced, what_if, step_index, notes, adds_calls)
     require_our_graphs(traced.job, "An edit of the model")
     if what_if.ranks is not None:
         raise ChakraError("A model is the whole job's, so --ranks cannot go with its edits.", "Leave --ranks out.")
@@ -135,6 +129,7 @@ def start_of(
     else:
         edited = _edited_step(run, chosen_step, edits, gpus, what_if.source_gpu, notes)
     if edited is None:
+        unedited = _unedited(traced, what_if, step_index, Notes(), adds_calls)
         return unedited._replace(descriptions=[*unedited.descriptions, *edits.descriptions()])
 
     notes.add(early_notes)
@@ -150,6 +145,17 @@ def start_of(
         factors=_factors_of(first, step_index),
         other_timings=(edited.quickest, edited.slowest),
         unprofiled=first.unprofiled if what_if.removes_profiler else None,
+    )
+
+
+def _unedited(traced: Run, what_if: WhatIf, step_index: int | None, notes: Notes, adds_calls: bool) -> Start:
+    """Return the traced run. If calls will be added, it has the changes that must come before any edit."""
+    if not (adds_calls and what_if.ranks is None and (what_if.removes_profiler or what_if.no_host_pauses)):
+        return Start(traced, traced, step_index, [], {}, {}, (), None)
+    first = _first_changes(traced, replace(what_if, dtype=None), notes)
+    unprofiled = first.unprofiled if what_if.removes_profiler else None
+    return Start(
+        traced, first.run, step_index, first.descriptions, _FIRST, _factors_of(first, step_index), (), unprofiled
     )
 
 

@@ -105,7 +105,8 @@ def refusal_of(job: Job, what_if: WhatIf) -> ChakraError | None:
     needs_planning = what_if.batch or what_if.dtype or what_if.layers or what_if.microbatches
     if job.infos[0].account.plan and not is_unchanged_plan(job) and needs_planning:
         return ChakraError("These graphs are of a plan with further changes, so it cannot be planned again.", AT_ONCE)
-    plan, gpu = job.infos[0].account.plan, what_if.target_gpu
+    plan = job.infos[0].account.plan
+    gpu = what_if.target_gpu
     if plan and plan.scales_by_block and gpu and "float4" not in gpu.tflops and not what_if.dtype:
         return ChakraError(f"{gpu.name} cannot multiply mxfp8 matrices.", "Plan again with --dtype float8-blockwise.")
     causes = (cause for kind, is_asked, cause in conflicts if is_asked and kind in made)

@@ -29,7 +29,7 @@ from chakra_tools.predict.target_hardware import TracedHardware
 from chakra_tools.predict.what_if import WhatIf
 from chakra_tools.progress import tracked
 from chakra_tools.records import all_fit
-from chakra_tools.report.critical_path import PathShare, by_network_level, by_operator
+from chakra_tools.report.critical_path import by_network_level, by_operator
 from chakra_tools.report.typical_step import TypicalStep
 from chakra_tools.results import Result
 
@@ -59,7 +59,7 @@ class Point:
     main_doubt: str | None
     peak_bytes: int | None  # of the fullest rank
     fits: bool | None
-    network_limit: str | None  # the level that has the most of the critical path's transfers
+    network_limit: str | None  # the level that adds most to the step
     network_limit_share: float  # of the step
     gpus_per_leaf: int | None
     oversubscription: float | None
@@ -134,12 +134,12 @@ class _Sweeper:
             self._unscaled_steps_ns[machine_key] = self._unscaled_step_ns(what_if) if layout else step_ns
 
         step = TypicalStep.steady(changed.run.job, periods)
-        limit, limit_share = _main_limit(by_operator(step))
+        limit, limit_share = _main_limit(step)
         if limit == "communication":  # it may only delay the end of each step, while the host sets the pace
             timing = changed.run.timing
             free = replace(changed.run, timing=replace(timing, transfer=0 * timing.transfer)).periods(start.step_index)
             if free.of_job > step_ns * (1 - _LEAST_SAVED):
-                limit, limit_share = _main_limit(by_operator(TypicalStep.steady(changed.run.job, free)))
+                limit, limit_share = _main_limit(TypicalStep.steady(changed.run.job, free))
         levels_us = by_network_level(changed.run, step.index, periods.of_job, changed.links)
         level, level_us = next(iter(levels_us.items()), (None, 0))
         machine = changed.hardware.machines[0] if changed.hardware else start.run.job.infos[0].machine
@@ -196,10 +196,10 @@ class _Sweeper:
         return self._starts[key]
 
 
-def _main_limit(path: list[PathShare]) -> tuple[str, float]:
+def _main_limit(step: TypicalStep) -> tuple[str, float]:
     """Return the kind of work that has the most of the critical path, and its share."""
     shares: dict[str, float] = defaultdict(float)
-    for part in path:
+    for part in by_operator(step):
         shares[part.kind] += part.share
     return max(shares.items(), key=lambda item: item[1], default=("host", 0))
 

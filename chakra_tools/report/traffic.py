@@ -12,9 +12,9 @@ import numpy as np
 
 from chakra_tools.columns import Array
 from chakra_tools.errors import ChakraError, require_extra
+from chakra_tools.hardware.collective_time import switches_in
 from chakra_tools.hardware.flows import Pattern
 from chakra_tools.hardware.pair_bytes import pairs_of
-from chakra_tools.hardware.topology import Topology, switches_of
 from chakra_tools.job.ranks.placement import gpus_of
 from chakra_tools.job.replay.run import Run
 from chakra_tools.notes import Note, Notes
@@ -90,7 +90,7 @@ def traffic_of(prefix: str, run: Run, step_index: int | None) -> Traffic:
     traced = TracedNetwork(run, job.infos[0].machine.network_gpu or gpus_of(job, notes)[0])
     network = traced.network
     world = traced.collectives.world
-    switches = switches_of(network.topology or Topology(network.gpus_per_node), max(2, world))
+    switches = switches_in(network, max(2, world))
     step = TypicalStep.of(job, run.periods(step_index))
     all_calls = list(_calls_in(step, traced))
     _require_few_pairs(all_calls)

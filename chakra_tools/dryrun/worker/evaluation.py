@@ -45,7 +45,8 @@ class RepeatedGraph:
             return self._repeat(effects)
 
         is_first = key not in self._effects  # it may also wait for what came before
-        first_event, first_change = len(log.events), len(log.storages.changes or ())
+        first_event = len(log.events)
+        first_change = len(log.storages.changes or ())
         last_storage = log.storages.last_number
         outputs = self._run(inputs)
         changes = (log.storages.changes or [])[first_change:]

@@ -45,7 +45,8 @@ def failure_of(error: BaseException, script_path: str, rank: int) -> ScriptFailu
         advice = first.advice
     elif any(UnknownInteger.__name__ in str(link) for link in errors):
         refusal = unknown_shape("an integer that was read from a tensor")
-        summary, advice = refusal.cause, refusal.advice
+        summary = refusal.cause
+        advice = refusal.advice
     else:
         advice = _advice(errors)
 

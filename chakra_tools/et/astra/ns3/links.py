@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chakra_tools.hardware.collective_time import Network
-from chakra_tools.hardware.topology import Switches, Topology, switches_of
+from chakra_tools.hardware.collective_time import Network, switches_in
+from chakra_tools.hardware.topology import Switches
 
 # A message ends only with its last acknowledgement. Between nodes that crosses 8 to 12 cables, and within a node 4.
 _CABLES_PER_HOP = 10
@@ -50,11 +50,6 @@ class Wiring(NamedTuple):
             *(f"{near} {far} {rate}bps {nanoseconds}ns 0" for near, far, rate, nanoseconds in self.cables),
         ]
         return "\n".join(lines) + "\n"
-
-
-def switches_in(network: Network, ranks: int) -> Switches:
-    """Return the network's switches. With no topology, one of them joins all cards."""
-    return switches_of(network.topology or Topology(network.gpus_per_node), ranks)
 
 
 def wiring_of(network: Network, ranks: int) -> Wiring:

@@ -13,11 +13,9 @@ from typing import NamedTuple
 
 from chakra_tools.errors import ChakraError
 from chakra_tools.et.astra.ns3.files import MOST_MESSAGE_BYTES
-from chakra_tools.et.astra.ns3.links import switches_in
-from chakra_tools.hardware.collective_time import Network, Placement, bus_factor, collective_time
-from chakra_tools.hardware.flows import Pattern, routes_of
+from chakra_tools.hardware.collective_time import Network, Placement, bus_factor, collective_time, switches_in
+from chakra_tools.hardware.flows import CONNECTIONS, Pattern, routes_of
 
-_CONNECTIONS = 2  # that NCCL opens to a peer in another node
 _TREES = 2  # each carries half of the bytes
 _SIGNAL_BYTES = 1
 _MOST_PAIRS = 1 << 20  # of all the all-to-alls that differ in group or size
@@ -102,7 +100,7 @@ class NcclTraffic:
         yield from ((*pair, count * pair_bytes) for pair, count in within.items())
 
     def _connections(self, source: int, target: int, size: float) -> list[Connection]:
-        count = 1 if self._node_of(source) == self._node_of(target) else _CONNECTIONS
+        count = 1 if self._node_of(source) == self._node_of(target) else CONNECTIONS
         return [(source, target, size / count)] * count
 
     def _node_of(self, rank: int) -> int:

@@ -115,7 +115,8 @@ def run_ns3(program: str, folder: Path, ranks: int, cost: Ns3Cost, patience: flo
         while unfinished:
             time.sleep(_POLL_SECONDS)
             status = process.poll()
-            printed, ended = output.new_lines(), message_log.new_lines()
+            printed = output.new_lines()
+            ended = message_log.new_lines()
             unfinished -= set(map(int, _FINISHED.findall(printed)))
             notes.count("warning", "ns3_drops", "packets that ns-3's switches dropped", printed.count(_DROPPED))
             messages += ended.count(b"\n")

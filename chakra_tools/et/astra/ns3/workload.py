@@ -18,7 +18,7 @@ from chakra_tools.columns import Array
 from chakra_tools.et import wire
 from chakra_tools.et.astra.checking import Pairing
 from chakra_tools.et.astra.ns3.files import MOST_MESSAGE_BYTES
-from chakra_tools.et.astra.ns3.links import cables_between, switches_in
+from chakra_tools.et.astra.ns3.links import cables_between
 from chakra_tools.et.astra.ns3.messages import NcclTraffic, Ns3Message, barrier_among, signal_to
 from chakra_tools.et.astra.simulator import LoggedNode
 from chakra_tools.et.astra.slots import AstraTrial
@@ -26,7 +26,7 @@ from chakra_tools.et.framing import messages
 from chakra_tools.et.job_files import graph_path
 from chakra_tools.et.schema import message
 from chakra_tools.files import PathLike
-from chakra_tools.hardware.collective_time import Network
+from chakra_tools.hardware.collective_time import Network, switches_in
 from chakra_tools.job.job import Graphs
 from chakra_tools.job.kinds import ALL_REDUCE, COLLECTIVE, COMPUTE, RECV, SEND, collective_name
 from chakra_tools.notes import Notes
@@ -220,7 +220,8 @@ def _algorithms(tagged: Tagged, ranks: Iterable[int], wait_us: int = 0) -> dict[
     ASTRA-sim aborts if a receive that ends at once was issued along with other nodes, or was the last. So a node of one
     nanosecond stands before each receive, and another ends the graph.
     """
-    wait, last = 2 * len(tagged), 2 * len(tagged) + 1
+    wait = 2 * len(tagged)
+    last = 2 * len(tagged) + 1
     nodes = {rank: [_node(wait, COMPUTE, [], duration_micros=wait_us)] for rank in ranks}
     ids = {rank: [wait] for rank in nodes}
     for index, (tag, one) in enumerate(tagged):
