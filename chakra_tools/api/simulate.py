@@ -38,7 +38,13 @@ from chakra_tools.et.astra.simulator import (
     system_in,
     with_a_twin,
 )
-from chakra_tools.et.astra.starter_files import PROGRAM, add_starter_files, network_meant_by, system_settings
+from chakra_tools.et.astra.starter_files import (
+    PROGRAM,
+    add_starter_files,
+    network_meant_by,
+    require_like_nodes,
+    system_settings,
+)
 from chakra_tools.et.check_and_repair import check_with
 from chakra_tools.et.job_files import check_prefix, find_graphs, groups_file_of, groups_path, job_files
 from chakra_tools.et.loading import load_graphs, load_job
@@ -295,6 +301,7 @@ class _Ns3Files:
         ranks = len(job.ranks)
         network = network_meant_by(job.infos[0], subject.cluster)
         if config is None:
+            require_like_nodes(view_of(job))
             self._network = ns3_network(network, ranks)
         else:
             self._network = read_ns3_network(config)

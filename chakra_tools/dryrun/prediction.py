@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from chakra_tools.dryrun.launcher import Recording
+from chakra_tools.dryrun.messages import SHARED_HOST
 from chakra_tools.dryrun.programs import TimedRank, program_of, time_ranks
 from chakra_tools.dryrun.recorded import RecordedRank
 from chakra_tools.errors import ChakraError
@@ -144,7 +145,11 @@ class DryRunPrediction:
         programs = [recording.programs[rank] for rank in sorted(set(representatives))]
         timed_ranks = time_ranks(programs, timer, notes)
         rank_map = RankMap(representatives, [group for program in programs for group in program.groups])
-        self._prediction = JobPrediction([program_of(timed, timer) for timed in timed_ranks], rank_map, timer, notes)
+        shares_host = any(note.key == SHARED_HOST for note in notes)
+        timed_programs = [program_of(timed, timer) for timed in timed_ranks]
+        self._prediction = JobPrediction(
+            timed_programs, rank_map, timer, notes, ranks_per_process=world if shares_host else 1
+        )
         job = self._prediction.run.job
         require_all_work_in_steps(job)
         if world > 1 and not len(job.comm_ops):

@@ -153,6 +153,7 @@ def test_data_parallel_shares_the_batch_and_leaves_the_rest_to_the_first_gpu(run
     assert collective_bytes(tmp_path / "job") == moved
     assert result["memory_parts"]["optimizer_state"] == 2 * WEIGHT_BYTES
     assert keys(result) & {"data_parallel_host", "several_gpus"} == {"data_parallel_host"}
+    assert result["step_range_us"][1] > 3 * result["step_us"]  # the host bounds it, and four GPUs may take turns
 
     nodes = load(tmp_path / "job").nodes().query("not on_host and family == 'matmul'")
     assert nodes[nodes.step == nodes.step.max()].groupby("rank").size().tolist() == [5, 2, 2, 2]

@@ -338,3 +338,15 @@ def test_scaling_keeps_context_and_expert_groups_in_their_replica(tmp_path, mode
     load(tmp_path / "two").scale(4 * size).save(tmp_path / "four")
     ranks_by_kind = load(tmp_path / "four").collectives().groupby("kind").ranks.max()
     assert (ranks_by_kind["all_to_all"], ranks_by_kind["reduce_scatter"]) == (size, 4 * size)
+
+
+def test_merged_jobs_of_different_gpus_keep_their_own_links(tmp_path):
+    ranks = [[collective(1, GB, kind=ALL_REDUCE)]] * 2
+    untimed = load(foreign_job(tmp_path / "untimed", *ranks))
+    slow, fast = (untimed.timed(gpu, Cluster(gpus_per_node=2, gpus_per_leaf=2)) for gpu in ("l40s", "h100-sxm"))
+    files = []
+    for name, jobs in (("a", (slow, fast)), ("b", (fast, slow))):
+        notes = keys(merge(*jobs).save(tmp_path / name).notes)
+        assert "ns3_files" in notes and not (tmp_path / f"{name}.ns3").exists()
+        files.append(notes & {"slow_link_overfelt", "slow_link_unfelt"})
+    assert files[0] == files[1] != set()  # one network file cannot hold both, and that is said in either order

@@ -18,15 +18,15 @@ from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense
 from torch.autograd import Function
 from torch.nn.parallel import _functions
 
-from chakra_tools.dryrun.messages import Script
+from chakra_tools.dryrun.messages import SHARED_HOST, Script
 from chakra_tools.dryrun.worker.collectives import FakeCollectives
 from chakra_tools.errors import ChakraError
 from chakra_tools.records import WEIGHTS, Group
 
 _BUCKET_BYTES = 10 << 20  # the default of torch.nn.parallel.comm
-_SHARED_HOST = (
-    "each of DataParallel's GPUs is taken to have a host of its own; in a real run they share one Python process, "
-    "so a step of many short kernels is slower than predicted"
+_ON_SHARED_HOST = (
+    "DataParallel's GPUs share one Python process; the step time is that of a host for each, "
+    "and the range's high end is that of their taking turns"
 )
 
 
@@ -78,7 +78,7 @@ class Replica:
         if self._has_begun:
             return
         self._has_begun = True
-        self._log.notes.say("warning", "data_parallel_host", _SHARED_HOST)
+        self._log.notes.say("warning", SHARED_HOST, _ON_SHARED_HOST)
         if self._rank:
             self._log.storages.forget_all()
         self.leave()

@@ -8,7 +8,7 @@ ranks gets a dimension of its own, whose bandwidth and latency are fitted to the
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
@@ -121,6 +121,7 @@ class _Route(NamedTuple):
     distances: tuple[tuple[int, int], ...]  # between neighbours on its ring, each with how many hops have it
     is_world: bool
     placement: Placement
+    network: Network
 
 
 class _Calls(NamedTuple):
@@ -142,11 +143,19 @@ class _Load(NamedTuple):
 
 
 class NetworkFit:
-    def __init__(self, ranks: int, network: Network, traffic: list[Traffic], memory_bandwidth: float) -> None:
+    def __init__(
+        self,
+        ranks: int,
+        network: Network,
+        traffic: list[Traffic],
+        memory_bandwidth: float,
+        own_networks: Mapping[int, Network] = {},
+    ) -> None:
+        """`own_networks` has, by rank, the network of a merged job, whose GPU may have other links."""
         self._ranks = ranks
         self._network = network
         self._us_per_reduced_byte = _ACCESSES_TO_REDUCE / (memory_bandwidth * 1e3)
-        self._calls = _calls_of(traffic, network, ranks)
+        self._calls = _calls_of(traffic, network, ranks, own_networks)
 
     def is_close(self, dimensions: list[Dimension], window_us: float) -> bool:
         return self._error_us(dimensions, USUAL_CHUNKS) <= _CLOSE_ENOUGH * window_us * self._ranks
@@ -159,17 +168,18 @@ class NetworkFit:
         return min(candidates, key=lambda fitted: self._error_us(fitted, 1) + 0.005 * total_us * len(fitted))
 
     def note_errors(self, dimensions: list[Dimension], window_us: float, notes: Notes) -> None:
-        ours: dict[tuple[str, int], float] = defaultdict(float)
-        theirs: dict[tuple[str, int], float] = defaultdict(float)
-        counts: Counter[tuple[str, int]] = Counter()
+        ours: dict[tuple[str, int, Network], float] = defaultdict(float)
+        theirs: dict[tuple[str, int, Network], float] = defaultdict(float)
+        counts: Counter[tuple[str, int, Network]] = Counter()
         for calls in self._calls:
-            key = calls.kind, calls.route.placement.ranks
+            key = calls.kind, calls.route.placement.ranks, calls.route.network
             ours[key] += calls.modelled_us
             theirs[key] += self._astra_us(calls, dimensions, 1)
             counts[key] += calls.number
-        for (kind, members), count in counts.items():
-            our_us = ours[kind, members]
-            their_us = theirs[kind, members]
+        for key, count in counts.items():
+            kind, members, _ = key
+            our_us = ours[key]
+            their_us = theirs[key]
             factor = their_us / our_us
             matters = abs(their_us - our_us) > _LEAST_SHARE_WARNED_OF * window_us * self._ranks
             if matters and max(factor, 1 / factor) > _WORTH_A_WARNING:
@@ -258,19 +268,23 @@ def _placements(traffic: list[Traffic], network: Network, world: int) -> list[Pl
     return [placements[key] for key in keys]
 
 
-def _calls_of(traffic: list[Traffic], network: Network, world: int) -> list[_Calls]:
+def _calls_of(
+    traffic: list[Traffic], network: Network, world: int, own_networks: Mapping[int, Network]
+) -> list[_Calls]:
     traffic = [used for used in traffic if len(set(used.members)) > 1 and max(used.members) < world]
     by_route: dict[_Route, Counter[tuple[str, int]]] = defaultdict(Counter)
     for used, placement in zip(traffic, _placements(traffic, network, world), strict=True):
         members = used.members
         distances = Counter(abs(rank - before) for before, rank in pairwise((members[-1], *members)))
-        by_route[_Route(tuple(sorted(distances.items())), used.is_world, placement)].update(used.calls)
+        by_route[
+            _Route(tuple(sorted(distances.items())), used.is_world, placement, own_networks.get(members[0], network))
+        ].update(used.calls)
 
     sums: dict[tuple[_Route, str, int], tuple[int, int, float]] = defaultdict(lambda: (0, 0, 0.0))
     for route, calls in by_route.items():
         for (kind, size), count in calls.items():
             key = route, kind, size.bit_length() // 4
-            time_us = collective_time(network, kind, size, route.placement).total()
+            time_us = collective_time(route.network, kind, size, route.placement).total()
             so_far = sums[key]
             sums[key] = so_far[0] + count, so_far[1] + count * size, so_far[2] + count * time_us
     return [_Calls(route, kind, *figures) for (route, kind, _), figures in sums.items()]

@@ -18,7 +18,7 @@ from chakra_tools.hardware.cluster import UNSPECIFIED, Cluster, gpu_in, network_
 from chakra_tools.hardware.collective_time import Network
 from chakra_tools.job.comm import Groups
 from chakra_tools.job.info import Info
-from chakra_tools.job.ranks.view import JobView, world_size
+from chakra_tools.job.ranks.view import JobView, by_job, world_size
 from chakra_tools.notes import Notes
 
 PROGRAM = "AstraSim_Analytical_Congestion_Unaware"
@@ -72,6 +72,23 @@ def _memory_bandwidth(info: Info) -> int:
     return round(gpu.memory_bandwidth) if gpu else _USUAL_MEMORY_BANDWIDTH
 
 
+def _own_networks(view: JobView) -> dict[int, Network]:
+    """Return the network of each rank of merged jobs. Their GPUs, and so their nodes' links, may differ."""
+    networks = {}
+    for job in by_job(view):
+        info = next(iter(job.values())).info
+        if info.account.merged:
+            networks.update(dict.fromkeys(job, network_meant_by(info)))
+    return networks
+
+
+def require_like_nodes(view: JobView) -> None:
+    """Refuse merged jobs whose nodes have different links, since ns-3's files have one speed for them."""
+    if len({network.intra for network in _own_networks(view).values()}) > 1:
+        cause = "The merged jobs' GPUs have different links within a node, and ns-3's files have one speed for those."
+        raise ChakraError(cause, "Give --intra-node-bandwidth, or move the jobs to one GPU before merging them.")
+
+
 def _dimensions(
     view: JobView, groups: Groups, network: Network, memory_bandwidth: float, notes: Notes
 ) -> tuple[list[Dimension], bool]:
@@ -86,14 +103,11 @@ def _dimensions(
     infos = [rank_view.info for rank_view in view.values()]
     longest_or_shortest = min if infos[0].account.merged else max  # the shortest of merged jobs feels an error most
     window_us = longest_or_shortest(info.profiled or 0 for info in infos) / 1000
-    if infos[0].account.merged and len({repr(gpu_in(info.machine, info.devices)[0]) for info in infos}) > 1:
-        text = "the jobs' GPUs differ, and ASTRA-sim's files give all of them the first job's links within a node"
-        notes.say("warning", "gpus_differ", text)
     # A size that our model estimated gives the measured time only in a network that agrees with that model.
     has_estimates = any(comm.simulated.stand_in == ESTIMATED for rank in view.values() for comm in rank.comm_ops)
     may_differ = bool(groups or ranks > network.gpus_per_node or has_estimates or network.topology)
     can_fit = len(view) == ranks and window_us > 0 and may_differ
-    fit = NetworkFit(ranks, network, traffic, memory_bandwidth) if can_fit else None
+    fit = NetworkFit(ranks, network, traffic, memory_bandwidth, _own_networks(view)) if can_fit else None
     if fit is None or fit.is_close(dimensions, window_us):
         notes.add(on_real_links)
         return dimensions, False
@@ -151,16 +165,18 @@ def add_starter_files(batch: Batch, prefix: PathLike, view: JobView, groups: Gro
             "warning", "open_files", f"ASTRA-sim opens every rank's file at once: run `ulimit -n {2 * ranks}` first"
         )
     if len(view) == ranks > 1 and (network_meant.topology or ns3_folder(prefix).is_dir()):
-        _add_ns3_folder(batch, prefix, info, groups, network_meant, ranks, notes)
+        _add_ns3_folder(batch, prefix, view, groups, network_meant, ranks, notes)
     return shlex.join(words)
 
 
 def _add_ns3_folder(
-    batch: Batch, prefix: PathLike, info: Info, groups: Groups, network: Network, ranks: int, notes: Notes
+    batch: Batch, prefix: PathLike, view: JobView, groups: Groups, network: Network, ranks: int, notes: Notes
 ) -> None:
     """Add the files with which ns-3 runs the graphs as they are, by ASTRA-sim's own algorithms."""
     folder = ns3_folder(prefix)
+    info = next(iter(view.values())).info
     try:
+        require_like_nodes(view)
         files = ns3_network(network, ranks)
     except ChakraError as error:
         earlier = f" Those in {folder} are of an earlier job." if folder.is_dir() else ""

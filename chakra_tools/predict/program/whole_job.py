@@ -124,9 +124,20 @@ class JobPrediction:
     """Only the representative ranks have graphs until `graphs` is called."""
 
     def __init__(
-        self, programs: list[Program], rank_map: RankMap, timer: Timer, notes: Notes, in_step: Collection[str] = ()
+        self,
+        programs: list[Program],
+        rank_map: RankMap,
+        timer: Timer,
+        notes: Notes,
+        in_step: Collection[str] = (),
+        ranks_per_process: int = 1,
     ) -> None:
-        """`in_step` has the descriptions of groups that are taken to load the switches on all stages at once."""
+        """Time the programs together.
+
+        `in_step` has the descriptions of groups that are taken to load the switches on all stages at once. Ranks that
+        share a process may have to take turns on its host, which the range allows for.
+        """
+        self._ranks_per_process = ranks_per_process
         self._representatives = rank_map.representatives
         self._rank_map = rank_map
         self._timer = timer
@@ -218,6 +229,10 @@ class JobPrediction:
                 "hashing",
                 replace(run, timing=replace(timing, transfer=rounded_ns(timing.transfer * other_ns / likely_ns))),
             )
+
+        if self._ranks_per_process > 1:
+            in_turns = np.where(on_host, host_factor * self._ranks_per_process, 1)
+            yield "host_model", replace(run, timing=replace(timing, work=rounded_ns(timing.work * in_turns)))
 
         host_shifts = np.where(on_host, [-self._built.may_shrink, self._built.may_grow], 0)
         ends = zip((-1, 1), reversed(GUESSED_BANDWIDTH_FACTORS), host_shifts, strict=True)
