@@ -196,7 +196,7 @@ def test_changes_are_described_in_the_order_in_which_they_are_made(parts):
 @pytest.mark.parametrize(
     ("changes", "kinds", "host_speeds"),
     [
-        ({"host_speed": 2}, (), ((None, 2),)),
+        ({"host_speed": 2}, ("host_speed",), ((None, 2),)),
         ({"gpu_speed": 2, "op_speeds": {"mm": 3}}, ("op_speed", "gpu_speed"), (("mm", 3),)),
         ({"graph_launch": "part"}, ("graph_launch",), ()),
         ({"graph_launch": "part", "graph_mode": "lazy"}, ("graph_launch", "lazy_launch"), ()),
