@@ -94,6 +94,7 @@ bench-networks: $(VENV)/.pandas
 
 bench-dry-run: torch $(VENV)/.pandas
 	$(BIN)/python -m pip install -q psutil
+	$(BIN)/python -m benchmarks.fit_host
 	$(BIN)/python -m benchmarks.dry_runs
 
 bench-plan: torch $(VENV)/.pandas test-frameworks

@@ -1,11 +1,14 @@
-"""Fit the two constants that come from whole steps, and judge them by leaving out each source in turn.
+"""Fit the constants that come from whole steps, and judge them by leaving out each source in turn.
 
-They are the `speed_spread` of Hopper and Blackwell, and the share of that lag which a job may be spared. Each step is
-planned with two spreads, and is taken to be linear in between.
+Three of them move the step. Each step is planned with the values in use, and once more with each of the three at
+another value, and is taken to be linear in them. The fourth is the share of the slowest GPU's lag that a job may be
+spared, which moves only the range.
 """
 
 import contextlib
 import io
+from itertools import product
+from unittest.mock import patch
 
 import msgspec
 import numpy as np
@@ -14,45 +17,71 @@ import pandas as pd
 from benchmarks import plans
 from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.hardware.uncertainty import LAG_SPARED
+from chakra_tools.planning.frameworks.megatron import Megatron
 from chakra_tools.predict.modelled_collectives import slowest_gpu_factor
 
-SPREADS = np.arange(0, 0.1, 0.005)
+IN_USE = {
+    "speed_spread": gpu_named("h100-sxm").speed_spread,
+    "call_ns": Megatron.call_ns,
+    "expert_overhead_ns": Megatron.expert_overhead_ns,
+}
+# Each begins with the value that we would take without these steps.
+TRIED = {
+    "speed_spread": np.arange(0, 0.1, 0.005).round(3).tolist(),
+    "call_ns": range(90_000, 130_001, 10_000),
+    "expert_overhead_ns": range(0, 1_500_001, 100_000),
+}
 SHARES = np.arange(0, 1.01, 0.1)
 COVERAGE = 0.9
-IN_USE = gpu_named("h100-sxm").speed_spread
+COLUMNS = ["error", "low", "high", "lag"]
 
 
-def steps_with(spread: float) -> pd.DataFrame:
+def steps_with(speed_spread: float, **of_megatron: int) -> pd.DataFrame:
     """Plan all measured steps. A100s keep the spread that was measured on them."""
     planned = plans.planned
 
     def with_spread(model, real_ms, gpu, **settings):
         gpu = gpu_named(gpu)
-        if gpu.speed_spread == IN_USE:
-            gpu = msgspec.structs.replace(gpu, speed_spread=spread)
+        if gpu.speed_spread == IN_USE["speed_spread"]:
+            gpu = msgspec.structs.replace(gpu, speed_spread=speed_spread)
         figures = planned(model, real_ms, gpu=plans.as_file(msgspec.to_builtins(gpu)), **settings)
         return figures | {"lag": slowest_gpu_factor(gpu, settings["ranks"])}
 
-    plans.planned = with_spread
-    with contextlib.redirect_stdout(io.StringIO()):
+    silence = contextlib.redirect_stdout(io.StringIO())
+    with patch.object(plans, "planned", with_spread), patch.multiple(Megatron, **of_megatron), silence:
         tables = [part().assign(source=name) for name, part in plans.SOURCES.items()]
-    plans.planned = planned
     return pd.concat(tables, ignore_index=True)
 
 
-def judged(none: pd.DataFrame, in_use: pd.DataFrame, spread: float, share: float) -> pd.DataFrame:
-    columns = ["error", "low", "high", "lag"]
-    steps = none[columns] + (in_use[columns] - none[columns]) * spread / IN_USE
-    real = 1 / (1 + steps.error)
-    low = steps.low * steps.lag ** (LAG_SPARED - share)
-    return steps.assign(source=none.source, holds=(low <= real) & (real <= steps.high), width=steps.high - low)
+class Steps:
+    """All measured steps, as functions of the constants."""
 
+    def __init__(self) -> None:
+        in_use = steps_with(**IN_USE)
+        self.sources = in_use.source.to_numpy()
+        self._in_use = in_use[COLUMNS].to_numpy()
+        self._slopes = {
+            name: (self._in_use - steps_with(**IN_USE | {name: tried[0]})[COLUMNS].to_numpy())
+            / (IN_USE[name] - tried[0])
+            for name, tried in TRIED.items()
+        }
 
-def fit(none: pd.DataFrame, in_use: pd.DataFrame) -> tuple[float, float]:
-    """Return the spread with the least error, each source counting alike, and the least share that covers enough."""
-    spread = min(SPREADS, key=lambda x: judged(none, in_use, x, 0).error.abs().groupby(none.source).mean().mean())
-    enough = (share for share in SHARES if judged(none, in_use, spread, share).holds.mean() >= COVERAGE)
-    return spread, next(enough, SHARES[-1])
+    def _with(self, constants: dict[str, float]) -> np.ndarray:
+        return self._in_use + sum(self._slopes[name] * (value - IN_USE[name]) for name, value in constants.items())
+
+    def judged(self, constants: dict[str, float], share: float) -> pd.DataFrame:
+        error, low, high, lag = self._with(constants).T
+        real = 1 / (1 + error)
+        low = low * lag ** (LAG_SPARED - share)
+        return pd.DataFrame({"error": error, "holds": (low <= real) & (real <= high), "width": high - low})
+
+    def fit(self, sources: list[str]) -> tuple[dict[str, float], float]:
+        """Return the constants with the least error, and the least share that covers enough. Sources count alike."""
+        weights = sum((self.sources == source) / np.sum(self.sources == source) for source in sources)
+        candidates = [dict(zip(TRIED, values, strict=True)) for values in product(*TRIED.values())]
+        best = min(candidates, key=lambda constants: weights @ np.abs(self._with(constants)[:, 0]))
+        enough = (share for share in SHARES if np.average(self.judged(best, share).holds, weights=weights) >= COVERAGE)
+        return best, next(enough, SHARES[-1])
 
 
 def describe(name: str, steps: pd.DataFrame) -> None:
@@ -61,16 +90,16 @@ def describe(name: str, steps: pd.DataFrame) -> None:
 
 
 def main() -> None:
-    none, in_use = steps_with(0), steps_with(IN_USE)
+    steps = Steps()
     held_out = []
     for source in plans.SOURCES:
-        is_out = none.source == source
-        spread, share = fit(none[~is_out], in_use[~is_out])
-        held_out.append(judged(none[is_out], in_use[is_out], spread, share))
-        describe(f"{source}, with the others' spread of {spread:.3f} and share of {share:.1f}", held_out[-1])
+        constants, share = steps.fit([other for other in plans.SOURCES if other != source])
+        held_out.append(steps.judged(constants, share)[steps.sources == source])
+        describe(source, held_out[-1])
+        print(f"  The others gave {constants} and a share of {share:.1f}")
     describe("All, each left out", pd.concat(held_out))
-    print("Fitted to all: a spread of {:.3f} and a share of {:.1f}".format(*fit(none, in_use)), end="; ")
-    print(f"in use are {IN_USE} and {LAG_SPARED}")
+    print("Fitted to all: {} and a share of {:.1f}".format(*steps.fit(list(plans.SOURCES))))
+    print(f"In use: {IN_USE} and a share of {LAG_SPARED}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import tempfile
 import time
 from contextlib import suppress
 from functools import cache
+from itertools import permutations
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +17,10 @@ import pandas as pd
 import psutil
 
 from benchmarks.hardware_tables import measured
-from chakra_tools import ChakraError, WhatIf, convert_job, dry_run
+from chakra_tools import ChakraError, WhatIf, convert_job, dry_run, load
 from chakra_tools.dryrun.launcher import Recording, record
 from chakra_tools.dryrun.messages import Script
 from chakra_tools.dryrun.prediction import DryRunFigures, DryRunPrediction, timer_for
-from chakra_tools.dryrun.programs import host_ns
 from chakra_tools.hardware.gpu import gpu_named
 from chakra_tools.notes import Notes
 from sample_traces.torchrun import train
@@ -67,15 +68,31 @@ def is_listed(gpu: str) -> bool:
         return False
 
 
+def moved(before: dict, after: dict) -> dict:
+    """Return how `--gpu` does from one measured step to another. A dry run, at the measured speed, is the trace."""
+    job = load(before["job"])
+    result = job.replay(WhatIf(gpu=after["gpu"]))
+    doubt = next(doubt for doubt in result.doubts if doubt.cause == "gpu_model")
+    real_us = result.baseline_step_us * after["real_ms"] / before["real_ms"]
+    return {"error": result.step_us / real_us - 1, "in_range": doubt.low_us <= real_us <= doubt.high_us}
+
+
 def steps() -> None:
     rows = []
+    scratch = tempfile.TemporaryDirectory()
     for row in pd.read_csv(measured() / "tables" / "model-steps-fp32.csv").itertuples():
         if is_listed(row.gpu):
             args = row.model, row.mode, str(row.seq), str(row.batch)
-            result = dry_run(SCRIPTS / "hugging_face.py", args, gpu=row.gpu)
-            rows.append({"gpu": result.gpu, "model": row.model, "mode": row.mode, "batch": row.batch})
+            job = Path(scratch.name, str(row.Index))
+            result = dry_run(SCRIPTS / "hugging_face.py", args, gpu=row.gpu, output=job)
+            rows.append({"gpu": result.gpu, "model": row.model, "mode": row.mode, "batch": row.batch, "job": job})
             rows[-1] |= scored(result, row.step_ms)
-    show(rows)
+    show([{key: value for key, value in row.items() if key != "job"} for row in rows])
+
+    same_job = itemgetter("model", "mode", "batch")
+    moves = pd.DataFrame([moved(a, b) for a, b in permutations(rows, 2) if same_job(a) == same_job(b)])
+    summary("From one of these GPUs to another", moves.error)
+    print(f"The range holds {moves.in_range.sum()} of them")
 
 
 def four_gpus() -> None:
@@ -116,14 +133,6 @@ def layouts() -> None:
     failed = table[table.status == "OOM"].sample(OUT_OF_MEMORY, random_state=SEED)
     results = show([layout_row(row) for row in pd.concat([ran, failed]).itertuples()])
     print(f"Whether it fits, by whether it ran:\n{results.groupby('ran').fits.value_counts(dropna=False)}")
-
-
-def host() -> None:
-    for model in ("llama", "gpt2", "bert"):
-        real_ms = float(subprocess.check_output([sys.executable, SCRIPTS / "tiny_on_cpu.py", model]))
-        program = recording_on_cpu("tiny_on_cpu.py", 1, model, "dry").programs[0]
-        stated = sum(host_ns(program, event) for event in program.events)
-        print(f"{model}: {real_ms:.1f} ms; the stated costs give {stated / 1e6 / real_ms - 1:+.0%}")
 
 
 def calibrated() -> None:
@@ -176,7 +185,6 @@ if __name__ == "__main__":
     parts = {
         "steps": steps,
         "four-gpus": four_gpus,
-        "host": host,
         "calibrated": calibrated,
         "speed": speed,
         "layouts": layouts,

@@ -1,4 +1,4 @@
-"""nanotron and Composer as the planner sees them, so that their measured steps can judge the planner.
+"""nanotron, Composer and an older torchtitan as the planner sees them, so that their measured steps can judge it.
 
 They follow the programs that ran, and have no fitted numbers.
 """
@@ -15,7 +15,30 @@ from chakra_tools.planning.frameworks.megatron import Megatron, MegatronFunction
 from chakra_tools.planning.frameworks.torchtitan import Torchtitan
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
+TRITON_TFLOPS = 184
 HIDDEN = {2048: 8192, 3072: 8192, 4096: 14_336, 8192: 28_672, 16_384: 53_248}  # by width
+
+
+class _OlderTorchtitanFunctions(Torchtitan.functions):
+    def norm(self, x):
+        """When eager, RMSNorm is written out in float32."""
+        if not self.is_eager:
+            return super().norm(x)
+        wide = x.to("float32")
+        widen, narrow = op_spec("aten::_to_copy", [x], [wide]), op_spec("aten::_to_copy", [wide], [x])
+        scale, product = op_spec("aten::mul", [wide], [wide]), op_spec("aten::mul", [wide, wide], [wide])
+        total, weigh = op_spec("aten::sum", [wide], []), op_spec("aten::mul", [x], [x])
+        of_weight = [op_spec("aten::mul", [x, x], [x]), op_spec("aten::sum", [x], [])]
+        backward = [*of_weight, weigh, widen, scale, product, total, scale, product, product, narrow]
+        self.parameters += x.shape[-1]
+        self.add([widen, scale, total, scale, narrow, weigh], backward, wide.bytes + x.bytes, scratch=3 * wide.bytes)
+
+
+class OlderTorchtitan(Torchtitan):
+    functions = _OlderTorchtitanFunctions
+
+
+FRAMEWORKS["older-torchtitan"] = OlderTorchtitan()
 
 
 class _ComposerFunctions(Torchtitan.functions):
@@ -31,6 +54,15 @@ class Composer(Torchtitan):
     """FSDP1 around eager layers."""
 
     functions = _ComposerFunctions
+    compiles = False
+    masks_documents = False
+
+    def as_it_runs(self, kernel, training, timer):
+        """On an H100, the memory-efficient attention stands for the old Triton kernel, whose rate the table states."""
+        attention = kernel.workload.attention
+        if attention and attention.backend == "efficient" and timer.gpu.name == "h100-sxm":
+            return kernel._replace(ns=round(kernel.workload.flops / TRITON_TFLOPS / 1000))
+        return kernel
 
 
 FRAMEWORKS["composer"] = Composer()
@@ -45,6 +77,18 @@ class _NanotronFunctions(MegatronFunctions):
         super().activation(hidden)
         self.is_eager = False
 
+    def loss(self, logits, weight, across_vocabulary):
+        """The cross-entropy is written out in float32, with a kernel for each step."""
+        wide = logits.to("float32")
+        maximum, total = (op_spec(name, [wide], []) for name in ("aten::max", "aten::sum"))
+        shift, exp, divide, scale = (
+            op_spec(f"aten::{name}", [wide], [wide]) for name in ("sub", "exp", "div_", "mul_")
+        )
+        forward = [op_spec("aten::_to_copy", [logits], [wide]), maximum, shift, exp, total, *across_vocabulary, divide]
+        self.add(
+            forward, [scale, op_spec("aten::_to_copy", [wide], [logits])], wide.bytes, scratch=logits.bytes + wide.bytes
+        )
+
 
 class Nanotron(Megatron):
     """It casts each microbatch's bfloat16 gradients, and adds them to float32 ones."""
@@ -55,8 +99,9 @@ class Nanotron(Megatron):
         self.head_in_layers = head_in_layers
         self.shards_optimizer = shards_optimizer
 
-    def layers_of_chunks(self, layers, chunks):
+    def layers_of_chunks(self, model, chunks):
         """A stage takes layers until the weights so far, the head's counted last, exceed its share."""
+        layers = model.layers
         counts = [0] * chunks
         stage = 0
         for layer in range(1, layers + 1):

@@ -122,7 +122,8 @@ def torchtitan() -> pd.DataFrame:
         layout = {"tp": row.tp, "cp": row.cp, "microbatch": row.local_batch, "overlap_tp": row.async_tp}
         layout["recompute"] = "selective" if row.recompute == "op" else row.recompute
         job = {"ranks": row.gpus, "batch": row.fsdp * row.local_batch, "sequence": row.sequence}
-        job |= {"framework": "torchtitan", "compile": row.compile, "dtype": TORCHTITAN_DTYPES[row.float8]}
+        job |= {"framework": "older-torchtitan", "compile": row.compile, "dtype": TORCHTITAN_DTYPES[row.float8]}
+        job |= {"whole_logits": True, "document_length": row.sequence}  # as the measured releases had it
         machine = {"gpu": torchtitan_gpu(), "inter_node_bandwidth": 50}
         figures = planned(f"llama3-{row.model}", row.step_s * 1000, **layout, **job, **machine)
         figures["reserved_error"] = figures["reserved_gib"] / row.reserved_gib - 1
@@ -138,7 +139,7 @@ def gpt(width: int, heads: int, layers: int, vocabulary: int, dropout: float) ->
 
 
 def mpt_fsdp() -> pd.DataFrame:
-    """Its old Triton attention is timed as the memory-efficient one. The A100s ran before FlashAttention-2 existed."""
+    """The A100s ran before FlashAttention-2 existed, so they get the memory-efficient attention."""
     rows = []
     table = steps_of("mpt-fsdp").query("batch_adds_up")
     for row in table.itertuples():

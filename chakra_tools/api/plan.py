@@ -62,6 +62,7 @@ def plan(model: PathLike, **settings: Any) -> pd.DataFrame:
         gpu: A GPU's name or file, or a list of them to compare.
         batch: The sequences in a step, on all ranks together.
         sequence: The tokens in a sequence.
+        document_length: The tokens in a document, if attention stays within each document of a sequence.
         tokens: The tokens to train on, such as "1T". They give the days and the cost.
         price: The price of a GPU-hour, or a list with one for each GPU.
         layers: The number of layers, in place of the model's own.
@@ -70,6 +71,7 @@ def plan(model: PathLike, **settings: Any) -> pd.DataFrame:
         dtype: "bfloat16", the default, "float8", "float8-rowwise", "float8-blockwise", "mxfp8" or "nvfp4".
         attention: "cudnn", "flash", "efficient" or "math", in place of the framework's choice.
         compile: Whether torchtitan compiles the model. By default it does.
+        whole_logits: Have torchtitan take its loss on all logits at once, uncompiled, as its older releases do.
         overlap_dp: Let Megatron overlap data parallelism's collectives with computing.
         overlap_tp: Overlap tensor parallelism's collectives with their matmuls.
         tp, pp, virtual_stages, cp, ep, microbatch, recompute: A value or a list of values for that axis. An axis that
@@ -102,6 +104,7 @@ def plan_figures(
     gpu: PathLike | Sequence[PathLike],
     batch: int,
     sequence: int,
+    document_length: int | None = None,
     tokens: float | str | None = None,
     price: float | Sequence[float] | None = None,
     layers: int | None = None,
@@ -110,6 +113,7 @@ def plan_figures(
     dtype: str = "bfloat16",
     attention: str | None = None,
     compile: bool | None = None,
+    whole_logits: bool = False,
     overlap_dp: bool = False,
     overlap_tp: bool = False,
     tp: Values = None,
@@ -134,12 +138,20 @@ def plan_figures(
         _require_count("ranks", count, MOST_RANKS)
     _require_count("batch", batch, _MOST_SEQUENCES)
     _require_count("sequence", sequence, _LONGEST_SEQUENCE)
+    if document_length is not None:
+        _require_count("document_length", document_length, sequence)
     require(isinstance(framework, str) and framework in FRAMEWORKS, "framework", framework, " or ".join(FRAMEWORKS))
     runner = FRAMEWORKS[framework]
     dtypes = "bfloat16", *runner.functions.recipes
     require(dtype in dtypes, "dtype", dtype, f"one of {', '.join(dtypes)} in {framework}")
     require(attention is None or attention in BACKENDS, "attention", attention, f"one of {', '.join(BACKENDS)}")
     is_compiled = _is_compiled(framework, compile, needs_it=dtype != "bfloat16" or overlap_tp)
+    require(
+        runner.compiles or not whole_logits,
+        "whole_logits",
+        whole_logits,
+        "left out for megatron, which has them anyway",
+    )
     given = _axes(tp=tp, pp=pp, virtual_stages=virtual_stages, cp=cp, ep=ep, microbatch=microbatch, recompute=recompute)
     gpus = _listed(gpu)
     networks = _networks(cluster, network)
@@ -175,6 +187,8 @@ def plan_figures(
         is_compiled=is_compiled,
         overlaps_dp=overlap_dp or runner.overlaps_dp,
         overlaps_tp=overlap_tp or (runner.overlaps_tp and dtype != "nvfp4"),  # which cannot yet
+        document_length=None if document_length is None else int(document_length),
+        has_whole_logits=bool(whole_logits),
     )
 
     inputs = [config_path(model) or model, *gpus, *(file for tried in networks.values() for file in tried.files)]
@@ -206,7 +220,7 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _is_compiled(framework: str, asked: bool | None, needs_it: bool) -> bool:
-    if framework != "torchtitan":
+    if not FRAMEWORKS[framework].compiles:
         require(not asked, "compile", asked, "left out for megatron, which runs Transformer Engine's fused kernels")
         return False
     if asked is not None and not asked and needs_it:

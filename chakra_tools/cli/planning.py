@@ -74,6 +74,7 @@ def _separated(text: str) -> list[float]:
 @click.option("--gpu", type=list_of(str), required=True, metavar="NAME|FILE,...", help="The GPUs to compare.")
 @click.option("--batch", type=POSITIVE, required=True, help="Sequences in a step, on all ranks together.")
 @click.option("--sequence", type=POSITIVE, required=True, help="Tokens in a sequence.")
+@click.option("--document-length", type=POSITIVE, metavar="N", help="Mask attention by documents of N tokens.")
 @click.option("--tokens", metavar="N", help="Tokens to train on, as in 1T; for days and cost.")
 @click.option("--price", type=_separated, metavar="X,...", help="Of a GPU-hour, for each GPU named.")
 @click.option("--layers", type=POSITIVE, metavar="N", help="Cut the model to N layers.")
@@ -94,6 +95,7 @@ def _separated(text: str) -> list[float]:
 )
 @attention_option
 @click.option("--compile/--no-compile", default=None, help="For torchtitan.  [default: compile]")
+@click.option("--whole-logits", is_flag=True, help="For a torchtitan that does not take its loss in chunks.")
 @click.option("--overlap-dp", is_flag=True, help="Let Megatron reduce and gather beside computing, as FSDP does.")
 @click.option("--overlap-tp", is_flag=True, help="Run tensor parallelism's collectives beside their matmuls.")
 @click.option("--tp", type=list_of(int), metavar="N,...", help="Tensor parallelism. An axis left out is searched.")

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from chakra_tools.dryrun.messages import DETERMINISTIC, MASK_UNKNOWN
 from chakra_tools.dryrun.recorded import NO_EVENT, CollectiveCall, OperatorInfo, RecordedEvent, RecordedRank
 from chakra_tools.hardware import host_costs
 from chakra_tools.hardware.kernel_time import host_copy_us
 from chakra_tools.hardware.operator_cost import may_hide_flops
 from chakra_tools.hardware.operator_time import Workload
 from chakra_tools.hardware.retiming import untraced_workload
+from chakra_tools.hardware.uncertainty import DETERMINISTIC_SLOWDOWNS
 from chakra_tools.job.comm import CommOp
 from chakra_tools.job.kinds import ANNOTATION, BACKWARD_PREFIX, OPERATOR
 from chakra_tools.notes import Notes
 from chakra_tools.predict.program.program import PLAIN, Link, Op, Program
 from chakra_tools.predict.program.timer import TimedKernel, Timer, timed_kernel
 from chakra_tools.predict.program.writer import ProgramWriter, kernel_name
+
+_FSDP = "FSDP::", "FullyShardedDataParallel."  # how the annotations of its two versions begin
 
 
 class TimedRank(NamedTuple):
@@ -31,10 +36,12 @@ class TimedRank(NamedTuple):
 
 def host_ns(recorded: RecordedRank, event: RecordedEvent) -> int:
     """Return the event's time, with that of the operators before it that launch nothing. Its launch is not included."""
-    before_ns = host_costs.VIEW_NS * event.free_operators + host_costs.SUBCLASS_NS * event.subclass_operators
+    before_ns = host_costs.OPERATOR_NS * event.free_operators + host_costs.SUBCLASS_NS * event.subclass_operators
     info = recorded.info_of(event)
     if info is None:
-        return before_ns + host_costs.ANNOTATION_NS
+        return before_ns + (host_costs.FSDP_HOOK_NS if event.name.startswith(_FSDP) else host_costs.ANNOTATION_NS)
+    if event.is_recomputed and event.launcher == "eager":
+        before_ns += host_costs.RECOMPUTED_NS
     return before_ns + host_costs.operator_ns(event.launcher, info.tensors, communicates=bool(event.collective))
 
 
@@ -72,11 +79,27 @@ def _kernels_of(recorded: RecordedRank, timer: Timer) -> dict[int, TimedKernel]:
             others[index] = workload
 
     kernels = off_the_gpu | traced
+    unknowns = {note.key for note in recorded.notes}
     for index, workload in others.items():
         kernels[index] = timer.modelled(workload, list(traced.values()))
         if may_hide_flops(workload.name, workload.flops):
             kernels[index] = timed_kernel(workload, kernels[index].ns, "unknown")
+        kernels[index] = _with_unknowns(kernels[index], recorded.operator_infos[index], unknowns, timer)
     return kernels
+
+
+def _with_unknowns(kernel: TimedKernel, info: OperatorInfo, unknowns: set[str], timer: Timer) -> TimedKernel:
+    """Widen a modelled kernel's range by what the script's notes, which have those keys, leave open."""
+    if kernel.method == "unknown" and info.most_flops and timer.gpu:
+        dtype = info.dtype if info.dtype in timer.gpu.tflops else "float32"
+        as_matmul = timer.modelled(Workload("matmul", dtype, info.most_flops, info.bytes), [])
+        return kernel._replace(may_grow=max(0, as_matmul.ns / kernel.ns - 1 - kernel.error))
+    if MASK_UNKNOWN in unknowns and "flex_attention" in info.name:
+        return kernel._replace(may_shrink=1 / (1 + kernel.error))
+    if DETERMINISTIC in unknowns:
+        slowdowns = (times for pattern, times in DETERMINISTIC_SLOWDOWNS.items() if re.search(pattern, info.name))
+        return kernel._replace(may_grow=next(slowdowns, 1) - 1)
+    return kernel
 
 
 def _off_the_gpu(workload: Workload, info: OperatorInfo, timer: Timer) -> TimedKernel:

@@ -30,6 +30,7 @@ class OperatorInfo(Struct):
     is_strided: bool  # it works element by element on tensors that are laid out differently
     place: Place = "gpu"
     settings: builtins.bytes = b""  # the scalars that its FLOPs may depend on
+    most_flops: int = 0  # if it multiplies its largest matrices, for all that we know
 
 
 class CollectiveCall(Struct):

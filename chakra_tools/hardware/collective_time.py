@@ -42,6 +42,9 @@ class _Protocol(NamedTuple):
 _LL = _Protocol(ring_hop=2.7, tree_hop=5.0, local_hop=0.6, payload=0.5, most_gb_per_s=20)
 _LL128 = _Protocol(ring_hop=4.0, tree_hop=8.5, local_hop=1.9, payload=0.92)
 _SIMPLE = _Protocol(ring_hop=14.0, tree_hop=14.0, local_hop=3.4, payload=1.0)
+_PAT_HOP_SPEEDUP = 3.5
+_PAT_PEER_US = 2.8
+_PAT_SHARE = 0.75  # of a ring's bandwidth
 
 
 class BetweenNodes(msgspec.Struct):
@@ -162,6 +165,8 @@ def _times_on_one_switch(network: Network, kind: str, size: float, placement: Pl
         for algorithm in algorithms
         for protocol in (_LL, _LL128, _SIMPLE)
     ]
+    if kind in ("all_gather", "reduce_scatter") and placement.ranks_per_node == 1:
+        candidates.append(_pat(network, total_bytes, placement))
     # None is quicker than the same collective within one of its nodes.
     return [candidate._replace(within=max(candidate.within, within_us)) for candidate in candidates]
 
@@ -202,7 +207,8 @@ def _ring(network: Network, kind: str, total_bytes: float, placement: Placement,
     passes = 2 if kind == "all_reduce" else 1
     bus_bytes = passes * total_bytes * (1 - 1 / ranks if kind in RING_KINDS else 1)
     local_hop_us = protocol.local_hop + (0 if protocol is _LL else between_nodes().ring_relay_us)
-    network_hop_us = protocol.ring_hop * network.latency / USUAL_LATENCY
+    hop_us = protocol.tree_hop if placement.ranks_per_node == 1 else protocol.ring_hop  # no local hop hides a part
+    network_hop_us = hop_us * network.latency / USUAL_LATENCY
     latency_us = passes * ((nodes - 1) * network_hop_us + (ranks - nodes) * local_hop_us)
     return _over_all_channels(network, bus_bytes, placement, protocol, latency_us)
 
@@ -219,6 +225,18 @@ def _tree(network: Network, kind: str, total_bytes: float, placement: Placement,
     time = _over_all_channels(network, bus_bytes, placement, protocol, latency_us)
     relay_us = 0 if protocol is _LL else 2 * (local_ranks - 1) * between_nodes().tree_relay_us
     return time._replace(within=time.within + relay_us, pattern=Pattern.TREE)
+
+
+def _pat(network: Network, total_bytes: float, placement: Placement) -> CollectiveTime:
+    """Return the time by parallel aggregated trees, which NCCL has since 2.23 for one rank on each node.
+
+    They move as many bytes as a ring, in fewer steps. Most go to near ranks, so they load the switches much as a ring.
+    """
+    ranks = placement.ranks
+    hop_us = _SIMPLE.tree_hop / _PAT_HOP_SPEEDUP * network.latency / USUAL_LATENCY
+    latency_us = math.log2(ranks) * hop_us + ranks * _PAT_PEER_US
+    time = _over_all_channels(network, total_bytes * (1 - 1 / ranks), placement, _SIMPLE, latency_us)
+    return time._replace(between=time.between / _PAT_SHARE)
 
 
 def _over_all_channels(

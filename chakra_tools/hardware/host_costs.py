@@ -1,7 +1,7 @@
 """What the host spends on operators that nobody measured, in nanoseconds.
 
-These are round figures for eager PyTorch on a server's CPU. benchmarks/dry_runs.py holds them against real steps,
-and --timings-from scales them to a user's own host.
+The first four are fitted to real steps on a server's CPU by benchmarks/fit_host.py, and the rest are estimates.
+--timings-from scales them all to a user's own host.
 """
 
 from __future__ import annotations
@@ -10,13 +10,15 @@ from typing import Literal
 
 Launcher = Literal["eager", "compiled", "graph"]
 
+OPERATOR_NS = 6_000  # with its share of Python and autograd; a view or an allocation too
+SUBCLASS_NS = 75_000  # more, through DTensor or its like
+RECOMPUTED_NS = 30_000  # more, for a checkpoint's hooks on what it saves
+FSDP_HOOK_NS = 115_000  # for each of FSDP's annotations, of which a layer has four for each of its collectives
+
 LAUNCH_NS = 4_000
 SYNC_NS = 10_000
-OPERATOR_NS = 6_000
 COLLECTIVE_NS = 30_000
 ANNOTATION_NS = 3_000
-VIEW_NS = 1_500  # or an allocation
-SUBCLASS_NS = 20_000  # the dispatch through DTensor or its like
 _COMPILED_OPERATOR_NS = 3_000
 _EXTRA_TENSOR_NS = 500  # for each tensor of an operator that takes lists of them
 _USUAL_TENSORS = 4

@@ -164,17 +164,27 @@ def _attention(functions: Functions, mixer: str) -> None:
         _latent_projections(functions, model.latent)
     else:
         _projections(functions)
-    window = model.window
-    whole_chunks, rest = divmod(training.sequence, window or 1)
-    scores = {
-        "sliding": window * (training.sequence - window / 2),
-        "chunked": (whole_chunks * window**2 + rest**2) / 2,
-    }
-    functions.attention(round(scores[mixer] / training.sequence) if mixer in scores else None)
+    functions.attention(_keys_per_query(training, mixer))
     functions.parameters += heads * model.has("sinks")
     if model.gates_attention:
         functions.gate(Tensor((functions.tokens, heads * model.value_size)))
     functions.linear(model.heads * model.value_size, model.width, "row", has_bias=model.has("output"))
+
+
+def _keys_per_query(training: Training, mixer: str) -> int | None:
+    """Return how many keys a query meets on average, or None if that is all before it in the sequence."""
+    tokens = min(training.document_length or training.sequence, training.sequence)
+    window = min(training.model.window, tokens)
+    if mixer == "sliding":
+        scores = window * (tokens - window / 2)
+    elif mixer == "chunked":
+        whole_chunks, rest = divmod(tokens, window)
+        scores = (whole_chunks * window**2 + rest**2) / 2
+    elif tokens < training.sequence:
+        scores = tokens**2 / 2
+    else:
+        return None
+    return max(1, round(scores / tokens))
 
 
 def _projections(functions: Functions) -> None:
@@ -243,7 +253,7 @@ def _mlp(functions: Functions, hidden: int) -> None:
     elif functions.fuses_gate:
         functions.linear(model.width, 2 * hidden, "column", has_bias=has_bias)
     else:
-        functions.linear(model.width, hidden, "column", has_bias=has_bias)
+        functions.linear(model.width, hidden, "column", has_bias=has_bias, lends_input=True)
         functions.linear(model.width, hidden, "column", shares_input=True, has_bias=has_bias)
     functions.activation(Tensor((functions.tokens, hidden // functions.layout.tp)))
     functions.end_recomputation()
@@ -261,10 +271,14 @@ def _mixture_of_experts(functions: Functions, x: Tensor, experts: Experts) -> No
     else:
         functions.grouped_linear(routed, experts.hidden, own_experts)
         functions.grouped_linear(routed, experts.hidden, own_experts, shares_input=True)
+    model = functions.training.model
+    if model.has("experts"):
+        functions.expert_bias(Tensor((routed.shape[0], 2 * experts.hidden)), is_fused=True)
     functions.activation(hidden)
     functions.grouped_linear(hidden, width, own_experts)
+    if model.has("experts"):
+        functions.expert_bias(routed, is_fused=functions.training.is_compiled)
     functions.combine(routed, x)
-    model = functions.training.model
     functions.parameters += experts.total * model.has("router") + width * model.has("shared_gate")
     functions.expert_parameters += own_experts * (2 * experts.hidden + width) * model.has("experts")
     if experts.shared_hidden:

@@ -9,7 +9,7 @@ from operator import add
 from typing import NamedTuple
 
 from chakra_tools.hardware.collective_time import Placement, collective_time
-from chakra_tools.hardware.host_costs import COLLECTIVE_NS, LAUNCH_NS, VIEW_NS, operator_ns
+from chakra_tools.hardware.host_costs import COLLECTIVE_NS, LAUNCH_NS, OPERATOR_NS, operator_ns
 from chakra_tools.hardware.op_spec import OpSpec
 from chakra_tools.hardware.operator_cost import operands_start
 from chakra_tools.hardware.retiming import untraced_workload
@@ -41,6 +41,7 @@ class Cost(NamedTuple):
     expert_parallel: float = 0
     host: float = 0
     error: float = 0  # by how much the stream's time may be off
+    masked: float = 0  # and by how much more it may be shorter, since the documents' lengths are unknown
     # For each of HOST_SCALES: how long after the host the stream would have to start, never to run dry.
     lags: tuple[float, ...] = (0, 0, 0)
 
@@ -84,9 +85,7 @@ class CostModel:
         self.timer = timer
         self.gpu = timer.gpu
         self.slowest_gpu = slowest_gpu_factor(timer.gpu, training.ranks)
-        self._python_ns = FRAMEWORKS[training.framework].call_ns
-        self._sustains_narrow_matmuls = FRAMEWORKS[training.framework].sustains_narrow_matmuls
-        self.collective_host_ns = self._python_ns + COLLECTIVE_NS
+        self._framework = FRAMEWORKS[training.framework]
         self._training = training
         self._kernels: dict[OpSpec, TimedOperator] = {}
         self._collectives: dict[tuple[str, int, Placement], float] = {}
@@ -103,12 +102,15 @@ class CostModel:
             if self._training.is_compiled:
                 host_ns = operator_ns("compiled", len(tensors))
             else:
-                host_ns = operator_ns("eager", len(tensors)) + _VIEWS_PER_OPERATOR * VIEW_NS
-            kernel = self.timer.modelled(workload, [])
-            if workload.flops and workload.dtype in ("float8", "float4") and self._sustains_narrow_matmuls:
-                kernel = kernel._replace(ns=round(kernel.ns * self.gpu.sustained))
-            self._kernels[spec] = TimedOperator(self._python_ns + host_ns, kernel)
+                host_ns = operator_ns("eager", len(tensors)) + _VIEWS_PER_OPERATOR * OPERATOR_NS
+            kernel = self._framework.as_it_runs(self.timer.modelled(workload, []), self._training, self.timer)
+            self._kernels[spec] = TimedOperator(self._framework.call_ns + host_ns, kernel)
         return self._kernels[spec]
+
+    def collective_host_ns(self, collective: Collective) -> int:
+        """Return the host's time for a collective, without its launch."""
+        is_sharding = collective.purpose in (groups.DATA, groups.EXPERT_DATA)
+        return self._framework.call_ns + COLLECTIVE_NS + is_sharding * self._framework.sharding_ns
 
     def transfer_ns(self, collective: Collective, layout: Layout, stage: int = 0) -> float:
         return self.collective_ns(collective.kind, collective.tensor.bytes, collective.purpose, layout, stage)
@@ -186,6 +188,7 @@ class CostModel:
                 totals["compute"] += time_ns
                 totals["host"] += host_ns + LAUNCH_NS
                 totals["error"] += time_ns * kernel.error
+                totals["masked"] += time_ns * kernel.may_shrink
             else:
                 time_ns = self.transfer_ns(operator, layout)
                 if operator.overlaps:
@@ -197,7 +200,7 @@ class CostModel:
                     hidden_ns += side_by_side_ns
                     time_ns += side_by_side_ns * (overlap_slowdown(self.gpu) - 2)
                 totals[operator.purpose] += time_ns
-                totals["host"] += self.collective_host_ns + LAUNCH_NS
+                totals["host"] += self.collective_host_ns(operator) + LAUNCH_NS
                 totals["error"] += time_ns * error_of_placement(self._placement(operator.purpose, layout))
                 totals["error"] += self._lost_to_hashing_ns(operator, layout)
             lags = [

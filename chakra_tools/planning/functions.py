@@ -31,6 +31,10 @@ class Function(NamedTuple):
     kept: int
 
 
+def _with_tokens(tensors: list[Tensor], tokens: int) -> list[Tensor]:
+    return [Tensor((*tensor.shape[:2], tokens, tensor.shape[3])) for tensor in tensors]
+
+
 class Functions(ABC):
     """Collects the functions of one block, for one microbatch on one rank."""
 
@@ -75,12 +79,18 @@ class Functions(ABC):
         """Append the loss. It follows the head, and needs those collectives if the vocabulary is split."""
 
     @abstractmethod
-    def _column_backward(self, x: Tensor, of_input: OpSpec, of_weight: OpSpec) -> tuple[list[Operation], int]:
-        """Return the backward of a linear map that gathered `x`, and over how many ranks the saved `x` is split."""
+    def _column_backward(
+        self, x: Tensor, of_input: OpSpec, of_weight: OpSpec, is_summed: bool
+    ) -> tuple[list[Operation], int]:
+        """Return the backward of a linear map that gathered `x`, and over how many ranks the saved `x` is split.
 
-    def exchanges_heads(self) -> bool:
-        """Tell whether context parallelism goes by all-to-all. Otherwise each rank gathers all keys and values."""
-        return False
+        The gradient of `x` is in bfloat16, whatever the type in which `x` was sent. It `is_summed` with another's
+        if the next linear map shares the input.
+        """
+
+    def context_exchange(self) -> str:
+        """Return how context parallelism moves its data, by Megatron's names: "a2a", "p2p" or "all_gather"."""
+        return "all_gather"
 
     def _reordered(self, whole: Tensor) -> list[Operation]:
         """Return what moves the tokens to or from the first dimension, which is the one that collectives cut."""
@@ -151,6 +161,7 @@ class Functions(ABC):
         shares_input: bool = False,
         dtype: str = "",
         has_bias: bool = False,
+        lends_input: bool = False,
     ) -> None:
         """Add a linear map. `split` is how tensor parallelism cuts the weight: by "column", by "row", or not at all."""
         tp = self.layout.tp
@@ -171,22 +182,26 @@ class Functions(ABC):
             bias = Tensor(y.shape[1:])
             self.parameters += bias.elements
             before_backward.append(op_spec("aten::sum", [y], [bias]))
+        is_narrow = dtype != "bfloat16"
+        sent = "float8" if is_narrow and self.recipe.gathers_narrow else "bfloat16"
 
         overlaps = self.training.overlaps_tp
         saved = 0 if shares_input else stored_bytes(x.to(dtype))
         scatter: list[Operation] = []
         if split == "column" and not shares_input:
-            forward = [*before, *self._gathered(x), product]
-            gradients, sharing_ranks = self._column_backward(x, input_gradient, weight_gradient)
+            forward = [*before, *self._gathered(x.to(sent)), product]
+            gradients, sharing_ranks = self._column_backward(x.to(sent), input_gradient, weight_gradient, lends_input)
             backward = [*before_backward, *gradients]
             saved //= sharing_ranks
         elif split == "row":
             scatter = self.collective("reduce_scatter", y, groups.TENSOR, overlaps)
             forward = [*before, *self._scattered(product, scatter, y)]
-            backward = [*before_backward, *self._gathered(y), input_gradient, weight_gradient]
+            backward = [*before_backward, *self._gathered(y.to(sent)), input_gradient, weight_gradient]
         else:
             forward = [*before, product]
             backward = [*before_backward, input_gradient, weight_gradient]
+        if is_narrow and self.recipe.rescales_gradients:
+            backward += [self.fused("rescale", [result], [result]) for result in (x, weight.to("bfloat16"))]
         if shares_input and self.is_eager:
             backward.append(op_spec("aten::add", [x, x], [x]))
         self.add(forward, backward, saved, scratch=2 * x.bytes + y.bytes)
@@ -200,10 +215,10 @@ class Functions(ABC):
     def _scattered(self, product: Operation, scatter: list[Operation], whole: Tensor) -> list[Operation]:
         """Return a product together with the reduce-scatter of its result.
 
-        An overlapped reduce-scatter sends each part of the product as soon as that is ready.
+        An overlapped reduce-scatter sends each part of the product as soon as that is ready, and sums them afterwards.
         """
-        if self.training.overlaps_tp:
-            return [*scatter, product]
+        if any(isinstance(each, Collective) and each.overlaps for each in scatter):
+            return [*scatter, product, self.fused("sum", [whole], [whole.shard(self.layout.tp)])]
         return [product, *self._reordered(whole), *scatter]
 
     def _to_float8(self, tensor: Tensor, dtype: str) -> list[Operation]:
@@ -286,7 +301,8 @@ class Functions(ABC):
         kv_heads = model.kv_heads // layout.tp
         queries = keys = sequence
         is_causal = True
-        by_all_to_all = self.exchanges_heads()
+        exchange = self.context_exchange() if layout.cp > 1 else ""
+        by_all_to_all = exchange == "a2a"
         if by_all_to_all:
             heads //= layout.cp
             kv_heads //= layout.cp
@@ -304,23 +320,46 @@ class Functions(ABC):
         if by_all_to_all:
             for tensor in (query, key, value):
                 self._swap_heads_and_tokens(tensor)
-        elif layout.cp > 1:
-            held = [Tensor((layout.microbatch, kv_heads, sequence, tensor.shape[-1])) for tensor in held]
-            for tensor in held:
+        elif exchange:
+            tokens = sequence if exchange == "all_gather" else queries
+            held = [Tensor((layout.microbatch, kv_heads, tokens, tensor.shape[-1])) for tensor in held]
+            for tensor in held if exchange == "all_gather" else ():
                 self._gather_tokens(tensor)
         saved = query.bytes + sum(tensor.bytes for tensor in held)
 
         if self.training.attention == "math":
             self._unfused_attention(query, key, value, saved)
+        elif exchange == "p2p":
+            self._ring_attention(query, held, keys_in_window or keys, saved)
         else:
             if keys_in_window:  # the kernel skips the rest, so it works as on so many keys with no mask
-                key, value = (Tensor((*tensor.shape[:2], keys_in_window, tensor.shape[3])) for tensor in (key, value))
+                key, value = _with_tokens([key, value], keys_in_window)
                 is_causal = False
             forward, backward = fused_attention(self.training.attention, query, key, value, is_causal)
             self.add([forward], [backward], saved, scratch=2 * saved)
         self._after_attention(output, saved)
         if by_all_to_all:
             self._swap_heads_and_tokens(output, saved=output.bytes)
+
+    def _ring_attention(self, query: Tensor, held: list[Tensor], keys_per_query: int, saved: int) -> None:
+        """Add attention in a step for each rank's keys and values, which go round a ring beside the step before.
+
+        Forward merges each step's output. Backward adds up the gradients, and sends those of the keys and values round
+        too. A whole round moves what an all-gather or a reduce-scatter does, and is timed as one.
+        """
+        ranks = self.layout.cp
+        key, value = _with_tokens(held, max(1, keys_per_query // ranks))
+        forward, backward = fused_attention(self.training.attention, query, key, value, is_causal=False)
+        output = forward.outputs[0]
+        own = Tensor((sum(tensor.elements for tensor in held),))
+        merge = self.fused("merge_outputs", [output, output], [output])
+        add_up = self.fused("add_gradients", [query, query, own, own], [query, own])
+        passing = Collective("all_gather", own, groups.CONTEXT, overlaps=True, span=2 * (ranks - 1))
+        returning = passing._replace(kind="reduce_scatter", tensor=Tensor((ranks * own.elements,)))
+        scratch = 2 * saved + 4 * own.bytes  # two buffers, each with a step's keys and values and their gradients
+        self.add(
+            [passing, *[forward, merge] * ranks], [passing, returning, *[backward, add_up] * ranks], saved, scratch
+        )
 
     def _swap_heads_and_tokens(self, tensor: Tensor, saved: int = 0) -> None:
         reorder = op_spec("aten::copy_", [tensor], [tensor])
@@ -394,6 +433,16 @@ class Functions(ABC):
         ]
         saved = 0 if shares_input else stored_bytes(x.to(dtype))
         self.add([*casts, grouped_matmul(x.to(dtype), weight, y)], backward, saved, scratch=x.bytes + y.bytes)
+
+    def expert_bias(self, y: Tensor, is_fused: bool) -> None:
+        """Add each expert's bias to its tokens. Unfused, it is weighted and added expert by expert, and then joined."""
+        reduce = op_spec("aten::sum", [y], [])
+        if is_fused:
+            self.add([], [reduce])
+            return
+        weigh, join = op_spec("aten::mul", [], [y]), op_spec("aten::cat", [y], [y])
+        product = op_spec("aten::mul", [y], [y], is_strided=True)
+        self.add([weigh, op_spec("aten::add", [y, y], [y]), join], [product, reduce, product, reduce, join])
 
     def combine(self, routed: Tensor, x: Tensor) -> None:
         """Bring the experts' results back, and add them up with their weights."""

@@ -37,6 +37,8 @@ class Training:
     overlaps_tp: bool
     gpus_per_node: _Positive = 8
     has_fast_host_link: bool = False  # such as Grace's, over which activations can go to the host and back unseen
+    document_length: _Positive | None = None  # tokens; attention then stays within each document of a sequence
+    has_whole_logits: bool = False  # torchtitan's loss is neither taken in chunks nor compiled
 
     @property
     def operand_dtype(self) -> str:

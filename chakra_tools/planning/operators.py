@@ -23,6 +23,9 @@ class Collective(NamedTuple):
 
 Operation = OpSpec | Collective
 
+# It stands for the router's many small kernels, and for the GPU's wait while the host reads each expert's tokens.
+EXPERT_OVERHEAD = op_spec("expert_overhead", [Tensor((1,))], [])
+
 
 def stored_bytes(tensor: Tensor) -> int:
     return tensor.elements // 2 if tensor.dtype == "float4" else tensor.bytes

@@ -113,7 +113,7 @@ class ShardedModel:
             early = 0
         parts[ACTIVATIONS] = max(early, late)
         peak = sum(parts.values())
-        return Memory("dry_run", peak, [(0, peak)], parts, reserved)
+        return Memory("dry_run", peak, [(0, peak)], parts, peak if self.framework.expands_segments else reserved)
 
     def _buffer_bytes(self, block: Block) -> int:
         return self.framework.buffer_bytes(self.layout, block.kind == HEAD) * (
@@ -133,7 +133,7 @@ _block = lru_cache(maxsize=8192)(build_block)
 @lru_cache(maxsize=256)
 def _split(training: Training, layout: Layout) -> _Split:
     """Give each chunk its layers. Chunk c lies on stage c % pp. The first has the embedding, and the last the head."""
-    counts = FRAMEWORKS[training.framework].layers_of_chunks(training.model.layers, layout.pp * layout.virtual_stages)
+    counts = FRAMEWORKS[training.framework].layers_of_chunks(training.model, layout.pp * layout.virtual_stages)
     modules = [
         [(f"layers.{layer}", kind_of_layer(training.model, layer)) for layer in layers]
         for layers in starmap(range, pairwise(accumulate(counts, initial=0)))

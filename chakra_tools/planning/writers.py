@@ -98,7 +98,7 @@ class OperatorWriter:
         group = self._own_groups[collective.purpose]
         local_peer = group.ranks.index(peer) if peer >= 0 else -1
         name = f"c10d::{collective.kind}"
-        self._call(name, self._costs.collective_host_ns, _named(name))
+        self._call(name, self._costs.collective_host_ns(collective), _named(name))
         record = CommOp(collective.kind, collective.tensor.bytes, group.name, peer=peer, local_peer=local_peer)
         return self._writer.comm_op(record, stream, after)
 
@@ -196,7 +196,9 @@ class MergingWriter(OperatorWriter):
         launched_ns = max(own_ns, round(cost.lags[0]))
         operator = self._call(_MERGED.name, launched_ns - LAUNCH_NS, None)
         time_ns = round(on_stream / self._costs.slowest_gpu)  # the replay applies that factor itself
-        self._compute(_MERGED.name, TimedKernel(_MERGED, time_ns, "modelled", cost.error / on_stream))
+        self._compute(
+            _MERGED.name, TimedKernel(_MERGED, time_ns, "modelled", cost.error / on_stream, cost.masked / on_stream)
+        )
 
         # With a quicker or a slower host that moment is another, so time moves between this operator and the next.
         _, quick, slow = HOST_SCALES

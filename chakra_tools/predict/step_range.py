@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chakra_tools.columns import Array
+from chakra_tools.hardware.uncertainty import HOST_PACE_ERROR
 from chakra_tools.job.job import Job
 from chakra_tools.job.kinds import JAX_WAIT, NO_ROW, TRANSFER_KINDS, EdgeKind, Role
 from chakra_tools.job.replay.periods import Periods
@@ -34,6 +35,7 @@ CAUSES = {
     "other_devices": "the host's waits for its other devices",
     "untraced_peers": "waiting for peers that were not traced",
     "profiler": "the estimate of the profiler's cost",
+    "host_pace": "the CPU's pace, which differs from run to run",
     "graphs": "what a graph really saves",
     "network": "latency, which grows with a group",
     "gpu_model": "the model of kernels on another GPU",
@@ -55,6 +57,7 @@ _MOST_IMBALANCE = 4  # a peer's time in some operators, over this rank's
 # The profiler's real cost, as multiples of our estimate. The upper end removes far less than three times as much,
 # since an event never becomes shorter than zero.
 _PROFILER_COST_SCALES = (0.75, 3.0)
+_PROFILER_COST_SCALES_ON_A_CPU = (0.75, 4.5)  # beyond 4, the operators' real work is taken to be slowed too
 
 
 # A step time with its range. Every command that prints a range gets it from `step_with_range`.
@@ -137,6 +140,7 @@ def alternatives_to(changed: Changed) -> Iterator[Alternative]:
     yield from _other_devices(changed)
     yield from _untraced_peers(changed)
     yield from _added_all_reduces(changed.run)
+    yield from _other_paces(changed)
 
     what_if = changed.what_if
     unprofiled = changed.unprofiled
@@ -163,13 +167,21 @@ def alternatives_to(changed: Changed) -> Iterator[Alternative]:
 def _other_profiler_removals(changed: Changed) -> Iterator[Run]:
     traced = changed.traced
     if changed.profiler_scale is not None:
-        for scale in _PROFILER_COST_SCALES:
+        for scale in _PROFILER_COST_SCALES_ON_A_CPU if traced.job.computes_on_host.all() else _PROFILER_COST_SCALES:
             yield scaled_removal(traced, changed.profiler_scale * scale)
     elif changed.what_if.removes_profiler and len(changed.descriptions) > 1:
         # The profiler's total cost is known, but not where it lay. It may have slowed all host work alike.
         speed = traced.periods().of_job / max(1.0, changed.unprofiled.periods().of_job)
         all_ranks = np.ones(len(traced.job.ranks), dtype=bool)
         yield replace(traced, timing=host_speed(traced.job, traced.timing, all_ranks, speed))
+
+
+def _other_paces(changed: Changed) -> Iterator[Alternative]:
+    """Yield the run with the CPUs that compute at their quickest and slowest, unless an earlier prediction has that."""
+    run = changed.run
+    if run.job.computes_on_host.any() and not changed.traced.job.changes:
+        for speed in (1 + HOST_PACE_ERROR, 1 / (1 + HOST_PACE_ERROR)):
+            yield "host_pace", replace(run, timing=host_speed(run.job, run.timing, run.job.computes_on_host, speed))
 
 
 def _matters(job: Job, times_ns: Array) -> bool:

@@ -152,7 +152,7 @@ def test_data_parallel_shares_the_batch_and_leaves_the_rest_to_the_first_gpu(run
     moved = {"broadcast": WEIGHT_BYTES, "reduce": WEIGHT_BYTES, "gather": part, "scatter": scattered}
     assert collective_bytes(tmp_path / "job") == moved
     assert result["memory_parts"]["optimizer_state"] == 2 * WEIGHT_BYTES
-    assert keys(result) & {"data_parallel_host", "several_gpus"} == {"data_parallel_host"}
+    assert "data_parallel_host" in keys(result)
     assert result["step_range_us"][1] > 3 * result["step_us"]  # the host bounds it, and four GPUs may take turns
 
     nodes = load(tmp_path / "job").nodes().query("not on_host and family == 'matmul'")
@@ -173,7 +173,7 @@ def test_data_parallel_needs_a_rank_and_work_for_each_gpu(run, wrapped, flags, t
     assert told in str(run(model, TRAIN, flags=flags, status=1))
 
 
-def test_a_model_that_is_spread_over_gpus_by_hand_gets_a_warning(run):
+def test_a_model_that_is_spread_over_gpus_by_hand_is_refused(run):
     model = f"""
         class Spread(nn.Sequential):
             def forward(self, x):
@@ -182,7 +182,21 @@ def test_a_model_that_is_spread_over_gpus_by_hand_gets_a_warning(run):
         rows, device = 8, "cuda:0"
         model = Spread(*(nn.Linear({WIDTH}, {WIDTH}, device=f"cuda:{{index}}") for index in range(2)))
     """
-    assert "several_gpus" in keys(run(model, TRAIN, flags=["--ranks=2"]))
+    assert "keeps tensors on 2 GPUs" in run(model, TRAIN, flags=["--ranks=2"], status=1)["error"]
+
+
+@pytest.mark.parametrize(("wait", "status"), [("barrier.wait(); queue.put(1); queue.get()", 0), ("queue.get()", 1)])
+def test_spawned_ranks_pass_a_barrier_and_never_hang_on_a_queue(run, wait, status):
+    start = f"""
+        def wait_and_work(index, barrier, queue):
+            {wait}
+            work(index, 2)
+
+        if __name__ == "__main__":
+            mp.spawn(wait_and_work, args=(mp.Barrier(2), mp.Queue()), nprocs=2)
+    """
+    result = run(WORKER, start, flags=["--ranks=2"], status=status)
+    assert "waits on a multiprocessing Queue" in result["error"] if status else result["ranks_run"] == [0, 1]
 
 
 @pytest.mark.parametrize("args", [["--", "--depth=2"], ["--depth=2", "--", "file"], ["--", "--", "file"]])

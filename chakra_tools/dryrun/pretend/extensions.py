@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import importlib.abc
 import importlib.util
+import linecache
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from chakra_tools.dryrun.recorded import OperatorInfo
 from chakra_tools.dryrun.worker.calls import tensors_in
-from chakra_tools.dryrun.worker.operators import footprint
+from chakra_tools.dryrun.worker.operators import footprint, most_flops
 from chakra_tools.dryrun.worker.values import Values
 from chakra_tools.records import Signature
 
@@ -30,12 +33,8 @@ def stand_in_for_extensions(values: Values) -> None:
 
     def of_triton(module: Any) -> None:
         def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-            _launch(
-                values,
-                f"triton::{kernel.base_fn.__name__ if hasattr(kernel, 'base_fn') else kernel.__name__}",
-                *args,
-                **kwargs,
-            )
+            function = getattr(kernel, "base_fn", None) or kernel.fn
+            _launch(values, f"triton::{function.__name__}", _multiplies(function.__code__.co_filename), *args, **kwargs)
 
         module.JITFunction.run = run
         module.Autotuner.run = run
@@ -58,10 +57,17 @@ class _Extension:
     def __getattr__(self, function: str) -> Callable[..., None]:
         if function.startswith("__"):
             raise AttributeError(function)
-        return partial(_launch, self._values, f"{self._name}::{function}")
+        return partial(_launch, self._values, f"{self._name}::{function}", True)
 
 
-def _launch(values: Values, name: str, *args: Any, **kwargs: Any) -> None:
+@cache
+def _multiplies(path: str) -> bool:
+    """Tell whether a file of Triton kernels may have a matmul."""
+    source = "".join(linecache.getlines(path))
+    return not source or ".dot" in source
+
+
+def _launch(values: Values, name: str, may_multiply: bool, /, *args: Any, **kwargs: Any) -> None:
     log = values.log
     tensors = tensors_in([args, list(kwargs.values())])
     for tensor in tensors:
@@ -84,6 +90,8 @@ def _launch(values: Values, name: str, *args: Any, **kwargs: Any) -> None:
         elements=0,
         is_strided=False,
         place="gpu" if is_on_gpu else "host",
+        most_flops=may_multiply
+        * most_flops([value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]),
     )
     event = log.event_of(log.operator_infos.add(info))
     if is_on_gpu:

@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from chakra_tools.dryrun.guard.patching import Function, wrap_everywhere
+from chakra_tools.dryrun.messages import MASK_UNKNOWN
 from chakra_tools.dryrun.worker.layouts import on_cpu
 from chakra_tools.dryrun.worker.values import Values
 
@@ -54,8 +55,8 @@ def _density(values: Values, block_mask: tuple[Any, ...], query: Any, key: Any) 
     _, _, partial_blocks, _, full_blocks, *_ = block_mask
     counts = [blocks for blocks in (partial_blocks, full_blocks) if blocks is not None]
     if not values.are_known(counts):
-        text = "flex_attention's mask depends on data, and is taken to leave all scores"
-        values.log.notes.say("warning", "mask_unknown", text)
+        text = "flex_attention's mask depends on data, and is taken to leave all scores; the range's low end has none"
+        values.log.notes.say("warning", MASK_UNKNOWN, text)
         return 1.0
     key_block = block_mask[-2]
     with torch.utils._python_dispatch._disable_current_modes():

@@ -48,6 +48,12 @@ def footprint(tensor: torch.Tensor) -> int:
     return int(math.prod(sides) * tensor.element_size())
 
 
+def most_flops(tensors: list[torch.Tensor]) -> int:
+    """Return the FLOPs of two products among the three largest matrices, or 0 if there are fewer."""
+    sizes = sorted(tensor.numel() for tensor in tensors if tensor.dim() > 1)[-3:]
+    return 2 * 2 * math.isqrt(math.prod(sizes)) if len(sizes) == 3 else 0
+
+
 def _bytes_moved(call: Dispatch, outputs: list[Any]) -> int:
     name = call.traits.name
     unread = {"out", *(argument for argument, pattern in _NEVER_READ.items() if pattern.search(name))}
@@ -122,6 +128,7 @@ class OperatorTable:
             place=place,
             # Calls that differ only in these, as in whether attention is causal, cost differently.
             settings=_encode([value for value in inputs if _is_setting(call, value)]),
+            most_flops=most_flops([value for value in (*inputs, *outputs) if isinstance(value, torch.Tensor)]),
         )
 
     def place_of(self, call: Dispatch, outputs: list[torch.Tensor]) -> Place:

@@ -26,6 +26,7 @@ from chakra_tools.dryrun.guard.isolation import isolate
 from chakra_tools.dryrun.guard.settings import Guard
 from chakra_tools.dryrun.guard.view import FileView
 from chakra_tools.dryrun.messages import (
+    DETERMINISTIC,
     Ask,
     AskCompiled,
     Finished,
@@ -51,6 +52,7 @@ from chakra_tools.dryrun.worker.source_lines import current_line
 from chakra_tools.dryrun.worker.spawning import Spawning
 from chakra_tools.dryrun.worker.steps import Bound, StepMarker, cut_out
 from chakra_tools.dryrun.worker.values import Values
+from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import usable_bytes
 from chakra_tools.records import GRADIENTS, WEIGHTS
 
@@ -138,7 +140,7 @@ class _Rank:
     def _finish(self, bounds: list[Bound]) -> NoReturn:
         log = self.log
         _label_parameters(log)
-        _note_what_is_not_modelled(log)
+        _check_what_is_not_modelled(log)
         gpu = self.script.gpu
         # Where the CPU stands for the GPU, what the set-up allocates may never be meant for the GPU.
         since = (self.steps.first_pass or bounds[0]).change if log.storages.cpu_is_gpu else 0
@@ -162,14 +164,18 @@ class _Rank:
         self.channel.leave(Finished(msgspec.msgpack.encode(program), steps, self.files.changes()))
 
 
-def _note_what_is_not_modelled(log: Log) -> None:
+def _check_what_is_not_modelled(log: Log) -> None:
     if torch.are_deterministic_algorithms_enabled():
-        text = "PyTorch's deterministic kernels are timed as its usual ones, which can be much faster"
-        log.notes.say("warning", "deterministic", text)
+        text = (
+            "PyTorch's deterministic kernels are timed as its usual ones; the range's high end allows for slower ones"
+        )
+        log.notes.say("warning", DETERMINISTIC, text)
     devices = {life.device for life in log.storages.alive.copy() if life.size >= _LARGE_TENSOR_BYTES}
     if len(devices - {-1}) > 1:
-        text = "one process keeps tensors on several GPUs, whose work and memory are all counted as one GPU's"
-        log.notes.say("warning", "several_gpus", text)
+        raise ChakraError(
+            f"one process keeps tensors on {len(devices - {-1})} GPUs, and a dry run follows one GPU in each process",
+            "Give each GPU a process, as torch.distributed.pipelining and FSDP do, or predict the model on one GPU.",
+        )
 
 
 def _label_parameters(log: Log) -> None:

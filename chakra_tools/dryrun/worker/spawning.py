@@ -7,10 +7,14 @@ acts as a rank does, the script is run again with the children of that function 
 from __future__ import annotations
 
 import functools
+import multiprocessing
 import sys
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from multiprocessing.queues import Queue, SimpleQueue
+from multiprocessing.synchronize import Barrier, Event
 from typing import Any
 
 import torch
@@ -19,8 +23,10 @@ import torch.distributed as dist
 from chakra_tools.dryrun.child_watch import WatchedRun
 from chakra_tools.dryrun.messages import ChildStarted, Script, StartsRanks
 from chakra_tools.dryrun.worker.collectives import FakeCollectives
+from chakra_tools.errors import ChakraError
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures")
+_PATIENCE_SECONDS = 10
 
 
 class _Finished:
@@ -92,6 +98,7 @@ class Spawning:
     def _run_spawned(self, function: Callable[..., Any], args: Any) -> None:
         storages = self._collectives.log.storages
         peak_before = storages.peak
+        _without_peers(args)
         self._as_rank(functools.partial(function, self._local_rank, *args))
         if self._collectives.is_setting_up and not self._collectives.groups and storages.peak == peak_before:
             for index in range(self._local_ranks):  # they were only helpers, and the script needs the work of all
@@ -105,7 +112,9 @@ class Spawning:
         if len(self._ranks_started) > self._local_ranks:
             self.require_all_ranks()
         if len(self._ranks_started) == self._local_ranks:
-            self._as_rank(self._ranks_started[self._local_rank].run)
+            own: Any = self._ranks_started[self._local_rank]
+            _without_peers(vars(own))
+            self._as_rank(own.run)
 
     def require_all_ranks(self) -> None:
         """Refuse a script that has started some ranks itself, but not one for each GPU of the node."""
@@ -121,6 +130,41 @@ class Spawning:
                 raise
         finally:
             self._is_in_rank = self._collectives.is_spawned = False
+
+
+def _without_peers(given: Any) -> None:
+    """Keep a rank from waiting for ever on the barriers, events, queues and pipes among its arguments."""
+    if isinstance(given, list | tuple | dict):
+        for value in given.values() if isinstance(given, dict) else given:
+            _without_peers(value)
+    elif isinstance(given, Barrier):
+        vars(given)["wait"] = lambda timeout=None: 0
+    elif isinstance(given, Event):
+        _refuse_endless(given, "wait", given.is_set)
+    elif isinstance(given, Queue | SimpleQueue):
+        _refuse_endless(given, "get", lambda: not given.empty())
+    elif isinstance(given, Connection):
+        _refuse_endless(given, "recv", given.poll)
+
+
+def _refuse_endless(channel: Any, method: str, is_ready: Callable[[], bool]) -> None:
+    """Make a blocking method fail once no process is left that could end its wait."""
+    blocking = getattr(channel, method)
+
+    def guarded(*args: Any, **options: Any) -> Any:
+        alone_since = time.monotonic()
+        while not (args or options or is_ready()):
+            time.sleep(0.01)
+            if any(not child.daemon for child in multiprocessing.active_children()):  # a loader's workers are daemons
+                alone_since = time.monotonic()
+            elif time.monotonic() > alone_since + _PATIENCE_SECONDS:
+                raise ChakraError(
+                    f"a rank waits on a multiprocessing {type(channel).__name__} for its parent or for another rank",
+                    "A dry run keeps the ranks apart. Pass that data as an argument, or through torch.distributed.",
+                )
+        return blocking(*args, **options)
+
+    setattr(channel, method, guarded)
 
 
 def _name_of(function: Any) -> str:

@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.op_spec import OpSpec
 from chakra_tools.hardware.tensors import Tensor
+from chakra_tools.planning.architecture import Architecture
 from chakra_tools.planning.functions import Functions
 from chakra_tools.planning.layout import Layout, Training
+from chakra_tools.predict.program.timer import TimedKernel, Timer
 
 
 class Framework(ABC):
@@ -16,16 +18,23 @@ class Framework(ABC):
 
     functions: type[Functions]  # writes its layers' operators
     call_ns: int  # the Python around each kernel and collective, beyond PyTorch's own
+    sharding_ns: int = 0  # and around each of data parallelism's collectives
+    masks_documents: bool = False  # whatever the user asks
     reduces_by_chunk: bool  # a pipeline's chunk reduces its gradients after its last backward pass, and not during it
     trains_mtp: bool  # the layers for multi-token prediction
     overlaps_dp: bool  # whatever the user asks
     overlaps_tp: bool = False
-    sustains_narrow_matmuls: bool = False  # those in 8 or 4 bits keep the rate of a short benchmark
+    compiles: bool = False  # with torch.compile, unless the user says otherwise
+    expands_segments: bool = False  # its allocator then strands no blocks in its cache
     reduction_dtype: str = "float32"  # of the gradients
 
     def for_job(self, training: Training, layout: Layout) -> Framework:
         """Return the way in which it runs this layout, where it has several."""
         return self
+
+    def as_it_runs(self, kernel: TimedKernel, training: Training, timer: Timer) -> TimedKernel:
+        """Return a kernel's time and its uncertainty in this framework, given those of the hardware model."""
+        return kernel
 
     # Its layouts.
 
@@ -50,7 +59,7 @@ class Framework(ABC):
         """Return its own rule that this pipeline breaks, if there is one."""
 
     @abstractmethod
-    def layers_of_chunks(self, layers: int, chunks: int) -> list[int]:
+    def layers_of_chunks(self, model: Architecture, chunks: int) -> list[int]:
         """Return how many layers each chunk of a pipeline gets."""
 
     # Its data parallelism.

@@ -18,6 +18,7 @@ from chakra_tools.planning.frameworks.megatron import Megatron, MegatronFunction
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.operators import Collective, Operation
 from chakra_tools.predict.program.float8 import CURRENT_SCALING
+from chakra_tools.predict.program.timer import TimedKernel, Timer
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
 _MOST_UNSHARDED = 20e9  # parameters on a rank; a dense model with more and no pipeline gets Megatron's FSDP
@@ -133,11 +134,17 @@ class MegatronBridge(Megatron):
     functions = _BridgeFunctions
     overlaps_dp = True
     overlaps_tp = True
-    sustains_narrow_matmuls = True  # its published steps show that, with the casts that it fuses
+    expands_segments = True
     reduction_dtype = "bfloat16"
 
     def for_job(self, training: Training, layout: Layout) -> Framework:
         return _WITH_FSDP if _uses_fsdp(training, layout) else self
+
+    def as_it_runs(self, kernel: TimedKernel, training: Training, timer: Timer) -> TimedKernel:
+        """Matmuls in 8 or 4 bits keep the rate of a short benchmark, as its published steps show."""
+        if timer.gpu and kernel.workload.flops and kernel.workload.dtype in ("float8", "float4"):
+            return kernel._replace(ns=round(kernel.ns * timer.gpu.sustained))
+        return super().as_it_runs(kernel, training, timer)
 
     def useful_recomputation(self, training: Training) -> tuple[str, ...]:
         return "none", "selective", "full", *(["offload"] if training.has_fast_host_link else [])
@@ -159,7 +166,8 @@ class MegatronBridge(Megatron):
 
     def environment(self, training: Training, layout: Layout) -> dict[str, str]:
         needs_many_queues = _uses_fsdp(training, layout) or _overlaps_experts(training, layout)
-        return {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if needs_many_queues else super().environment(training, layout)
+        queues = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if needs_many_queues else super().environment(training, layout)
+        return queues | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
     def unflagged_settings(self, training: Training) -> list[str]:
         settings = [f"the precision (set {_PRECISIONS[training.dtype]} in the recipe)"]

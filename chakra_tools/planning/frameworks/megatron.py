@@ -9,14 +9,16 @@ from chakra_tools.hardware.attention_backends import default_order
 from chakra_tools.hardware.gpu import Gpu
 from chakra_tools.hardware.op_spec import OpSpec, op_spec
 from chakra_tools.hardware.tensors import Tensor
+from chakra_tools.hardware.uncertainty import EXPERT_OVERHEAD_ERROR
 from chakra_tools.job.pipeline_schedule import spread_layers
 from chakra_tools.planning import groups
 from chakra_tools.planning.architecture import Architecture, Experts
 from chakra_tools.planning.frameworks.base import Framework
 from chakra_tools.planning.functions import Function, Functions
 from chakra_tools.planning.layout import Layout, Training
-from chakra_tools.planning.operators import Operation
+from chakra_tools.planning.operators import EXPERT_OVERHEAD, Operation
 from chakra_tools.predict.program.float8 import BLOCKWISE, NVFP4, TRANSFORMER_ENGINE
+from chakra_tools.predict.program.timer import TimedKernel, Timer
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
 _ATTENTION_FLAGS = {"cudnn": "fused", "flash": "flash", "math": "unfused"}
@@ -43,8 +45,8 @@ class MegatronFunctions(Functions):
     accumulates_gradients = True
     keeps_layer_input = False
 
-    def exchanges_heads(self) -> bool:
-        return _exchanges_heads(self.training, self.layout)
+    def context_exchange(self) -> str:
+        return context_exchange(self.training, self.layout)
 
     def add(
         self, forward: Sequence[Operation], backward: Sequence[Operation], saved: int = 0, scratch: int = 0
@@ -61,10 +63,16 @@ class MegatronFunctions(Functions):
         """Have selective recomputation run attention again, and nothing else."""
         self.all[-1] = self.all[-1]._replace(recomputed=self.all[-1].forward, kept=saved)
 
-    def _column_backward(self, x: Tensor, of_input: OpSpec, of_weight: OpSpec) -> tuple[list[Operation], int]:
+    def route(self, x: Tensor, experts: int, routed: Tensor) -> None:
+        super().route(x, experts, routed)
+        self.add([EXPERT_OVERHEAD], [EXPERT_OVERHEAD])
+
+    def _column_backward(
+        self, x: Tensor, of_input: OpSpec, of_weight: OpSpec, is_summed: bool
+    ) -> tuple[list[Operation], int]:
         """Save only the rank's own tokens. Backward gathers the rest, and hides both collectives behind matmuls."""
         regather = self.collective("all_gather", x.shard(self.layout.tp), groups.TENSOR, overlaps=True)
-        scatter = self.collective("reduce_scatter", x, groups.TENSOR, overlaps=True)
+        scatter = self.collective("reduce_scatter", x.to("bfloat16"), groups.TENSOR, overlaps=True)
         return [*regather, of_input, *scatter, of_weight], self.layout.tp
 
     def loss(self, logits: Tensor, weight: Tensor, across_vocabulary: list[Operation]) -> None:
@@ -81,10 +89,17 @@ class MegatronFunctions(Functions):
 
 class Megatron(Framework):
     functions: type[Functions] = MegatronFunctions
-    call_ns = 90_000  # the shortest calls of Transformer Engine's attention in SimuMax's B200 table take this long
+    # benchmarks/calibration.py fits these two. Transformer Engine's shortest calls in SimuMax's table take 90 us.
+    call_ns = 110_000
+    expert_overhead_ns = 800_000  # in each pass through a layer with experts
     reduces_by_chunk = False
     trains_mtp = True
     overlaps_dp = False
+
+    def as_it_runs(self, kernel: TimedKernel, training: Training, timer: Timer) -> TimedKernel:
+        if kernel.workload.name != EXPERT_OVERHEAD.name:
+            return kernel
+        return kernel._replace(ns=kernel.ns + self.expert_overhead_ns, error=EXPERT_OVERHEAD_ERROR)
 
     def default_attention(self, gpu: Gpu) -> str:
         return default_order(gpu.capability)[0]
@@ -99,6 +114,8 @@ class Megatron(Framework):
         return None
 
     def why_not_in_context(self, training: Training, tp: int, cp: int) -> str | None:
+        if cp > 1 and training.attention == "math":
+            return "Transformer Engine's context parallelism needs fused attention"
         if training.model.has("sinks") and cp > 1 and training.model.kv_heads % (tp * cp):
             return "with attention sinks, Transformer Engine needs tp x cp to divide the key-value heads"
         return None
@@ -106,8 +123,8 @@ class Megatron(Framework):
     def why_not_scheduled(self, training: Training, pp: int, virtual_stages: int, microbatches: int) -> str | None:
         return None
 
-    def layers_of_chunks(self, layers: int, chunks: int) -> list[int]:
-        return spread_layers(layers, chunks)
+    def layers_of_chunks(self, model: Architecture, chunks: int) -> list[int]:
+        return _layers_of_chunks(model, chunks)
 
     def reshards(self, layout: Layout, is_head: bool) -> bool:
         return False
@@ -153,25 +170,36 @@ class Megatron(Framework):
             "a number of norms in a layer other than two": model.norms_per_layer != 2,
             "a norm over all heads at once": model.normalises_all_heads_at_once,
             "attention in chunks": "chunked" in model.mixers,
+            "packed documents in pretraining": training.document_length is not None,
         }
         return [f"{setting}, for which Megatron has no flag" for setting, is_needed in lacking.items() if is_needed]
 
 
-def _exchanges_heads(training: Training, layout: Layout) -> bool:
-    model = training.model
-    return layout.cp > 1 and model.kv_heads % (layout.tp * layout.cp) == 0 and not model.latent
-
-
 def context_exchange(training: Training, layout: Layout) -> str:
-    """Return how context parallelism exchanges data. Transformer Engine has only the ring for latent attention."""
-    if _exchanges_heads(training, layout):
+    """Return how context parallelism exchanges data.
+
+    Transformer Engine has only the ring for latent attention, and its ring has no windows.
+    """
+    model = training.model
+    if model.latent:
+        return "p2p"
+    if model.kv_heads % (layout.tp * layout.cp) == 0:
         return "a2a"
-    return "p2p" if training.model.latent else "all_gather"
+    return "all_gather" if {"sliding", "chunked"} & set(model.mixers) else "p2p"
+
+
+def _layers_of_chunks(model: Architecture, chunks: int) -> list[int]:
+    """Spread the layers. Each for multi-token prediction lies last, and with its head takes the place of two."""
+    extra = min(2 * model.mtp_layers, model.layers // chunks)
+    while (counts := spread_layers(model.layers + extra, chunks))[-1] <= extra:
+        extra -= 1
+    counts[-1] -= extra
+    return counts
 
 
 def pipeline_layout(training: Training, layout: Layout) -> str | None:
     """Return the layers of each chunk in Megatron's notation, or None if all chunks have as many."""
-    counts = spread_layers(training.model.layers, layout.pp * layout.virtual_stages)
+    counts = _layers_of_chunks(training.model, layout.pp * layout.virtual_stages)
     chunks = "|".join(f"t*{count}" for count in counts)
     return f"E{chunks},{'m' * training.model.mtp_layers}L" if len(set(counts)) > 1 else None
 

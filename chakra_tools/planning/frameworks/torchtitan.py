@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from chakra_tools.hardware.gpu import Gpu
+from chakra_tools.hardware.host_costs import FSDP_HOOK_NS
 from chakra_tools.hardware.op_spec import OpSpec, op_spec
 from chakra_tools.hardware.tensors import Tensor
+from chakra_tools.hardware.uncertainty import SHORTEST_DOCUMENTS
 from chakra_tools.planning import groups
 from chakra_tools.planning.architecture import Architecture
 from chakra_tools.planning.configs import known_models
@@ -16,6 +18,7 @@ from chakra_tools.planning.functions import Function, Functions
 from chakra_tools.planning.layout import Layout, Training
 from chakra_tools.planning.operators import Collective, Operation
 from chakra_tools.predict.program.float8 import ROWWISE, TORCHAO, TORCHAO_MX
+from chakra_tools.predict.program.timer import TimedKernel, Timer
 from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 
 # torchtitan 0.3 takes a model's sizes from a function of its own.
@@ -79,9 +82,15 @@ class _TorchtitanFunctions(Functions):
         if self.training.is_compiled:
             self._keep_result(routed, [sort])
 
-    def _column_backward(self, x: Tensor, of_input: OpSpec, of_weight: OpSpec) -> tuple[list[Operation], int]:
-        scatter = self.collective("reduce_scatter", x, groups.TENSOR, self.training.overlaps_tp)
-        return [of_weight, *self._scattered(of_input, scatter, x)], 1
+    def _column_backward(
+        self, x: Tensor, of_input: OpSpec, of_weight: OpSpec, is_summed: bool
+    ) -> tuple[list[Operation], int]:
+        """Inductor overlaps only the reduce-scatter of one matmul's result, and not that of a sum."""
+        gradient = x.to("bfloat16")
+        scatter = self.collective(
+            "reduce_scatter", gradient, groups.TENSOR, self.training.overlaps_tp and not is_summed
+        )
+        return [of_weight, *self._scattered(of_input, scatter, gradient)], 1
 
     def _reordered(self, whole: Tensor) -> list[Operation]:
         needs_copy = self.layout.tp > 1 and not self.training.overlaps_tp
@@ -89,7 +98,8 @@ class _TorchtitanFunctions(Functions):
 
     def loss(self, logits: Tensor, weight: Tensor, across_vocabulary: list[Operation]) -> None:
         """Take the head and the loss in chunks of tokens, and sum the chunks' gradients in float32."""
-        is_compiled = self.training.is_compiled
+        chunks = 1 if self.training.has_whole_logits else _LOSS_CHUNKS
+        is_compiled = self.training.is_compiled and chunks > 1
         wide = logits.to("float32")
         if self.layout.tp > 1:  # the loss over a split vocabulary is written out, and its all-reduces part the kernels
             each_way = _PASSES_OF_A_SPLIT_LOSS[is_compiled]
@@ -106,9 +116,12 @@ class _TorchtitanFunctions(Functions):
                 op_spec("aten::_log_softmax_backward_data", [wide, wide], [wide]),
                 op_spec("aten::_to_copy", [wide], [logits]),
             ]
+        if chunks == 1:
+            self.add(forward, backward, saved=wide.bytes, scratch=logits.bytes + 2 * wide.bytes)
+            return
         total = weight.to("float32")
-        backward += [op_spec("aten::add_", [total, weight], [total])] * (_LOSS_CHUNKS - 1)
-        chunk_bytes = (2 * logits.bytes if is_compiled else 3 * wide.bytes) // _LOSS_CHUNKS
+        backward += [op_spec("aten::add_", [total, weight], [total])] * (chunks - 1)
+        chunk_bytes = (2 * logits.bytes if is_compiled else 3 * wide.bytes) // chunks
         self.all[-1] = self.all[-1]._replace(scratch=0)  # the whole logits never exist
         self.add(forward, backward, scratch=chunk_bytes + total.bytes)
 
@@ -120,9 +133,22 @@ def _alone(operator: Operation) -> Operation:
 class Torchtitan(Framework):
     functions = _TorchtitanFunctions
     call_ns = 0
+    sharding_ns = 4 * FSDP_HOOK_NS
     reduces_by_chunk = True
     trains_mtp = False
     overlaps_dp = True
+    compiles = True
+    masks_documents = True
+
+    def as_it_runs(self, kernel: TimedKernel, training: Training, timer: Timer) -> TimedKernel:
+        """Its attention stays within each document. If their length is not given, they may be short."""
+        workload = kernel.workload
+        if not workload.attention or training.document_length:
+            return kernel
+        short = workload.attention._replace(keys_per_query=SHORTEST_DOCUMENTS / 2)
+        flops = round(workload.flops * short.keys_per_query / workload.attention.keys_per_query)
+        masked = timer.modelled(workload._replace(attention=short, flops=flops), [])
+        return kernel._replace(may_shrink=max(0, 1 - masked.ns / kernel.ns) * (1 - kernel.error))
 
     def default_attention(self, gpu: Gpu) -> str:
         return "flash"  # its own choice is flex_attention, which is timed alike
@@ -145,9 +171,9 @@ class Torchtitan(Framework):
             return "torchtitan has no number of layers for each chunk that gives so many virtual stages"
         return None
 
-    def layers_of_chunks(self, layers: int, chunks: int) -> list[int]:
+    def layers_of_chunks(self, model: Architecture, chunks: int) -> list[int]:
         """Count the embedding and the head as a layer each, and give the first chunks what is left over."""
-        each, left_over = divmod(layers + 2, chunks)
+        each, left_over = divmod(model.layers + 2, chunks)
         counts = [each + (1 if chunk < left_over else 0) for chunk in range(chunks)]
         counts[0] -= 1
         counts[-1] -= 1
@@ -206,8 +232,12 @@ class Torchtitan(Framework):
             settings.append("the model's sizes")
         elif training.sequence > (longest := _LONGEST_SEQUENCE[config[0]]):
             settings.append(f"a RoPE for over {longest:,} tokens, without which the job does not start")
-        if training.dtype != "bfloat16":
+        if training.dtype == "float8":
+            settings.append("torchao's tensorwise recipe, which the float8 converter of 0.3 no longer offers")
+        elif training.dtype != "bfloat16":
             settings.append(f"the {training.dtype} converter")
+        if training.has_whole_logits:
+            settings.append("a loss that is not taken in chunks")
         if training.attention != "flash":
             settings.append(f"{training.attention} attention")
         return [f"{setting} (set in torchtitan's config function)" for setting in settings]
@@ -247,8 +277,9 @@ def _flags(training: Training, layout: Layout) -> list[str]:
     if layout.virtual_stages > 2:
         layers = _layers_per_chunk(training, layout.pp * layout.virtual_stages)
         flags.append(f"--parallelism.pipeline_parallel_layers_per_stage={layers}")
+    compiled = "model" if training.has_whole_logits else "model,loss"
     flags += (
-        ["--compile.enable", "--compile.components=model,loss"] if training.is_compiled else ["--compile.no-enable"]
+        ["--compile.enable", f"--compile.components={compiled}"] if training.is_compiled else ["--compile.no-enable"]
     )
     if training.overlaps_tp and layout.tp > 1:
         flags.append("--compile.enable_async_tensor_parallel")

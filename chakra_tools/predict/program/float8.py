@@ -23,6 +23,8 @@ class Float8Recipe(NamedTuple):
     replaces_weights: bool = False  # the 16-bit ones are gone
     dtype: str = "float8"  # of the operands
     casts_layouts_apart: bool = False  # since each has scales of its own, and no one kernel makes both
+    gathers_narrow: bool = True  # tensor parallelism sends operands after the cast, since they have a single scale
+    rescales_gradients: bool = False  # in a kernel after each of backward's products, which cannot apply its scales
 
     def casts(self, tensor: Tensor, storages: Iterable[int] = (0,) * LAYOUTS) -> list[OpSpec]:
         """Return the kernels that cast a tensor into a layout for each of those storages."""
@@ -48,10 +50,16 @@ class Float8Recipe(NamedTuple):
 TORCHAO = Float8Recipe("compiled torchao's, with one scale for each tensor", "triton_poi_fused_", True, False)
 TRANSFORMER_ENGINE = Float8Recipe("Transformer Engine's, with delayed scaling", "transformer_engine::", False, True)
 CURRENT_SCALING = TRANSFORMER_ENGINE._replace(description="Transformer Engine's, with current scaling", scans=True)
-BLOCKWISE = TRANSFORMER_ENGINE._replace(description="Transformer Engine's, with a scale for each block")
+BLOCKWISE = TRANSFORMER_ENGINE._replace(
+    description="Transformer Engine's, with a scale for each block", gathers_narrow=False
+)
 NVFP4 = CURRENT_SCALING._replace(description="Transformer Engine's NVFP4", dtype="float4")
-ROWWISE = TORCHAO._replace(description="compiled torchao's, with a scale for each row", casts_layouts_apart=True)
-TORCHAO_MX = TORCHAO._replace(description="torchao's MXFP8", scans=False, casts_layouts_apart=True)
+TORCHAO_MX = TORCHAO._replace(
+    description="torchao's MXFP8", scans=False, casts_layouts_apart=True, gathers_narrow=False
+)
+ROWWISE = TORCHAO_MX._replace(
+    description="compiled torchao's, with a scale for each row", scans=True, rescales_gradients=True
+)
 INFERENCE = TORCHAO._replace(
     description="that of inference, with the weights stored in float8", keeps_weights=True, replaces_weights=True
 )

@@ -172,7 +172,9 @@ class TimedKernel(NamedTuple):
     workload: Workload
     ns: int
     method: str  # "measured" or "scaled" from a trace; "modelled"; or "unknown", if its FLOPs are
-    error: float
+    error: float  # the share by which it may be off either way
+    may_shrink: float = 0  # and these further shares, one way only
+    may_grow: float = 0
 
 
 class Timer:

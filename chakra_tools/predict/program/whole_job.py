@@ -199,9 +199,14 @@ class JobPrediction:
         notes.say("left out", "folded", text)
         return False
 
-    def _kernel_error(self) -> float:
+    def _kernel_factors(self) -> tuple[float, float]:
+        """Return how many times as long all kernels together take at least, and at most."""
         kernels = self.run.job.computing
-        return float(self._built.may_grow[kernels].sum() / max(1, self.run.job.nodes.duration[kernels].sum()))
+        total_ns = max(1, self.run.job.nodes.duration[kernels].sum())
+        shrink, grow = self._built.may_shrink[kernels], self._built.may_grow[kernels]
+        either_way = np.minimum(shrink, grow)  # this part is a factor, by which they are slower or faster
+        least = 1 / (1 + either_way.sum() / total_ns) - (shrink - either_way).sum() / total_ns
+        return float(least), float(1 + grow.sum() / total_ns)
 
     def _alternatives(self) -> Iterator[Alternative]:
         """Yield the run with its kernels, its host and its network each as quick and as slow as they may be."""
@@ -213,10 +218,6 @@ class JobPrediction:
         host_factor = 1 + (TRACED_HOST_ERROR if knows_host else HOST_ERROR)
         if timer.on_host:  # the host's nodes then hold the computing too, which is known better
             host_factor **= 0.5
-        work_factors = {
-            "kernel_model": np.where(on_host, 1, 1 + self._kernel_error()),
-            "host_model": np.where(on_host, host_factor, 1),
-        }
         # A CPU backend's collectives are known no better than those between nodes.
         network_factor = 1 + model_error(self._crosses_nodes | timer.on_host)
         has_guessed_link = self._crosses_nodes & (not timer.knows_inter)
@@ -235,12 +236,14 @@ class JobPrediction:
             yield "host_model", replace(run, timing=replace(timing, work=rounded_ns(timing.work * in_turns)))
 
         host_shifts = np.where(on_host, [-self._built.may_shrink, self._built.may_grow], 0)
-        ends = zip((-1, 1), reversed(GUESSED_BANDWIDTH_FACTORS), host_shifts, strict=True)
-        for exponent, bandwidth_factor, shift in ends:
-            for cause, factor in work_factors.items():
-                work = timing.work * factor**exponent
-                work = rounded_ns(np.maximum(0, work + shift) if cause == "host_model" else work)
-                yield cause, replace(run, timing=replace(timing, work=work))
+        ends = zip((-1, 1), reversed(GUESSED_BANDWIDTH_FACTORS), host_shifts, self._kernel_factors(), strict=True)
+        for exponent, bandwidth_factor, shift, kernel_factor in ends:
+            works = {
+                "kernel_model": timing.work * np.where(on_host, 1, kernel_factor),
+                "host_model": np.maximum(0, timing.work * np.where(on_host, host_factor**exponent, 1) + shift),
+            }
+            for cause, work in works.items():
+                yield cause, replace(run, timing=replace(timing, work=rounded_ns(work)))
             transfer_factors = {"network_model": network_factor**exponent}
             if has_guessed_link.any():
                 transfer_factors["bandwidth"] = np.where(has_guessed_link, 1 / bandwidth_factor, 1)

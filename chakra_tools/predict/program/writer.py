@@ -57,7 +57,8 @@ class ProgramWriter:
         op.kernel = Kernel(workload.family, "float32" if workload.dtype == "tf32" else workload.dtype)
         op.flops = workload.flops or max(UNKNOWN_COST + 1, workload.bytes // _BYTES_PER_OPERATION)
         op.bytes = workload.bytes
-        op.may_shrink = op.may_grow = kernel.error * kernel.ns
+        op.may_shrink = (kernel.error + kernel.may_shrink) * kernel.ns
+        op.may_grow = (kernel.error + kernel.may_grow) * kernel.ns
         return op
 
     def comm_op(self, record: CommOp, stream: int, after: Sequence[Op]) -> Op:
