@@ -1,8 +1,7 @@
 """Fit the constants that come from whole steps, and judge them by leaving out each source in turn.
 
 Three of them move the step. Each step is planned with the values in use, and once more with each of the three at
-another value, and is taken to be linear in them. The fourth is the share of the slowest GPU's lag that a job may be
-spared, which moves only the range.
+another value, and is taken to be linear in them. The fourth is what the range's high end allows for ranks that lag.
 """
 
 import contextlib
@@ -16,9 +15,8 @@ import pandas as pd
 
 from benchmarks import plans
 from chakra_tools.hardware.gpu import gpu_named
-from chakra_tools.hardware.uncertainty import LAG_SPARED
+from chakra_tools.hardware.uncertainty import RANK_LAG
 from chakra_tools.planning.frameworks.megatron import Megatron
-from chakra_tools.predict.modelled_collectives import slowest_gpu_factor
 
 IN_USE = {
     "speed_spread": gpu_named("h100-sxm").speed_spread,
@@ -31,9 +29,9 @@ TRIED = {
     "call_ns": range(90_000, 130_001, 10_000),
     "expert_overhead_ns": range(0, 1_500_001, 100_000),
 }
-SHARES = np.arange(0, 1.01, 0.1)
+LAGS = np.arange(0, 0.2, 0.01)
 COVERAGE = 0.9
-COLUMNS = ["error", "low", "high", "lag"]
+COLUMNS = ["error", "low", "high"]
 
 
 def steps_with(speed_spread: float, **of_megatron: int) -> pd.DataFrame:
@@ -44,8 +42,7 @@ def steps_with(speed_spread: float, **of_megatron: int) -> pd.DataFrame:
         gpu = gpu_named(gpu)
         if gpu.speed_spread == IN_USE["speed_spread"]:
             gpu = msgspec.structs.replace(gpu, speed_spread=speed_spread)
-        figures = planned(model, real_ms, gpu=plans.as_file(msgspec.to_builtins(gpu)), **settings)
-        return figures | {"lag": slowest_gpu_factor(gpu, settings["ranks"])}
+        return planned(model, real_ms, gpu=plans.as_file(msgspec.to_builtins(gpu)), **settings)
 
     silence = contextlib.redirect_stdout(io.StringIO())
     with patch.object(plans, "planned", with_spread), patch.multiple(Megatron, **of_megatron), silence:
@@ -69,19 +66,19 @@ class Steps:
     def _with(self, constants: dict[str, float]) -> np.ndarray:
         return self._in_use + sum(self._slopes[name] * (value - IN_USE[name]) for name, value in constants.items())
 
-    def judged(self, constants: dict[str, float], share: float) -> pd.DataFrame:
-        error, low, high, lag = self._with(constants).T
+    def judged(self, constants: dict[str, float], lag: float) -> pd.DataFrame:
+        error, low, high = self._with(constants).T
         real = 1 / (1 + error)
-        low = low * lag ** (LAG_SPARED - share)
+        high = high + lag - RANK_LAG
         return pd.DataFrame({"error": error, "holds": (low <= real) & (real <= high), "width": high - low})
 
     def fit(self, sources: list[str]) -> tuple[dict[str, float], float]:
-        """Return the constants with the least error, and the least share that covers enough. Sources count alike."""
+        """Return the constants with the least error, and the least lag that covers enough. Sources count alike."""
         weights = sum((self.sources == source) / np.sum(self.sources == source) for source in sources)
         candidates = [dict(zip(TRIED, values, strict=True)) for values in product(*TRIED.values())]
         best = min(candidates, key=lambda constants: weights @ np.abs(self._with(constants)[:, 0]))
-        enough = (share for share in SHARES if np.average(self.judged(best, share).holds, weights=weights) >= COVERAGE)
-        return best, next(enough, SHARES[-1])
+        enough = (lag for lag in LAGS if np.average(self.judged(best, lag).holds, weights=weights) >= COVERAGE)
+        return best, next(enough, LAGS[-1])
 
 
 def describe(name: str, steps: pd.DataFrame) -> None:
@@ -93,13 +90,13 @@ def main() -> None:
     steps = Steps()
     held_out = []
     for source in plans.SOURCES:
-        constants, share = steps.fit([other for other in plans.SOURCES if other != source])
-        held_out.append(steps.judged(constants, share)[steps.sources == source])
+        constants, lag = steps.fit([other for other in plans.SOURCES if other != source])
+        held_out.append(steps.judged(constants, lag)[steps.sources == source])
         describe(source, held_out[-1])
-        print(f"  The others gave {constants} and a share of {share:.1f}")
+        print(f"  The others gave {constants} and a lag of {lag:.2f}")
     describe("All, each left out", pd.concat(held_out))
-    print("Fitted to all: {} and a share of {:.1f}".format(*steps.fit(list(plans.SOURCES))))
-    print(f"In use: {IN_USE} and a share of {LAG_SPARED}")
+    print("Fitted to all: {} and a lag of {:.2f}".format(*steps.fit(list(plans.SOURCES))))
+    print(f"In use: {IN_USE} and a lag of {RANK_LAG}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Build a trace of a few events, and look at what comes of it. Times are microseconds."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -322,3 +323,29 @@ def collective_bytes(prefix, rank=0):
         if node.comm:
             sizes[node.comm.kind] += node.comm.bytes / steps
     return dict(sizes)
+
+
+def public_jobs():
+    """Return the traces of each public job by its name, or nothing where CHAKRA_PUBLIC_TRACES is not set."""
+    if not os.environ.get("CHAKRA_PUBLIC_TRACES"):
+        return {}
+    traces = Path(os.environ["CHAKRA_PUBLIC_TRACES"])
+    found = {path.parent.name: path.parent for path in sorted(traces.glob("*/device.0.json.gz"))}
+    for folder in sorted(filter(Path.is_dir, (traces.parent / "jobs").iterdir())):
+        files = sorted(folder.glob("*.json.gz"))
+        found[f"jobs/{folder.name}"] = files[0] if len(files) == 1 else folder
+    return found
+
+
+def paused_job(folder):
+    """Three steps of ten small operators. In the second, one of them stops for 50 ms."""
+    trace = Trace(folder, world=1)
+    at = 0
+    for number in range(3):
+        began = at
+        for index in range(10):
+            length = 50_100 if (number, index) == (1, 5) else 100
+            trace.op("aten::mul", at + 1, length, tensor(64)).launch("mul kernel", at + length - 20, at + length, 10)
+            at += length + 20
+        trace.op(f"ProfilerStep#{number}", began, at - began)
+    return loaded(trace)

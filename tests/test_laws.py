@@ -25,6 +25,7 @@ from helpers import (
     foreign_job,
     foreign_node,
     loaded,
+    public_jobs,
     read_job,
     saved,
     step,
@@ -81,12 +82,7 @@ def sources():
     """Return the traces of each job, or the seed that generates them."""
     found = {name: SAMPLES / name for name in ("synthetic-gpu", "captured-gloo")}
     found |= {f"seed {seed}": seed for seed in SEEDS}
-    if PUBLIC:
-        found |= {path.parent.name: path.parent for path in sorted(PUBLIC.glob("*/device.0.json.gz"))}
-        for folder in sorted(filter(Path.is_dir, (PUBLIC.parent / "jobs").iterdir())):
-            files = sorted(folder.glob("*.json.gz"))
-            found[f"jobs/{folder.name}"] = files[0] if len(files) == 1 else folder
-    return found
+    return found | public_jobs()
 
 
 SOURCES = sources()

@@ -19,9 +19,8 @@ SHORTEST_DOCUMENTS = 1024  # tokens, where attention is masked by documents of u
 HOST_ERROR = 1.0
 TRACED_HOST_ERROR = 0.3
 # Ranks that lag can add this share of the step beyond what is modelled, and the second for each doubling of the job.
-RANK_LAG = 0.05
+RANK_LAG = 0.05  # benchmarks/calibration.py fits it, so that the range holds nine whole steps in ten
 RANK_LAG_PER_DOUBLING = 0.01
-LAG_SPARED = 0.4  # of the slowest GPU's modelled lag, which a job may be spared; benchmarks/calibration.py fits it
 
 # Traced kernels that move to another GPU, for each Method of predict/other_gpu.py. The errors of a job's kernels go
 # the same way, so the first three are what nine in ten whole steps keep to, in benchmarks/dry_runs.py.

@@ -64,7 +64,7 @@ class Architecture:
     mlp_has_gate: bool = True
     normalises_all_heads_at_once: bool = False
     gates_attention: bool = False  # the queries' projection also gives a gate for the output
-    small_parts: frozenset[Bias] = frozenset()  # further biases, and other vectors that cost next to no time
+    small_parts: frozenset[Bias] = frozenset()  # further biases and other vectors
     mixers: Annotated[tuple[Mixer, ...], msgspec.Meta(min_length=1)] = ("full",)  # of the layers, over and over
     window: Count = 0  # the tokens of a sliding window or a chunk
     linear: LinearAttention | None = None

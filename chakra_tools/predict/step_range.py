@@ -167,7 +167,7 @@ def alternatives_to(changed: Changed) -> Iterator[Alternative]:
 def _other_profiler_removals(changed: Changed) -> Iterator[Run]:
     traced = changed.traced
     if changed.profiler_scale is not None:
-        for scale in _PROFILER_COST_SCALES_ON_A_CPU if traced.job.computes_on_host.all() else _PROFILER_COST_SCALES:
+        for scale in _PROFILER_COST_SCALES_ON_A_CPU if _runs_on_cpus(traced.job) else _PROFILER_COST_SCALES:
             yield scaled_removal(traced, changed.profiler_scale * scale)
     elif changed.what_if.removes_profiler and len(changed.descriptions) > 1:
         # The profiler's total cost is known, but not where it lay. It may have slowed all host work alike.
@@ -176,10 +176,14 @@ def _other_profiler_removals(changed: Changed) -> Iterator[Run]:
         yield replace(traced, timing=host_speed(traced.job, traced.timing, all_ranks, speed))
 
 
+def _runs_on_cpus(job: Job) -> bool:
+    return bool(job.computes_on_host.all() and (job.nodes.role != Role.LAUNCH).all())
+
+
 def _other_paces(changed: Changed) -> Iterator[Alternative]:
-    """Yield the run with the CPUs that compute at their quickest and slowest, unless an earlier prediction has that."""
+    """Yield the run with a CPU job's hosts at their quickest and slowest, unless an earlier prediction has that."""
     run = changed.run
-    if run.job.computes_on_host.any() and not changed.traced.job.changes:
+    if _runs_on_cpus(run.job) and not changed.traced.job.changes:
         for speed in (1 + HOST_PACE_ERROR, 1 / (1 + HOST_PACE_ERROR)):
             yield "host_pace", replace(run, timing=host_speed(run.job, run.timing, run.job.computes_on_host, speed))
 

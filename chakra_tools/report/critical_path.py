@@ -133,6 +133,34 @@ def path_of(step: TypicalStep) -> Path:
     return path._replace(start=np.minimum(path.start, end), end=np.minimum(path.end, end))
 
 
+def with_ancestors(job: Job, rows: Array) -> Array:
+    """Return the rows, and the events that they lie within or were launched by."""
+    generations = []
+    while True:
+        generations.append(rows)
+        nested = rows[job.nodes.role[rows] != Role.UNKNOWN]
+        rows = np.setdiff1d(job.nodes.parent[nested], [NO_ROW])
+        if not len(rows):
+            return np.concatenate(generations)
+
+
+def events_on(job: Job, path: Path) -> Array:
+    """Return the rows of the path's nodes, and of the events that those on a host lie within."""
+    on_host = job.nodes.on_host[path.row]
+    return np.union1d(path.row[~on_host], with_ancestors(job, path.row[on_host]))
+
+
+def namesake_among(job: Job, rows: Array, place: NodeRef | None) -> NodeRef | None:
+    """Return the longest of the rows that has the same name as `place`. It stays if it is among them, or none is."""
+    if place is None:
+        return None
+    (row,) = job.nodes.rows_of(job.ranks.index(place.rank), [place.node])
+    namesakes = rows[job.nodes.name[rows] == job.nodes.name[row]]
+    if row in namesakes or not len(namesakes):
+        return place
+    return node_ref_of(job, int(namesakes[job.nodes.length[namesakes].argmax()]))
+
+
 def by_network_level(run: Run, step_index: int | None, step_ns: float, links: Links | None) -> dict[str, float]:
     """Return how many microseconds shorter the step would be if a level of the network took no time, most first."""
     if links is None or not len(run.job.comm_ops):

@@ -45,7 +45,7 @@ _AT_ONCE = 1000  # times as fast
 _MOST_FINDINGS = 5
 _WORTH_A_MENTION = 0.1  # of the step
 _RANGE_WORTH_SAYING = 0.2  # of the saving
-_SAME_BEFORE_AND_AFTER = ("steps", "prediction")  # these causes of uncertainty move both sides of a saving alike
+_SAME_BEFORE_AND_AFTER = ("steps", "prediction", "host_pace")  # these causes move both sides of a saving alike
 WORTH_SAYING = 0.005  # of the step
 
 
@@ -106,12 +106,13 @@ def candidates_of_any_job(
         )
 
 
-def candidates_of_the_loader(step: TypicalStep) -> Iterator[Candidate]:
+def candidates_of_the_loader(step: TypicalStep, times: list[RankTime]) -> Iterator[Candidate]:
     loaders = step.within(step.job.nodes.named(LOADER_RECORD))
     if len(loaders):
         lengths = step.job.nodes.length[loaders]
-        each = float(lengths.sum()) / len(step.job.ranks)
-        text = f"The data loader takes {ms(each)} of a rank's step. Having each batch ready, as with more workers,"
+        each_us = fmean(time.phases_us["data"] for time in times)
+        took = f"takes {ms(each_us * 1000)} of a rank's step" if each_us else "runs beside the GPU's work"
+        text = f"The data loader {took}. Having each batch ready, as with more workers,"
         flags = ["--op-speed", f"{LOADER_RECORD.pattern}={_AT_ONCE}"]
         yield Candidate(
             "loader", text, WhatIf(op_speeds={LOADER_RECORD.pattern: _AT_ONCE}), flags, step.longest(loaders, lengths)

@@ -114,7 +114,7 @@ def host_pauses(step: TypicalStep) -> list[HostPause]:
     """Return those of all steps, since a pause seldom falls in the typical one. The longest comes first."""
     job = step.job
     pauses = []
-    for row, owner, length, is_collection in zip(*(column.tolist() for column in step.pauses), strict=True):
+    for row, owner, length, is_collection, _ in zip(*(column.tolist() for column in step.pauses), strict=True):
         step_index = int(job.steps.of_node[row])
         pause = HostPause(
             rank=job.ranks_of(np.array([row]))[0],

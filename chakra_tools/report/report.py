@@ -34,7 +34,15 @@ from chakra_tools.report.communication import (
     stragglers,
     traffic_by_group,
 )
-from chakra_tools.report.critical_path import PathShare, by_network_level, by_operator, network_limit_text
+from chakra_tools.report.critical_path import (
+    PathShare,
+    by_network_level,
+    by_operator,
+    events_on,
+    namesake_among,
+    network_limit_text,
+    path_of,
+)
 from chakra_tools.report.findings import (
     Candidate,
     Opportunity,
@@ -206,6 +214,9 @@ def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu
         loader_ideas = [idea._replace(warnings=(_LOADER_AS_PROFILED,)) for idea in loader_ideas]
         as_profiled = try_out(run, loader_ideas, command, step_index, most_saved_share=1)
         report.findings += [finding for finding in as_profiled if finding.share > WORTH_A_WARNING]
+    for finding in report.findings:  # the tables' path has the last word, but a cause may lie only on the real one
+        for outline in (real, profiled):
+            finding.place = namesake_among(run.job, outline.events_on_path, finding.place)
     report.kinds = _kinds(run, report, real, traced_gpu)
     evidence = Evidence(
         steps_us=[step.simulated_us for step in report.steps if step.kind == report.kind],
@@ -237,7 +248,7 @@ def _kinds(run: Run, report: Report, real: StepOutline, traced_gpu: Gpu | None) 
         if profiler_share(run, kind.typical, step_ns) > WORTH_A_WARNING:
             unprofiled = apply_changes(run, WhatIf(without_profiler=True)).run
             step = TypicalStep.steady(unprofiled.job, unprofiled.periods(kind.typical))
-        bound = StepOutline(step_ns / 1000, [], by_operator(step)).bound()
+        bound = StepOutline(step_ns / 1000, [], by_operator(step), np.zeros(0)).bound()
         kinds.append(kind_of_step(job.steps, kind, step_ns / 1000, bound, limits))
     return kinds
 
@@ -310,7 +321,7 @@ def _describe_step(
         report.measured_step_us = step.length_ns / 1000
         report.why_measured_differs = step.why_not_steady(step_ns)
     if report.trust.profiler_share > WORTH_A_WARNING:  # the other what-ifs are then tried without the profiler
-        return report, outline, list(candidates_of_the_loader(step))
+        return report, outline, list(candidates_of_the_loader(step, report.ranks))
     return report, outline, _candidates(step, baseline.run.timing, report)
 
 
@@ -321,7 +332,8 @@ def _outline_and_ideas(run: Run, step_index: int | None, report: Report) -> tupl
 
 
 def _outline(step: TypicalStep, steady_ns: float) -> StepOutline:
-    return StepOutline(steady_ns / 1000, break_down(step), by_operator(step))
+    path = path_of(step)
+    return StepOutline(steady_ns / 1000, break_down(step), by_operator(step, path), events_on(step.job, path))
 
 
 def _candidates(step: TypicalStep, timing: Timing, report: Report) -> list[Candidate]:
@@ -330,7 +342,7 @@ def _candidates(step: TypicalStep, timing: Timing, report: Report) -> list[Candi
     ideas = list(candidates_of_any_job(step, report.ranks, path, report.collectives))
     ideas += candidates_of_pauses(path)
     ideas += candidates_of_slow_ranks(step, timing)
-    ideas += candidates_of_the_loader(step)
+    ideas += candidates_of_the_loader(step, report.ranks)
     if report.kernels:
         ideas += candidates_of_a_device(report.ranks, path, report.kernels[0], step.job.nodes.names)
     if report.kernels and step.job.is_ours.all():

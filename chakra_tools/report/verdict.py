@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+from chakra_tools.columns import Array
 from chakra_tools.job.job import Job
 from chakra_tools.job.kinds import NO_RUNTIME_CALLS
 from chakra_tools.job.ranks.view import view_of, world_size
@@ -51,6 +52,7 @@ class StepOutline(NamedTuple):
     step_us: float
     times: list[RankTime]
     path: list[PathShare]
+    events_on_path: Array  # their rows
 
     @property
     def unexplained(self) -> float:

@@ -313,3 +313,16 @@ def test_more_ranks_gather_smaller_shards(tmp_path):
     rank_0 = wider.collectives().query("rank == 0").set_index("kind")
     assert rank_0.bytes.to_dict() == {"all_gather": 237_500_000, "reduce_scatter": 950_000_000}
     assert rank_0.transfer_us.to_dict() == {"all_gather": 75_000, "reduce_scatter": 75_000}
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "time_us"),
+    [
+        ("reduce_scatter", 6.4e6, 63e2 / (47.5 * 0.75) + 6 * 14 / 3.5 + 64 * 2.8),  # by PAT
+        ("reduce_scatter", 6.4e9, 63e5 / 47.5 + 63 * 14),  # by a ring, which has all the bandwidth
+        ("broadcast", 8, 63 * 5),  # a ring with the tree's latency, which no hop within a node hides
+    ],
+)
+def test_one_rank_on_each_node_has_pat_and_longer_hops(kind, size, time_us):
+    time = collective_time(Network("h100", 8, 450, 50), kind, size, Placement(64, 64, 1))
+    assert time.between + time.latency == pytest.approx(time_us, abs=0.01)

@@ -3,6 +3,7 @@
 Its sizes are all different, so a shape shows where it comes from. A microbatch has 2 sequences of 20 tokens.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -107,7 +108,7 @@ LINEAR_MAPS = {
     "an overlapped row starts its collectives first": (
         COMPILED | {"overlaps_tp": True},
         "row",
-        "~reduce_scatter 40x56 in tensor; mm 40x12 12x56 -> 40x56",
+        "~reduce_scatter 40x56 in tensor; mm 40x12 12x56 -> 40x56; sum 40x56 -> 20x56",
         "~all_gather 20x56 in tensor; mm 40x56 56x12 -> 40x12; mm 56x40 40x12 -> 56x12",
         (2 * 40 * 12, 2 * 2 * 40 * 12 + 2 * 40 * 56),
     ),
@@ -175,9 +176,64 @@ def test_megatron_swaps_heads_for_tokens_around_attention():
     assert [summary(key), summary(output)] == [(swap, swap, 0, 2 * 480), (swap, swap, 960, 2 * 960)]
 
 
+def test_with_too_few_heads_the_keys_and_values_go_round_a_ring_beside_the_attention():
+    """Each of 5 ranks has 4 of the 20 tokens. A query meets 10 keys on average, so 2 in each step."""
+    (core,) = attention(FUSED, tp=4, cp=5)
+    step = ["flash_attention 2x2x4x3 2x1x2x3 2x1x2x3 -> 2x2x4x3", "merge_outputs 2x2x4x3 2x2x4x3 -> 2x2x4x3"]
+    assert text(core.forward) == ["~all_gather 48 in context", *step * 5]
+    assert text(core.backward)[:2] == ["~all_gather 48 in context", "~reduce_scatter 240 in context"]
+    assert names(core.backward[2:]).split() == ["flash_attention_backward", "add_gradients"] * 5
+    assert [core.forward[0].span, core.backward[1].span] == [8, 8]  # the last step has nothing to send
+    assert core.saved == 2 * (48 + 24 + 24)  # no other rank's keys
+
+
+@pytest.mark.parametrize(
+    ("mixer", "window", "document", "keys"),
+    [("full", 0, 8, 4), ("sliding", 4, 8, 3), ("sliding", 12, 8, 4), ("chunked", 4, 8, 2), ("full", 0, 20, 20)],
+)
+def test_a_query_meets_only_the_keys_of_its_document(mixer, window, document, keys):
+    """With one document in the sequence, the kernel gets all keys and a causal mask."""
+    training = training_of(replace(LLAMA, mixers=(mixer,), window=window), document_length=document)
+    block = build_block(f"{mixer} {DENSE_LAYER}", training, layout_of())
+    (core,) = (operator for operator in block.forward if "attention" in operator.name)
+    assert (core.inputs[1].shape[2], is_causal(core)) == (keys, document == 20)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sent", "rescaled"), [("float8", "20x24q", []), ("float8-rowwise", "20x24", ["40x24", "24x28"])]
+)
+def test_one_scale_lets_ranks_gather_in_float8_and_a_scale_for_each_row_costs_two_kernels(dtype, sent, rescaled):
+    functions = functions_of(COMPILED | {"dtype": dtype}, tp=2)
+    functions.linear(24, 56, "column")
+    (function,) = functions.all
+    assert f"all_gather {sent} in tensor" in text(function.forward)
+    assert "reduce_scatter 40x24 in tensor" in text(function.backward)
+    assert [row.split()[1] for row in text(function.backward) if row.startswith("rescale")] == rescaled
+
+
+def test_the_reduce_scatter_of_two_matmuls_gradients_is_not_overlapped():
+    block = build_block(DENSE_LAYER, training_of(**COMPILED, overlaps_tp=True), layout_of(tp=2))
+    scatters = [name for name in names(block.backward).split() if "reduce_scatter" in name]
+    assert scatters == ["reduce_scatter", "~reduce_scatter"]  # the MLP's, and then attention's
+
+
+def test_whole_logits_are_kept_in_float32_even_when_the_model_is_compiled():
+    chunked, whole = (build_block(HEAD, training_of(**COMPILED, has_whole_logits=flag), layout_of()) for flag in (0, 1))
+    logits = 40 * 301
+    assert (whole.saved - chunked.saved, whole.scratch) == (4 * logits, (2 + 4 + 4) * logits)
+
+
+def test_an_expert_s_bias_costs_kernels_of_its_own_under_megatron():
+    models = EXPERTS, replace(EXPERTS, small_parts=frozenset({"experts"}))
+    plain, biased = (build_block(EXPERT_LAYER, training_of(model), layout_of()) for model in models)
+    added = Counter(text(biased.forward)) - Counter(text(plain.forward))
+    assert list(added) == ["mul -> 120x24", "add 120x24 120x24 -> 120x24", "cat 120x24 -> 120x24"]
+    assert len(biased.backward) - len(plain.backward) == 6
+
+
 @pytest.mark.parametrize(("settings", "axes", "kv_heads"), [(EAGER, {}, 4), (FUSED, {"tp": 4}, 1)])
 def test_otherwise_all_keys_are_gathered_and_half_the_queries_meet_half_of_them(settings, axes, kv_heads):
-    key, value, core = attention(settings, cp=2, **axes)
+    key, value, core = attention(settings, replace(LLAMA, mixers=("sliding", "full"), window=4), cp=2, **axes)
     whole, part, query = f"2x{kv_heads}x20x3", f"2x{kv_heads}x10x3", f"2x{2 * kv_heads}x10x3"
     assert text(key.forward) == [f"all_gather {60 * kv_heads} in context", f"cat {whole} -> {whole}"]
     assert text(value.backward)[1] == f"reduce_scatter {whole} in context"

@@ -45,7 +45,7 @@ def test_the_overrides_for_a_plain_job():
         (
             replace(LLAMA, layers=7, mtp_layers=2),
             {"pp": 2},
-            "pipeline_model_parallel_size=2 pipeline_model_parallel_layout='Et*4|t*3,mmL' mtp_num_layers=2",
+            "pipeline_model_parallel_size=2 pipeline_model_parallel_layout='Et*5|t*2,mmL' mtp_num_layers=2",
         ),
         (LLAMA, {"recompute": "full"}, "recompute_granularity=full recompute_method=uniform recompute_num_layers=1"),
         (

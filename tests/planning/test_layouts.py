@@ -225,7 +225,7 @@ def test_megatrons_flags_for_a_plain_job():
             "overlap-grad-reduce overlap-param-gather fp8-format=hybrid",
         ),
         (replace(LLAMA, has_qkv_bias=True, normalises_heads=True), {}, {}, "add-qkv-bias qk-layernorm"),
-        (LLAMA, {}, {"tp": 4, "cp": 2}, "sequence-parallel cp-comm-type=all_gather"),
+        (LLAMA, {}, {"tp": 4, "cp": 2}, "sequence-parallel cp-comm-type=p2p"),
         (LLAMA, {}, {"pp": 2, "virtual_stages": 2}, "num-layers-per-virtual-pipeline-stage=1"),
         (replace(LLAMA, mixers=("sliding",), window=8), {}, {}, "window-size=7,0"),
         (
@@ -307,14 +307,27 @@ def test_what_a_framework_has_no_flag_for_is_listed():
     changed = replace(whole, model=replace(whole.model, layers=4), dtype="float8", attention="efficient")
     assert [text.partition(" (")[0] for text in TORCHTITAN.unflagged_settings(changed)] == [
         "the model's sizes",
-        "the float8 converter",
+        "torchao's tensorwise recipe, which the float8 converter of 0.3 no longer offers",
         "efficient attention",
     ]
     assert MEGATRON.unflagged_settings(changed) == ["efficient attention, for which Megatron has no flag"]
 
 
 def test_torchtitan_counts_the_embedding_and_the_head_as_layers():
-    assert [TORCHTITAN.layers_of_chunks(layers, 4) for layers in (10, 12)] == [[2, 3, 3, 2], [3, 4, 3, 2]]
+    models = (replace(LLAMA, layers=layers) for layers in (10, 12))
+    assert [TORCHTITAN.layers_of_chunks(model, 4) for model in models] == [[2, 3, 3, 2], [3, 4, 3, 2]]
+
+
+@pytest.mark.parametrize(
+    ("layers", "chunks", "counts"), [(61, 8, [8] * 7 + [5]), (61, 16, [4] * 15 + [1]), (4, 4, [1] * 4), (5, 1, [5])]
+)
+def test_megatron_s_last_chunk_makes_room_for_multi_token_prediction(layers, chunks, counts):
+    """The first two are the layouts of NVIDIA's recipes for DeepSeek-V3."""
+    assert MEGATRON.layers_of_chunks(replace(LLAMA, layers=layers, mtp_layers=1), chunks) == counts
+
+
+def test_megatron_has_no_context_parallelism_with_unfused_attention():
+    assert "needs fused attention" in MEGATRON.why_not_in_context(training_of(attention="math"), tp=1, cp=2)
 
 
 def sizes(operators):

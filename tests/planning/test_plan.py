@@ -425,3 +425,15 @@ class TestFlags:
             "--parallelism.data_parallel_shard_degree=4",
             "--parallelism.pipeline_parallel_microbatch_size=2",
         } <= set(flags)
+
+
+def test_torchtitan_s_range_holds_short_documents_unless_their_length_is_given():
+    job = {"ranks": 8, "gpu": "b200", "batch": 8, "sequence": 32_768, "layers": 4, "framework": "torchtitan"}
+    job |= {"tp": 1, "pp": 1, "cp": 1, "recompute": "none"}
+    unknown, whole, short = (plan("llama3-8b", **job, document_length=length) for length in (None, 32_768, 1024))
+    assert unknown.step_us[0] == whole.step_us[0]
+    assert unknown.step_range_us[0][0] < short.step_us[0] < whole.step_range_us[0][0]
+    assert unknown.step_range_us[0][1] == pytest.approx(whole.step_range_us[0][1])
+    assert ["document_length" in str(result.attrs["notes"]) for result in (unknown, whole)] == [True, False]
+    with pytest.raises(ChakraError, match="document_length"):
+        plan("llama3-8b", **job, document_length=32_769)

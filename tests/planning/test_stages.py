@@ -15,7 +15,7 @@ from chakra_tools.hardware.op_spec import op_spec
 from chakra_tools.hardware.tensors import Tensor
 from chakra_tools.notes import Notes
 from chakra_tools.planning import bounds, groups, search
-from chakra_tools.planning.blocks import Block
+from chakra_tools.planning.blocks import EXPERT_LAYER, Block, build_block
 from chakra_tools.planning.costs import Cost, CostModel
 from chakra_tools.planning.figures import figures_of
 from chakra_tools.planning.operators import Collective, matmul
@@ -174,7 +174,8 @@ def test_a_runs_cost_has_how_late_the_stream_must_start_for_a_usual_a_quick_and_
     assert costs.of(operators[:1], layout_of(cp=2)).plus(costs.of(operators[1:], layout_of(cp=2))) == expected
     assert Cost(1, 2, 4, 8, 16, 32).on_stream == 31
     eager = PaperCosts(training_of(), timer)
-    assert (eager.timed(operators[0]).host_ns, eager.collective_host_ns) == (90_000 + 6000 + 2 * 1500, 120_000)
+    assert (eager.timed(operators[0]).host_ns, eager.collective_host_ns(operators[1])) == (110_000 + 3 * 6000, 140_000)
+    assert costs.collective_host_ns(collective(1000, groups.DATA)) == 30_000 + 4 * 115_000  # with FSDP's hooks
 
 
 def test_an_overlapped_collective_costs_what_it_outlasts_and_slows(timer):
@@ -239,12 +240,12 @@ def bound_us(timer, settings=None, times=(1e6, 2e6), **axes):
 
 
 def test_a_step_is_bound_by_its_busiest_stage_its_host_or_its_gathers(timer):
-    """A block takes 3,000 us, and each of its two kernels takes Megatron's host 103."""
+    """A block takes 3,000 us, and each of its two kernels takes Megatron's host 132."""
     assert bound_us(timer, microbatches=5) == 5 * 6 * 3000
     assert bound_us(timer, pp=4, microbatches=5) == (2 + 1 + 1) * 3000 + 5 * 2 * 3000
     assert bound_us(timer, pp=2, microbatches=5) == 3 * 3000 + 5 * 3 * 3000
     assert bound_us(timer, dp=2) == pytest.approx(6 * 3000 + (48 + 4 * 48) / 1000, abs=1e-6)
-    assert bound_us(timer, times=(1, 1), pp=2, microbatches=5) == pytest.approx(5 * 3 * 206 / 1.001)
+    assert bound_us(timer, times=(1, 1), pp=2, microbatches=5) == pytest.approx(5 * 3 * 264 / 1.001)
     training = training_of(**TITAN)
     model = model_of(training, layout_of(dp=2, microbatches=5))
     model.blocks = {kind: replace(block, parameters=10**6) for kind, block in model.blocks.items()}
@@ -298,7 +299,7 @@ def test_a_closer_bound_has_the_gathers_and_the_reductions(timer, settings, micr
 )
 def test_only_bridge_sustains_the_rate_of_narrow_matmuls(timer, framework, dtype, is_sustained):
     costs = CostModel(training_of(framework=framework), timer)
-    costs.gpu = SimpleNamespace(sustained=0.5)
+    timer.gpu = SimpleNamespace(sustained=0.5)
     kernel = costs.timed(matmul(Tensor((40, 24), dtype), Tensor((24, 56), dtype))).kernel
     assert kernel.ns == kernel.workload.bytes * (0.5 if is_sustained else 1)
 
@@ -373,3 +374,13 @@ def test_too_many_layouts_are_refused(timer, monkeypatch):
     monkeypatch.setattr(search, "MOST_LAYOUTS", 3)
     with pytest.raises(ChakraError, match="over 3 layouts"):
         search.search(training_of(), timer, {}, False, Notes())
+
+
+def test_each_pass_through_megatron_s_experts_has_an_overhead(timer):
+    for framework, passes in (("megatron", 2), ("megatron-bridge", 2), ("torchtitan", 0)):
+        training = training_of(EXPERTS, framework=framework)
+        block = build_block(EXPERT_LAYER, training, layout_of())
+        cost = CostModel(training, timer).of(
+            [op for op in block.forward + block.backward if "overhead" in op.name], None
+        )
+        assert (cost.compute, cost.error) == (passes * 800_002, passes * 800_002)

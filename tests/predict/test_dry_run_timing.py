@@ -15,7 +15,7 @@ from chakra_tools.dryrun.messages import Script
 from chakra_tools.dryrun.prediction import DryRunPrediction, timer_for
 from chakra_tools.dryrun.recorded import NO_EVENT, CollectiveCall, OperatorInfo, RecordedEvent, RecordedRank
 from chakra_tools.hardware.operator_time import training_rates
-from chakra_tools.notes import Notes
+from chakra_tools.notes import Note, Notes
 from chakra_tools.records import Group, Memory, Signature
 
 pytestmark = pytest.mark.usefixtures("paper_network")
@@ -32,6 +32,7 @@ class Rank:
         self.peak = peak
         self.infos = []
         self.events = []
+        self.notes = []
 
     def op(self, name, *shapes, output=(1,), dtype="bfloat16", size=0, event=None, values=(), **facts):
         def encoded(value):
@@ -78,7 +79,7 @@ class Rank:
                 }
                 events.append(RecordedEvent(parent=first, **fields | links))
         memory = Memory("dry_run", self.peak, [(0, self.peak)], {"weights": self.peak})
-        return RecordedRank(self.rank, events, self.infos, [("", "")], self.groups, memory, [])
+        return RecordedRank(self.rank, events, self.infos, [("", "")], self.groups, memory, self.notes)
 
 
 @pytest.fixture
@@ -203,7 +204,7 @@ def test_the_host_bounds_a_step_of_tiny_kernels(predict):
     """An annotation of 3, three operators of 6 with launches of 4, two views, a DTensor and ten more tensors."""
     rank = Rank().streams(0, free_operators=2).streams(0, subclass_operators=1).op("aten::cat", (8,), tensors=14)
     figures = predict(rank)
-    assert figures.step_us == close(3 + 3 * 10 + 2 * 1.5 + 20 + 10 * 0.5)
+    assert figures.step_us == close(3 + 3 * 10 + 2 * 6 + 75 + 10 * 0.5)
     assert figures.step_range_us == close([30.5, 122])
     assert figures.doubts[0].cause == "host_model"
 
@@ -364,3 +365,31 @@ def test_a_traced_operator_takes_the_mean_of_its_calls(predict, tmp_path):
     trace.op("aten::mm", 0, 200, *operands).launch("gemm", 10, 12, 4000)
     trace.op("aten::mm", 200, 200, *operands).launch("gemm", 210, 4012, 6000)
     assert predict(Rank().matmul(), timings_from=loaded(trace).prefix).step_us == close(5000)
+
+
+def test_the_range_allows_for_an_unknown_operator_being_a_matmul(predict):
+    """Its bytes take 100, and 750 GFLOPs would take 10,000."""
+    figures = predict(Rank().op("mine::fused", (8,), size=10**8, dtype="bfloat16", most_flops=750 * 10**9))
+    assert (figures.step_us, figures.step_range_us[1]) == pytest.approx((100, 10_000), rel=0.002, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "low", "high"),
+    [
+        ("deterministic", "aten::index_add_", 1 / 1.07, 50.07),
+        ("deterministic", "aten::add", 1 / 1.07, 1.07),
+        ("other", "aten::index_add_", 1 / 1.07, 1.07),
+    ],
+)
+def test_deterministic_kernels_may_take_much_longer(predict, key, name, low, high):
+    rank = Rank().op(name, (8,), size=10**9)
+    rank.notes = [Note("warning", "", key=key)]
+    figures = predict(rank)
+    assert figures.step_range_us == pytest.approx([low * figures.step_us, high * figures.step_us], rel=1e-3)
+
+
+def test_fsdp_s_hooks_and_a_checkpoint_s_operators_cost_the_host_more(predict):
+    plain, busy = Rank().streams(0), Rank().streams(0, is_recomputed=True)
+    plain.events.append({"name": "forward"})
+    busy.events.append({"name": "FSDP::pre_forward (layers.0)"})
+    assert predict(busy).step_us - predict(plain).step_us == pytest.approx(30 + 115 - 3)

@@ -37,7 +37,8 @@ def test_each_rank_has_its_window_its_steps_and_the_chosen_step(two_steps):
         (0, 400, 100, 400, 0, -0.75, 0, 0, 75, 300, [(8, 300, 75, None)]),
         (1, 800, 200, 800, 0, -0.75, 40, 0, 150, 600, [(8, 600, 150, None)]),
     ]
-    assert (result.step_us, result.baseline_step_us, result.step_range_us) == (150, 600, [150, 150])
+    assert (result.step_us, result.baseline_step_us) == (150, 600)
+    assert result.step_range_us == pytest.approx([150 / 1.1, 150 * 1.1], abs=0.001)  # by the CPU's pace
     assert (result.kinds, result.peak_bytes, result.unprofiled_step_us, result.graph_plans) == ([], None, None, {})
     assert [step.profiled_us for step in two_steps.replay(step=7).ranks[1].steps] == [200]
 
@@ -92,10 +93,14 @@ def others(run, cause, **changes):
 
 @pytest.mark.parametrize(
     ("changes", "times"),
-    [({}, [1000 - 0.75, 1000 - 3]), ({"step_time_us": 500}, []), ({"step_time_us": 500, "gpu_speed": 2}, [500])],
+    [
+        ({}, [1000 - 0.75, (1000 - 4) * 0.75]),
+        ({"step_time_us": 500}, []),
+        ({"step_time_us": 500, "gpu_speed": 2}, [500]),
+    ],
 )
 def test_an_estimated_profiler_may_cost_less_or_more_and_a_fitted_one_may_lie_anywhere(tmp_path, changes, times):
-    """Half of Kineto's usual 2 lies within the operator."""
+    """Half of Kineto's usual 2 lies within the operator. On a CPU, a quarter of its real work may go too."""
     run = run_of(Trace(tmp_path, world=1).op("aten::mm", 0, 1000))
     found = [work_of(other, "aten::mm")[0] for other in others(run, "profiler", without_profiler=True, **changes)]
     assert found == pytest.approx(times, rel=0.005 if changes else 1e-6)

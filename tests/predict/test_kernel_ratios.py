@@ -15,13 +15,13 @@ def matrix(*shape):
 
 # A name, its operator and inputs, its microseconds and further arguments; then its ratio, its method and its error.
 KERNELS = [
-    ((GEMM, "aten::mm", [matrix(8192, 8192)] * 2, 12_000, {}), (1 / 4, Method.FLOPS, 0.12)),
-    ((GEMM, "aten::mm", [matrix(1, 8192), matrix(8192, 8192)], 200, {}), (1 / 2, Method.BYTES, 0.15)),
+    ((GEMM, "aten::mm", [matrix(8192, 8192)] * 2, 12_000, {}), (1 / 4, Method.FLOPS, 0.22)),
+    ((GEMM, "aten::mm", [matrix(1, 8192), matrix(8192, 8192)], 200, {}), (1 / 2, Method.BYTES, 0.22)),
     ((GEMM, "mine", [], 1000, {}), (1 / 4, Method.NAME, 0.3)),
-    (("elementwise_kernel", "aten::relu", [tensor(10**8)], 1000, {"grid": [25, 4]}), (1 / 2, Method.BYTES, 0.15)),
+    (("elementwise_kernel", "aten::relu", [tensor(10**8)], 1000, {"grid": [25, 4]}), (1 / 2, Method.BYTES, 0.22)),
     (("elementwise_kernel", "aten::relu", [tensor(10**8)], 1000, {"grid": [33, 3]}), (1, Method.UNCHANGED, 0.5)),
     (("elementwise_kernel", "mine", [], 5, {}), (1 / 2, Method.NAME, 0.3)),
-    (("elementwise_kernel", "mine", [], 4.99, {}), (1 / 2, Method.FLOOR, 0.2)),
+    (("elementwise_kernel", "mine", [], 4.99, {}), (1 / 2, Method.FLOOR, 0.22)),
     (("elementwise_kernel", "aten::cudnn_convolution", [], 4, {}), (1 / 2, Method.FLOOR, 0.3)),  # a library's
     # 8 MB take 1,000 on 80% of 10 GB/s. Of a copy of unknown size, all but 5 is on the link.
     (("Memcpy HtoD", "mine", [], 2000, {"bytes": 8 * 10**6}), ((1000 + 1000 / 5) / 2000, Method.LINK, 0.25)),
@@ -74,4 +74,4 @@ def test_a_move_back_undoes_an_earlier_one_and_a_move_to_the_same_gpu_is_none(jo
     [({"kineto_names": ["AMD Instinct"]}, 2), ({"kineto_names": ["AMD Instinct"], "curves": None}, 2 * 1.5)],
 )
 def test_another_maker_and_a_gpu_that_nobody_measured_each_widen_the_error(job, old, tmp_path, more, factor):
-    assert kernel_ratios(job, [Move(old, old)] * 2, newer(tmp_path, **more)).error[0] == pytest.approx(0.12 * factor)
+    assert kernel_ratios(job, [Move(old, old)] * 2, newer(tmp_path, **more)).error[0] == pytest.approx(0.22 * factor)

@@ -148,7 +148,7 @@ def test_ranks_of_different_gpus_each_move_from_their_own(tmp_path):
     assert moved_us(tmp_path / "mixed", A100, H100) == pytest.approx([from_a100, 30_010], abs=1)
 
 
-@pytest.mark.parametrize(("curves", "error"), [({}, 0.15), ({"curves": None}, 0.15 * 1.5)])
+@pytest.mark.parametrize(("curves", "error"), [({}, 0.22), ({"curves": None}, 0.22 * 1.5)])
 def test_a_gpu_that_nobody_measured_widens_the_range_by_half(tmp_path, curves, error):
     gpus = {"traced_gpu": gpu_file(tmp_path, "old"), "gpu": gpu_file(tmp_path, "new", **curves)}
     result = two_kernels(tmp_path).replay(WhatIf(**gpus))

@@ -1,7 +1,7 @@
 """What a report concludes. Times are microseconds."""
 
 import pytest
-from helpers import A100, Trace, chakra, gpu_file, loaded, tensor
+from helpers import A100, Trace, chakra, gpu_file, loaded, paused_job, tensor
 
 from chakra_tools import load
 
@@ -135,20 +135,6 @@ def test_a_traces_mfu_leaves_out_what_a_checkpoint_runs_again(tmp_path, function
     limits = loaded(trace).report(traced_gpu=gpu_file(tmp_path, "paper")).limits
     assert (limits.mfu, limits.hfu) == pytest.approx((0.2 if is_recomputed else 0.4, 0.4))
     assert (limits.peak_dtype, limits.peak_tflops) == ("bfloat16", 100)
-
-
-def paused_job(folder):
-    """Three steps of ten small operators. In the second, one of them stops for 50 ms."""
-    trace = Trace(folder, world=1)
-    at = 0
-    for number in range(3):
-        began = at
-        for index in range(10):
-            length = 50_100 if (number, index) == (1, 5) else 100
-            trace.op("aten::mul", at + 1, length, tensor(64)).launch("mul kernel", at + length - 20, at + length, 10)
-            at += length + 20
-        trace.op(f"ProfilerStep#{number}", began, at - began)
-    return loaded(trace)
 
 
 def test_a_pause_on_the_critical_path_is_a_finding_that_links_to_it(tmp_path):

@@ -3,10 +3,11 @@
 import gzip
 import json
 import math
+import re
 import shutil
 
 import pytest
-from helpers import SAMPLES, Trace, chakra, chakra_json, generated, loaded
+from helpers import SAMPLES, Trace, chakra, chakra_json, generated, loaded, paused_job, public_jobs
 
 from chakra_tools import convert_job, load
 from sample_traces.generator import Hardware, Job
@@ -368,7 +369,7 @@ def test_the_heat_map_and_every_button_are_reached_by_keyboard(show, sixty_four)
 def test_the_legend_has_every_colour_of_the_timeline(show, pair):
     page = show("report", pair)
     in_legend = page.evaluate("$$('#timeline .legend i').map((box) => box.getAttribute('style'))")
-    for name in page.evaluate("[...EVENT_COLOURS, ...STRIP_COLOURS, 'critical']"):
+    for name in page.evaluate("[...EVENT_COLOURS, ...STRIP_COLOURS, 'critical', 'pause']"):
         assert f"background:var(--{name})" in in_legend
 
 
@@ -428,3 +429,47 @@ def test_the_focus_is_never_under_the_details_on_a_narrow_page(show, sample):
         page.keyboard.press("Tab")
         covered.append(page.evaluate(is_covered))
     assert covered == [False] * 8
+
+
+def test_a_pause_is_marked_on_its_rank_and_its_thread(show, tmp_path):
+    """The second step begins at 1,200. Its sixth operator starts 601 later, and stops until its launch."""
+    page = show("report", paused_job(tmp_path / "t").prefix)
+    (pause,) = page.evaluate("state.run.pauses")
+    assert (pause["rank"], pause["cause"]) == (0, "host pause")
+    assert (pause["from"], pause["to"]) == pytest.approx((1800, 1800 + 50_080), abs=2)
+    has_the_colour = """(canvas) => {
+        const column = canvas.getContext("2d").getImageData(canvas.width * 0.6, 0, 1, canvas.height).data;
+        return column.some((_, at) => `rgb(${column.slice(at, at + 3).join(", ")})` === colour("pause"));
+    }"""
+    canvases = page.locator("#rank-0 canvas").all()
+    assert [canvas.evaluate(has_the_colour) for canvas in canvases] == [True, True, False]  # the last is the stream's
+
+
+@pytest.mark.parametrize("name", public_jobs())
+def test_a_public_job_s_findings_match_its_tables_and_its_critical_path(show, tmp_path, name):
+    prefix = tmp_path / "job"
+    assert convert_job(public_jobs()[name], prefix, jobs=1).ok
+    report = load(prefix).report()
+    page = show("report", prefix, width=700)
+    assert page.evaluate("document.documentElement.scrollWidth <= 700")
+    links = page.locator("a[href^='#event=']").evaluate_all("all => all.map(a => a.getAttribute('href').slice(7))")
+    assert links and page.evaluate("all => all.filter(one => eventAt(one) === null)", links) == []
+
+    # The timeline's path goes through the ranks of the table's.
+    page = show("report", prefix, "--step", report.of_steps[0])
+    leg_ranks = set(page.evaluate("state.run.legs.map(leg => laneOf[leg.event].rank)"))
+    assert {share.place.rank for share in report.critical_path if share.share > 0.05 and share.place} <= leg_ranks
+
+    tables = " ".join(page.locator("table, .bars").all_text_contents())
+    is_on_a_leg = """(address) => runs.some(({ start, end, legs }) => {
+        const event = eventAt(address);
+        const inLane = legs.filter((leg) => laneOf[leg.event] === laneOf[event]);
+        return inLane.some((leg) => leg.from <= end[event] && start[event] <= leg.to);
+    })"""
+    for finding in (finding for finding in report.findings if finding.topic != "profiler"):
+        evidence = finding.text.partition(" would save")[0]
+        assert [time for time in re.findall(r"([\d,]+\.\d+) ms", evidence) if time not in tables] == [], finding.text
+        assert page.evaluate(is_on_a_leg, f"{finding.place.rank}.{finding.place.node}"), finding.text
+        assert finding.saving_range_us[0] <= finding.saving_us <= finding.saving_range_us[1]
+        if finding.topic == "kernel":
+            assert finding.saving_range_us[1] <= max(finding.saving_us, report.kernels[0].time_us) + 0.001

@@ -46,6 +46,7 @@ class Pauses(NamedTuple):
     owner: Array  # the event, or NO_ROW outside all events
     length: Array
     is_collection: Array  # `capture` recorded a garbage collection there
+    part: Array  # where in its node it begins and ends, as shares of the node
 
     def index_of(self, rows: Array, owners: Array) -> Array:
         """Return which pause each stretch is, or NO_ROW."""
@@ -74,7 +75,8 @@ def find_pauses(job: Job, waits: Waits) -> Pauses:
     is_collection = 2 * _time_collecting(job, rows, start, start + length) > length
     is_long = length >= np.where(job.computes_on_host[nodes.rank_index(rows)], _SHORTEST_ON_BUSY_CORES_NS, _SHORTEST_NS)
     is_pause = (is_collection & (length >= _SHORTEST_NS)) | (is_long & _stands_out(job, owners, length))
-    return Pauses(rows[is_pause], owners[is_pause], length[is_pause], is_collection[is_pause])
+    part = np.stack([pieces.start[longest], pieces.end[longest]], axis=1)
+    return Pauses(*(column[is_pause] for column in (rows, owners, length, is_collection, part)))
 
 
 def _time_collecting(job: Job, rows: Array, start: Array, end: Array) -> Array:

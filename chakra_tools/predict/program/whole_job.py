@@ -17,7 +17,6 @@ from chakra_tools.hardware.collective_time import Network, Placement
 from chakra_tools.hardware.uncertainty import (
     GUESSED_BANDWIDTH_FACTORS,
     HOST_ERROR,
-    LAG_SPARED,
     RANK_LAG,
     RANK_LAG_PER_DOUBLING,
     TRACED_HOST_ERROR,
@@ -165,9 +164,7 @@ class JobPrediction:
     @cached_property
     def estimate(self) -> StepEstimate:
         most_lag = RANK_LAG + RANK_LAG_PER_DOUBLING * math.log2(len(self._representatives))
-        gpu = None if self._timer.calibration else self._timer.gpu
-        least = slowest_gpu_factor(gpu, len(self._representatives)) ** -LAG_SPARED if gpu else 1.0
-        factors = {"interference": (least, 1 + most_lag)} if len(self.run.job.comm_ops) else {}
+        factors = {"interference": (1.0, 1 + most_lag)} if len(self.run.job.comm_ops) else {}
         return step_with_range(self.run, self._alternatives(), factors=factors)
 
     def graphs(self, changes: list[str], all_ranks: bool | None, notes: Notes) -> Graphs:

@@ -23,7 +23,7 @@ from chakra_tools.job.tables import is_any_of, positions_in
 from chakra_tools.notes import Notes
 from chakra_tools.predict.edits.profiler import without_profiler
 from chakra_tools.report.breakdown import IDLE, Activity
-from chakra_tools.report.critical_path import holders_of, path_in_window, path_of
+from chakra_tools.report.critical_path import holders_of, path_in_window, path_of, with_ancestors
 from chakra_tools.report.hot_spots import Sites
 from chakra_tools.report.render.sections import tidy_shapes
 from chakra_tools.report.render.timeline import drawn_rows
@@ -33,6 +33,7 @@ from chakra_tools.text import rank_list, short
 
 _MOST_WAITS_FOLLOWED = 200
 _MOST_LEGS = 400
+_MOST_PAUSES = 2000
 
 _MOST_EVENTS = 150_000
 _FEWEST_EVENTS = 1000
@@ -65,7 +66,7 @@ def chosen_events(job: Job, drawn: list[int], needed: Array, step_index: int | N
     by_importance = rows[np.lexsort((-nodes.length[rows], ~is_important))]
     named = by_importance[np.sort(np.unique(nodes.name[by_importance], return_index=True)[1])]
     named = np.concatenate([named, _of_other_names(job, named, step_index)])[: budget // 4]
-    chosen = np.unique(np.concatenate([_with_ancestors(job, needed), named, by_importance[: budget - len(named)]]))
+    chosen = np.unique(np.concatenate([with_ancestors(job, needed), named, by_importance[: budget - len(named)]]))
     return chosen, int(np.isin(rows, chosen, invert=True).sum())
 
 
@@ -86,16 +87,6 @@ def _of_other_names(job: Job, named: Array, step_index: int | None) -> Array:
     examples[nodes.name[rows[::-1]]] = rows[::-1]
     of_other_names: Array = examples[examples != NO_ROW]
     return of_other_names
-
-
-def _with_ancestors(job: Job, rows: Array) -> Array:
-    generations = []
-    while True:
-        generations.append(rows)
-        nested = rows[job.nodes.role[rows] != Role.UNKNOWN]
-        rows = np.setdiff1d(job.nodes.parent[nested], [NO_ROW])
-        if not len(rows):
-            return np.concatenate(generations)
 
 
 # Runs
@@ -119,7 +110,8 @@ class ShownRun:
         self.step_index = step_index
         self.is_measured = is_measured
         self.schedule = measured_schedule(run.job) if is_measured else run.schedule()
-        self.activity = Activity(AnalysedReplay(run.job, self.schedule))
+        self._analysed = AnalysedReplay(run.job, self.schedule)
+        self.activity = Activity(self._analysed)
 
     @cached_property
     def all_legs(self) -> list[Leg]:
@@ -188,6 +180,20 @@ class ShownRun:
         longest = np.argsort(-waited_ns)[: min(_MOST_WAITS_FOLLOWED, np.count_nonzero(waited_ns > 0))]
         awaited[longest] = holders_of(self.schedule, awaited[longest], since[longest])
         return awaited
+
+    def pauses(self) -> list[list[Any]]:
+        """Return the longest of the host's pauses that are in view: each one's rank, thread, start, end and cause."""
+        job = self.job
+        pauses = self._analysed.pauses
+        rows = pauses.row
+        times = self.schedule.start(rows)[:, None] + pauses.part * self.schedule.timing.work[rows, None]
+        in_view = np.flatnonzero((job.steps.of_node[rows] == self.step_index) | (self.step_index is None))
+        ranks = job.ranks_of(rows)
+        threads = job.nodes.lanes.number[job.nodes.lane[rows]]
+        return [
+            [ranks[at], str(threads[at]), *_ticks(times[at].astype(np.int64)).tolist(), pauses.name_of(at).strip("[]")]
+            for at in in_view[np.argsort(-pauses.length[in_view])][:_MOST_PAUSES].tolist()
+        ]
 
     def event_times(self, rows: Array) -> tuple[Array, Array]:
         """Return the start and the end of each row."""
@@ -430,6 +436,7 @@ class _TimelineEncoder:
             "arrivals": self._arrivals(run, comm_ops),
             "awaited": {int(sync): int(awaited[sync]) for sync in np.flatnonzero(awaited != NO_ROW)},
             "legs": legs,
+            "pauses": run.pauses(),
             "strips": [[_differences(_ticks(at)), kinds.tolist()] for at, kinds in strips.values()],
             "steps": [_differences(_ticks(run.step_bounds[index].ravel())) for index in strips],
         }

@@ -178,6 +178,8 @@ function eventUnder(lane, pointer) {
 }
 
 function stripText(rank, pointer) {
+  const pause = state.run.pauses.find((one) => one.rank === rank.rank && one.from <= timeUnder(pointer) && timeUnder(pointer) <= one.to);
+  if (pause) return `${rank.label}: ${pause.cause}, ${duration(pause.to - pause.from)}`;
   const { times, kinds } = state.run.strips[rank.place];
   const next = firstWhere(times.length, (at) => times[at] > timeUnder(pointer));
   return next > 0 && next < times.length ? `${rank.label}: ${STRIP_NAMES[kinds[next - 1]]}, ${duration(times[next] - times[next - 1])}` : "";

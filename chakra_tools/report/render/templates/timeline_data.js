@@ -48,9 +48,10 @@ const runs = data.runs.map((run) => {
   const strips = run.strips.map(([times, kinds]) => ({ times: sums(times, data.tickUs), kinds }));
   const steps = run.steps.map((bounds) => sums(bounds, data.tickUs));
   const legs = run.legs.map(([event, count, from, to]) => ({ event, count, from: from * data.tickUs, to: to * data.tickUs }));
+  const pauses = run.pauses.map(([rank, thread, from, to, cause]) => ({ rank, thread, from: from * data.tickUs, to: to * data.tickUs, cause }));
   const first = Math.min(...strips.map((strip) => strip.times[0]));
   const last = Math.max(first + 1, ...strips.map((strip) => strip.times.at(-1)));
-  return { ...run, start, end, strips, steps, legs, whole: [first, last], rows: new Map() };
+  return { ...run, start, end, strips, steps, legs, pauses, whole: [first, last], rows: new Map() };
 });
 
 const state = { run: runs[0], view: runs[0].whole, selected: null, twins: [], leg: null, step: "", open: new Set(), matches: [] };

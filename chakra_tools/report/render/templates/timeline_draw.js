@@ -56,6 +56,16 @@ function drawLegs(pen, isOwn, y) {
   });
 }
 
+function drawPauses(pen, isOwn, y, tall) {
+  for (const pause of state.run.pauses) {
+    if (!isOwn(pause) || pause.to < pen.from || pause.from > pen.to) continue;
+    pen.bar("pause", pause.from, pause.to, y, tall, 2);
+    const left = Math.max(0, pen.x(pause.from)) + 3;
+    pen.fillStyle = "#0d1420";
+    if (left + pen.measureText(pause.cause).width < pen.x(pause.to)) pen.fillText(pause.cause, left, y + tall / 2);
+  }
+}
+
 function outline(pen, event, y, tall) {
   const [left, right] = [state.run.start[event], state.run.end[event]].map(pen.x);
   Object.assign(pen, { strokeStyle: colour("ink"), lineWidth: 2 });
@@ -68,6 +78,7 @@ const litEvents = () => (state.selected === null ? [] : [state.selected, ...stat
 function drawOutline(rank) {
   const pen = penFor(rank.canvas, 20);
   drawStrip(pen, rank, 14);
+  drawPauses(pen, (pause) => pause.rank === rank.rank, 1, 14);
   for (const bound of state.run.steps[rank.place]) pen.bar("ink", bound, bound, 0, 20);
   drawLegs(pen, (lane) => lane.rank === rank.rank, 16);
   for (const event of litEvents()) if (laneOf[event].rank === rank.rank) outline(pen, event, 1, 14);
@@ -93,7 +104,9 @@ function drawEvent(pen, event, y) {
 function drawLane(lane) {
   const { start, end } = state.run;
   const rows = rowsOf(lane);
-  const pen = penFor(lane.canvas, rows.length * ROW + 5);
+  const isOwnPause = (pause) => pause.rank === lane.rank && lane.kind === "thread" && pause.thread === lane.number;
+  const bottom = (rows.length + state.run.pauses.some(isOwnPause)) * ROW; // pauses have a row below the events
+  const pen = penFor(lane.canvas, bottom + 5);
   const matches = new Set(state.matches);
   rows.forEach((row, depth) => {
     let drawnTo = -Infinity;
@@ -105,7 +118,8 @@ function drawLane(lane) {
     }
   });
   pen.globalAlpha = 1;
-  drawLegs(pen, (other) => other === lane, rows.length * ROW + 1);
+  drawPauses(pen, isOwnPause, rows.length * ROW + 1, ROW - 1);
+  drawLegs(pen, (other) => other === lane, bottom + 1);
   for (const event of litEvents()) {
     if (laneOf[event] === lane) outline(pen, event, rows.findIndex((row) => row.includes(event)) * ROW + 1, ROW - 1);
   }
