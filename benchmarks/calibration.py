@@ -73,11 +73,11 @@ class Steps:
         return pd.DataFrame({"error": error, "holds": (low <= real) & (real <= high), "width": high - low})
 
     def fit(self, sources: list[str]) -> tuple[dict[str, float], float]:
-        """Return the constants with the least error, and the least lag that covers enough. Sources count alike."""
+        """Return the constants with the least error, sources counting alike, and the least lag that covers enough."""
         weights = sum((self.sources == source) / np.sum(self.sources == source) for source in sources)
         candidates = [dict(zip(TRIED, values, strict=True)) for values in product(*TRIED.values())]
         best = min(candidates, key=lambda constants: weights @ np.abs(self._with(constants)[:, 0]))
-        enough = (lag for lag in LAGS if np.average(self.judged(best, lag).holds, weights=weights) >= COVERAGE)
+        enough = (lag for lag in LAGS if self.judged(best, lag).holds[weights > 0].mean() >= COVERAGE)
         return best, next(enough, LAGS[-1])
 
 

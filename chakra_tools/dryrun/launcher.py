@@ -19,7 +19,6 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -46,7 +45,7 @@ from chakra_tools.notes import Note, Notes
 from chakra_tools.predict.program.rank_map import RankMap
 from chakra_tools.text import rank_list, short
 
-_ALIKE = 0.02  # the last shard of a weight is often a little smaller
+_ALIKE = 0.02  # the last shard of a weight is often a little smaller, and so is that of an optimizer's work
 
 TESTED_TORCH_RELEASES = ("2.13", "2.14")
 
@@ -77,8 +76,13 @@ def find_representatives(processes: Processes, every_rank: bool, notes: Notes) -
             ]
         if not _all_alike(programs, representatives, [last]) and world > MOST_PROCESSES:
             stand_in = representatives[last]
-            text = f"rank {last} differs from rank {stand_in}, which stands for it; --every-rank runs them all"
-            notes.say("warning", "ranks_differ", text)
+            if not _near(_outline(programs[last])[1], _outline(programs[stand_in])[1]):
+                cause = (
+                    f"Rank {last} has other work or memory than rank {stand_in}, so a few ranks cannot stand for all."
+                )
+                raise ChakraError(cause, "--every-rank runs them all.")
+            text = f"rank {last} has other syncs or collectives than rank {stand_in}, which stands for it"
+            notes.say("warning", "ranks_differ", f"{text}; --every-rank runs them all")
         elif not _all_alike(programs, representatives, [last]):
             representatives = None
     if representatives is None and world > MOST_PROCESSES:
@@ -127,12 +131,13 @@ def _all_alike(programs: dict[int, RecordedRank], representatives: list[int], ra
     for rank in ranks:
         structure, amounts = _outline(programs[rank])
         expected_structure, expected_amounts = _outline(programs[representatives[rank]])
-        if structure != expected_structure:
+        if structure != expected_structure or not _near(amounts, expected_amounts):
             return False
-        for amount, expected in zip(amounts, expected_amounts, strict=True):
-            if abs(amount - expected) > _ALIKE * amount:
-                return False
     return True
+
+
+def _near(amounts: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    return all(abs(own - other) <= _ALIKE * own for own, other in zip(amounts, expected, strict=True))
 
 
 def _outline(program: RecordedRank) -> tuple[object, tuple[int, ...]]:
@@ -140,7 +145,7 @@ def _outline(program: RecordedRank) -> tuple[object, tuple[int, ...]]:
     member_of = [index for index, group in enumerate(program.groups) if program.rank in group.ranks]
     collectives = []
     launched = []
-    matmuls = Counter[object]()
+    flops = 0
     for event in program.events:
         if collective := event.collective:
             peer_offset = collective.peer - program.rank if collective.peer >= 0 else 0
@@ -149,10 +154,10 @@ def _outline(program: RecordedRank) -> tuple[object, tuple[int, ...]]:
         elif event.stream is not None:
             launched.append(program.operator_infos[event.info_index])
             if event.name.endswith("mm"):
-                matmuls[event.name, tuple(tensor.shape for tensor in program.spec_of(event).inputs)] += 1
+                flops += ((cost := program.spec_of(event).cost()) and cost.flops) or 0
     syncs = sum(event.awaits is not None for event in program.events)
     bytes_moved = sum(info.bytes for info in launched)
-    return (collectives, matmuls, syncs), (bytes_moved, program.memory.peak)
+    return (collectives, syncs), (flops, bytes_moved, program.memory.peak)
 
 
 # Record a script in a process apart, which imports PyTorch once and forks the ranks.

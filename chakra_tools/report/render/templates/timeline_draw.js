@@ -62,7 +62,7 @@ function drawPauses(pen, isOwn, y, tall) {
     pen.bar("pause", pause.from, pause.to, y, tall, 2);
     const left = Math.max(0, pen.x(pause.from)) + 3;
     pen.fillStyle = "#0d1420";
-    if (left + pen.measureText(pause.cause).width < pen.x(pause.to)) pen.fillText(pause.cause, left, y + tall / 2);
+    if (tall > ROW / 2 && left + pen.measureText(pause.cause).width < pen.x(pause.to)) pen.fillText(pause.cause, left, y + tall / 2);
   }
 }
 
@@ -78,7 +78,7 @@ const litEvents = () => (state.selected === null ? [] : [state.selected, ...stat
 function drawOutline(rank) {
   const pen = penFor(rank.canvas, 20);
   drawStrip(pen, rank, 14);
-  drawPauses(pen, (pause) => pause.rank === rank.rank, 1, 14);
+  drawPauses(pen, (pause) => pause.rank === rank.rank, 0, 4);
   for (const bound of state.run.steps[rank.place]) pen.bar("ink", bound, bound, 0, 20);
   drawLegs(pen, (lane) => lane.rank === rank.rank, 16);
   for (const event of litEvents()) if (laneOf[event].rank === rank.rank) outline(pen, event, 1, 14);
