@@ -105,13 +105,14 @@ class Memory(msgspec.Struct, omit_defaults=True):
     parts: dict[str, _Count] = {}  # at the peak
     reserved: _Count | None = None
     is_partial: bool = False  # it lacks what was allocated before the profile
+    is_upper_bound: bool = False  # after a change that saves memory which we cannot count
 
     def fits(self, capacity: int | None) -> bool | None:
         """Tell whether it fits, or return None where that is open. Every command goes by this rule."""
         if capacity is None:
             return None
         if self.peak > capacity:
-            return False
+            return None if self.is_upper_bound else False
         return None if self.is_partial or self.may_need > capacity else True
 
     @property
@@ -121,6 +122,10 @@ class Memory(msgspec.Struct, omit_defaults=True):
         if self.found_by == "dry_run":  # its allocator has given back all that it could before it went beyond
             return max(with_workspaces, self.reserved or 0)
         return with_workspaces
+
+
+def as_upper_bound(memory: Memory | None) -> Memory | None:
+    return memory and msgspec.structs.replace(memory, is_upper_bound=True)
 
 
 def all_fit(memories: Iterable[Memory | None], capacities: Iterable[int | None]) -> bool | None:

@@ -13,7 +13,7 @@ from chakra_tools.hardware.host_costs import COLLECTIVE_NS, LAUNCH_NS, OPERATOR_
 from chakra_tools.hardware.op_spec import OpSpec
 from chakra_tools.hardware.operator_cost import operands_start
 from chakra_tools.hardware.retiming import untraced_workload
-from chakra_tools.hardware.uncertainty import HOST_ERROR
+from chakra_tools.hardware.uncertainty import HOST_ERROR, KERNEL_ERROR
 from chakra_tools.planning import groups
 from chakra_tools.planning.blocks import Block
 from chakra_tools.planning.frameworks import FRAMEWORKS
@@ -104,6 +104,8 @@ class CostModel:
             else:
                 host_ns = operator_ns("eager", len(tensors)) + _VIEWS_PER_OPERATOR * OPERATOR_NS
             kernel = self._framework.as_it_runs(self.timer.modelled(workload, []), self._training, self.timer)
+            if self._training.model.linear and spec.name == "aten::bmm":  # these stand for the delta rule's kernels
+                kernel = kernel._replace(error=KERNEL_ERROR["unknown"])
             self._kernels[spec] = TimedOperator(self._framework.call_ns + host_ns, kernel)
         return self._kernels[spec]
 

@@ -201,7 +201,8 @@ def predict(
         figures.peak_bytes = _peak_bytes(changed.run.job)
         figures.baseline_peak_bytes = _peak_bytes(job)
         figures.capacity_bytes = min(filter(None, capacities), default=None)
-        figures.fits = all_fit([info.memory for info in changed.run.job.infos], capacities)
+        memories = [layout.memory_of(info.memory) if layout else info.memory for info in changed.run.job.infos]
+        figures.fits = all_fit(memories, capacities)
     return Prediction(figures, changed, estimate, periods)
 
 

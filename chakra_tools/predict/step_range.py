@@ -46,6 +46,7 @@ CAUSES = {
     "network_model": "the model of collectives on another network",
     "hashing": "which flows ECMP hashes onto the same link",
     "neighbours": "when the other jobs on the cluster communicate",
+    "shards": "the optimizer's step, which smaller shards may shorten",
     "gradients": "the added all-reduce of gradients, which may or may not overlap backward",
     "bandwidth": "the bandwidth between nodes, which was not given",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.cluster import UNSPECIFIED, Cluster, Machine
 from chakra_tools.hardware.gpu import Gpu, usable_bytes
 from chakra_tools.job.job import Job
+from chakra_tools.job.phases import PHASES, Phases
 from chakra_tools.job.ranks.placement import capacities_of, gpus_of
 from chakra_tools.job.replay.run import Run
 from chakra_tools.job.replay.timing import Timing
@@ -217,11 +219,30 @@ class TracedHardware:
         likely = replace(target, descriptions=descriptions, comm_ratios=change.likely, alternatives=[])
         alternatives = [(cause, replace(other, comm_ratios=change.likely)) for cause, other in target.alternatives]
         alternatives += [(cause, replace(likely, comm_ratios=ratios)) for cause, ratios in change.alternatives]
-        if layout is not None and (on_gpu := gpu or self.gpus[0]) and len(self._job.computing):
-            lag = slowest_gpu_factor(on_gpu, layout.ranks) / slowest_gpu_factor(on_gpu, len(layout.peers))
+        if layout is not None and len(self._job.computing):
             ratios = np.ones(len(self._job.computing)) if likely.kernel_ratios is None else likely.kernel_ratios
-            alternatives += [("interference", replace(likely, kernel_ratios=ratios * lag))] if lag > 1 else []
+            for cause, factor in self._kernels_among_more_ranks(layout, gpu or self.gpus[0], notes):
+                alternatives.append((cause, replace(likely, kernel_ratios=ratios * factor)))
         return replace(likely, alternatives=alternatives)
+
+    def _kernels_among_more_ranks(
+        self, layout: ReplicaLayout, gpu: Gpu | None, notes: Notes
+    ) -> Iterator[tuple[str, Array | float]]:
+        """Yield each cause for which the wider job's kernels may take another time, with the factor."""
+        if gpu and (lag := slowest_gpu_factor(gpu, layout.ranks) / slowest_gpu_factor(gpu, len(layout.peers))) > 1:
+            yield "interference", lag
+        if layout.shard_share < 1:
+            text = (
+                "smaller shards shorten the optimizer's step, as at the range's low end; the memory is an upper bound"
+            )
+            notes.say("guessed", "shards_shrink", text)
+            yield "shards", np.where(self._is_in_optimizer, layout.shard_share, 1)
+
+    @cached_property
+    def _is_in_optimizer(self) -> Array:
+        """For each of `job.computing`."""
+        is_in: Array = Phases(self._job).of_nodes()[self._job.computing] == PHASES.index("optimizer")
+        return is_in
 
 
 def _why_unknown(job: Job) -> str:

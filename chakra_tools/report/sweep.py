@@ -144,7 +144,7 @@ class _Sweeper:
         level, level_us = next(iter(levels_us.items()), (None, 0))
         machine = changed.hardware.machines[0] if changed.hardware else start.run.job.infos[0].machine
         gpu = machine.gpu or traced_hardware.gpus[0]
-        memories = [info.memory for info in start.run.job.infos]
+        memories = [layout.memory_of(info.memory) if layout else info.memory for info in start.run.job.infos]
         cluster = asdict(machine.cluster)
         if names_a_file(what_if.placement):
             cluster["placement"] = str(what_if.placement)

@@ -437,3 +437,17 @@ def test_torchtitan_s_range_holds_short_documents_unless_their_length_is_given()
     assert ["document_length" in str(result.attrs["notes"]) for result in (unknown, whole)] == [True, False]
     with pytest.raises(ChakraError, match="document_length"):
         plan("llama3-8b", **job, document_length=32_769)
+
+
+def test_a_sharded_job_on_more_ranks_has_a_range_and_a_fit_that_allow_for_smaller_shards(tmp_path):
+    """With short sequences, the optimizer has much of the step and of the memory."""
+    job = {"gpu": "h100-sxm", "sequence": 128, "layers": 8, "framework": "torchtitan", "tp": 1, "pp": 1, "cp": 1}
+    plan("llama3-8b", ranks=2, batch=2, recompute="none", **job, output=tmp_path / "job")
+    wider = load(tmp_path / "job").scale(8).prediction
+    shards = next(doubt for doubt in wider.doubts if doubt.cause == "shards")
+    optimizer_us = load(tmp_path / "job").nodes().query("rank == 0 and phase == 'optimizer' and role == 'kernel'")
+    assert shards.high_us - shards.low_us == pytest.approx(0.75 * optimizer_us.duration_us.sum(), rel=0.02)
+
+    small = plan("llama3-8b", ranks=8, batch=8, recompute="none", **job | {"gpu": "l4"})
+    fits = [point.fits for point in load(tmp_path / "job").sweep(gpu=["l4"], ranks=[2, 8]).points]
+    assert (fits, small.fits[0]) == ([False, None], True)

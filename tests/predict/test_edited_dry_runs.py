@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from helpers import ROOT, dry_run, keys, read_job
+from helpers import ROOT, dry_run, gpu_file, keys, read_job
 
 from chakra_tools import WhatIf, check_job, load
 
@@ -51,8 +51,10 @@ def test_the_same_collectives_flops_step_and_memory(tmp_path, ranks, traced, edi
 
 
 @pytest.mark.parametrize("flags", [(), ("--compile",)])
-def test_only_a_compiled_models_peak_in_another_type_is_warned_of(tmp_path, flags):
+def test_only_a_compiled_models_peak_in_another_type_is_an_upper_bound(tmp_path, flags):
     sizes = "--model=1b", "--layers=2", "--vocabulary=32000", "--sequence=256", "--dtype=float32"
     dry_run("--ranks=2", "--gpu=h100-sxm", "-o", tmp_path / "traced", LLAMA, *sizes, *flags)
     result = load(tmp_path / "traced").replay(WhatIf(dtype="bfloat16"))
     assert ("memory_of_compiled" in keys(result.notes)) == bool(flags)
+    small = gpu_file(tmp_path, "small", memory_gb=0.6)
+    assert load(tmp_path / "traced").replay(WhatIf(dtype="bfloat16", gpu=small)).fits is (None if flags else False)

@@ -206,4 +206,4 @@ def _device(device: DeviceProperties) -> DeviceProperties:
 
 def _memory(memory: Memory) -> Memory:
     parts = {part: memory.parts[part] for part in MEMORY_PARTS if part in memory.parts}
-    return Memory(memory.found_by, memory.peak, memory.curve, parts, memory.reserved, memory.is_partial)
+    return msgspec.structs.replace(memory, parts=parts)

@@ -17,7 +17,7 @@ from chakra_tools.job.tables_builder import copy_ranks
 from chakra_tools.memory import available_memory
 from chakra_tools.notes import Note
 from chakra_tools.predict.edits.data_parallel_groups import ADDED_GROUP, Replicas
-from chakra_tools.records import Group
+from chakra_tools.records import Group, Memory, as_upper_bound
 from chakra_tools.text import rank_list, size
 
 # Measured at the peak of scaling and writing.
@@ -47,6 +47,15 @@ class ReplicaLayout:
         if kind == "all_gather" and group in self.sharded:
             return Fraction(self.sharded[group], len(self.widened[group]))
         return Fraction(1)
+
+    @property
+    def shard_share(self) -> float:
+        """How much of its traced shard of the optimizer a rank keeps. It is 1 where nothing is sharded."""
+        return float(min((self.input_share("all_gather", group) for group in self.sharded), default=1))
+
+    def memory_of(self, traced: Memory | None) -> Memory | None:
+        """Return a rank's memory in the wider job. A trace does not show which of its tensors are shards."""
+        return as_upper_bound(traced) if self.shard_share < 1 else traced
 
     def in_replica(self, ranks: tuple[int, ...], replica: int) -> tuple[int, ...]:
         return tuple(self.copies[rank][replica] for rank in ranks)
@@ -148,6 +157,7 @@ def add_replicas(graphs: Graphs, members: Members, layout: ReplicaLayout) -> Gra
         rank_view.info.rank = rank
         rank_view.info.world_size = layout.ranks
         rank_view.info.host_name = ""
+        rank_view.info.memory = layout.memory_of(rank_view.info.memory)
         if rank != original:
             note = Note("guessed", f"a copy of rank {original}", key="replica")
             rank_view.info.account.notes = [*rank_view.info.account.notes, note]

@@ -27,6 +27,7 @@ from chakra_tools.predict.program.building import BuiltJob, TracedStep, build_jo
 from chakra_tools.predict.program.float8 import recipe_for
 from chakra_tools.predict.program.program import Op, Program, ops_of
 from chakra_tools.predict.what_if import ModelEdits
+from chakra_tools.records import as_upper_bound
 from chakra_tools.text import ms
 
 MOST_NODES = 5_000_000  # of the edited step, on all ranks together
@@ -181,7 +182,8 @@ class _Editor:
             if dtype == "float8":
                 to_float8(program, recipe, retimer, notes)
             if program.has_opaque_kernels() and program.info.memory:
-                text = "the tensors of compiled kernels are not recorded, so the new peak of memory is too high"
+                text = "the tensors of compiled kernels are not recorded, so the new peak of memory is an upper bound"
+                program.info.memory = as_upper_bound(program.info.memory)
                 notes.say("warning", "memory_of_compiled", text)
         return True
 

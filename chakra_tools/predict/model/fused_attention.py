@@ -16,6 +16,7 @@ from chakra_tools.notes import Notes
 from chakra_tools.predict.model.rearranging import without_launches
 from chakra_tools.predict.model.retiming import Elementwise, Retimer
 from chakra_tools.predict.program.program import Call, Program, ops_of
+from chakra_tools.records import as_upper_bound
 
 _SOFTMAX = "aten::_safe_softmax"
 _FORWARD = "aten::_scaled_dot_product_flash_attention"
@@ -50,8 +51,9 @@ def fuse_attention(program: Program, retimer: Retimer, notes: Notes) -> None:
             kernel.may_shrink = kernel.work
     text = (
         "the trace has PyTorch's unfused attention, which cannot be followed through its tensors and stays. In "
-        "bfloat16 PyTorch would likely fuse it, so expect far less memory, and the low end of the range"
+        "bfloat16 PyTorch would likely fuse it, so expect the low end of the range; the memory is an upper bound"
     )
+    program.info.memory = as_upper_bound(program.info.memory)
     notes.say("warning", "attention_unfused", text)
 
 

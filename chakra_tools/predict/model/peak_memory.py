@@ -141,4 +141,5 @@ def memory_after(program: Program, traced_peak: Level) -> Memory | None:
     memory = memory_of(
         list(enumerate(sizes)), parts, reserved, "dry_run" if traced.found_by == "dry_run" else "lifetimes"
     )
-    return replace(memory, parts=memory.parts if traced.parts else {}, is_partial=traced.is_partial)
+    parts = memory.parts if traced.parts else {}
+    return replace(memory, parts=parts, is_partial=traced.is_partial, is_upper_bound=traced.is_upper_bound)
