@@ -152,6 +152,7 @@ def plan_figures(
         whole_logits,
         "left out for megatron, which has them anyway",
     )
+    require(not overlap_tp or dtype != "nvfp4", "overlap_tp", overlap_tp, "left out for nvfp4, which cannot overlap")
     given = _axes(tp=tp, pp=pp, virtual_stages=virtual_stages, cp=cp, ep=ep, microbatch=microbatch, recompute=recompute)
     gpus = _listed(gpu)
     networks = _networks(cluster, network)
@@ -186,7 +187,7 @@ def plan_figures(
         attention=attention or "",
         is_compiled=is_compiled,
         overlaps_dp=overlap_dp or runner.overlaps_dp,
-        overlaps_tp=overlap_tp or (runner.overlaps_tp and dtype != "nvfp4"),  # which cannot yet
+        overlaps_tp=overlap_tp or (runner.overlaps_tp and dtype != "nvfp4"),
         document_length=None if document_length is None else int(document_length),
         has_whole_logits=bool(whole_logits),
     )

@@ -103,7 +103,12 @@ def section_of(layouts: list[LayoutFigures], with_gpu: bool) -> TableSection:
 
 def _peaks(layouts: list[LayoutFigures]) -> str:
     peaks = dict.fromkeys(peak_text(layout.peak_dtype, layout.peak_tflops) for layout in layouts if layout.peak_dtype)
-    return f"MFU leaves recomputation out, and HFU counts it. Both are of {' or '.join(peaks)}." if peaks else ""
+    reserved = "Memory is what the allocator reserves."
+    return (
+        f"MFU leaves recomputation out, and HFU counts it. Both are of {' or '.join(peaks)}. {reserved}"
+        if peaks
+        else reserved
+    )
 
 
 def _limit(layout: LayoutFigures) -> str:

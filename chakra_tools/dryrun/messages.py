@@ -9,7 +9,6 @@ from chakra_tools.dryrun.guard.settings import Changes
 from chakra_tools.errors import ChakraError
 from chakra_tools.hardware.gpu import Gpu
 
-DETERMINISTIC = "deterministic"
 MASK_UNKNOWN = "mask_unknown"
 SHARED_HOST = "data_parallel_host"  # the key of the note that one process drives all ranks
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from chakra_tools.dryrun.messages import DETERMINISTIC, MASK_UNKNOWN
+from chakra_tools.dryrun.messages import MASK_UNKNOWN
 from chakra_tools.dryrun.recorded import NO_EVENT, CollectiveCall, OperatorInfo, RecordedEvent, RecordedRank
 from chakra_tools.hardware import host_costs
 from chakra_tools.hardware.kernel_time import host_copy_us
@@ -52,6 +52,9 @@ def time_ranks(ranks: list[RecordedRank], timer: Timer, notes: Notes) -> list[Ti
     for event, kernel in launches:
         if kernel.method == "unknown":
             notes.count("warning", "flops_unknown", f"calls of {event.name}, whose FLOPs are unknown, timed by bytes")
+        elif kernel.may_grow:
+            text = "deterministic kernels are timed as the usual ones; the range's high end allows for slower ones"
+            notes.say("warning", "deterministic", text)
     infos = (recorded.info_of(event) for recorded in ranks for event in recorded.events)
     if any(info and info.place == "host" for info in infos):
         notes.say("guessed", "host_computes", "the CPU computes on large tensors too, at a server's usual rates")
@@ -89,14 +92,14 @@ def _kernels_of(recorded: RecordedRank, timer: Timer) -> dict[int, TimedKernel]:
 
 
 def _with_unknowns(kernel: TimedKernel, info: OperatorInfo, unknowns: set[str], timer: Timer) -> TimedKernel:
-    """Widen a modelled kernel's range by what the script's notes, which have those keys, leave open."""
+    """Widen a modelled kernel's range by what is unknown of it. `unknowns` has the keys of the rank's notes."""
     if kernel.method == "unknown" and info.most_flops and timer.gpu:
         dtype = info.dtype if info.dtype in timer.gpu.tflops else "float32"
         as_matmul = timer.modelled(Workload("matmul", dtype, info.most_flops, info.bytes), [])
         return kernel._replace(may_grow=max(0, as_matmul.ns / kernel.ns - 1 - kernel.error))
     if MASK_UNKNOWN in unknowns and "flex_attention" in info.name:
         return kernel._replace(may_shrink=1 / (1 + kernel.error))
-    if DETERMINISTIC in unknowns:
+    if info.is_deterministic:
         slowdowns = (times for pattern, times in DETERMINISTIC_SLOWDOWNS.items() if re.search(pattern, info.name))
         return kernel._replace(may_grow=next(slowdowns, 1) - 1)
     return kernel

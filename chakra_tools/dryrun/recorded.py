@@ -31,6 +31,7 @@ class OperatorInfo(Struct):
     place: Place = "gpu"
     settings: builtins.bytes = b""  # the scalars that its FLOPs may depend on
     most_flops: int = 0  # if it multiplies its largest matrices, for all that we know
+    is_deterministic: bool = False  # the script asks for such kernels
 
 
 class CollectiveCall(Struct):

@@ -29,7 +29,7 @@ LIBRARY_ERROR = 0.3  # attention and convolutions depend more on their libraries
 OTHER_MAKER_FACTOR = 2
 UNMEASURED_GPU_FACTOR = 1.5
 
-HOST_PACE_ERROR = 0.1  # from one run of a CPU job to another, whose caches and clocks are in another state
+HOST_PACE_ERROR = 0.1  # from one run to another, whose caches and clocks are in another state
 
 # The change in a time that an edit of the model makes.
 EDIT_ERROR = 0.15

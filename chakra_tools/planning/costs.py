@@ -28,6 +28,7 @@ from chakra_tools.predict.modelled_collectives import (
 from chakra_tools.predict.program.timer import TimedKernel, Timer
 
 _VIEWS_PER_OPERATOR = 2  # an estimate of the views and allocations that eager code makes around each kernel
+_WITHIN_ANOTHER_CALL = "engine::amax", "engine::sum"  # Transformer Engine launches them with a cast or a matmul
 HOST_SCALES = 1, 1 / (1 + HOST_ERROR), 1 + HOST_ERROR  # of the host's times: as modelled, and at the range's two ends
 
 
@@ -106,7 +107,8 @@ class CostModel:
             kernel = self._framework.as_it_runs(self.timer.modelled(workload, []), self._training, self.timer)
             if self._training.model.linear and spec.name == "aten::bmm":  # these stand for the delta rule's kernels
                 kernel = kernel._replace(error=KERNEL_ERROR["unknown"])
-            self._kernels[spec] = TimedOperator(self._framework.call_ns + host_ns, kernel)
+            python_ns = 0 if spec.name.endswith(_WITHIN_ANOTHER_CALL) else self._framework.call_ns
+            self._kernels[spec] = TimedOperator(python_ns + host_ns, kernel)
         return self._kernels[spec]
 
     def collective_host_ns(self, collective: Collective) -> int:

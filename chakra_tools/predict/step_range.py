@@ -35,7 +35,7 @@ CAUSES = {
     "other_devices": "the host's waits for its other devices",
     "untraced_peers": "waiting for peers that were not traced",
     "profiler": "the estimate of the profiler's cost",
-    "host_pace": "the CPU's pace, which differs from run to run",
+    "host_pace": "the host's pace, which differs from run to run",
     "graphs": "what a graph really saves",
     "network": "latency, which grows with a group",
     "gpu_model": "the model of kernels on another GPU",
@@ -182,11 +182,16 @@ def _runs_on_cpus(job: Job) -> bool:
 
 
 def _other_paces(changed: Changed) -> Iterator[Alternative]:
-    """Yield the run with a CPU job's hosts at their quickest and slowest, unless an earlier prediction has that."""
+    """Yield the run with its hosts at their quickest and slowest, in a CPU job or on other hardware.
+
+    An earlier prediction has its own range for that.
+    """
     run = changed.run
-    if _runs_on_cpus(run.job) and not changed.traced.job.changes:
+    is_elsewhere = bool(changed.hardware and changed.hardware.descriptions)
+    if (is_elsewhere or _runs_on_cpus(run.job)) and not changed.traced.job.changes:
+        everywhere = np.ones(len(run.job.ranks), dtype=bool)
         for speed in (1 + HOST_PACE_ERROR, 1 / (1 + HOST_PACE_ERROR)):
-            yield "host_pace", replace(run, timing=host_speed(run.job, run.timing, run.job.computes_on_host, speed))
+            yield "host_pace", replace(run, timing=host_speed(run.job, run.timing, everywhere, speed))
 
 
 def _matters(job: Job, times_ns: Array) -> bool:

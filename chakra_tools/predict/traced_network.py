@@ -31,6 +31,7 @@ LinkName = Literal["intra", "inter"]
 _SLOWEST_LINK = 1e-3  # GB/s; the search for a link's bandwidth stays between these
 _FASTEST_LINK = 1e5
 _LEAST_BYTES_TO_FIT = 1 << 16  # smaller comm ops show only latency
+_ON_CARDS = 1.1  # times as long as with cards that take no time
 
 
 class CommClass(NamedTuple):
@@ -213,7 +214,13 @@ class TracedNetwork:
 
     def links_of(self, modelled: ModelledCollectives, times_ns: Array) -> Links:
         """Return the links that the comm ops fill, if they take these times where the model gives those."""
-        slowdown_in_node = np.where(self.anchors.crossed_nodes, 1, times_ns / modelled.total())
+        # One that was traced slow within a node may yet be bound by the cards, if faster ones would shorten it.
+        factor = self.anchors.measured / self.anchors.modelled
+        with_free_cards = modelled._replace(between=0 * modelled.between).total(within_factor=factor)
+        is_on_cards = modelled.crosses_nodes & (
+            times_ns > _ON_CARDS * np.maximum(with_free_cards, self.anchors.measured)
+        )
+        slowdown_in_node = np.where(self.anchors.crossed_nodes | is_on_cards, 1, times_ns / modelled.total())
         return modelled.links(self.collectives.job, self.collectives.moves_data, slowdown_in_node)
 
     @property

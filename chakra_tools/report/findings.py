@@ -201,9 +201,13 @@ def candidates_of_the_program(
     plan = ",".join(phases).replace("forward,backward", "forward+backward")
     if plan and not _runs_in_graphs(step):
         text = f"The host launches kernels one by one. Replaying {plan.replace(',', ' and ')} as CUDA graphs"
-        yield Candidate(
-            "graphs", text, WhatIf(graph_launch=plan), ["--graph-launch", plan], place_on_path(path, "host")
-        )
+        launching = [
+            share
+            for share in path
+            if share.operator not in (PAUSE, GARBAGE_COLLECTION) and not LOADER_RECORD.search(share.operator)
+        ]
+        place = place_on_path(launching, "host")
+        yield Candidate("graphs", text, WhatIf(graph_launch=plan), ["--graph-launch", plan], place)
 
 
 def _runs_in_graphs(step: TypicalStep) -> bool:

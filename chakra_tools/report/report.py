@@ -215,7 +215,8 @@ def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu
         as_profiled = try_out(run, loader_ideas, command, step_index, most_saved_share=1)
         report.findings += [finding for finding in as_profiled if finding.share > WORTH_A_WARNING]
     for finding in report.findings:  # the tables' path has the last word, but a cause may lie only on the real one
-        for outline in (real, profiled):
+        is_in_table = any(share.place == finding.place for share in profiled.path)
+        for outline in () if is_in_table else (real, profiled):
             finding.place = namesake_among(run.job, outline.events_on_path, finding.place)
     report.kinds = _kinds(run, report, real, traced_gpu)
     evidence = Evidence(

@@ -152,7 +152,7 @@ def verdict_of(
     `real` is the step without the profiler where that matters, and otherwise `profiled` itself.
     """
     bound, share = real.bound()
-    measure = "critical path"
+    measure = "critical path" if real is profiled else "critical path without the profiler"
     for finding in findings:
         if finding.topic == "loader" and finding.share > DOMINATES:
             bound = "loader"

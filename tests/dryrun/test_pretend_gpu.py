@@ -131,7 +131,7 @@ def test_inference_is_found_by_its_repetition_and_doubts_are_told(run):
 def test_an_idle_optimizer_and_unknown_flops_are_told(run):
     before = f"""{LINEAR}
     idle = torch.optim.Adam([nn.Parameter(torch.ones(1, device="cuda"))])
-    mystery = torch.library.custom_op("mine::gemm", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor")
+    mystery = torch.library.custom_op("mine::gemm", lambda x: 1 / 0, mutates_args=(), schema="(Tensor x) -> Tensor")
     mystery.register_fake(torch.empty_like)
     """
     result = run(before, "model(mystery(x)).sum().backward()\noptimizer.step()")
@@ -381,3 +381,24 @@ def test_an_evaluation_before_training_keeps_its_peak_though_its_batches_are_rep
     assert result["flops"] == {"float32": 2 * PRODUCT}
     # The last batch has the weight and x, itself and 20 results, and the square of its rows.
     assert result["peak_bytes"] == 4 * (2 * WIDTH**2 + 21 * 8192 * WIDTH + 8192**2)
+
+
+def test_a_custom_operator_of_plain_pytorch_is_followed_and_one_that_reads_values_is_not(run):
+    before = """
+        def operator(name, body):
+            made = torch.library.custom_op(name, body, mutates_args=(), schema="(Tensor a) -> Tensor")
+            made.register_fake(torch.empty_like)
+            return made
+
+        square = operator("mine::square", lambda a: torch.relu(a @ a))
+        reading = operator("mine::reading", lambda a: a @ a if a.sum() > 0 else a + 1)
+        x = torch.randn(512, 512, device="cuda")
+    """
+    result = run(before, "square(x)\nreading(x)")
+    assert result["flops"] == {"float32": 2 * 512**3}
+    assert ["mine::reading" in note["text"] for note in result["notes"] if note["key"] == "flops_unknown"] == [True]
+
+
+def test_cudnn_s_deterministic_convolutions_are_told(run):
+    before = 'torch.backends.cudnn.deterministic = True\nx = torch.randn(8, 8, 64, 64, device="cuda")'
+    assert "deterministic" in keys(run(before, "F.conv2d(x, x[..., :3, :3])"))

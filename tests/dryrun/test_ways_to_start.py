@@ -185,18 +185,25 @@ def test_a_model_that_is_spread_over_gpus_by_hand_is_refused(run):
     assert "keeps tensors on 2 GPUs" in run(model, TRAIN, flags=["--ranks=2"], status=1)["error"]
 
 
+def test_a_gpu_that_the_node_lacks_is_named(run):
+    error = run('torch.ones(8, device="cuda:1")', status=1)["error"]
+    assert "invalid device ordinal. The script uses cuda:1" in error
+
+
+@pytest.mark.parametrize("maker", ["mp", "mp.Manager()"])
 @pytest.mark.parametrize(("wait", "status"), [("barrier.wait(); queue.put(1); queue.get()", 0), ("queue.get()", 1)])
-def test_spawned_ranks_pass_a_barrier_and_never_hang_on_a_queue(run, wait, status):
+def test_spawned_ranks_pass_a_barrier_and_never_hang_on_a_queue(run, maker, wait, status):
     start = f"""
         def wait_and_work(index, barrier, queue):
             {wait}
             work(index, 2)
 
         if __name__ == "__main__":
-            mp.spawn(wait_and_work, args=(mp.Barrier(2), mp.Queue()), nprocs=2)
+            maker = {maker}
+            mp.spawn(wait_and_work, args=(maker.Barrier(2), maker.Queue()), nprocs=2)
     """
     result = run(WORKER, start, flags=["--ranks=2"], status=status)
-    assert "waits on a multiprocessing Queue" in result["error"] if status else result["ranks_run"] == [0, 1]
+    assert ".get for its parent or for another rank" in result["error"] if status else result["ranks_run"] == [0, 1]
 
 
 @pytest.mark.parametrize("args", [["--", "--depth=2"], ["--depth=2", "--", "file"], ["--", "--", "file"]])

@@ -326,3 +326,17 @@ def test_more_ranks_gather_smaller_shards(tmp_path):
 def test_one_rank_on_each_node_has_pat_and_longer_hops(kind, size, time_us):
     time = collective_time(Network("h100", 8, 450, 50), kind, size, Placement(64, 64, 1))
     assert time.between + time.latency == pytest.approx(time_us, abs=0.01)
+
+
+def test_a_host_bound_job_on_another_gpu_has_the_range_of_its_host(tmp_path):
+    trace = Trace(tmp_path / "t", world=1, devices=[A100]).op("aten::mul", 0, 1100).launch("mul kernel", 1, 4, 2)
+    result = loaded(trace).replay(WhatIf(gpu="h100-sxm"))
+    assert result.step_range_us == pytest.approx([1000, 1210], abs=0.01) and result.doubts[0].cause == "host_pace"
+
+
+@pytest.mark.parametrize(("gb_per_s", "level"), [(50, "node"), (0.05, "cards")])
+def test_cards_limit_a_collective_that_was_slow_in_its_node_once_faster_ones_would_help(tmp_path, gb_per_s, level):
+    result = reducing(tmp_path, took=200_000).replay(
+        WhatIf(traced_gpu="a100-sxm-80gb", gpus_per_node=1, inter_node_bandwidth=gb_per_s)
+    )
+    assert next(iter(result.network_levels_us)) == level

@@ -15,7 +15,7 @@ from chakra_tools.dryrun.messages import Script
 from chakra_tools.dryrun.prediction import DryRunPrediction, timer_for
 from chakra_tools.dryrun.recorded import NO_EVENT, CollectiveCall, OperatorInfo, RecordedEvent, RecordedRank
 from chakra_tools.hardware.operator_time import training_rates
-from chakra_tools.notes import Note, Notes
+from chakra_tools.notes import Notes
 from chakra_tools.records import Group, Memory, Signature
 
 pytestmark = pytest.mark.usefixtures("paper_network")
@@ -32,7 +32,6 @@ class Rank:
         self.peak = peak
         self.infos = []
         self.events = []
-        self.notes = []
 
     def op(self, name, *shapes, output=(1,), dtype="bfloat16", size=0, event=None, values=(), **facts):
         def encoded(value):
@@ -79,7 +78,7 @@ class Rank:
                 }
                 events.append(RecordedEvent(parent=first, **fields | links))
         memory = Memory("dry_run", self.peak, [(0, self.peak)], {"weights": self.peak})
-        return RecordedRank(self.rank, events, self.infos, [("", "")], self.groups, memory, self.notes)
+        return RecordedRank(self.rank, events, self.infos, [("", "")], self.groups, memory, [])
 
 
 @pytest.fixture
@@ -205,7 +204,7 @@ def test_the_host_bounds_a_step_of_tiny_kernels(predict):
     rank = Rank().streams(0, free_operators=2).streams(0, subclass_operators=1).op("aten::cat", (8,), tensors=14)
     figures = predict(rank)
     assert figures.step_us == close(3 + 3 * 10 + 2 * 6 + 75 + 10 * 0.5)
-    assert figures.step_range_us == close([30.5, 122])
+    assert figures.step_range_us == close([62.5, 250])
     assert figures.doubts[0].cause == "host_model"
 
 
@@ -374,17 +373,16 @@ def test_the_range_allows_for_an_unknown_operator_being_a_matmul(predict):
 
 
 @pytest.mark.parametrize(
-    ("key", "name", "low", "high"),
+    ("is_on", "name", "low", "high"),
     [
-        ("deterministic", "aten::index_add_", 1 / 1.07, 50.07),
-        ("deterministic", "aten::add", 1 / 1.07, 1.07),
-        ("other", "aten::index_add_", 1 / 1.07, 1.07),
+        (True, "aten::index_add_", 1 / 1.07, 50.07),
+        (True, "aten::add", 1 / 1.07, 1.07),
+        (False, "aten::index_add_", 1 / 1.07, 1.07),
     ],
 )
-def test_deterministic_kernels_may_take_much_longer(predict, key, name, low, high):
-    rank = Rank().op(name, (8,), size=10**9)
-    rank.notes = [Note("warning", "", key=key)]
-    figures = predict(rank)
+def test_deterministic_kernels_may_take_much_longer(predict, is_on, name, low, high):
+    figures = predict(Rank().op(name, (8,), size=10**9, is_deterministic=is_on))
+    assert ("deterministic" in keys(figures.notes)) == (high > 2)
     assert figures.step_range_us == pytest.approx([low * figures.step_us, high * figures.step_us], rel=1e-3)
 
 

@@ -122,7 +122,8 @@ def test_on_another_gpu_the_work_that_a_graph_hides_changes_as_the_kernels_do(tm
     gpus = {"traced_gpu": gpu_file(tmp_path, "old"), "gpu": gpu_file(tmp_path, "new", bandwidth=4000)}
     result = loaded(trace).replay(WhatIf(**gpus))
     assert result.step_us == pytest.approx(2000 - (300 + 800) * 3 / 4, abs=0.1)
-    assert result.step_range_us == pytest.approx([900 + 275 / 1.3, 900 + 275 * 1.3], abs=0.1)
+    (doubt,) = (doubt for doubt in result.doubts if doubt.cause == "gpu_model")
+    assert [doubt.low_us, doubt.high_us] == pytest.approx([900 + 275 / 1.3, 900 + 275 * 1.3], abs=0.1)
     assert result.modelled_by == {"name": 1}
 
 

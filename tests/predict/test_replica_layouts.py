@@ -92,7 +92,7 @@ def test_untraced_ranks_are_taken_to_be_spaced_like_the_traced_ones(tmp_path):
     [
         (PAIRS | ACROSS, [("backward", "allreduce", "ab", 64), MESH[1]], "both reduce gradients"),
         ({"c": (0, 2)}, MESH, "do not share out all the ranks evenly"),
-        (PAIRS, MESH, "no group reduces gradients, and one looks tensor parallel"),
+        (PAIRS, MESH, "no group reduces gradients, and group a looks tensor parallel"),
         (PAIRS, [("forward", "all_to_all", "ab", 64), ("backward", "allreduce", "ab", 64)], "also exchanges data"),
     ],
 )

@@ -65,7 +65,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return CUDA; }
   DeviceIndex deviceCount() const noexcept override { return device_count; }
   Device getDevice() const override { return Device(CUDA, current_index); }
-  void setDevice(Device device) const override { uncheckedSetDevice(device); }
+  void setDevice(Device device) const override {
+    TORCH_CHECK(device.index() < device_count, "CUDA error: invalid device ordinal. The script uses ", device,
+                ", but --ranks and --gpus-per-node give a node ", int(device_count), " GPU(s).");
+    uncheckedSetDevice(device);
+  }
   void uncheckedSetDevice(Device device) const noexcept override { current_index = resolved(device).index(); }
   Device exchangeDevice(Device device) const override {
     Device before = getDevice();

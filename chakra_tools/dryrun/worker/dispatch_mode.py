@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from chakra_tools.dryrun.worker import attention, grouped_matmul, higher_order, short_cuts
 from chakra_tools.dryrun.worker.calls import Dispatch, tensors_in, traits_of
 from chakra_tools.dryrun.worker.collectives import FakeCollectives, kind_of
+from chakra_tools.dryrun.worker.custom_operators import plain_body
 from chakra_tools.dryrun.worker.event_log import Log
 from chakra_tools.dryrun.worker.steps import StepMarker
 from chakra_tools.dryrun.worker.values import Values
@@ -70,6 +71,8 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
                 return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if traits.only_relabels:
             return self._relabel(operator, args, kwargs)
+        if not (traits.is_fusible or traits.is_arithmetic) and (body := plain_body(operator, args, kwargs)):
+            return self._follow(body, args, kwargs)
 
         call = self.values.call_of(operator, args, kwargs, traits)
         if _is_on_meta(call):
@@ -77,6 +80,17 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
         if traits.communicates:
             return self._communicate(call)
         return self._compute(call)
+
+    def _follow(self, body: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a custom operator's body. The compiler cannot see into it, so nothing in it is fused."""
+        log = self.log
+        log.end_fused_kernel()
+        fusion, log.fusion = log.fusion, None
+        try:
+            with self:
+                return body(*args, **kwargs)
+        finally:
+            log.fusion = fusion
 
     def _relabel(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.log.launcher == "eager":

@@ -128,6 +128,8 @@ class OperatorTable:
             place=place,
             # Calls that differ only in these, as in whether attention is causal, cost differently.
             settings=_encode([value for value in inputs if _is_setting(call, value)]),
+            is_deterministic=torch.are_deterministic_algorithms_enabled()
+            or ("convolution" in name and torch.backends.cudnn.deterministic),
             most_flops=most_flops([value for value in (*inputs, *outputs) if isinstance(value, torch.Tensor)]),
         )
 

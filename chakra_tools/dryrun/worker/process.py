@@ -26,7 +26,6 @@ from chakra_tools.dryrun.guard.isolation import isolate
 from chakra_tools.dryrun.guard.settings import Guard
 from chakra_tools.dryrun.guard.view import FileView
 from chakra_tools.dryrun.messages import (
-    DETERMINISTIC,
     Ask,
     AskCompiled,
     Finished,
@@ -140,7 +139,7 @@ class _Rank:
     def _finish(self, bounds: list[Bound]) -> NoReturn:
         log = self.log
         _label_parameters(log)
-        _check_what_is_not_modelled(log)
+        _require_one_gpu(log)
         gpu = self.script.gpu
         # Where the CPU stands for the GPU, what the set-up allocates may never be meant for the GPU.
         since = (self.steps.first_pass or bounds[0]).change if log.storages.cpu_is_gpu else 0
@@ -164,12 +163,7 @@ class _Rank:
         self.channel.leave(Finished(msgspec.msgpack.encode(program), steps, self.files.changes()))
 
 
-def _check_what_is_not_modelled(log: Log) -> None:
-    if torch.are_deterministic_algorithms_enabled():
-        text = (
-            "PyTorch's deterministic kernels are timed as its usual ones; the range's high end allows for slower ones"
-        )
-        log.notes.say("warning", DETERMINISTIC, text)
+def _require_one_gpu(log: Log) -> None:
     devices = {life.device for life in log.storages.alive.copy() if life.size >= _LARGE_TENSOR_BYTES}
     if len(devices - {-1}) > 1:
         raise ChakraError(

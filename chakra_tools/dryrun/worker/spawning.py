@@ -7,11 +7,12 @@ acts as a rank does, the script is run again with the children of that function 
 from __future__ import annotations
 
 import functools
-import multiprocessing
+import multiprocessing.managers
 import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.managers import BaseProxy
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import Queue, SimpleQueue
 from multiprocessing.synchronize import Barrier, Event
@@ -27,6 +28,7 @@ from chakra_tools.errors import ChakraError
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures")
 _PATIENCE_SECONDS = 10
+_BARRIER_PROXY, _EVENT_PROXY = (vars(multiprocessing.managers)[name] for name in ("BarrierProxy", "EventProxy"))
 
 
 class _Finished:
@@ -137,12 +139,13 @@ def _without_peers(given: Any) -> None:
     if isinstance(given, list | tuple | dict):
         for value in given.values() if isinstance(given, dict) else given:
             _without_peers(value)
-    elif isinstance(given, Barrier):
+    elif isinstance(given, Barrier | _BARRIER_PROXY):
         vars(given)["wait"] = lambda timeout=None: 0
-    elif isinstance(given, Event):
+    elif isinstance(given, Event | _EVENT_PROXY):
         _refuse_endless(given, "wait", given.is_set)
-    elif isinstance(given, Queue | SimpleQueue):
-        _refuse_endless(given, "get", lambda: not given.empty())
+    elif isinstance(given, Queue | SimpleQueue) or (isinstance(given, BaseProxy) and hasattr(given, "qsize")):
+        queue: Any = given
+        _refuse_endless(queue, "get", lambda: not queue.empty())
     elif isinstance(given, Connection):
         _refuse_endless(given, "recv", given.poll)
 
@@ -155,11 +158,12 @@ def _refuse_endless(channel: Any, method: str, is_ready: Callable[[], bool]) -> 
         alone_since = time.monotonic()
         while not (args or options or is_ready()):
             time.sleep(0.01)
-            if any(not child.daemon for child in multiprocessing.active_children()):  # a loader's workers are daemons
+            children = multiprocessing.active_children()  # a loader's workers are daemons
+            if any(not (child.daemon or child.name.startswith("SyncManager")) for child in children):
                 alone_since = time.monotonic()
             elif time.monotonic() > alone_since + _PATIENCE_SECONDS:
                 raise ChakraError(
-                    f"a rank waits on a multiprocessing {type(channel).__name__} for its parent or for another rank",
+                    f"a rank waits in {type(channel).__name__}.{method} for its parent or for another rank",
                     "A dry run keeps the ranks apart. Pass that data as an argument, or through torch.distributed.",
                 )
         return blocking(*args, **options)

@@ -52,10 +52,13 @@ def group_roles(job: Job) -> dict[str, GroupRole]:
     phases = Phases(job)
     comm_ops = job.comm_ops
     issued = job.nodes.start[np.where(comm_ops.issuer == NO_ROW, comm_ops.node, comm_ops.issuer)]
-    issued_by_rank = np.split(issued, np.searchsorted(comm_ops.node, job.nodes.first[1:-1]))
+    bounds = np.searchsorted(comm_ops.node, job.nodes.first[1:-1])
+    issued_by_rank = np.split(issued, bounds)
+    # Work from before the profile may run beside any phase.
+    is_inherited = np.split((comm_ops.issuer == NO_ROW) & (job.steps.of_node[comm_ops.node] == NO_ROW), bounds)
     for index, rank_view in enumerate(view_of(job).values()):
         trains = len(phases.spans("backward")[index].start) > 0
-        in_forward = phases.spans("forward")[index].holds(issued_by_rank[index]).tolist()
+        in_forward = (phases.spans("forward")[index].holds(issued_by_rank[index]) & ~is_inherited[index]).tolist()
         descriptions = {group.name: group.description for group in rank_view.info.groups}
         for comm, is_forward in zip(rank_view.comm_ops, in_forward, strict=True):
             if len(job.members.get(comm.group, ())) < 2:
@@ -192,7 +195,9 @@ def _data_parallel_groups(roles: dict[str, GroupRole]) -> set[str]:
         raise _ambiguous(
             f"each of {sorted(usable)[:12]} also exchanges data, or is named for another kind of parallelism"
         )
-    why = "no group reduces gradients" + (", and one looks tensor parallel" if usable != roles else "")
+    why = "no group reduces gradients" + (
+        f", and group {min(roles.keys() - usable.keys())} looks tensor parallel" if usable != roles else ""
+    )
     advice = "Trace a run with two or more replicas." + (f" {_NAME_IT}" if roles else "")
     raise ChakraError(f"The job has no data-parallel group: {why}.", advice)
 

@@ -32,7 +32,7 @@ from chakra_tools.text import fit_verb, peak_text, rank_list, short, size
 _FOUND_BY = {
     "kineto": "as Kineto recorded it",
     "lifetimes": "estimated from the tensors' lifetimes, without workspaces",
-    "dry_run": "from the dry run's tensors, without workspaces",
+    "dry_run": "from the predicted tensors, without workspaces",
 }
 
 PARTS = {
