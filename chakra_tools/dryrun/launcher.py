@@ -153,8 +153,8 @@ def _outline(program: RecordedRank) -> tuple[object, tuple[int, ...]]:
             collectives.append((collective.kind, collective.bytes, collective.in_splits, group, peer_offset))
         elif event.stream is not None:
             launched.append(program.operator_infos[event.info_index])
-            if event.name.endswith("mm"):
-                flops += ((cost := program.spec_of(event).cost()) and cost.flops) or 0
+            if event.name.endswith("mm") and (cost := program.spec_of(event).cost()):
+                flops += cost.flops
     syncs = sum(event.awaits is not None for event in program.events)
     bytes_moved = sum(info.bytes for info in launched)
     return (collectives, syncs), (flops, bytes_moved, program.memory.peak)

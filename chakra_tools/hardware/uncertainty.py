@@ -10,7 +10,7 @@ ATTENTION_ERROR = {"cudnn": 0.12, "flash": 0.12, "efficient": 0.3}  # which diff
 # How many times as long PyTorch's deterministic kernels may take, by a pattern in the operator's name.
 DETERMINISTIC_SLOWDOWNS = {
     "attention.*backward|convolution": 4,
-    "index_(add|put|copy)|scatter|put_|cumsum|(pad|upsample).*backward": 50,  # they sort, in place of atomic adds
+    "index_(add|put|copy)|::(scatter|put_|cumsum)|(pad|upsample).*backward": 50,  # they sort, in place of atomic adds
 }
 EXPERT_OVERHEAD_ERROR = 1.0
 SHORTEST_DOCUMENTS = 1024  # tokens, where attention is masked by documents of unknown lengths

@@ -227,11 +227,18 @@ def test_flex_attention_costs_the_blocks_that_its_mask_leaves(run):
     before = f"""
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
         {HEADS}
+        scores = torch.randn(4096, device="cuda")
         mask = create_block_mask(lambda b, h, query, key: query // 1024 == key // 1024, None, None, 4096, 4096)
         optimizer = torch.optim.SGD([q])
     """
     step = "flex_attention(q, k, v, block_mask=mask).sum().backward()\noptimizer.step()"
-    assert run(before, step)["flops"] == {"bfloat16": FULL_ATTENTION // 4}
+    quarter = run(before, step)
+    assert quarter["flops"] == {"bfloat16": FULL_ATTENTION // 4}
+
+    by_data = "lambda b, h, query, key: scores[query] > scores[key]"
+    unknown = run(before.replace("lambda b, h, query, key: query // 1024 == key // 1024", by_data), step)
+    assert unknown["flops"] == {"bfloat16": FULL_ATTENTION} and "mask_unknown" in keys(unknown)
+    assert unknown["step_range_us"][0] < quarter["step_us"] < unknown["step_us"] / 2
 
 
 @pytest.mark.parametrize(

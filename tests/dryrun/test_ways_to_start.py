@@ -251,3 +251,14 @@ def test_a_refusal_of_ours_comes_before_the_error_that_hides_it(run):
     """
     error = run(script, status=1)["error"]
     assert error.index("a shape depends on data") < error.index("That ended in: RuntimeError: the step failed")
+
+
+@pytest.mark.parametrize(("last_rows", "status"), [(1010, 0), (2000, 1)])
+def test_a_large_job_whose_last_rank_has_other_work_is_refused(run, last_rows, status):
+    start = f"""
+        dist.init_process_group("nccl")
+        rows, device = {last_rows} if dist.get_rank() == 71 else 1000, "cuda"
+        model = nn.parallel.DistributedDataParallel(nn.Linear({WIDTH}, {WIDTH}).cuda())
+    """
+    result = run(start, TRAIN, flags=["--ranks=72"], status=status)
+    assert "Rank 71 has other work" in result["error"] if status else result["ranks_run"] == [0, 1, 71]

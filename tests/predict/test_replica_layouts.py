@@ -6,7 +6,7 @@ import pytest
 from helpers import Trace, loaded, read_job, tensor
 from tables import counts
 
-from chakra_tools import ChakraError
+from chakra_tools import ChakraError, load
 from chakra_tools.notes import Notes
 from chakra_tools.predict.edits import replicas
 from chakra_tools.predict.edits.data_parallel_groups import find_replicas, group_roles
@@ -174,3 +174,8 @@ def test_ranks_that_a_context_parallel_group_joins_are_in_one_replica(tmp_path, 
     descriptions = dict.fromkeys(inner, "context_parallel") | {"w": "data_parallel"}
     job = job_of(tmp_path, inner | {"w": tuple(range(8))}, calls, 8, descriptions=descriptions)
     assert sorted(set(find_replicas(job._job, None, Notes()).peers.values())) == peers
+
+
+def test_collectives_from_before_the_profile_do_not_make_a_group_tensor_parallel(public):
+    """In this job some of them run beside the first forward pass."""
+    assert len(load(public.parent / "jobs" / "nanogpt-compiled").scale(16).prediction.ranks) == 8
