@@ -25,9 +25,12 @@ class _OlderTorchtitanFunctions(Torchtitan.functions):
         if not self.is_eager:
             return super().norm(x)
         wide = x.to("float32")
-        widen, narrow = op_spec("aten::_to_copy", [x], [wide]), op_spec("aten::_to_copy", [wide], [x])
-        scale, product = op_spec("aten::mul", [wide], [wide]), op_spec("aten::mul", [wide, wide], [wide])
-        total, weigh = op_spec("aten::sum", [wide], []), op_spec("aten::mul", [x], [x])
+        widen = op_spec("aten::_to_copy", [x], [wide])
+        narrow = op_spec("aten::_to_copy", [wide], [x])
+        scale = op_spec("aten::mul", [wide], [wide])
+        product = op_spec("aten::mul", [wide, wide], [wide])
+        total = op_spec("aten::sum", [wide], [])
+        weigh = op_spec("aten::mul", [x], [x])
         of_weight = [op_spec("aten::mul", [x, x], [x]), op_spec("aten::sum", [x], [])]
         backward = [*of_weight, weigh, widen, scale, product, total, scale, product, product, narrow]
         self.parameters += x.shape[-1]

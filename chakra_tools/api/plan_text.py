@@ -103,12 +103,8 @@ def section_of(layouts: list[LayoutFigures], with_gpu: bool) -> TableSection:
 
 def _peaks(layouts: list[LayoutFigures]) -> str:
     peaks = dict.fromkeys(peak_text(layout.peak_dtype, layout.peak_tflops) for layout in layouts if layout.peak_dtype)
-    reserved = "Memory is what the allocator reserves."
-    return (
-        f"MFU leaves recomputation out, and HFU counts it. Both are of {' or '.join(peaks)}. {reserved}"
-        if peaks
-        else reserved
-    )
+    of_mfu = f"MFU leaves recomputation out, and HFU counts it. Both are of {' or '.join(peaks)}. " if peaks else ""
+    return f"{of_mfu}Memory is what the allocator reserves."
 
 
 def _limit(layout: LayoutFigures) -> str:

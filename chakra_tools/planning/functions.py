@@ -320,10 +320,11 @@ class Functions(ABC):
         if by_all_to_all:
             for tensor in (query, key, value):
                 self._swap_heads_and_tokens(tensor)
-        elif exchange:
-            tokens = sequence if exchange == "all_gather" else queries
-            held = [Tensor((layout.microbatch, kv_heads, tokens, tensor.shape[-1])) for tensor in held]
-            for tensor in held if exchange == "all_gather" else ():
+        elif exchange == "p2p":
+            held = _with_tokens(held, queries)
+        elif exchange == "all_gather":
+            held = _with_tokens(held, sequence)
+            for tensor in held:
                 self._gather_tokens(tensor)
         saved = query.bytes + sum(tensor.bytes for tensor in held)
 
@@ -342,7 +343,7 @@ class Functions(ABC):
             self._swap_heads_and_tokens(output, saved=output.bytes)
 
     def _ring_attention(self, query: Tensor, held: list[Tensor], keys_per_query: int, saved: int) -> None:
-        """Add attention in a step for each rank's keys and values, which go round a ring beside the step before.
+        """Add ring attention: one step for each rank's keys and values, which arrive during the step before.
 
         Forward merges each step's output. Backward adds up the gradients, and sends those of the keys and values round
         too. A whole round moves what an all-gather or a reduce-scatter does, and is timed as one.
@@ -440,7 +441,8 @@ class Functions(ABC):
         if is_fused:
             self.add([], [reduce])
             return
-        weigh, join = op_spec("aten::mul", [], [y]), op_spec("aten::cat", [y], [y])
+        weigh = op_spec("aten::mul", [], [y])
+        join = op_spec("aten::cat", [y], [y])
         product = op_spec("aten::mul", [y], [y], is_strided=True)
         self.add([weigh, op_spec("aten::add", [y, y], [y]), join], [product, reduce, product, reduce, join])
 

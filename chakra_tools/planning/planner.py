@@ -156,10 +156,10 @@ def _note_assumptions(trainings: list[Training], offers: Sequence[Offer], notes:
         notes.count("inferred", "mtp_layers", text, trainings[0].model.mtp_layers)
     if trainings[0].model.linear:
         notes.say("guessed", "linear_attention", "we have no table of the delta rule's kernels, and time it as matmuls")
-    if FRAMEWORKS[trainings[0].framework].masks_documents and not trainings[0].document_length:
+    guesses_documents = FRAMEWORKS[trainings[0].framework].masks_documents and not trainings[0].document_length
+    if guesses_documents and trainings[0].sequence > SHORTEST_DOCUMENTS:
         text = f"one document fills a sequence; the range's low end has documents of {SHORTEST_DOCUMENTS:,} tokens"
-        if trainings[0].sequence > SHORTEST_DOCUMENTS:
-            notes.say("guessed", "document_length", f"{text}, and --document-length gives yours")
+        notes.say("guessed", "document_length", f"{text}, and --document-length gives yours")
     for offer in offers:
         if not offer.gpu.curves:
             notes.say("guessed", "gpu_unmeasured", f"{offer.gpu.name}'s rates, since we have no tables of its kernels")

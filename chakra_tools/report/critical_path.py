@@ -151,7 +151,7 @@ def events_on(job: Job, path: Path) -> Array:
 
 
 def namesake_among(job: Job, rows: Array, place: NodeRef | None) -> NodeRef | None:
-    """Return the longest of the rows that has the same name as `place`. It stays if it is among them, or none is."""
+    """Return the longest of the rows with `place`'s name. Return `place` if it is among them, or if none has it."""
     if place is None:
         return None
     (row,) = job.nodes.rows_of(job.ranks.index(place.rank), [place.node])

@@ -214,10 +214,12 @@ def analyse(prefix: str, baseline: Baseline, step_number: int | None, traced_gpu
         loader_ideas = [idea._replace(warnings=(_LOADER_AS_PROFILED,)) for idea in loader_ideas]
         as_profiled = try_out(run, loader_ideas, command, step_index, most_saved_share=1)
         report.findings += [finding for finding in as_profiled if finding.share > WORTH_A_WARNING]
-    for finding in report.findings:  # the tables' path has the last word, but a cause may lie only on the real one
-        is_in_table = any(share.place == finding.place for share in profiled.path)
-        for outline in () if is_in_table else (real, profiled):
-            finding.place = namesake_among(run.job, outline.events_on_path, finding.place)
+    in_table = {share.place for share in profiled.path}
+    for finding in report.findings:
+        if finding.place not in in_table:
+            # The tables' path has the last word, but a cause may lie only on the path without the profiler.
+            on_real_path = namesake_among(run.job, real.events_on_path, finding.place)
+            finding.place = namesake_among(run.job, profiled.events_on_path, on_real_path)
     report.kinds = _kinds(run, report, real, traced_gpu)
     evidence = Evidence(
         steps_us=[step.simulated_us for step in report.steps if step.kind == report.kind],

@@ -14,8 +14,6 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from chakra_tools.dryrun.recorded import OperatorInfo
 from chakra_tools.dryrun.worker.calls import tensors_in
 from chakra_tools.dryrun.worker.operators import footprint, most_flops
@@ -90,8 +88,7 @@ def _launch(values: Values, name: str, may_multiply: bool, /, *args: Any, **kwar
         elements=0,
         is_strided=False,
         place="gpu" if is_on_gpu else "host",
-        most_flops=may_multiply
-        * most_flops([value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]),
+        most_flops=most_flops([*args, *kwargs.values()]) if may_multiply else 0,
     )
     event = log.event_of(log.operator_infos.add(info))
     if is_on_gpu:

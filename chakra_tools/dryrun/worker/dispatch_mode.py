@@ -85,7 +85,8 @@ class DryMode(TorchDispatchMode):  # type: ignore[misc]
         """Run a custom operator's body. The compiler cannot see into it, so nothing in it is fused."""
         log = self.log
         log.end_fused_kernel()
-        fusion, log.fusion = log.fusion, None
+        fusion = log.fusion
+        log.fusion = None
         try:
             with self:
                 return body(*args, **kwargs)

@@ -48,9 +48,9 @@ def footprint(tensor: torch.Tensor) -> int:
     return int(math.prod(sides) * tensor.element_size())
 
 
-def most_flops(tensors: list[torch.Tensor]) -> int:
-    """Return the FLOPs of two products among the three largest matrices, or 0 if there are fewer."""
-    sizes = sorted(tensor.numel() for tensor in tensors if tensor.dim() > 1)[-3:]
+def most_flops(values: list[Any]) -> int:
+    """Return the FLOPs of two matmuls on the three largest matrices among the values, or 0 if there are fewer."""
+    sizes = sorted(value.numel() for value in values if isinstance(value, torch.Tensor) and value.dim() > 1)[-3:]
     return 2 * 2 * math.isqrt(math.prod(sizes)) if len(sizes) == 3 else 0
 
 
@@ -130,7 +130,7 @@ class OperatorTable:
             settings=_encode([value for value in inputs if _is_setting(call, value)]),
             is_deterministic=torch.are_deterministic_algorithms_enabled()
             or ("convolution" in name and torch.backends.cudnn.deterministic),
-            most_flops=most_flops([value for value in (*inputs, *outputs) if isinstance(value, torch.Tensor)]),
+            most_flops=most_flops([*inputs, *outputs]),
         )
 
     def place_of(self, call: Dispatch, outputs: list[torch.Tensor]) -> Place:

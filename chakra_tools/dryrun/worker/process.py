@@ -164,10 +164,10 @@ class _Rank:
 
 
 def _require_one_gpu(log: Log) -> None:
-    devices = {life.device for life in log.storages.alive.copy() if life.size >= _LARGE_TENSOR_BYTES}
-    if len(devices - {-1}) > 1:
+    devices = {life.device for life in log.storages.alive.copy() if life.size >= _LARGE_TENSOR_BYTES} - {-1}
+    if len(devices) > 1:
         raise ChakraError(
-            f"one process keeps tensors on {len(devices - {-1})} GPUs, and a dry run follows one GPU in each process",
+            f"one process keeps tensors on {len(devices)} GPUs, and a dry run follows one GPU in each process",
             "Give each GPU a process, as torch.distributed.pipelining and FSDP do, or predict the model on one GPU.",
         )
 

@@ -141,7 +141,7 @@ class MegatronBridge(Megatron):
         return _WITH_FSDP if _uses_fsdp(training, layout) else self
 
     def as_it_runs(self, kernel: TimedKernel, training: Training, timer: Timer) -> TimedKernel:
-        """Matmuls in 8 or 4 bits keep the rate of a short benchmark, as its published steps show."""
+        """Give matmuls in 8 or 4 bits the rate of a short benchmark, which its published steps show them to keep."""
         if timer.gpu and kernel.workload.flops and kernel.workload.dtype in ("float8", "float4"):
             return kernel._replace(ns=round(kernel.ns * timer.gpu.sustained))
         return super().as_it_runs(kernel, training, timer)

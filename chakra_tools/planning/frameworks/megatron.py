@@ -189,7 +189,7 @@ def context_exchange(training: Training, layout: Layout) -> str:
 
 
 def _layers_of_chunks(model: Architecture, chunks: int) -> list[int]:
-    """Spread the layers. Each for multi-token prediction lies last, and with its head takes the place of two."""
+    """Return the layers in each chunk. The last has up to two fewer for each layer of multi-token prediction."""
     extra = min(2 * model.mtp_layers, model.layers // chunks)
     while (counts := spread_layers(model.layers + extra, chunks))[-1] <= extra and extra:
         extra -= 1

@@ -85,7 +85,7 @@ class _TorchtitanFunctions(Functions):
     def _column_backward(
         self, x: Tensor, of_input: OpSpec, of_weight: OpSpec, is_summed: bool
     ) -> tuple[list[Operation], int]:
-        """Inductor overlaps only the reduce-scatter of one matmul's result, and not that of a sum."""
+        """Keep all tokens, and reduce-scatter their gradient. Inductor can overlap that only if it is not summed."""
         gradient = x.to("bfloat16")
         scatter = self.collective(
             "reduce_scatter", gradient, groups.TENSOR, self.training.overlaps_tp and not is_summed
@@ -97,9 +97,8 @@ class _TorchtitanFunctions(Functions):
         return [op_spec("aten::cat", [whole], [whole])] if needs_copy else []
 
     def loss(self, logits: Tensor, weight: Tensor, across_vocabulary: list[Operation]) -> None:
-        """Take the head and the loss in chunks of tokens, and sum the chunks' gradients in float32."""
-        chunks = 1 if self.training.has_whole_logits else _LOSS_CHUNKS
-        is_compiled = self.training.is_compiled and chunks > 1
+        """Add the loss. Unless the logits are whole, it takes chunks of tokens and sums their gradients in float32."""
+        is_compiled = self.training.is_compiled and not self.training.has_whole_logits
         wide = logits.to("float32")
         if self.layout.tp > 1:  # the loss over a split vocabulary is written out, and its all-reduces part the kernels
             each_way = _PASSES_OF_A_SPLIT_LOSS[is_compiled]
@@ -116,12 +115,12 @@ class _TorchtitanFunctions(Functions):
                 op_spec("aten::_log_softmax_backward_data", [wide, wide], [wide]),
                 op_spec("aten::_to_copy", [wide], [logits]),
             ]
-        if chunks == 1:
+        if self.training.has_whole_logits:
             self.add(forward, backward, saved=wide.bytes, scratch=logits.bytes + 2 * wide.bytes)
             return
         total = weight.to("float32")
-        backward += [op_spec("aten::add_", [total, weight], [total])] * (chunks - 1)
-        chunk_bytes = (2 * logits.bytes if is_compiled else 3 * wide.bytes) // chunks
+        backward += [op_spec("aten::add_", [total, weight], [total])] * (_LOSS_CHUNKS - 1)
+        chunk_bytes = (2 * logits.bytes if is_compiled else 3 * wide.bytes) // _LOSS_CHUNKS
         self.all[-1] = self.all[-1]._replace(scratch=0)  # the whole logits never exist
         self.add(forward, backward, scratch=chunk_bytes + total.bytes)
 
@@ -141,7 +140,7 @@ class Torchtitan(Framework):
     masks_documents = True
 
     def as_it_runs(self, kernel: TimedKernel, training: Training, timer: Timer) -> TimedKernel:
-        """Its attention stays within each document. If their length is not given, they may be short."""
+        """Widen attention's range downwards if the documents' length is not given, since it masks by document."""
         workload = kernel.workload
         if not workload.attention or training.document_length:
             return kernel

@@ -200,7 +200,8 @@ class JobPrediction:
         """Return how many times as long all kernels together take at least, and at most."""
         kernels = self.run.job.computing
         total_ns = max(1, self.run.job.nodes.duration[kernels].sum())
-        shrink, grow = self._built.may_shrink[kernels], self._built.may_grow[kernels]
+        shrink = self._built.may_shrink[kernels]
+        grow = self._built.may_grow[kernels]
         either_way = np.minimum(shrink, grow)  # this part is a factor, by which they are slower or faster
         least = 1 / (1 + either_way.sum() / total_ns) - (shrink - either_way).sum() / total_ns
         return float(least), float(1 + grow.sum() / total_ns)
