@@ -108,3 +108,9 @@ def test_only_a_whole_known_model_has_a_recipe():
     assert flags_of(model)[:2] == ["--model=llama3_8b", "--mode=pretrain"]
     assert flags_of(replace(model, layers=4)) == flags_of()
     assert [len(BRIDGE.unflagged_settings(training_of(one))) for one in (model, LLAMA)] == [1, 2]
+
+
+def test_a_mask_by_document_is_told_to_be_missing_from_the_overrides():
+    trainings = (training_of(framework="megatron-bridge", document_length=length) for length in (None, 8))
+    told = [" ".join(FRAMEWORKS["megatron-bridge"].unflagged_settings(training)) for training in trainings]
+    assert ["masked by document" in text for text in told] == [False, True]

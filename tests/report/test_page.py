@@ -473,3 +473,9 @@ def test_a_public_job_s_findings_match_its_tables_and_its_critical_path(show, tm
         assert finding.saving_range_us[0] <= finding.saving_us <= finding.saving_range_us[1]
         if finding.topic == "kernel":
             assert finding.saving_range_us[1] <= max(finding.saving_us, report.kernels[0].time_us) + 0.001
+
+
+def test_pauses_that_get_no_mark_are_counted(show, tmp_path, monkeypatch):
+    monkeypatch.setattr("chakra_tools.report.render.page_timeline._MOST_PAUSES", 0)
+    page = show("report", paused_job(tmp_path / "t").prefix)
+    assert page.evaluate("state.run.pauses") == [] and "the 1 shortest have no mark" in page.inner_text("#limits")

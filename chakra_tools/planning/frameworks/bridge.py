@@ -171,6 +171,8 @@ class MegatronBridge(Megatron):
 
     def unflagged_settings(self, training: Training) -> list[str]:
         settings = [f"the precision (set {_PRECISIONS[training.dtype]} in the recipe)"]
+        if training.document_length:
+            settings.append("attention masked by document (pack the sequences in the recipe)")
         return settings if _recipe_of(training.model) else ["the model's sizes (start from a recipe of it)", *settings]
 
 

@@ -181,8 +181,9 @@ class ShownRun:
         awaited[longest] = holders_of(self.schedule, awaited[longest], since[longest])
         return awaited
 
-    def pauses(self) -> list[list[Any]]:
-        """Return the longest of the host's pauses that are in view: each one's rank, thread, start, end and cause."""
+    @cached_property
+    def all_pauses(self) -> list[list[Any]]:
+        """The host's pauses that are in view, the longest first: each one's rank, thread, start, end and cause."""
         job = self.job
         pauses = self._analysed.pauses
         rows = pauses.row
@@ -192,7 +193,7 @@ class ShownRun:
         threads = job.nodes.lanes.number[job.nodes.lane[rows]]
         return [
             [ranks[at], str(threads[at]), *_ticks(times[at].astype(np.int64)).tolist(), pauses.name_of(at).strip("[]")]
-            for at in in_view[np.argsort(-pauses.length[in_view])][:_MOST_PAUSES].tolist()
+            for at in in_view[np.argsort(-pauses.length[in_view])].tolist()
         ]
 
     def event_times(self, rows: Array) -> tuple[Array, Array]:
@@ -288,6 +289,8 @@ def _limits(drawn: int, ranks: int, events: int, run: ShownRun) -> list[str]:
         )
     if legs := len(run.all_legs) - len(run.legs):
         lines.append(f"The critical path skips its {legs:,} shortest legs.")
+    if (pauses := len(run.all_pauses) - _MOST_PAUSES) > 0:
+        lines.append(f"Of the host's pauses, the {pauses:,} shortest have no mark.")
     if ranks > 1 and not run.is_measured and (len(run.job.steps) == 1 or run.step_index == 0):
         lines.append(
             "Here each rank starts when it did. The tables play this step behind itself, without that skew, so their "
@@ -436,7 +439,7 @@ class _TimelineEncoder:
             "arrivals": self._arrivals(run, comm_ops),
             "awaited": {int(sync): int(awaited[sync]) for sync in np.flatnonzero(awaited != NO_ROW)},
             "legs": legs,
-            "pauses": run.pauses(),
+            "pauses": run.all_pauses[:_MOST_PAUSES],
             "strips": [[_differences(_ticks(at)), kinds.tolist()] for at, kinds in strips.values()],
             "steps": [_differences(_ticks(run.step_bounds[index].ravel())) for index in strips],
         }
