@@ -102,11 +102,15 @@ def _why_not_scheduled(
 ) -> str | None:
     if per_replica % microbatch:
         return "the microbatch must divide each replica's part of the batch"
-    if pp * virtual_stages > training.model.layers:
+    framework = FRAMEWORKS[training.framework]
+    chunks = pp * virtual_stages
+    # Interleaving leaves each stage some layers.
+    has_bare_ends = virtual_stages > 1 and framework.has_bare_ends(training.model, chunks)
+    if chunks > training.model.layers and not has_bare_ends:
         return f"pp x virtual stages must not exceed the {training.model.layers} layers"
     if virtual_stages > 1 and pp == 1:
         return "virtual stages need a pipeline"
     microbatches = per_replica // microbatch
     if virtual_stages > 1 and microbatches % pp:
         return "with virtual stages, pp must divide the number of microbatches"
-    return FRAMEWORKS[training.framework].why_not_scheduled(training, pp, virtual_stages, microbatches)
+    return framework.why_not_scheduled(training, pp, virtual_stages, microbatches)

@@ -14,6 +14,7 @@ from chakra_tools.records import GRADIENTS, OPTIMIZER_STATE, WEIGHTS
 BRIDGE = FRAMEWORKS["megatron-bridge"]
 # Each layer has 1000 * (2 * 1000 + 2 * 500 + 3 * 9000) = 30 million parameters, so 667 are just over 20 billion.
 LARGE = replace(LLAMA, layers=667, width=1000, head_size=125, value_size=125, hidden=9000)
+OWN_SPLIT = "account_for_embedding_in_pipeline_split=false account_for_loss_in_pipeline_split=false"
 
 
 def flags_of(model=LLAMA, settings=None, **axes):
@@ -40,12 +41,19 @@ def test_the_overrides_for_a_plain_job():
         (
             LLAMA,
             {"pp": 2, "virtual_stages": 2},
-            "pipeline_model_parallel_size=2 virtual_pipeline_model_parallel_size=2",
+            f"pipeline_model_parallel_size=2 virtual_pipeline_model_parallel_size=2 {OWN_SPLIT}",
+        ),
+        (
+            replace(LLAMA, layers=2),
+            {"pp": 2, "virtual_stages": 2},
+            "pipeline_model_parallel_size=2 virtual_pipeline_model_parallel_size=2 "
+            f"pipeline_model_parallel_layout='Et*0|t*1|t*1|t*0,L' {OWN_SPLIT}",
         ),
         (
             replace(LLAMA, layers=7, mtp_layers=2),
             {"pp": 2},
-            "pipeline_model_parallel_size=2 pipeline_model_parallel_layout='Et*5|t*2,mmL' mtp_num_layers=2",
+            "pipeline_model_parallel_size=2 pipeline_model_parallel_layout='Et*5|t*2,mmL' "
+            f"mtp_num_layers=2 {OWN_SPLIT}",
         ),
         (LLAMA, {"recompute": "full"}, "recompute_granularity=full recompute_method=uniform recompute_num_layers=1"),
         (

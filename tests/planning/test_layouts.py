@@ -135,6 +135,9 @@ def test_an_axis_that_is_not_given_gets_its_likely_values():
             for layers, cause in ((8, "torchtitan has no"), (9, ""), (10, ""), (11, "torchtitan has no"))
         ),
         ({"framework": "torchtitan"}, {"pp": 2, "virtual_stages": 2}, ""),
+        # In Megatron, the embedding and the head may each have a chunk, as in NVIDIA's layouts of Llama's 405B.
+        ({"model": replace(LLAMA, layers=2)}, {"pp": 2, "virtual_stages": 2}, ""),
+        ({"model": replace(LLAMA, layers=2)}, {"pp": 4}, "pp x virtual stages"),
     ],
 )
 def test_a_layout_is_possible_or_refused_for_one_cause(settings, axes, cause):

@@ -358,7 +358,7 @@ class TestSearch:
         axes = "--tp=1", "--pp=2", "--cp=1", "--microbatch=1", "--recompute=none", "--replay-all"
         result = chakra_json("plan", config(), "--layers=18", "--gpu=h100-sxm", *self.JOB, *axes)
         # A stage has 9 layers, or 10 with the embedding or the head. 1, 2 and 4 are always tried.
-        assert {layout["virtual_stages"] for layout in result["layouts"]} == {1, 2, 3, 4, 5, 9}
+        assert {layout["virtual_stages"] for layout in result["layouts"]} == {1, 2, 3, 4, 5, 9, 10}
 
     def test_each_gpu_has_its_own_price(self, config):
         flags = "--gpu=h100-sxm,b200", "--tokens=1T", "--price=1,100", "--tp=1", "--pp=1", "--cp=1"

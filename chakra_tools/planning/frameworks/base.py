@@ -62,6 +62,10 @@ class Framework(ABC):
     def layers_of_chunks(self, model: Architecture, chunks: int) -> list[int]:
         """Return how many layers each chunk of a pipeline gets."""
 
+    def has_bare_ends(self, model: Architecture, chunks: int) -> bool:
+        """Tell whether the embedding and the head each get a chunk with no layer."""
+        return False
+
     # Its data parallelism.
 
     @abstractmethod

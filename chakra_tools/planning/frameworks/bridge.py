@@ -234,6 +234,9 @@ def _overrides(training: Training, layout: Layout) -> dict[str, object]:
         "ddp.use_megatron_fsdp": _uses_fsdp(training, layout),
         "comm_overlap.tp_comm_overlap": training.overlaps_tp and layout.tp > 1,
     }
+    if layout.pp > 1:  # some recipes set these, which split the layers otherwise, and clash with a layout
+        overrides["model.account_for_embedding_in_pipeline_split"] = False
+        overrides["model.account_for_loss_in_pipeline_split"] = False
     if layout.cp > 1:
         overrides["model.cp_comm_type"] = context_exchange(training, layout)
     if _uses_fsdp(training, layout):

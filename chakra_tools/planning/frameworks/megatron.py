@@ -126,6 +126,9 @@ class Megatron(Framework):
     def layers_of_chunks(self, model: Architecture, chunks: int) -> list[int]:
         return _layers_of_chunks(model, chunks)
 
+    def has_bare_ends(self, model: Architecture, chunks: int) -> bool:
+        return _has_bare_ends(model, chunks)
+
     def reshards(self, layout: Layout, is_head: bool) -> bool:
         return False
 
@@ -188,8 +191,14 @@ def context_exchange(training: Training, layout: Layout) -> str:
     return "all_gather" if {"sliding", "chunked"} & set(model.mixers) else "p2p"
 
 
+def _has_bare_ends(model: Architecture, chunks: int) -> bool:
+    return chunks == model.layers + 2 and not model.mtp_layers
+
+
 def _layers_of_chunks(model: Architecture, chunks: int) -> list[int]:
     """Return the layers in each chunk. The last has up to two fewer for each layer of multi-token prediction."""
+    if _has_bare_ends(model, chunks):
+        return [0, *[1] * model.layers, 0]
     extra = min(2 * model.mtp_layers, model.layers // chunks)
     while (counts := spread_layers(model.layers + extra, chunks))[-1] <= extra and extra:
         extra -= 1
